@@ -1,0 +1,1 @@
+"""The Python side of gloam, a trainer for the GLM-5 model family."""

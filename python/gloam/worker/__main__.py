@@ -1,0 +1,42 @@
+"""`python -m gloam.worker`: prepares the process, then answers requests until the input ends."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import warnings
+from typing import BinaryIO
+
+from gloam.worker.protocol import serve
+
+
+def hide_torch() -> None:
+    """Makes torch look absent. transformers imports it on sight, which costs seconds and hundreds of megabytes."""
+    sys.modules["torch"] = None  # type: ignore[assignment]  # The import system's own way to block a module.
+
+
+def silence_libraries() -> None:
+    logging.disable()
+    warnings.simplefilter("ignore")
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def claim_stdout() -> BinaryIO:
+    """The real stdout, for replies alone. What anything else prints, native code included, now goes to stderr."""
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return replies
+
+
+def main() -> None:
+    # Ctrl-C ends the process at once and without a traceback, even inside native code or a download.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    hide_torch()
+    silence_libraries()
+    with contextlib.suppress(BrokenPipeError), claim_stdout() as replies:
+        serve(sys.stdin.buffer, replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""The one kind of error that the worker raises on purpose."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class WorkerError(Exception):
+    """A failure that the user can act on. Its message is shown as it is."""
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    """Puts `place: ` before the message of a `WorkerError` raised inside."""
+    try:
+        yield
+    except WorkerError as error:
+        raise WorkerError(f"{place}: {error}") from error
+
+
+def summarize(error: BaseException) -> str:
+    """A library's exception in one line."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,73 @@
+"""A checkpoint's chat template, fed each message in the form that it expects."""
+
+import contextlib
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from gloam.worker.conversation import Conversation, Message, ToolCall
+from gloam.worker.errors import WorkerError
+from gloam.worker.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class _CallForm:
+    """How a template wants a turn with tool calls."""
+
+    string_arguments: bool  # GLM walks over an object; DeepSeek concatenates a string.
+    null_content: bool  # Older GLM templates print a null as "None"; DeepSeek-V3 prints calls only beside a null.
+
+
+_CALL_FORMS = [_CallForm(string, null) for null in (False, True) for string in (False, True)]
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, **options: bool) -> None:
+        """`options` are variables for the template, such as `clear_thinking`."""
+        self._tokenizer = tokenizer
+        self._options = options
+
+    def render(self, conversation: Conversation) -> str:
+        return self._render(conversation, self._call_form, add_generation_prompt=False)
+
+    def render_prompt(self, conversation: Conversation) -> str:
+        """The text that a server gives the model to have it answer `conversation`."""
+        return self._render(conversation, self._call_form, add_generation_prompt=True)
+
+    def _render(self, conversation: Conversation, form: _CallForm, *, add_generation_prompt: bool) -> str:
+        messages = [_spell_message(message, form) for message in conversation.messages]
+        return self._tokenizer.render_chat(
+            messages, list(conversation.tools), add_generation_prompt=add_generation_prompt, **self._options
+        )
+
+    @functools.cached_property
+    def _call_form(self) -> _CallForm:
+        """The first form in which the template prints a trial call properly."""
+        call = ToolCall("trial", {"key": "trial-value"})
+        trial = Conversation(
+            messages=(Message("user", "Go."), Message("assistant", "", calls=(call,))),
+            tools=({"type": "function", "function": {"name": "trial", "description": "", "parameters": {}}},),
+        )
+        for form in _CALL_FORMS:
+            with contextlib.suppress(WorkerError):
+                text = self._render(trial, form, add_generation_prompt=False)
+                if "trial-value" in text and repr(call.arguments) not in text:
+                    return form
+        return _CALL_FORMS[0]  # The template knows no calls. A row that has some is refused when they go missing.
+
+
+def _spell_message(message: Message, form: _CallForm) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content, **message.extras}
+    if message.reasoning is not None:
+        fields["reasoning_content"] = message.reasoning
+    if message.calls:
+        fields["tool_calls"] = [_spell_call(call, form) for call in message.calls]
+        if form.null_content and not message.content:
+            fields["content"] = None
+    return fields
+
+
+def _spell_call(call: ToolCall, form: _CallForm) -> dict[str, Any]:
+    arguments = json.dumps(call.arguments, ensure_ascii=False) if form.string_arguments else call.arguments
+    return {"type": "function", **call.extras, "function": {"name": call.name, "arguments": arguments}}
