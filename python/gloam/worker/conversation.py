@@ -71,7 +71,8 @@ def _parse_message(message: object) -> Message:
         raise WorkerError('only an assistant message can have "reasoning_content" or "tool_calls"')
     if role == "assistant" and content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content:
         raise WorkerError(f"the content opens a think block and never closes it; add {THINK_CLOSE}")
-    if "content" not in message and not (reasoning or calls):
+    tool_returned_null = role == "tool" and "content" in message
+    if message.get("content") is None and not (reasoning or calls or tool_returned_null):
         raise WorkerError('there is no "content"')
     return Message(role, content, reasoning, calls, extras=fields)
 
