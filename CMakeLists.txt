@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(gloam VERSION 0.1.0 LANGUAGES CXX)
+
+option(GLOAM_TESTS "Build the unit tests and the kernel benchmark" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options(-Wall -Wextra -Wshadow)
+
+include(cmake/Torch.cmake)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(Threads REQUIRED)
+
+add_subdirectory(src)
+if(GLOAM_TESTS)
+  enable_testing()
+  add_subdirectory(tests/unit)
+endif()

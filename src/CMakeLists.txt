@@ -1,0 +1,52 @@
+# Every .cpp file of a folder belongs to its library.
+function(folder_sources variable)
+  list(TRANSFORM ARGN APPEND "/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# base/ and kernels/ see no torch header.
+folder_sources(base_sources base)
+add_library(gloam_base STATIC ${base_sources})
+target_include_directories(gloam_base PUBLIC .)
+target_link_libraries(gloam_base PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
+
+folder_sources(kernel_sources kernels/cpu)
+add_library(gloam_kernels STATIC ${kernel_sources})
+target_link_libraries(gloam_kernels PUBLIC gloam_base PRIVATE ${TORCH_OPENMP})
+
+# The innermost loops, once for an instruction set with so many lanes and vector registers. Its flags follow.
+function(add_instruction_set name table lanes registers)
+  add_library(gloam_simd_${name} OBJECT kernels/cpu/simd/table.cpp)
+  target_include_directories(gloam_simd_${name} PRIVATE .)
+  target_compile_definitions(gloam_simd_${name} PRIVATE GLOAM_TABLE=${table} GLOAM_TABLE_NAME="${name}"
+                                                        GLOAM_LANES=${lanes} GLOAM_REGISTERS=${registers})
+  target_compile_options(gloam_simd_${name} PRIVATE -O3 -ffp-contract=fast -Wno-psabi ${ARGN})
+  target_sources(gloam_kernels PRIVATE $<TARGET_OBJECTS:gloam_simd_${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(sse2 kSimdBaseline 4 16)
+  add_instruction_set(avx2 kSimdAvx2 8 16 -mavx2 -mfma)
+  add_instruction_set(avx512 kSimdAvx512 16 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+                      -mprefer-vector-width=512)
+else()
+  add_instruction_set(neon kSimdBaseline 4 32)
+endif()
+
+folder_sources(engine_sources formats data parallel ops model model/families optim train cli)
+add_library(gloam_engine STATIC ${engine_sources})
+target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch yaml-cpp)
+target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)
+# This code only steers the kernels, so it is optimised for the time that it takes to build.
+target_compile_options(gloam_engine PUBLIC $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(
+  data/text_worker.cpp
+  PROPERTIES COMPILE_DEFINITIONS
+             "GLOAM_PYTHON=\"${Python_EXECUTABLE}\";GLOAM_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
+configure_file(base/version.h.in "${PROJECT_BINARY_DIR}/generated/base/version.h")
+target_include_directories(gloam_engine PUBLIC "${PROJECT_BINARY_DIR}/generated" PRIVATE parallel/gloo_declarations)
+
+add_executable(gloam main.cpp)
+target_link_libraries(gloam PRIVATE gloam_engine)
+set_target_properties(gloam PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")

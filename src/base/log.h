@@ -1,0 +1,33 @@
+// Messages and progress, on stderr. Results go to stdout and do not pass through here.
+#pragma once
+
+#include <string_view>
+
+#include "base/text.h"
+
+namespace gloam::log {
+
+// Only one rank of a run speaks. Errors are always written.
+void set_quiet(bool quiet);
+bool is_quiet();
+
+// The width of the terminal on stderr, or 0 when stderr is not one.
+int terminal_columns();
+
+// A line that the next message or status replaces. An empty one clears it. For terminals only.
+void status(std::string_view text);
+
+void write_line(std::string_view text);
+void error(std::string_view text);
+
+template <typename... Parts>
+void info(const Parts&... parts) {
+  write_line(concat(parts...));
+}
+
+template <typename... Parts>
+void warning(const Parts&... parts) {
+  write_line(concat("warning: ", parts...));
+}
+
+}  // namespace gloam::log

@@ -1,0 +1,62 @@
+#include "base/machine.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+#include "base/files.h"
+
+namespace gloam {
+namespace {
+
+// The number after `key` on the first line that starts with it.
+std::optional<int64_t> read_number(const fs::path& path, std::string_view key = "") {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    int64_t number = 0;
+    if (line.starts_with(key) && std::istringstream(line.substr(key.size())) >> number) return number;
+  }
+  return std::nullopt;
+}
+
+// This process's control group (version 2), relative to the root of the hierarchy.
+fs::path control_group() {
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with("0::/")) return line.substr(4);
+  }
+  return {};
+}
+
+}  // namespace
+
+int64_t available_memory_bytes() {
+  int64_t available = read_number("/proc/meminfo", "MemAvailable:").value_or(0) * 1024;
+  for (fs::path group = control_group();; group = group.parent_path()) {
+    const fs::path folder = "/sys/fs/cgroup" / group;
+    if (const auto limit = read_number(folder / "memory.max")) {
+      available = std::min(available, *limit - read_number(folder / "memory.stat", "anon ").value_or(0));
+    }
+    if (group.empty()) return available;
+  }
+}
+
+int64_t peak_memory_bytes() { return read_number("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace gloam

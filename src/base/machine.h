@@ -1,0 +1,21 @@
+// What this process has: memory, processors and environment.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace gloam {
+
+// Memory that can be taken without swapping, within the control group's limit.
+int64_t available_memory_bytes();
+
+// The largest resident size so far, mapped files included.
+int64_t peak_memory_bytes();
+
+// The value of an environment variable that is set and not empty.
+std::optional<std::string> environment(const char* name);
+
+std::string host_name();
+
+}  // namespace gloam

@@ -1,0 +1,114 @@
+#include "base/process.h"
+
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace gloam {
+namespace {
+
+std::vector<char*> null_terminated(std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+std::vector<std::string> environment_with(const Environment& additions) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!additions.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : additions) entries.push_back(concat(name, "=", value));
+  return entries;
+}
+
+}  // namespace
+
+pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel) {
+  std::vector<std::string> words = command;
+  std::vector<std::string> entries = environment_with(additions);
+  const std::vector<char*> arguments = null_terminated(words);
+  const std::vector<char*> variables = null_terminated(entries);
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  require_system(child >= 0, "cannot start ", command.front());
+  if (child > 0) return child;
+
+  // Other threads may hold locks, so the child allocates nothing.
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (channel >= 0) {
+    dup2(channel, STDIN_FILENO);
+    dup2(channel, STDOUT_FILENO);
+  }
+  if (getppid() == parent) execvpe(arguments[0], arguments.data(), variables.data());
+  _exit(127);
+}
+
+std::string describe_exit(int status) {
+  if (WIFSIGNALED(status))
+    return concat("was killed by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)), ")");
+  return concat("exited with status ", WEXITSTATUS(status));
+}
+
+LineProcess::LineProcess(const std::vector<std::string>& command, const Environment& additions) {
+  // A socket and not a pipe, because writing to a closed one can be made to raise no SIGPIPE.
+  std::array<int, 2> ends{};
+  require_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "cannot start ",
+                 command.front());
+  socket_ = ends[0];
+  child_ = spawn(command, additions, ends[1]);
+  close(ends[1]);
+}
+
+LineProcess::~LineProcess() {
+  if (child_ > 0) {
+    kill(child_, SIGKILL);
+    waitpid(child_, nullptr, 0);
+  }
+  close(socket_);
+}
+
+void LineProcess::write_line(const std::string& line) const {
+  const std::string text = line + "\n";
+  for (std::string_view rest = text; !rest.empty();) {
+    const ssize_t sent = send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL);
+    if (sent < 0 && errno != EINTR) return;
+    if (sent > 0) rest.remove_prefix(sent);
+  }
+}
+
+std::optional<std::string> LineProcess::read_line() {
+  size_t end = buffer_.find('\n', consumed_);
+  while (end == std::string::npos) {
+    buffer_.erase(0, consumed_);
+    consumed_ = 0;
+    std::array<char, 1U << 16U> chunk{};
+    const ssize_t count = read(socket_, chunk.data(), chunk.size());
+    if (count < 0 && errno == EINTR) continue;
+    if (count <= 0) return std::nullopt;
+    buffer_.append(chunk.data(), count);
+    end = buffer_.find('\n', buffer_.size() - count);
+  }
+  std::string line = buffer_.substr(consumed_, end - consumed_);
+  consumed_ = end + 1;
+  return line;
+}
+
+std::string LineProcess::wait() {
+  int status = 0;
+  waitpid(child_, &status, 0);
+  child_ = -1;
+  return describe_exit(status);
+}
+
+}  // namespace gloam

@@ -1,0 +1,45 @@
+// Child processes. None outlives this one.
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace gloam {
+
+using Environment = std::map<std::string, std::string>;
+
+// Starts `command` with `additions` to this process's environment. A `channel` becomes its stdin and stdout.
+pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel = -1);
+
+// "exited with status 3" or "was killed by signal 9 (Killed)", from a status of waitpid(2).
+std::string describe_exit(int status);
+
+// A child that is spoken to in lines.
+class LineProcess {
+ public:
+  LineProcess(const std::vector<std::string>& command, const Environment& additions);
+  LineProcess(const LineProcess&) = delete;
+  LineProcess& operator=(const LineProcess&) = delete;
+  ~LineProcess();
+
+  // A child that has gone takes nothing, which the next `read_line` shows.
+  void write_line(const std::string& line) const;
+
+  // Nothing, once the child has closed its output.
+  std::optional<std::string> read_line();
+
+  // Waits for the child and describes its end.
+  std::string wait();
+
+ private:
+  pid_t child_ = -1;
+  int socket_ = -1;
+  std::string buffer_;
+  size_t consumed_ = 0;
+};
+
+}  // namespace gloam

@@ -1,0 +1,49 @@
+#include "formats/stored.h"
+
+namespace gloam {
+namespace {
+
+// A scale for every element of `matrix`.
+Tensor spread_scales(const Stored& matrix) {
+  Tensor scales = matrix.scales;
+  for (const int64_t dimension : {0, 1}) {
+    const Tensor positions = at::arange(matrix.values.size(dimension), scales.options().dtype(at::kLong));
+    scales = scales.index_select(dimension,
+                                 (positions + matrix.origin.at(dimension)).floor_divide(matrix.block.at(dimension)));
+  }
+  return scales;
+}
+
+}  // namespace
+
+Stored Stored::slice(int64_t dimension, Range range) const {
+  Stored part = *this;
+  part.values = slice_of(values, dimension, range);
+  if (scales.defined()) part.origin.at(dimension) += range.begin;
+  return part;
+}
+
+Stored Stored::transposed() const {
+  Stored turned(values.t());
+  if (scales.defined()) turned.scales = scales.t();
+  turned.block = {block[1], block[0]};
+  turned.origin = {origin[1], origin[0]};
+  return turned;
+}
+
+Tensor Stored::to_float32() const {
+  const Tensor widened = values.to(at::kFloat);
+  return scales.defined() ? widened.mul_(spread_scales(*this)) : widened;
+}
+
+Stored quantize(const Tensor& matrix, std::array<int64_t, 2> block) {
+  constexpr double kLargestCode = 448;
+  const Tensor peaks = at::max_pool2d(matrix.abs().unsqueeze(0), block, block, 0, 1, /*ceil_mode=*/true).squeeze(0);
+  Stored result(matrix);
+  result.block = block;
+  result.scales = at::where(peaks > 0, peaks / kLargestCode, 1.0);
+  result.values = (matrix / spread_scales(result)).clamp_(-kLargestCode, kLargestCode).to(at::kFloat8_e4m3fn);
+  return result;
+}
+
+}  // namespace gloam

@@ -1,0 +1,152 @@
+#include "kernels/cpu/flash_attention.h"
+
+#include <numeric>
+#include <vector>
+
+#include "kernels/cpu/attention_block.h"
+#include "kernels/cpu/threads.h"
+
+namespace gloam::kernels {
+namespace {
+
+constexpr int64_t kBlockQueries = 64;  // a bit for each in a key's word of visibility
+
+// One head of one sample. A backward task is the only writer of its keys' gradients, which fixes the order of the sums.
+// Forward tasks also take turns at the blocks of queries, where there would otherwise be too few for the threads.
+struct Task {
+  std::span<const Run> runs;
+  int64_t head;
+  int64_t turn;
+  int64_t turns;
+
+  Range keys() const {
+    return Range{0, std::ranges::max(runs, {}, &Run::reach).reach()}.shifted(runs.front().first_key);
+  }
+
+  std::vector<Run> blocks() const {
+    std::vector<Run> own;
+    int64_t index = 0;
+    for (const Run& run : runs) {
+      for (const Range rows : pieces(run.rows, kBlockQueries)) {
+        if (index++ % turns == turn) own.push_back(run.part(rows));
+      }
+    }
+    return own;
+  }
+};
+
+// Longest samples first, so that the last tasks to end are short.
+std::vector<Task> plan_tasks(const FlashAttention& problem, int64_t wanted) {
+  const std::span<const Run> runs = problem.visibility.runs;
+  const int64_t heads = problem.queries.heads;
+  std::vector<Task> tasks;
+  for (size_t first = 0, last = 0; first < runs.size(); first = last) {
+    int64_t queries = 0;
+    for (; last < runs.size() && runs[last].first_key == runs[first].first_key; ++last)
+      queries += runs[last].rows.size();
+    if (queries == 0) continue;
+    const int64_t turns =
+        std::min(ceil_div(wanted * queries, heads * problem.queries.tokens), ceil_div(queries, kBlockQueries));
+    for (int64_t head = 0; head < heads; ++head) {
+      for (int64_t turn = 0; turn < turns; ++turn)
+        tasks.push_back({runs.subspan(first, last - first), head, turn, turns});
+    }
+  }
+  std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.keys().size(); });
+  return tasks;
+}
+
+// A task's keys and values, and which of them each query of a block sees.
+class HeadKeys {
+ public:
+  KeyLayout load(const FlashAttention& problem, const Task& task) {
+    const KeyLayout layout{problem.keys.width, round_up(problem.keys.width, kPadding), problem.values.width};
+    const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
+    const Range keys = task.keys();
+    float* table = table_.reserve(keys.size() * layout.stride());
+    std::fill_n(table, keys.size() * layout.stride(), 0.0F);
+    read_rows(problem.keys.head(key_head).row_block(keys), table, layout.stride());
+    read_rows(problem.values.head(key_head).row_block(keys), table + layout.value_offset, layout.stride());
+    positions_.resize(keys.size());
+    std::iota(positions_.begin(), positions_.end(), 0);
+    return layout;
+  }
+
+  // Calls visit(keys, visible) for each chunk of the keys that the block sees.
+  template <typename Visit>
+  void for_chunks(const Run& block, Selection selection, const Visit& visit) {
+    visible_.assign(block.reach(), 0);
+    if (selection) {
+      for (int64_t query = 0; query < block.rows.size(); ++query) {
+        for (const int32_t position : selection.of(block.rows.begin + query))
+          visible_[position] |= uint64_t{1} << query;
+      }
+    } else {
+      for (int64_t key = 0; key < block.reach(); ++key)
+        visible_[key] = ~uint64_t{0} << std::max<int64_t>(key - block.position, 0);
+    }
+    for (const Range chunk : pieces({0, block.reach()}, kChunkKeys)) {
+      visit(KeyRows{table_.data(), std::span(positions_).subspan(chunk.begin, chunk.size())}, &visible_[chunk.begin]);
+    }
+  }
+
+ private:
+  Scratch table_;
+  std::vector<int32_t> positions_;
+  std::vector<uint64_t> visible_;
+};
+
+thread_local HeadKeys head_keys;
+
+void run_forward(const FlashAttention& problem, const Task& task) {
+  thread_local AttentionForward attention;
+  const KeyLayout layout = head_keys.load(problem, task);
+  for (const Run& block : task.blocks()) {
+    const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
+    attention.begin(layout, {rows(problem.queries)}, problem.scale);
+    head_keys.for_chunks(block, problem.visibility.selection,
+                         [&](KeyRows keys, const uint64_t* visible) { attention.attend(keys, visible); });
+    attention.finish(rows(problem.out), rows(problem.log_sums));
+  }
+}
+
+void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const Task& task) {
+  thread_local AttentionBackward attention;
+  thread_local BlockInputs inputs;
+  thread_local Scratch probabilities;
+  thread_local Scratch score_gradients;
+  thread_local Scratch key_sums;
+  const KeyLayout layout = head_keys.load(problem, task);
+  const ChunkGradients chunk{probabilities.reserve(kChunkKeys * kBlockQueries),
+                             score_gradients.reserve(kChunkKeys * kBlockQueries)};
+  const Range keys = task.keys();
+  float* sums = key_sums.reserve(keys.size() * layout.stride());
+  std::fill_n(sums, keys.size() * layout.stride(), 0.0F);
+
+  for (const Run& block : task.blocks()) {
+    const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
+    attention.begin(layout, {rows(problem.queries)}, problem.scale, rows(problem.out), rows(gradients.out),
+                    rows(problem.log_sums), inputs);
+    head_keys.for_chunks(block, problem.visibility.selection, [&](KeyRows chunk_keys, const uint64_t* visible) {
+      attention.attend(chunk_keys, chunk, visible);
+      add_key_gradients(layout, inputs, chunk, {sums, chunk_keys.rows});
+    });
+    attention.finish({rows(gradients.queries)});
+  }
+  write_rows(sums, layout.stride(), gradients.keys.head(task.head).row_block(keys));
+  write_rows(sums + layout.value_offset, layout.stride(), gradients.values.head(task.head).row_block(keys));
+}
+
+}  // namespace
+
+void flash_attention(const FlashAttention& problem) {
+  const std::vector<Task> tasks = plan_tasks(problem, 4 * thread_count());
+  parallel_for(std::ssize(tasks), [&](int64_t index) { run_forward(problem, tasks[index]); });
+}
+
+void flash_attention_backward(const FlashAttention& problem, const FlashGradients& gradients) {
+  const std::vector<Task> tasks = plan_tasks(problem, 1);
+  parallel_for(std::ssize(tasks), [&](int64_t index) { run_backward(problem, gradients, tasks[index]); });
+}
+
+}  // namespace gloam::kernels

@@ -1,0 +1,31 @@
+// Causal attention over per-head keys and values, masked by a selection if there is one.
+#pragma once
+
+#include "kernels/matrix.h"
+#include "kernels/visibility.h"
+
+namespace gloam::kernels {
+
+struct FlashAttention {
+  Heads queries;  // [queries, heads, key width]
+  Heads keys;     // [keys, key heads, key width], each serving an equal group of neighbouring heads
+  Heads values;   // [keys, key heads, value width]
+  Visibility visibility;
+  float scale = 1;
+  Heads out;       // [queries, heads, value width]
+  Heads log_sums;  // [queries, heads, 1], float32: the log of each softmax's denominator
+};
+
+// The gradients of keys and values have a head for each query head, which the caller sums by group. Rows that no
+// query sees are not written.
+struct FlashGradients {
+  Heads out;
+  Heads queries;
+  Heads keys;
+  Heads values;
+};
+
+void flash_attention(const FlashAttention& problem);
+void flash_attention_backward(const FlashAttention& problem, const FlashGradients& gradients);
+
+}  // namespace gloam::kernels

@@ -1,0 +1,26 @@
+// Matrix products: dense, grouped by expert or batched over heads, in any mix of element types.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/matrix.h"
+
+namespace gloam::kernels {
+
+struct Term {
+  Matrix left;   // [rows, depth]
+  Matrix right;  // [depth, columns]
+};
+
+// out (+)= the sum of the terms, taken in float32 and rounded once. `out` has contiguous rows.
+struct Product {
+  Matrix out;
+  std::vector<Term> terms;
+  bool accumulate = false;
+};
+
+// Computes all the products side by side. The bits of a result do not depend on the number of threads.
+void multiply(std::span<const Product> products);
+
+}  // namespace gloam::kernels

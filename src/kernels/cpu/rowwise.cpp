@@ -1,0 +1,181 @@
+#include "kernels/cpu/rowwise.h"
+
+#include <cmath>
+
+#include "kernels/cpu/threads.h"
+#include "kernels/cpu/tiles.h"
+
+namespace gloam::kernels {
+namespace {
+
+// The rows of a matrix as float32, one at a time: in place if they are that already, and otherwise through a buffer.
+class FloatRows {
+ public:
+  explicit FloatRows(const Matrix& matrix)
+      : matrix_(matrix),
+        buffer_(matrix.element == Element::kFloat32 ? nullptr : storage_.reserve(matrix.columns + 1)) {}
+
+  const float* read(int64_t row) {
+    if (buffer_ != nullptr) read_rows(matrix_.row_block({row, row + 1}), buffer_, 0);
+    return slot(row);
+  }
+
+  // Where to compute a row, which `commit` then stores.
+  float* slot(int64_t row) const { return buffer_ != nullptr ? buffer_ : static_cast<float*>(matrix_.address(row, 0)); }
+
+  void commit(int64_t row) const {
+    if (buffer_ != nullptr) write_rows(buffer_, 0, matrix_.row_block({row, row + 1}));
+  }
+
+ private:
+  Matrix matrix_;
+  Scratch storage_;
+  float* buffer_;
+};
+
+float inverse_rms(const float* x, int64_t width, float epsilon) {
+  return 1 / std::sqrt(simd().dot(x, x, width) / static_cast<float>(width) + epsilon);
+}
+
+template <int64_t Step>
+void turn_pairs(float* first, float* second, const float* cosines, const float* sines, float direction, int64_t pairs) {
+  for (int64_t pair = 0; pair < pairs; ++pair) {
+    const float x = first[pair * Step];
+    const float y = second[pair * Step];
+    const float sine = direction * sines[pair];
+    first[pair * Step] = x * cosines[pair] - y * sine;
+    second[pair * Step] = y * cosines[pair] + x * sine;
+  }
+}
+
+}  // namespace
+
+void rms_norm(const Matrix& x, const float* weight, float epsilon, const Matrix& out) {
+  const int64_t width = x.columns;
+  parallel_rows(x.rows, width, [&](Range rows) {
+    FloatRows inputs(x);
+    const FloatRows outputs(out);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const float* input = inputs.read(row);
+      float* output = outputs.slot(row);
+      const float scale = inverse_rms(input, width, epsilon);
+      for (int64_t i = 0; i < width; ++i) output[i] = input[i] * scale * weight[i];
+      outputs.commit(row);
+    }
+  });
+}
+
+void rms_norm_backward(const Matrix& x, const float* weight, float epsilon, const Matrix& out_gradient,
+                       const Matrix& x_gradient, float* weight_gradients) {
+  const int64_t width = x.columns;
+  const std::vector<Range> blocks = pieces({0, x.rows}, kNormBlockRows);
+  parallel_for(std::ssize(blocks), [&](int64_t block) {
+    FloatRows inputs(x);
+    FloatRows incoming(out_gradient);
+    const FloatRows outgoing(x_gradient);
+    float* weight_sums = weight_gradients != nullptr ? weight_gradients + block * width : nullptr;
+    if (weight_sums != nullptr) std::fill_n(weight_sums, width, 0.0F);
+    for (int64_t row = blocks[block].begin; row < blocks[block].end; ++row) {
+      const float* input = inputs.read(row);
+      const float* gradient = incoming.read(row);
+      float* result = outgoing.slot(row);
+      const float scale = inverse_rms(input, width, epsilon);
+      for (int64_t i = 0; i < width; ++i) result[i] = gradient[i] * weight[i];
+      const float along_input = simd().dot(result, input, width) * scale * scale / static_cast<float>(width);
+      for (int64_t i = 0; i < width; ++i) result[i] = (result[i] - input[i] * along_input) * scale;
+      outgoing.commit(row);
+      if (weight_sums == nullptr) continue;
+      for (int64_t i = 0; i < width; ++i) weight_sums[i] += gradient[i] * input[i] * scale;
+    }
+  });
+}
+
+void swiglu(const Matrix& gate, const Matrix& up, const float* factors, const Matrix& out) {
+  parallel_rows(gate.rows, gate.columns, [&](Range rows) {
+    FloatRows gates(gate);
+    FloatRows ups(up);
+    const FloatRows outputs(out);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      simd().swiglu(gates.read(row), ups.read(row), factors != nullptr ? factors[row] : 1, outputs.slot(row),
+                    gate.columns);
+      outputs.commit(row);
+    }
+  });
+}
+
+void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors, const Matrix& out_gradient,
+                     const Matrix& gate_gradient, const Matrix& up_gradient, float* factor_gradients) {
+  parallel_rows(gate.rows, gate.columns, [&](Range rows) {
+    FloatRows gates(gate);
+    FloatRows ups(up);
+    FloatRows incoming(out_gradient);
+    const FloatRows to_gates(gate_gradient);
+    const FloatRows to_ups(up_gradient);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const float to_factor =
+          simd().swiglu_gradient(gates.read(row), ups.read(row), factors != nullptr ? factors[row] : 1,
+                                 incoming.read(row), to_gates.slot(row), to_ups.slot(row), gate.columns);
+      to_gates.commit(row);
+      to_ups.commit(row);
+      if (factors != nullptr) factor_gradients[row] = to_factor;
+    }
+  });
+}
+
+void rotate(const Heads& x, const Rotation& rotation, const Heads& out) {
+  const float direction = rotation.inverse ? -1 : 1;
+  const int64_t pairs = rotation.pairs;
+  parallel_rows(x.tokens, x.heads * x.width, [&](Range tokens) {
+    thread_local Scratch buffer;
+    float* heads = buffer.reserve(x.heads * x.width);
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const float* cosines = rotation.cosines + token * pairs;
+      const float* sines = rotation.sines + token * pairs;
+      read_rows(x.token(token), heads, x.width);
+      for (int64_t head = 0; head < x.heads; ++head) {
+        float* first = heads + head * x.width + rotation.first_channel;
+        if (rotation.interleaved) {
+          turn_pairs<2>(first, first + 1, cosines, sines, direction, pairs);
+        } else {
+          turn_pairs<1>(first, first + pairs, cosines, sines, direction, pairs);
+        }
+      }
+      write_rows(heads, x.width, out.token(token));
+    }
+  });
+}
+
+void sum_rows(const Matrix& x, const int64_t* sources, int64_t count, const Matrix& out) {
+  const int64_t width = x.columns;
+  parallel_rows(out.rows, width * count, [&](Range rows) {
+    FloatRows inputs(x);
+    const FloatRows outputs(out);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* sum = outputs.slot(row);
+      std::fill_n(sum, width, 0.0F);
+      for (int64_t source = 0; source < count; ++source) {
+        const float* input = inputs.read(sources[row * count + source]);
+        for (int64_t i = 0; i < width; ++i) sum[i] += input[i];
+      }
+      outputs.commit(row);
+    }
+  });
+}
+
+void log_sum_exp(const Matrix& logits, float* log_sums) {
+  parallel_rows(logits.rows, logits.columns, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      log_sums[row] = simd().log_sum_exp(static_cast<const float*>(logits.address(row, 0)), logits.columns);
+    }
+  });
+}
+
+void exponentiate(const Matrix& logits, const float* log_sums) {
+  parallel_rows(logits.rows, logits.columns, [&](Range rows) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      simd().exp_shifted(static_cast<float*>(logits.address(row, 0)), logits.columns, log_sums[row]);
+    }
+  });
+}
+
+}  // namespace gloam::kernels

@@ -1,0 +1,92 @@
+// The innermost loops, compiled once for each instruction set and chosen at run time. Blocking and threading live in
+// ordinary code that calls through this table, so only cpu/simd/ is built with special flags.
+#pragma once
+
+#include <cstdint>
+
+namespace gloam::kernels {
+
+// Buffers that a loop reads in whole vectors are padded to this many floats, the widest vector of any instruction set.
+inline constexpr int64_t kPadding = 16;
+
+// Six rows of sums leave registers for one row of the right operand on every instruction set.
+inline constexpr int64_t kStripRows = 6;
+
+// The right operand of a product, [depth, columns]. Element (k, j) is at
+//   data[row(k) * row_stride + j / panel_width * panel_stride + j % panel_width], with row(k) = rows ? rows[k] : k.
+// Every row is readable up to a multiple of kPadding columns.
+struct Panels {
+  const float* data;
+  int64_t row_stride;
+  int64_t panel_stride;
+  const int32_t* rows;
+};
+
+// A few rows of a product: out[i][j] (+)= sum over k of left[i][k * left_step] * right(k, j).
+// Rows are given by address, so that gathered and scattered ones need no copy.
+struct Strip {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  const float* left[kStripRows];  // NOLINT(*-c-arrays): see simd/vector.h on why there is no std::array
+  int64_t left_step;
+  Panels right;
+  float* out[kStripRows];  // NOLINT(*-c-arrays)
+  bool accumulate;
+};
+
+// Rows of `columns` contiguous elements, copied with a change of type or of layout.
+struct Copy {
+  const void* from;
+  int64_t from_stride;
+  void* to;
+  int64_t to_stride;
+  int64_t rows;
+  int64_t columns;
+};
+
+// [keys, width] attention scores, with a column for each query or head. The width is a multiple of kPadding.
+struct Scores {
+  float* data;
+  int64_t keys;
+  int64_t width;
+};
+
+struct Simd {
+  const char* name;
+  int64_t panel_width;
+  void (*multiply_strip)(const Strip&);
+
+  void (*copy_float32)(const Copy&);
+  void (*transpose_float32)(const Copy&);
+  void (*widen_bfloat16)(const Copy&);
+  void (*widen_float16)(const Copy&);
+  void (*widen_float8)(const Copy&, float scale);
+  void (*round_to_bfloat16)(const Copy&);
+
+  // Sets score (key, column) to -inf unless bit `column` of visible[key] is set.
+  void (*mask_scores)(Scores, const uint64_t* visible);
+  // One step of the online softmax. Scores become weights under the new peaks, and `decay` gets the factor by which
+  // everything summed under the old peaks must shrink.
+  void (*softmax_step)(Scores, float* peaks, float* sums, float* decay);
+  // Scores become probabilities, and `gradients` go from the probabilities' to the scores'.
+  void (*softmax_gradient)(Scores, float* gradients, const float* log_sums, const float* deltas);
+
+  float (*dot)(const float* a, const float* b, int64_t count);
+  float (*log_sum_exp)(const float* values, int64_t count);
+  // values = exp(values - shift)
+  void (*exp_shifted)(float* values, int64_t count, float shift);
+  // out[j] = sum over i of weights[i] * max(rows[i * stride + j], 0)
+  void (*weighted_relu_sum)(const float* rows, int64_t stride, const float* weights, int64_t row_count, float* out,
+                            int64_t count);
+  // out = factor * silu(gate) * up
+  void (*swiglu)(const float* gate, const float* up, float factor, float* out, int64_t count);
+  // Returns the gradient of the factor.
+  float (*swiglu_gradient)(const float* gate, const float* up, float factor, const float* out_gradient,
+                           float* gate_gradient, float* up_gradient, int64_t count);
+};
+
+// The widest instruction set that the processor has, or the one that GLOAM_SIMD names.
+const Simd& simd();
+
+}  // namespace gloam::kernels

@@ -1,0 +1,83 @@
+// The register tile of every product.
+#pragma once
+
+#include "kernels/cpu/simd.h"
+#include "kernels/cpu/simd/vector.h"
+
+namespace gloam::kernels {
+namespace {
+
+constexpr int64_t kTileVectors = GLOAM_REGISTERS / 8;
+constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+
+// One panel of a strip. Its last vector holds `last_lanes` columns.
+template <int64_t Rows, int64_t Vectors, bool Gathered>
+GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t column, int64_t last_lanes) {
+  Floats sums[Rows][Vectors] = {};
+  const float* left[Rows];
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < Rows; ++row) {
+    left[row] = strip.left[row];
+    for (int64_t at = 0; at < Vectors * kLanes; at += kPadding) __builtin_prefetch(strip.out[row] + column + at, 1);
+  }
+  const int64_t depth = strip.depth;
+  const int64_t left_step = strip.left_step;
+  const int64_t row_stride = strip.right.row_stride;
+  const int32_t* right_rows = strip.right.rows;
+
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* from = panel + (Gathered ? right_rows[k] : k) * row_stride;
+    Floats right[Vectors];
+#pragma GCC unroll 4
+    for (int64_t vector = 0; vector < Vectors; ++vector) right[vector] = load(from + vector * kLanes);
+#pragma GCC unroll 6
+    for (int64_t row = 0; row < Rows; ++row) {
+      const Floats factor = splat(left[row][k * left_step]);
+#pragma GCC unroll 4
+      for (int64_t vector = 0; vector < Vectors; ++vector) sums[row][vector] += factor * right[vector];
+    }
+  }
+
+  const bool accumulate = strip.accumulate;
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < Rows; ++row) {
+    float* out = strip.out[row] + column;
+#pragma GCC unroll 4
+    for (int64_t vector = 0; vector < Vectors; ++vector) {
+      const int64_t lanes = vector + 1 == Vectors ? last_lanes : kLanes;
+      float* to = out + vector * kLanes;
+      store(accumulate ? load(to, lanes) + sums[row][vector] : sums[row][vector], to, lanes);
+    }
+  }
+}
+
+// The columns from `column` on, which are fewer than a panel's.
+template <int64_t Rows, int64_t Vectors, bool Gathered>
+void multiply_edge(const Strip& strip, const float* panel, int64_t column) {
+  const int64_t last_lanes = strip.columns - column - (Vectors - 1) * kLanes;
+  if (last_lanes == kLanes) return multiply_tile<Rows, Vectors, Gathered>(strip, panel, column, kLanes);
+  if (last_lanes > 0) return multiply_tile<Rows, Vectors, Gathered>(strip, panel, column, last_lanes);
+  if constexpr (Vectors > 1) multiply_edge<Rows, Vectors - 1, Gathered>(strip, panel, column);
+}
+
+template <int64_t Rows, bool Gathered>
+void multiply_rows(const Strip& strip) {
+  if constexpr (Rows > 1) {
+    if (strip.rows < Rows) return multiply_rows<Rows - 1, Gathered>(strip);
+  }
+  const float* panel = strip.right.data;
+  int64_t column = 0;
+  for (; column + kPanelWidth <= strip.columns; column += kPanelWidth, panel += strip.right.panel_stride) {
+    multiply_tile<Rows, kTileVectors, Gathered>(strip, panel, column, kLanes);
+  }
+  if (column < strip.columns) multiply_edge<Rows, kTileVectors, Gathered>(strip, panel, column);
+}
+
+inline void multiply_strip(const Strip& strip) {
+  if (strip.right.rows != nullptr) return multiply_rows<kStripRows, true>(strip);
+  multiply_rows<kStripRows, false>(strip);
+}
+
+}  // namespace
+}  // namespace gloam::kernels

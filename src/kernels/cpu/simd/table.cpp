@@ -1,0 +1,32 @@
+// One instruction set's table. The build compiles this file once for each, with its flags and these macros:
+// GLOAM_TABLE, GLOAM_TABLE_NAME, GLOAM_LANES and GLOAM_REGISTERS.
+#include "kernels/cpu/simd.h"
+#include "kernels/cpu/simd/copies.h"
+#include "kernels/cpu/simd/rows.h"
+#include "kernels/cpu/simd/softmax.h"
+#include "kernels/cpu/simd/strip.h"
+
+namespace gloam::kernels {
+
+extern constinit const Simd GLOAM_TABLE = {
+    .name = GLOAM_TABLE_NAME,
+    .panel_width = kPanelWidth,
+    .multiply_strip = multiply_strip,
+    .copy_float32 = copy_float32,
+    .transpose_float32 = transpose_float32,
+    .widen_bfloat16 = widen_bfloat16,
+    .widen_float16 = widen_float16,
+    .widen_float8 = widen_float8,
+    .round_to_bfloat16 = round_to_bfloat16,
+    .mask_scores = mask_scores,
+    .softmax_step = softmax_step,
+    .softmax_gradient = softmax_gradient,
+    .dot = dot,
+    .log_sum_exp = log_sum_exp,
+    .exp_shifted = exp_shifted,
+    .weighted_relu_sum = weighted_relu_sum,
+    .swiglu = swiglu,
+    .swiglu_gradient = swiglu_gradient,
+};
+
+}  // namespace gloam::kernels

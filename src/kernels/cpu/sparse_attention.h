@@ -1,0 +1,35 @@
+// MLA in its absorbed form: every head of a query attends to the same selected latents.
+#pragma once
+
+#include "kernels/matrix.h"
+#include "kernels/visibility.h"
+
+namespace gloam::kernels {
+
+// A key is a latent followed by its rotary tail, which may be empty. Its value is the latent alone.
+struct SparseAttention {
+  Heads queries;      // [queries, heads, latent]
+  Heads query_tails;  // [queries, heads, tail]
+  Matrix keys;        // [keys, sparse_key_stride], float32, with zeros after the tail
+  Visibility visibility;
+  float scale = 1;
+  Heads out;       // [queries, heads, latent]
+  Heads log_sums;  // [queries, heads, 1], float32: the log of each softmax's denominator
+};
+
+struct SparseGradients {
+  Heads out;
+  Heads queries;
+  Heads query_tails;
+  Matrix keys;  // laid out like the keys, and added to
+};
+
+// The width that rows of keys are padded to.
+int64_t sparse_key_stride(int64_t key_width);
+
+void sparse_attention(const SparseAttention& problem);
+
+// Each key's gradient is summed in the order of the queries, whatever the number of threads.
+void sparse_attention_backward(const SparseAttention& problem, const SparseGradients& gradients);
+
+}  // namespace gloam::kernels

@@ -1,0 +1,53 @@
+#include "kernels/cpu/threads.h"
+
+#include <atomic>
+#include <exception>
+
+// These two entry points of torch's OpenMP runtime are called directly. `#pragma omp` would tie the program to its
+// compiler's runtime, and under clang that is a second pool, whose idle threads spin against ATen's.
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);  // NOLINT(*-naming)
+int omp_get_max_threads();
+}
+
+namespace gloam::kernels {
+namespace {
+
+struct Job {
+  int64_t count;
+  const std::function<void(int64_t)>* task;
+  std::atomic<int64_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure = nullptr;
+};
+
+void work(void* argument) {
+  Job& job = *static_cast<Job*>(argument);
+  try {
+    for (int64_t index = job.next++; index < job.count; index = job.next++) (*job.task)(index);
+  } catch (...) {
+    if (!job.failed.exchange(true)) job.failure = std::current_exception();
+  }
+}
+
+}  // namespace
+
+int64_t thread_count() { return omp_get_max_threads(); }
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+  Job job{.count = count, .task = &task};
+  if (count > 1) {
+    GOMP_parallel(work, &job, 0, 0);
+  } else {
+    work(&job);
+  }
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void parallel_rows(int64_t rows, int64_t width, const std::function<void(Range)>& task) {
+  constexpr int64_t kElementsPerTask = 32768;
+  const int64_t step = ceil_div(kElementsPerTask, std::max<int64_t>(width, 1));
+  parallel_for(ceil_div(rows, step), [&](int64_t index) { task({index * step, std::min((index + 1) * step, rows)}); });
+}
+
+}  // namespace gloam::kernels

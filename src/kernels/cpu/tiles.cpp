@@ -1,0 +1,108 @@
+#include "kernels/cpu/tiles.h"
+
+#include <algorithm>
+
+namespace gloam::kernels {
+namespace {
+
+// Block by block, each with its own scale.
+void read_float8(const Matrix& from, float* to, int64_t stride) {
+  const auto block_end = [](const ScaleAxis& axis, int64_t at, int64_t size) {
+    return std::min(size, at + axis.block - (axis.origin + at) % axis.block);
+  };
+  const auto scale_offset = [](const ScaleAxis& axis, int64_t at) {
+    return (axis.origin + at) / axis.block * axis.stride;
+  };
+  for (int64_t row = 0, row_end = 0; row < from.rows; row = row_end) {
+    row_end = block_end(from.row_blocks, row, from.rows);
+    const float* scales = from.scales + scale_offset(from.row_blocks, row);
+    for (int64_t column = 0, column_end = 0; column < from.columns; column = column_end) {
+      column_end = block_end(from.column_blocks, column, from.columns);
+      simd().widen_float8({from.address(row, column), from.row_stride, to + row * stride + column, stride,
+                           row_end - row, column_end - column},
+                          scales[scale_offset(from.column_blocks, column)]);
+    }
+  }
+}
+
+// Rows of a matrix as float32: in place if they are that already, and otherwise converted into `storage`.
+InRows as_float32(const Matrix& matrix, Scratch& storage) {
+  if (matrix.element == Element::kFloat32) return {static_cast<const float*>(matrix.data), matrix.row_stride};
+  float* rows = storage.reserve(matrix.rows * matrix.columns);
+  read_rows(matrix, rows, matrix.columns);
+  return {rows, matrix.columns};
+}
+
+}  // namespace
+
+void read_rows(const Matrix& from, float* to, int64_t stride) {
+  const Copy copy{from.data, from.row_stride, to, stride, from.rows, from.columns};
+  switch (from.element) {
+    case Element::kFloat32: return simd().copy_float32(copy);
+    case Element::kBFloat16: return simd().widen_bfloat16(copy);
+    case Element::kFloat16: return simd().widen_float16(copy);
+    case Element::kFloat8: return read_float8(from, to, stride);
+  }
+}
+
+void write_rows(const float* from, int64_t stride, const Matrix& to) {
+  const Copy copy{from, stride, to.data, to.row_stride, to.rows, to.columns};
+  (to.element == Element::kFloat32 ? simd().copy_float32 : simd().round_to_bfloat16)(copy);
+}
+
+Panels pack_panels(const Matrix& matrix, Scratch& storage) {
+  thread_local Scratch converted;
+  const Simd& loops = simd();
+  const int64_t width = std::min(loops.panel_width, round_up(matrix.columns, kPadding));
+  const int64_t panel_size = matrix.rows * width;
+  const int64_t panels = ceil_div(matrix.columns, loops.panel_width);
+  float* packed = storage.reserve(panels * panel_size);
+  // The padding is multiplied too. Left as it was, it could hold subnormal numbers, which are slow.
+  if (matrix.columns % width != 0) std::fill_n(packed + (panels - 1) * panel_size, panel_size, 0.0F);
+
+  const auto columns_of = [&](int64_t panel) {
+    return Range{panel * width, std::min((panel + 1) * width, matrix.columns)};
+  };
+  if (matrix.column_stride == 1) {
+    constexpr int64_t kRowsAtOnce = 8;  // few enough for the prefetcher to follow each
+    for (int64_t row = 0; row < matrix.rows; row += kRowsAtOnce) {
+      const int64_t count = std::min(kRowsAtOnce, matrix.rows - row);
+      const InRows rows = as_float32(matrix.row_block({row, row + count}), converted);
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        loops.copy_float32({rows.data + panel * width, rows.stride, packed + panel * panel_size + row * width, width,
+                            count, columns_of(panel).size()});
+      }
+    }
+  } else {
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const Matrix columns = matrix.column_block(columns_of(panel)).transposed();
+      const InRows rows = as_float32(columns, converted);
+      loops.transpose_float32({rows.data, rows.stride, packed + panel * panel_size, width, columns.rows, matrix.rows});
+    }
+  }
+  return {packed, width, panel_size, nullptr};
+}
+
+void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write) {
+  const auto multiply_strip = simd().multiply_strip;
+  Strip strip{.rows = 0,
+              .depth = extent.depth,
+              .columns = extent.columns,
+              .left = {},
+              .left_step = left.step,
+              .right = right,
+              .out = {},
+              .accumulate = write == Write::kAdd};
+  for (int64_t row = 0; row < extent.rows; row += strip.rows) {
+    // The last rows are shared out evenly, because a strip of one or two cannot keep the multipliers busy.
+    const int64_t remaining = extent.rows - row;
+    strip.rows = remaining > 3 * kStripRows ? kStripRows : ceil_div(remaining, ceil_div(remaining, kStripRows));
+    for (int64_t i = 0; i < strip.rows; ++i) {
+      strip.left[i] = left.row(row + i);
+      strip.out[i] = out.row(row + i);
+    }
+    multiply_strip(strip);
+  }
+}
+
+}  // namespace gloam::kernels

@@ -1,0 +1,46 @@
+// Single-threaded building blocks: moving matrices in and out of float32, and multiplying what is already there.
+#pragma once
+
+#include "kernels/cpu/scratch.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/matrix.h"
+
+namespace gloam::kernels {
+
+// Copies a matrix with contiguous rows into float32 rows `stride` apart.
+void read_rows(const Matrix& from, float* to, int64_t stride);
+
+// The reverse, into float32 or bfloat16.
+void write_rows(const float* from, int64_t stride, const Matrix& to);
+
+// Copies any matrix into the layout that a right operand is read fastest in.
+Panels pack_panels(const Matrix& matrix, Scratch& storage);
+
+// Float32 rows: row i starts at data + (index ? index[i] : i) * stride, and its elements are `step` apart.
+template <typename Float>
+struct RowsOf {
+  Float* data;
+  int64_t stride;
+  int64_t step = 1;
+  const int32_t* index = nullptr;
+
+  Float* row(int64_t i) const { return data + (index != nullptr ? index[i] : i) * stride; }
+};
+using InRows = RowsOf<const float>;
+using OutRows = RowsOf<float>;  // its step is 1
+
+// Padded float32 rows as a right operand, read where they lie.
+inline Panels unpacked(const InRows& rows) { return {rows.data, rows.stride, simd().panel_width, rows.index}; }
+
+struct Extent {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+};
+
+enum class Write : uint8_t { kReplace, kAdd };
+
+// out (+)= left [rows, depth] times right [depth, columns]
+void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write);
+
+}  // namespace gloam::kernels

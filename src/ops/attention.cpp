@@ -1,0 +1,154 @@
+#include "ops/attention.h"
+
+#include "base/error.h"
+#include "kernels/cpu/flash_attention.h"
+#include "kernels/cpu/sparse_attention.h"
+#include "ops/attention_twins.h"
+#include "ops/backend.h"
+#include "ops/views.h"
+#include "parallel/differentiable.h"
+
+namespace gloam::ops {
+namespace {
+
+void check_visibility(const char* operation, const Visibility& visibility, int64_t queries, int64_t keys) {
+  check_runs(operation, visibility.runs, queries, keys);
+  const Tensor& selection = visibility.selection;
+  if (!selection.defined()) return;
+  require(selection.dim() == 2 && selection.size(0) == queries && selection.scalar_type() == at::kInt &&
+              selection.is_contiguous(),
+          operation, ": wanted a contiguous int32 selection for ", queries, " queries, and was given ",
+          selection.scalar_type(), " ", selection.sizes());
+}
+
+// What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
+enum Saved : uint8_t { kQueries, kSecond, kThird, kSelection, kOut, kLogSums };
+
+Tensors save(const Tensor& queries, const Tensor& second, const Tensor& third, const Tensor& selection,
+             int64_t out_width) {
+  return {with_contiguous_rows(queries),
+          with_contiguous_rows(second),
+          with_contiguous_rows(third),
+          selection,
+          at::empty(resized(queries.sizes(), 2, out_width), queries.options()),
+          at::empty(resized(queries.sizes(), 2, 1), float32_like(queries))};
+}
+
+kernels::Visibility visibility_view(const Runs& runs, const Tensor& selection) {
+  if (!selection.defined()) return {runs, {}};
+  return {runs, {selection.const_data_ptr<int32_t>(), selection.size(1)}};
+}
+
+kernels::FlashAttention flash_problem(const Tensors& saved, const Runs& runs, double scale) {
+  return {.queries = heads_view(saved[kQueries]),
+          .keys = heads_view(saved[kSecond]),
+          .values = heads_view(saved[kThird]),
+          .visibility = visibility_view(runs, saved[kSelection]),
+          .scale = static_cast<float>(scale),
+          .out = heads_view(saved[kOut]),
+          .log_sums = heads_view(saved[kLogSums])};
+}
+
+Tensors flash_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
+  const Tensor& queries = saved[kQueries];
+  const int64_t heads = queries.size(1);
+  const int64_t key_heads = saved[kSecond].size(1);
+  const auto for_each_head = [&](const Tensor& shared) {
+    return at::zeros(resized(shared.sizes(), 1, heads), heads == key_heads ? shared.options() : float32_like(shared));
+  };
+  const auto by_group = [&](const Tensor& per_head) {
+    return heads == key_heads ? per_head : per_head.unflatten(1, {key_heads, heads / key_heads}).sum(2);
+  };
+  const Tensor incoming = with_contiguous_rows(gradient);
+  const Tensor to_queries = at::empty(queries.sizes(), queries.options());
+  const Tensor to_keys = for_each_head(saved[kSecond]);
+  const Tensor to_values = for_each_head(saved[kThird]);
+  kernels::flash_attention_backward(flash_problem(saved, runs, scale), {heads_view(incoming), heads_view(to_queries),
+                                                                        heads_view(to_keys), heads_view(to_values)});
+  return {to_queries, by_group(to_keys), by_group(to_values)};
+}
+
+kernels::SparseAttention sparse_problem(const Tensors& saved, const Runs& runs, double scale) {
+  return {.queries = heads_view(saved[kQueries]),
+          .query_tails = heads_view(saved[kSecond]),
+          .keys = matrix_view(saved[kThird]),
+          .visibility = visibility_view(runs, saved[kSelection]),
+          .scale = static_cast<float>(scale),
+          .out = heads_view(saved[kOut]),
+          .log_sums = heads_view(saved[kLogSums])};
+}
+
+Tensors sparse_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
+  const Tensor incoming = with_contiguous_rows(gradient);
+  const Tensor to_queries = at::empty(saved[kQueries].sizes(), saved[kQueries].options());
+  const Tensor to_tails = at::empty(saved[kSecond].sizes(), saved[kSecond].options());
+  const Tensor to_keys = at::zeros_like(saved[kThird]);
+  kernels::sparse_attention_backward(sparse_problem(saved, runs, scale), {heads_view(incoming), heads_view(to_queries),
+                                                                          heads_view(to_tails), matrix_view(to_keys)});
+  return {to_queries, to_tails, to_keys.narrow(1, 0, to_queries.size(2) + to_tails.size(2))};
+}
+
+}  // namespace
+
+void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_t keys) {
+  int64_t row = 0;
+  for (const Run& run : runs) {
+    require(run.rows.begin == row && run.rows.size() >= 0, operation, ": a run starts at query ", run.rows.begin,
+            ", not at ", row);
+    require(run.position >= 0 && run.first_key >= 0 && run.first_key + run.reach() <= keys, operation,
+            ": a run reaches key ", run.first_key + run.reach(), " of ", keys);
+    row = run.rows.end;
+  }
+  require(row == queries, operation, ": the runs cover ", row, " of ", queries, " queries");
+}
+
+Runs blocks_of(const Runs& runs, int64_t size) {
+  Runs blocks;
+  for (const Run& run : runs) {
+    for (const Range rows : pieces(run.rows, size)) blocks.push_back(run.part(rows));
+  }
+  return blocks;
+}
+
+Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
+                       double scale) {
+  require(queries.dim() == 3 && keys.dim() == 3 && values.dim() == 3 && queries.size(2) == keys.size(2) &&
+              keys.sizes().slice(0, 2) == values.sizes().slice(0, 2) && queries.size(1) % keys.size(1) == 0,
+          "flash_attention: queries ", queries.sizes(), ", keys ", keys.sizes(), " and values ", values.sizes(),
+          " do not fit");
+  check_visibility("flash_attention", visibility, queries.size(0), keys.size(0));
+  if (!uses_cpu_kernel(queries)) return flash_attention_twin(queries, keys, values, visibility, scale);
+
+  return differentiable({queries, keys, values}, [&](const Wanted&) {
+    const Tensors tensors = save(queries, keys, values, visibility.selection, values.size(2));
+    kernels::flash_attention(flash_problem(tensors, visibility.runs, scale));
+    return Recorded{tensors[kOut], tensors,
+                    [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
+                      return flash_backward(saved, gradient, runs, scale);
+                    }};
+  });
+}
+
+Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
+                        const Visibility& visibility, double scale) {
+  require(queries.dim() == 3 && query_tails.dim() == 3 && keys.dim() == 2 &&
+              queries.sizes().slice(0, 2) == query_tails.sizes().slice(0, 2) &&
+              keys.size(1) == queries.size(2) + query_tails.size(2),
+          "sparse_attention: queries ", queries.sizes(), ", tails ", query_tails.sizes(), " and keys ", keys.sizes(),
+          " do not fit");
+  check_visibility("sparse_attention", visibility, queries.size(0), keys.size(0));
+  if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale);
+
+  return differentiable({queries, query_tails, keys}, [&](const Wanted&) {
+    const Tensor table = at::zeros({keys.size(0), kernels::sparse_key_stride(keys.size(1))}, float32_like(keys));
+    table.narrow(1, 0, keys.size(1)).copy_(keys);
+    const Tensors tensors = save(queries, query_tails, table, visibility.selection, queries.size(2));
+    kernels::sparse_attention(sparse_problem(tensors, visibility.runs, scale));
+    return Recorded{tensors[kOut], tensors,
+                    [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
+                      return sparse_backward(saved, gradient, runs, scale);
+                    }};
+  });
+}
+
+}  // namespace gloam::ops

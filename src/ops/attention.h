@@ -1,0 +1,34 @@
+// Attention over packed samples, in memory linear in their length.
+#pragma once
+
+#include "formats/tensor.h"
+#include "kernels/visibility.h"
+
+namespace gloam::ops {
+
+using kernels::Run;
+using Runs = std::vector<Run>;
+
+struct Visibility {
+  Runs runs;  // as kernels::Visibility describes them
+  Tensor
+      selection{};  // [queries, slots], int32, as kernels::Selection describes it; undefined for plain causal attention
+};
+
+// queries: [queries, heads, key width]. keys: [keys, key heads, key width]. values: [keys, key heads, value width].
+// Returns [queries, heads, value width].
+Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
+                       double scale);
+
+// queries: [queries, heads, latent]. query_tails: [queries, heads, tail]. keys: [keys, latent + tail], whose latents
+// are also the values. Returns [queries, heads, latent].
+Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
+                        const Visibility& visibility, double scale);
+
+// Refuses runs that do not cover `queries` rows in order, or that reach past `keys` rows.
+void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_t keys);
+
+// The runs, cut into blocks of at most `size` queries.
+Runs blocks_of(const Runs& runs, int64_t size);
+
+}  // namespace gloam::ops

@@ -1,0 +1,22 @@
+// Differentiable products with adapted weights.
+#pragma once
+
+#include <optional>
+
+#include "ops/weight.h"
+
+namespace gloam::ops {
+
+// [tokens, inner] to [tokens, outer], in the type of `x` unless another is given.
+Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type = std::nullopt);
+
+// The first counts[0] rows of `x` go through weights[0], the next counts[1] through weights[1], and so on.
+Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts);
+
+// For a weight whose rows are equal blocks, one for each head, and of which each head uses `rows` of its block:
+// [tokens, heads, rows] to [tokens, heads, inner], through the transpose,
+Tensor absorb(const Tensor& x, const Weight& weight, Range rows);
+// and [tokens, heads, inner] to [tokens, heads, rows].
+Tensor expand(const Tensor& x, const Weight& weight, Range rows);
+
+}  // namespace gloam::ops

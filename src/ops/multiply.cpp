@@ -1,0 +1,50 @@
+#include "ops/multiply.h"
+
+#include "base/error.h"
+#include "kernels/cpu/multiply.h"
+#include "ops/backend.h"
+#include "ops/views.h"
+
+namespace gloam::ops {
+namespace {
+
+void check(const Product& product) {
+  const Tensor& out = product.out;
+  for (const Term& term : product.terms) {
+    const at::IntArrayRef left = term.left.values.sizes();
+    const at::IntArrayRef right = term.right.values.sizes();
+    require(left.size() == 2 && right.size() == 2 && left[1] == right[0] && out.sizes().equals({left[0], right[1]}),
+            "multiply: ", left, " times ", right, " does not give ", out.sizes());
+  }
+}
+
+void multiply_twin(const Product& product) {
+  const Tensor sum = at::zeros(product.out.sizes(), float32_like(product.out));
+  if (product.accumulate) sum.copy_(product.out);
+  for (const Term& term : product.terms) sum.addmm_(term.left.to_float32(), term.right.to_float32());
+  product.out.copy_(sum);
+}
+
+kernels::Product view_of(const Product& product) {
+  kernels::Product view{matrix_view(product.out), {}, product.accumulate};
+  require(view.out.column_stride == 1, "multiply: the output's rows are not contiguous");
+  for (const Term& term : product.terms) view.terms.push_back({matrix_view(term.left), matrix_view(term.right)});
+  return view;
+}
+
+}  // namespace
+
+void multiply(const std::vector<Product>& products) {
+  std::vector<kernels::Product> views;
+  for (const Product& product : products) {
+    check(product);
+    if (uses_cpu_kernel(product.out)) {
+      views.push_back(view_of(product));
+    } else {
+      multiply_twin(product);
+    }
+  }
+  kernels::multiply(views);
+}
+
+}  // namespace gloam::ops

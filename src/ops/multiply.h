@@ -1,0 +1,23 @@
+// The one way in which matrices are multiplied. It is not differentiable: ops/linear.h is.
+#pragma once
+
+#include "formats/stored.h"
+
+namespace gloam::ops {
+
+struct Term {
+  Stored left;   // [rows, depth]
+  Stored right;  // [depth, columns]
+};
+
+// out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type.
+struct Product {
+  Tensor out;  // float32 or bfloat16, with contiguous rows
+  std::vector<Term> terms;
+  bool accumulate = false;
+};
+
+// The outputs must not overlap.
+void multiply(const std::vector<Product>& products);
+
+}  // namespace gloam::ops

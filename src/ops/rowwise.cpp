@@ -1,0 +1,111 @@
+#include "ops/rowwise.h"
+
+#include "base/error.h"
+#include "kernels/cpu/rowwise.h"
+#include "ops/backend.h"
+#include "ops/views.h"
+#include "parallel/differentiable.h"
+
+namespace gloam::ops {
+namespace {
+
+Tensor empty_rows_like(const Tensor& x) { return at::empty(x.sizes(), x.options()); }
+
+Tensor rms_norm_twin(const Tensor& x, const Tensor& weight, double epsilon) {
+  const Tensor wide = x.to(at::kFloat);
+  return (wide * (wide.square().mean(1, /*keepdim=*/true) + epsilon).rsqrt() * weight).to(x.scalar_type());
+}
+
+Tensor swiglu_twin(const Tensor& gate, const Tensor& up, const Tensor& factors) {
+  const Tensor product = at::silu(gate.to(at::kFloat)) * up;
+  return (factors.defined() ? product * factors.unsqueeze(1) : product).to(gate.scalar_type());
+}
+
+Tensor rotate_twin(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
+  const int64_t pairs = angles.cosines.size(1);
+  const Tensors parts = x.tensor_split({first_channel, first_channel + 2 * pairs}, 2);
+  const int64_t member = pairing == Pairing::kInterleaved ? 3 : 2;  // the dimension that runs within a pair
+  const Tensors pair =
+      parts[1].unflatten(2, member == 3 ? Shape{pairs, 2} : Shape{2, pairs}).to(at::kFloat).unbind(member);
+  const Tensor cosines = angles.cosines.unsqueeze(1);
+  const Tensor sines = angles.sines.unsqueeze(1);
+  const Tensor turned = at::stack({pair[0] * cosines - pair[1] * sines, pair[1] * cosines + pair[0] * sines}, member);
+  return at::cat({parts[0], turned.flatten(2).to(x.scalar_type()), parts[2]}, 2);
+}
+
+}  // namespace
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
+  require(x.dim() == 2 && weight.sizes().equals({x.size(1)}), "rms_norm: a weight of shape ", weight.sizes(),
+          " does not fit an input of shape ", x.sizes());
+  if (!uses_cpu_kernel(x)) return rms_norm_twin(x, weight, epsilon);
+
+  return differentiable({x, weight}, [&](const Wanted& wanted) {
+    const auto small = static_cast<float>(epsilon);
+    const Tensor input = with_contiguous_rows(x);
+    const Tensor gains = weight.to(at::kFloat).contiguous();
+    const Tensor out = empty_rows_like(x);
+    kernels::rms_norm(matrix_view(input), float_data(gains), small, matrix_view(out));
+    return Recorded{out, {input, gains}, [small, wanted](const Tensors& saved, const Tensor& gradient) {
+                      const Tensor incoming = with_contiguous_rows(gradient);
+                      const Tensor to_input = empty_rows_like(incoming);
+                      const Shape blocks{ceil_div(incoming.size(0), kernels::kNormBlockRows), incoming.size(1)};
+                      const Tensor to_weight = wanted[1] ? at::empty(blocks, float32_like(incoming)) : Tensor();
+                      kernels::rms_norm_backward(matrix_view(saved[0]), float_data(saved[1]), small,
+                                                 matrix_view(incoming), matrix_view(to_input), float_data(to_weight));
+                      return Tensors{to_input, wanted[1] ? to_weight.sum(0) : Tensor()};
+                    }};
+  });
+}
+
+Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors) {
+  require(
+      gate.dim() == 2 && gate.sizes() == up.sizes() && (!factors.defined() || factors.sizes().equals({gate.size(0)})),
+      "swiglu: gate ", gate.sizes(), " and up ", up.sizes(),
+      " must be equal matrices, with a factor for each row or none");
+  if (!uses_cpu_kernel(gate)) return swiglu_twin(gate, up, factors);
+
+  return differentiable({gate, up, factors}, [&](const Wanted&) {
+    const Tensors inputs{with_contiguous_rows(gate), with_contiguous_rows(up),
+                         factors.defined() ? factors.contiguous() : factors};
+    const Tensor out = empty_rows_like(gate);
+    kernels::swiglu(matrix_view(inputs[0]), matrix_view(inputs[1]), float_data(inputs[2]), matrix_view(out));
+    return Recorded{out, inputs, [](const Tensors& saved, const Tensor& gradient) {
+                      const Tensor incoming = with_contiguous_rows(gradient);
+                      Tensors to;
+                      for (const Tensor& input : saved) to.push_back(input.defined() ? empty_rows_like(input) : input);
+                      kernels::swiglu_backward(matrix_view(saved[0]), matrix_view(saved[1]), float_data(saved[2]),
+                                               matrix_view(incoming), matrix_view(to[0]), matrix_view(to[1]),
+                                               float_data(to[2]));
+                      return to;
+                    }};
+  });
+}
+
+Tensor rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
+  const int64_t pairs = angles.cosines.size(1);
+  require(x.dim() == 3 && angles.cosines.size(0) == x.size(0) && first_channel + 2 * pairs <= x.size(2),
+          "rotate: angles ", angles.cosines.sizes(), " from channel ", first_channel, " do not fit an input of shape ",
+          x.sizes());
+  if (pairs == 0) return x;
+  if (!uses_cpu_kernel(x)) return rotate_twin(x, angles, first_channel, pairing);
+
+  const auto turning = [&](bool inverse) -> LinearMap {
+    return [=](const Tensor& heads) {
+      const Tensor input = with_contiguous_rows(heads);
+      const Tensor out = empty_rows_like(heads);
+      kernels::rotate(heads_view(input),
+                      {.cosines = float_data(angles.cosines),
+                       .sines = float_data(angles.sines),
+                       .pairs = pairs,
+                       .first_channel = first_channel,
+                       .interleaved = pairing == Pairing::kInterleaved,
+                       .inverse = inverse},
+                      heads_view(out));
+      return out;
+    };
+  };
+  return with_adjoint(x, turning(false), turning(true));
+}
+
+}  // namespace gloam::ops

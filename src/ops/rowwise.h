@@ -1,0 +1,25 @@
+// Operations on each token by itself. They compute in float32, and round once to the type of their input.
+#pragma once
+
+#include "formats/tensor.h"
+
+namespace gloam::ops {
+
+// x: [tokens, width]. weight: [width].
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon);
+
+// silu(gate) * up for [tokens, width], each row times its float32 factor if there are any.
+Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors = {});
+
+// Which channels form pair i: (2i, 2i + 1), or (i, i + pairs).
+enum class Pairing : uint8_t { kInterleaved, kHalves };
+
+struct Angles {
+  Tensor cosines;  // [tokens, pairs], float32, contiguous
+  Tensor sines;
+};
+
+// x: [tokens, heads, width]. Turns the pairs that start at `first_channel`, and leaves the other channels as they are.
+Tensor rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing);
+
+}  // namespace gloam::ops

@@ -1,0 +1,72 @@
+#include "parallel/differentiable.h"
+
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace gloam {
+namespace {
+
+struct Closure : torch::CustomClassHolder {
+  Closure(Backward function, Wanted inputs) : backward(std::move(function)), wanted(std::move(inputs)) {}
+
+  Backward backward;
+  Wanted wanted;
+};
+
+struct Call {
+  const std::function<Recorded(const Wanted&)>* forward;
+  const Wanted* wanted;
+};
+
+struct Operation : torch::autograd::Function<Operation> {
+  static Tensor forward(torch::autograd::AutogradContext* context, at::TensorList /*wanted inputs*/, Call call) {
+    Recorded recorded = (*call.forward)(*call.wanted);
+    context->save_for_backward(std::move(recorded.saved));
+    context->saved_data["closure"] =
+        c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(recorded.backward), *call.wanted));
+    return recorded.output;
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
+    const auto closure = c10::static_intrusive_pointer_cast<Closure>(context->saved_data["closure"].toCapsule());
+    Tensors all = closure->backward(context->get_saved_variables(), gradients.front());
+    Tensors wanted;
+    for (size_t input = 0; input < closure->wanted.size(); ++input) {
+      if (closure->wanted[input]) wanted.push_back(std::move(all.at(input)));
+    }
+    wanted.emplace_back();  // for the Call
+    return wanted;
+  }
+};
+
+}  // namespace
+
+Tensor differentiable(const Tensors& inputs, const std::function<Recorded(const Wanted&)>& forward) {
+  Wanted wanted;
+  Tensors tracked;
+  for (const Tensor& input : inputs) {
+    wanted.push_back(at::GradMode::is_enabled() && input.defined() && input.requires_grad());
+    if (wanted.back()) tracked.push_back(input);
+  }
+  if (tracked.empty()) return forward(wanted).output;
+  return Operation::apply(at::TensorList(tracked), Call{&forward, &wanted});
+}
+
+Tensor with_adjoint(const Tensor& x, const LinearMap& map, LinearMap adjoint) {
+  return differentiable({x}, [&](const Wanted&) {
+    return Recorded{map(x), {}, [adjoint = std::move(adjoint)](const Tensors&, const Tensor& gradient) {
+                      return Tensors{adjoint(gradient)};
+                    }};
+  });
+}
+
+Tensors gradients_of(const Tensor& output, const Tensor& output_gradient, const Tensors& inputs) {
+  return torch::autograd::grad({output}, inputs, {output_gradient}, /*retain_graph=*/false, /*create_graph=*/false,
+                               /*allow_unused=*/true);
+}
+
+void backpropagate(const Tensors& outputs, const Tensors& output_gradients) {
+  torch::autograd::backward(outputs, output_gradients);
+}
+
+}  // namespace gloam

@@ -1,0 +1,133 @@
+#include "parallel/group.h"
+
+#include <atomic>
+#include <numeric>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace gloam {
+namespace {
+
+std::atomic<bool> waiting = false;
+
+template <typename Action>
+auto communicate(const Action& action) {
+  try {
+    return action();
+  } catch (const c10::Error& error) {
+    throw CommunicationError(error.what_without_backtrace());
+  } catch (const std::runtime_error& error) {
+    throw CommunicationError(error.what());
+  }
+}
+
+template <typename Start>
+Pending start(const Start& begin) {
+  return Pending([work = communicate(begin)] { communicate([&] { return work->wait(); }); });
+}
+
+Tensor bytes_of(const Tensor& contiguous) {
+  return contiguous.numel() == 0 ? at::empty({0}, contiguous.options().dtype(at::kByte))
+                                 : contiguous.detach().view({-1}).view(at::kByte);
+}
+
+int64_t total(const Counts& counts) { return std::reduce(counts.begin(), counts.end()); }
+
+}  // namespace
+
+bool is_waiting_for_ranks() { return waiting; }
+
+void Pending::wait() {
+  if (!wait_) return;
+  waiting = true;  // and it stays so if the wait fails
+  std::exchange(wait_, nullptr)();
+  waiting = false;
+}
+
+Counts even_counts(int64_t size, int64_t ranks) {
+  Counts counts(ranks);
+  for (int64_t rank = 0; rank < ranks; ++rank) counts[rank] = share(size, ranks, rank).size();
+  return counts;
+}
+
+Group::Group(std::shared_ptr<c10d::Backend> backend)
+    : backend_(std::move(backend)), rank_(backend_->getRank()), size_(backend_->getSize()) {}
+
+Pending Group::start_all_reduce(const Tensor& tensor, Reduction reduction) const {
+  if (alone() || tensor.numel() == 0) return {};
+  c10d::AllreduceOptions options;
+  options.reduceOp = reduction == Reduction::kSum ? c10d::ReduceOp::SUM : c10d::ReduceOp::MAX;
+  Tensors tensors{tensor.detach()};
+  return start([&] { return backend_->allreduce(tensors, options); });
+}
+
+Tensor Group::all_reduce(const Tensor& tensor, Reduction reduction) const {
+  if (alone()) return tensor;
+  const Tensor result = tensor.clone(at::MemoryFormat::Contiguous);
+  start_all_reduce(result, reduction).wait();
+  return result;
+}
+
+Pending Group::start_all_to_all(const Tensor& rows, const Counts& sent, const Tensor& into,
+                                const Counts& received) const {
+  if (alone()) {
+    into.copy_(rows);
+    return {};
+  }
+  const int64_t row_bytes = c10::multiply_integers(rows.sizes().slice(1)) * rows.element_size();
+  const auto in_bytes = [&](Counts counts) {
+    for (int64_t& count : counts) count *= row_bytes;
+    return counts;
+  };
+  Tensor input = bytes_of(rows.contiguous());
+  Tensor output = bytes_of(into);
+  Counts input_bytes = in_bytes(sent);
+  Counts output_bytes = in_bytes(received);
+  return start([&] { return backend_->alltoall_base(output, input, output_bytes, input_bytes); });
+}
+
+Tensor Group::all_to_all(const Tensor& rows, const Counts& sent, const Counts& received) const {
+  if (alone()) return rows;
+  const Tensor result = at::empty(resized(rows.sizes(), 0, total(received)), rows.options());
+  start_all_to_all(rows, sent, result, received).wait();
+  return result;
+}
+
+// Gloo's own all-gather and reduce-scatter want equal parts, so both are built on all-to-all.
+Tensor Group::all_gather(const Tensor& rows, const Counts& counts) const {
+  if (alone()) return rows;
+  return all_to_all(at::cat(Tensors(size_, rows)), Counts(size_, rows.size(0)), counts);
+}
+
+std::vector<std::string> Group::all_gather(const std::string& text) const {
+  const Counts lengths = to_vector(all_gather(index_tensor({std::ssize(text)}), Counts(size_, 1)));
+  const Tensor own = at::empty({std::ssize(text)}, at::kByte);
+  std::ranges::copy(text, static_cast<char*>(own.data_ptr()));
+  std::vector<std::string> texts;
+  for (const Tensor& part : all_gather(own, lengths).split_with_sizes(lengths)) {
+    texts.emplace_back(static_cast<const char*>(part.const_data_ptr()), part.numel());
+  }
+  return texts;
+}
+
+Tensor Group::reduce_scatter(const Tensor& rows, const Counts& counts) const {
+  if (alone()) return rows;
+  const int64_t own = counts.at(rank_);
+  const Tensor parts = all_to_all(rows, counts, Counts(size_, own));
+  const Tensor sum = rows_of(parts, {0, own}).to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  for (int64_t rank = 1; rank < size_; ++rank) sum.add_(rows_of(parts, Range{rank, rank + 1}.scaled(own)));
+  return sum.to(rows.scalar_type());
+}
+
+Pending Group::start_send(const Tensor& tensor, int64_t to, int tag) const {
+  if (tensor.numel() == 0) return {};
+  Tensors tensors{bytes_of(tensor.contiguous())};
+  return start([&] { return backend_->send(tensors, static_cast<int>(to), tag); });
+}
+
+void Group::receive(const Tensor& into, int64_t from, int tag) const {
+  if (into.numel() == 0) return;
+  Tensors tensors{bytes_of(into)};
+  start([&] { return backend_->recv(tensors, static_cast<int>(from), tag); }).wait();
+}
+
+}  // namespace gloam
