@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "base/range.h"
 
@@ -21,6 +22,15 @@ struct Run {
   Run part(Range part_rows) const { return {part_rows, position_of(part_rows.begin), first_key}; }
 };
 
+// The runs, cut into blocks of at most `size` queries.
+inline std::vector<Run> blocks_of(std::span<const Run> runs, int64_t size) {
+  std::vector<Run> blocks;
+  for (const Run& run : runs) {
+    for (const Range rows : pieces(run.rows, size)) blocks.push_back(run.part(rows));
+  }
+  return blocks;
+}
+
 // [queries, slots]: the positions that each query attends to, ascending, and then -1 in the unused slots.
 // With no data, every query attends to all that it sees.
 struct Selection {
@@ -35,7 +45,7 @@ struct Selection {
   }
 };
 
-// Runs are in the order of their rows and cover all queries. Those of one sample are neighbours.
+// Runs are in the order of their rows and cover all queries. Samples share no keys.
 struct Visibility {
   std::span<const Run> runs;
   Selection selection;

@@ -11,6 +11,20 @@
 namespace gloam::ops {
 namespace {
 
+// The kernels index memory with these, and a selection that is replayed may come from anywhere.
+void check_positions(const char* operation, const Runs& runs, kernels::Selection selection) {
+  for (const Run& run : runs) {
+    for (int64_t row = run.rows.begin; row < run.rows.end; ++row) {
+      const std::span<const int32_t> positions = selection.of(row);
+      if (positions.empty()) continue;
+      const bool ascending = std::ranges::adjacent_find(positions, std::greater_equal{}) == positions.end();
+      require(ascending && positions.front() >= 0 && positions.back() <= run.position_of(row), operation,
+              ": the selection of query ", row, " is not an ascending list of positions from 0 to ",
+              run.position_of(row));
+    }
+  }
+}
+
 void check_visibility(const char* operation, const Visibility& visibility, int64_t queries, int64_t keys) {
   check_runs(operation, visibility.runs, queries, keys);
   const Tensor& selection = visibility.selection;
@@ -19,6 +33,8 @@ void check_visibility(const char* operation, const Visibility& visibility, int64
               selection.is_contiguous(),
           operation, ": wanted a contiguous int32 selection for ", queries, " queries, and was given ",
           selection.scalar_type(), " ", selection.sizes());
+  if (selection.is_cpu())
+    check_positions(operation, visibility.runs, {selection.const_data_ptr<int32_t>(), selection.size(1)});
 }
 
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
@@ -102,13 +118,7 @@ void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_
   require(row == queries, operation, ": the runs cover ", row, " of ", queries, " queries");
 }
 
-Runs blocks_of(const Runs& runs, int64_t size) {
-  Runs blocks;
-  for (const Run& run : runs) {
-    for (const Range rows : pieces(run.rows, size)) blocks.push_back(run.part(rows));
-  }
-  return blocks;
-}
+Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
 Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
                        double scale) {

@@ -10,9 +10,8 @@ using kernels::Run;
 using Runs = std::vector<Run>;
 
 struct Visibility {
-  Runs runs;  // as kernels::Visibility describes them
-  Tensor
-      selection{};  // [queries, slots], int32, as kernels::Selection describes it; undefined for plain causal attention
+  Runs runs;           // as kernels::Visibility describes them
+  Tensor selection{};  // [queries, slots], int32, as in kernels::Selection; undefined for plain causal attention
 };
 
 // queries: [queries, heads, key width]. keys: [keys, key heads, key width]. values: [keys, key heads, value width].

@@ -85,6 +85,7 @@ Tensor sparse_attention_twin(const Tensor& queries, const Tensor& query_tails, c
       const Tensor positions = rows_of(selection, block.rows);
       latents = latents.index_select(0, positions.clamp_min(0).flatten()).unflatten(0, positions.sizes());
       attended = positions >= 0;
+      latents = latents.masked_fill(positions.unsqueeze(2) < 0, 0);  // a weight of 0 would not hide a NaN
     } else {
       attended = attended_keys(block, selection, latents.device());
     }

@@ -1,5 +1,6 @@
 #include "kernels/cpu/flash_attention.h"
 
+#include <map>
 #include <numeric>
 #include <vector>
 
@@ -14,45 +15,31 @@ constexpr int64_t kBlockQueries = 64;  // a bit for each in a key's word of visi
 // One head of one sample. A backward task is the only writer of its keys' gradients, which fixes the order of the sums.
 // Forward tasks also take turns at the blocks of queries, where there would otherwise be too few for the threads.
 struct Task {
-  std::span<const Run> runs;
   int64_t head;
-  int64_t turn;
-  int64_t turns;
-
-  Range keys() const {
-    return Range{0, std::ranges::max(runs, {}, &Run::reach).reach()}.shifted(runs.front().first_key);
-  }
-
-  std::vector<Run> blocks() const {
-    std::vector<Run> own;
-    int64_t index = 0;
-    for (const Run& run : runs) {
-      for (const Range rows : pieces(run.rows, kBlockQueries)) {
-        if (index++ % turns == turn) own.push_back(run.part(rows));
-      }
-    }
-    return own;
-  }
+  Range keys;
+  std::vector<Run> blocks;
 };
 
-// Longest samples first, so that the last tasks to end are short.
+// At least `wanted` tasks, if there are blocks enough. The longest samples come first, so the last to end are short.
 std::vector<Task> plan_tasks(const FlashAttention& problem, int64_t wanted) {
-  const std::span<const Run> runs = problem.visibility.runs;
+  const std::vector<Run> all_blocks = blocks_of(problem.visibility.runs, kBlockQueries);
+  std::map<int64_t, std::vector<Run>> samples;
+  for (const Run& block : all_blocks) samples[block.first_key].push_back(block);
+
   const int64_t heads = problem.queries.heads;
   std::vector<Task> tasks;
-  for (size_t first = 0, last = 0; first < runs.size(); first = last) {
-    int64_t queries = 0;
-    for (; last < runs.size() && runs[last].first_key == runs[first].first_key; ++last)
-      queries += runs[last].rows.size();
-    if (queries == 0) continue;
-    const int64_t turns =
-        std::min(ceil_div(wanted * queries, heads * problem.queries.tokens), ceil_div(queries, kBlockQueries));
+  for (const auto& [first_key, blocks] : samples) {
+    const int64_t count = std::ssize(blocks);
+    const int64_t turns = std::min(count, ceil_div(wanted * count, heads * std::ssize(all_blocks)));
+    const Range keys = Range{0, std::ranges::max(blocks, {}, &Run::reach).reach()}.shifted(first_key);
     for (int64_t head = 0; head < heads; ++head) {
-      for (int64_t turn = 0; turn < turns; ++turn)
-        tasks.push_back({runs.subspan(first, last - first), head, turn, turns});
+      for (int64_t turn = 0; turn < turns; ++turn) {
+        Task& task = tasks.emplace_back(Task{head, keys, {}});
+        for (int64_t index = turn; index < count; index += turns) task.blocks.push_back(blocks[index]);
+      }
     }
   }
-  std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.keys().size(); });
+  std::ranges::sort(tasks, {}, [](const Task& task) { return std::pair(-task.keys.size(), task.head); });
   return tasks;
 }
 
@@ -62,7 +49,7 @@ class HeadKeys {
   KeyLayout load(const FlashAttention& problem, const Task& task) {
     const KeyLayout layout{problem.keys.width, round_up(problem.keys.width, kPadding), problem.values.width};
     const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
-    const Range keys = task.keys();
+    const Range keys = task.keys;
     float* table = table_.reserve(keys.size() * layout.stride());
     std::fill_n(table, keys.size() * layout.stride(), 0.0F);
     read_rows(problem.keys.head(key_head).row_block(keys), table, layout.stride());
@@ -101,7 +88,7 @@ thread_local HeadKeys head_keys;
 void run_forward(const FlashAttention& problem, const Task& task) {
   thread_local AttentionForward attention;
   const KeyLayout layout = head_keys.load(problem, task);
-  for (const Run& block : task.blocks()) {
+  for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
     attention.begin(layout, {rows(problem.queries)}, problem.scale);
     head_keys.for_chunks(block, problem.visibility.selection,
@@ -119,11 +106,11 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
   const KeyLayout layout = head_keys.load(problem, task);
   const ChunkGradients chunk{probabilities.reserve(kChunkKeys * kBlockQueries),
                              score_gradients.reserve(kChunkKeys * kBlockQueries)};
-  const Range keys = task.keys();
+  const Range keys = task.keys;
   float* sums = key_sums.reserve(keys.size() * layout.stride());
   std::fill_n(sums, keys.size() * layout.stride(), 0.0F);
 
-  for (const Run& block : task.blocks()) {
+  for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
     attention.begin(layout, {rows(problem.queries)}, problem.scale, rows(problem.out), rows(gradients.out),
                     rows(problem.log_sums), inputs);

@@ -78,10 +78,7 @@ void select_block(const Indexer& problem, const Run& block) {
 }  // namespace
 
 void select_keys(const Indexer& problem) {
-  std::vector<Run> blocks;
-  for (const Run& run : problem.runs) {
-    for (const Range rows : pieces(run.rows, kBlockQueries)) blocks.push_back(run.part(rows));
-  }
+  std::vector<Run> blocks = blocks_of(problem.runs, kBlockQueries);
   std::ranges::sort(blocks, std::greater{}, &Run::reach);  // the last tasks to end are then the shortest
   parallel_for(std::ssize(blocks), [&](int64_t index) { select_block(problem, blocks[index]); });
 }

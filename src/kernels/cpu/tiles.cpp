@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace gloam::kernels {
 namespace {
 
@@ -46,6 +48,8 @@ void read_rows(const Matrix& from, float* to, int64_t stride) {
 }
 
 void write_rows(const float* from, int64_t stride, const Matrix& to) {
+  require(to.element == Element::kFloat32 || to.element == Element::kBFloat16,
+          "the CPU kernels write only float32 and bfloat16");
   const Copy copy{from, stride, to.data, to.row_stride, to.rows, to.columns};
   (to.element == Element::kFloat32 ? simd().copy_float32 : simd().round_to_bfloat16)(copy);
 }
