@@ -1,0 +1,31 @@
+#include <gtest/gtest.h>
+
+#include <iostream>
+
+#include "base/error.h"
+#include "kernels/cpu/simd.h"
+#include "ops/backend.h"
+
+namespace {
+
+constexpr int kSkipped = 77;  // ctest's SKIP_RETURN_CODE
+
+// A test draws the same numbers whether it runs alone or among others.
+class Reseed : public testing::EmptyTestEventListener {
+  void OnTestStart(const testing::TestInfo& /*test*/) override { at::manual_seed(0); }
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  try {
+    gloam::kernels::simd();
+  } catch (const gloam::Error& error) {
+    std::cout << "Skipped: " << error.what() << '\n';
+    return kSkipped;
+  }
+  gloam::ops::prepare_cpu(2);
+  testing::UnitTest::GetInstance()->listeners().Append(new Reseed);
+  return RUN_ALL_TESTS();
+}
