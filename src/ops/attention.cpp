@@ -33,8 +33,8 @@ void check_visibility(const char* operation, const Visibility& visibility, int64
               selection.is_contiguous(),
           operation, ": wanted a contiguous int32 selection for ", queries, " queries, and was given ",
           selection.scalar_type(), " ", selection.sizes());
-  if (selection.is_cpu())
-    check_positions(operation, visibility.runs, {selection.const_data_ptr<int32_t>(), selection.size(1)});
+  if (!selection.is_cpu()) return;
+  check_positions(operation, visibility.runs, {selection.const_data_ptr<int32_t>(), selection.size(1)});
 }
 
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.

@@ -33,15 +33,17 @@ Tensor by_blocks(const Tensors& inputs, size_t per_query, const Runs& runs, int6
       const Tensors slices = slices_for(block, saved);
       for (const Tensor& slice : slices) slice.requires_grad_();
       const Tensors parts = gradients_of(attend(block, slices), rows_of(gradient, block.rows).to(at::kFloat), slices);
-      for (size_t input = 0; input < parts.size(); ++input)
+      for (size_t input = 0; input < parts.size(); ++input) {
         rows_of(sums[input], rows_for(block, input)).add_(parts[input]);
+      }
     }
     return sums;
   };
   return differentiable(inputs, [&](const Wanted&) {
     const Tensor out = at::empty(resized(inputs[0].sizes(), 2, out_width), inputs[0].options());
-    for (const Run& block : blocks_of(runs, kBlockQueries))
+    for (const Run& block : blocks_of(runs, kBlockQueries)) {
       rows_of(out, block.rows).copy_(attend(block, slices_for(block, inputs)));
+    }
     return Recorded{out, inputs, backward};
   });
 }

@@ -60,8 +60,8 @@ HeadLoss head_loss(const Tensor& x, const Weight& weight, const Tensor& targets,
       if (!differentiate) continue;
       const Side outer = product.enter(logits, Direction::kInward);
       product.add_gradients(inner, outer, wanted, gradients);
-      if (wanted.back())
-        rows_of(x_gradient, chunk).copy_(product.cross(outer, Direction::kInward, x.scalar_type()).squeeze(1));
+      if (!wanted.back()) continue;
+      rows_of(x_gradient, chunk).copy_(product.cross(outer, Direction::kInward, x.scalar_type()).squeeze(1));
     }
     gradients.push_back(x_gradient);
     return Recorded{-result.logprobs.sum(), gradients, [](const Tensors& saved, const Tensor& factor) {

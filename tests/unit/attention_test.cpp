@@ -67,7 +67,9 @@ Case flash_case(FlashShape shape, const Packing& packing, const Tensor& selectio
            noise({packing.keys(), shape.key_heads, shape.value_width}, type)}};
 }
 
-void expect_zeros_for_a_query_with_no_key(const std::function<Case(const Packing&, const Tensor&)>& make_case) {
+using MakeCase = std::function<Case(const Packing&, const Tensor& selection)>;
+
+void expect_zeros_for_a_query_with_no_key(const MakeCase& make_case) {
   constexpr int64_t kRow = 7;
   const Packing packing = whole_samples({20});
   const Tensor selection = random_selection(packing, kSlots);
@@ -77,6 +79,22 @@ void expect_zeros_for_a_query_with_no_key(const std::function<Case(const Packing
   EXPECT_FALSE(results[0][kRow].any().item<bool>());
   EXPECT_FALSE(results[1][kRow].any().item<bool>());
   attention.expect_matches_twin();
+}
+
+// Only odd positions are selected. The even ones, key 0 among them, change nothing by becoming NaN.
+void expect_unselected_keys_ignored(const MakeCase& make_case) {
+  const Tensor selection = random_selection(end_of_sample(96, 8), kSlots) * 2 + 1;
+  selection.narrow(0, 2, 3).narrow(1, 5, kSlots - 5).fill_(-1);
+  const Packing packing = end_of_sample(200, 8);
+  const auto unselected = [&](const Tensor& keys) { return keys.slice(0, 0, packing.keys(), 2); };
+  const Case attention = make_case(packing, selection);
+  const Tensors clean = output_and_gradients(attention.attend, attention.inputs);
+  EXPECT_FALSE(unselected(clean.back()).any().item<bool>());
+
+  for (const Tensor& input : attention.inputs) {
+    if (input.size(0) == packing.keys()) unselected(input).fill_(NAN);
+  }
+  expect_close(output_and_gradients(attention.attend, attention.inputs), clean, kExact);
 }
 
 GLOAM_SUITE_FOR_EACH_TYPE(SparseAttentionKernel);
@@ -104,15 +122,10 @@ TEST_P(SparseAttentionKernel, GivesZerosForAQueryWithNoKey) {
   });
 }
 
-TEST_P(SparseAttentionKernel, NeverReadsAnUnselectedKey) {
-  const Packing packing = end_of_sample(200, 8);
-  const Tensor selection = random_selection(end_of_sample(96, 8), kSlots) * 2 + 1;  // odd positions
-  selection.narrow(0, 2, 3).narrow(1, 5, kSlots - 5).fill_(-1);
-  const Case attention = sparse_case({3, 20, 6}, packing, selection, type());
-  attention.inputs[2].slice(0, 0, packing.keys(), 2).fill_(NAN);
-  attention.expect_matches_twin();
-  const Tensor to_keys = output_and_gradients(attention.attend, attention.inputs).back();
-  EXPECT_FALSE(to_keys.slice(0, 0, packing.keys(), 2).any().item<bool>());
+TEST_P(SparseAttentionKernel, IgnoresUnselectedKeys) {
+  expect_unselected_keys_ignored([](const Packing& packing, const Tensor& selection) {
+    return sparse_case({3, 20, 6}, packing, selection, type());
+  });
 }
 
 TEST_P(SparseAttentionKernel, GivesTheSameBitsOnAnyThreads) {
@@ -142,6 +155,12 @@ TEST_P(FlashAttentionKernel, TakesAwkwardRuns) {
 
 TEST_P(FlashAttentionKernel, GivesZerosForAQueryWithNoKey) {
   expect_zeros_for_a_query_with_no_key([](const Packing& packing, const Tensor& selection) {
+    return flash_case({4, 2, 24, 20}, packing, selection, type());
+  });
+}
+
+TEST_P(FlashAttentionKernel, IgnoresUnselectedKeys) {
+  expect_unselected_keys_ignored([](const Packing& packing, const Tensor& selection) {
     return flash_case({4, 2, 24, 20}, packing, selection, type());
   });
 }
@@ -184,6 +203,13 @@ TEST(Attention, BothFormsFollowTheDefinition) {
                                 selection);
   };
   expect_matches_float64(flash.attend, over_heads, flash.inputs, kFloat32Gradients);
+}
+
+TEST(Attention, TheSparseTwinIgnoresUnselectedKeys) {
+  const ops::KernelScope twins(ops::Kernels::kReference);
+  expect_unselected_keys_ignored([](const Packing& packing, const Tensor& selection) {
+    return sparse_case({3, 20, 6}, packing, selection, at::kFloat);
+  });
 }
 
 TEST(Attention, StaysFiniteUnderHugeScores) {

@@ -50,7 +50,7 @@ TEST_P(MultiplyKernel, TakesEveryElementTypeInEveryLayout) {
   for (const at::ScalarType left : kOperandTypes) {
     for (const at::ScalarType right : kOperandTypes) {
       for (const int64_t layout : {0, 1, 2, 3}) {
-        for (const int64_t rows : {1, 53}) {
+        for (const int64_t rows : {1, 9, 53}) {
           SCOPED_TRACE(concat(rows, " rows of ", left, " times ", right, " in layout ", layout));
           expect_product_matches_twin(
               {noise({rows, 83}, type()),
@@ -62,7 +62,7 @@ TEST_P(MultiplyKernel, TakesEveryElementTypeInEveryLayout) {
 }
 
 TEST_P(MultiplyKernel, CoversEveryEdgeOfATile) {
-  for (int64_t rows = 1; rows <= 20; ++rows) {
+  for (int64_t rows = 1; rows <= 40; ++rows) {
     for (const int64_t columns : {1, 3, 4, 8, 15, 16, 17, 32, 47, 48, 63, 64, 65, 130}) {
       SCOPED_TRACE(concat(rows, " by ", columns));
       const Stored right = operand(19, columns, type(), /*transposed=*/columns % 3 == 0);
@@ -73,7 +73,7 @@ TEST_P(MultiplyKernel, CoversEveryEdgeOfATile) {
 
 TEST_P(MultiplyKernel, SumsTermsAcrossBlocksAndAccumulates) {
   for (const auto [rows, depth, columns] :
-       {std::array{1700, 40, 70}, {100, 1100, 600}, {16, 900, 300}, {2, 700, 530}}) {
+       {std::array{1700, 40, 70}, {100, 1100, 600}, {16, 900, 300}, {1, 2100, 530}, {40, 2100, 16}}) {
     for (const bool transposed : {false, true}) {
       for (const bool accumulate : {false, true}) {
         SCOPED_TRACE(

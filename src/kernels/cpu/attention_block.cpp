@@ -25,13 +25,9 @@ void score(KeyRows keys, KeyLayout layout, int64_t offset, int64_t width, const 
 // sums [vectors, width] += the weights, transposed, times the keys' columns from `offset` on
 void add_weighted(KeyRows keys, KeyLayout layout, int64_t offset, int64_t width, Scores weights, int64_t vectors,
                   float* sums) {
-  constexpr int64_t kColumnsAtOnce = 64;  // of a chunk, which then stay in L1 for all the vectors
-  for (int64_t column = 0; column < width; column += kColumnsAtOnce) {
-    multiply_tiles({weights.data, 1, weights.width},
-                   unpacked({keys.table + offset + column, layout.stride(), 1, keys.rows.data()}),
-                   {sums + column, width}, {vectors, weights.keys, std::min(kColumnsAtOnce, width - column)},
-                   Write::kAdd);
-  }
+  multiply_tiles({weights.data, 1, weights.width},
+                 unpacked({keys.table + offset, layout.stride(), 1, keys.rows.data()}), {sums, width},
+                 {vectors, weights.keys, width}, Write::kAdd);
 }
 
 }  // namespace
@@ -40,7 +36,7 @@ void Vectors::load(Parts parts, float scale) {
   count_ = parts.begin()->rows;
   width_ = 0;
   for (const Matrix& part : parts) width_ += part.columns;
-  stride_ = KeyLayout{width_, 0, 0}.stride();
+  stride_ = padded_stride(width_);
   float* rows = rows_.reserve(count_ * stride_);
   int64_t column = 0;
   for (const Matrix& part : parts) {
@@ -134,9 +130,9 @@ void AttentionBackward::finish(Parts query_gradients) {
 void add_key_gradients(KeyLayout layout, const BlockInputs& inputs, ChunkGradients chunk, KeyGradientRows keys) {
   const int64_t vectors = inputs.queries.count();
   const int64_t padded = inputs.queries.padded_count();
-  // A few keys at a time, so that where key and value overlap, the second sum finds its rows in L1.
-  for (int64_t key = 0; key < std::ssize(keys.rows); key += kStripRows) {
-    const int64_t count = std::min(kStripRows, std::ssize(keys.rows) - key);
+  // A chunk at a time, so that where key and value overlap, the second sum finds its rows in the cache.
+  for (int64_t key = 0; key < std::ssize(keys.rows); key += kChunkKeys) {
+    const int64_t count = std::min(kChunkKeys, std::ssize(keys.rows) - key);
     const int32_t* rows = keys.rows.data() + key;
     multiply_tiles({chunk.score_gradients + key * padded, padded}, unpacked(inputs.queries.rows()),
                    {keys.table, layout.stride(), 1, rows}, {count, vectors, layout.key_width}, Write::kAdd);

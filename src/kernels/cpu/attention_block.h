@@ -13,7 +13,7 @@
 namespace gloam::kernels {
 
 // A chunk of 576-wide latents stays in the L2 cache from its scores to its weighted sum.
-inline constexpr int64_t kChunkKeys = 96;
+inline constexpr int64_t kChunkKeys = 48;
 
 // Float32 keys and values, a padded row for each token. Over the latent, the value is the start of the key.
 struct KeyLayout {
@@ -21,10 +21,7 @@ struct KeyLayout {
   int64_t value_offset;
   int64_t value_width;
 
-  // An odd number of cache lines, so that rows spread over all cache sets.
-  int64_t stride() const {
-    return (ceil_div(std::max(key_width, value_offset + value_width), kPadding) | 1) * kPadding;
-  }
+  int64_t stride() const { return padded_stride(std::max(key_width, value_offset + value_width)); }
 };
 
 // Some rows of a table of keys, or of their gradients.

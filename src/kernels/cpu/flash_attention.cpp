@@ -1,7 +1,6 @@
 #include "kernels/cpu/flash_attention.h"
 
 #include <map>
-#include <numeric>
 #include <vector>
 
 #include "kernels/cpu/attention_block.h"
@@ -51,33 +50,46 @@ class HeadKeys {
     const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
     const Range keys = task.keys;
     float* table = table_.reserve(keys.size() * layout.stride());
-    std::fill_n(table, keys.size() * layout.stride(), 0.0F);
+    // Padding is multiplied too, and could hold subnormal numbers, which are slow.
+    if (layout.key_width % kPadding != 0 || layout.value_width % kPadding != 0) {
+      std::fill_n(table, keys.size() * layout.stride(), 0.0F);
+    }
     read_rows(problem.keys.head(key_head).row_block(keys), table, layout.stride());
     read_rows(problem.values.head(key_head).row_block(keys), table + layout.value_offset, layout.stride());
-    positions_.resize(keys.size());
-    std::iota(positions_.begin(), positions_.end(), 0);
     return layout;
   }
 
-  // Calls visit(keys, visible) for each chunk of the keys that the block sees.
+  // Calls visit(keys, visible) for each chunk of the keys that some query of the block attends to.
   template <typename Visit>
   void for_chunks(const Run& block, Selection selection, const Visit& visit) {
-    visible_.assign(block.reach(), 0);
-    if (selection) {
-      for (int64_t query = 0; query < block.rows.size(); ++query) {
-        for (const int32_t position : selection.of(block.rows.begin + query))
-          visible_[position] |= uint64_t{1} << query;
-      }
-    } else {
-      for (int64_t key = 0; key < block.reach(); ++key)
-        visible_[key] = ~uint64_t{0} << std::max<int64_t>(key - block.position, 0);
+    mark_visible(block, selection);
+    positions_.clear();
+    for (int32_t position = 0; position < block.reach(); ++position) {
+      if (visible_[position] == 0) continue;
+      visible_[positions_.size()] = visible_[position];
+      positions_.push_back(position);
     }
-    for (const Range chunk : pieces({0, block.reach()}, kChunkKeys)) {
+    for (const Range chunk : pieces({0, std::ssize(positions_)}, kChunkKeys)) {
       visit(KeyRows{table_.data(), std::span(positions_).subspan(chunk.begin, chunk.size())}, &visible_[chunk.begin]);
     }
   }
 
  private:
+  // Bit q of visible_[position] says whether query q of the block attends to that position.
+  void mark_visible(const Run& block, Selection selection) {
+    visible_.assign(block.reach(), 0);
+    if (selection) {
+      for (int64_t query = 0; query < block.rows.size(); ++query) {
+        const uint64_t bit = uint64_t{1} << query;
+        for (const int32_t position : selection.of(block.rows.begin + query)) visible_[position] |= bit;
+      }
+    } else {
+      for (int64_t key = 0; key < block.reach(); ++key) {
+        visible_[key] = ~uint64_t{0} << std::max<int64_t>(key - block.position, 0);
+      }
+    }
+  }
+
   Scratch table_;
   std::vector<int32_t> positions_;
   std::vector<uint64_t> visible_;

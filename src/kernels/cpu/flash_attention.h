@@ -1,4 +1,5 @@
-// Causal attention over per-head keys and values, masked by a selection if there is one.
+// Causal attention over per-head keys and values, masked by a selection if there is one. A block of queries computes
+// with every key that any of them selects.
 #pragma once
 
 #include "kernels/matrix.h"

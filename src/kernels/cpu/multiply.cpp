@@ -11,9 +11,10 @@
 namespace gloam::kernels {
 namespace {
 
-// 256 by 256 floats are half of the smallest L2 cache in use.
-constexpr int64_t kBlockDepth = 256;
+// A packed block is half of the smallest L2 cache in use. One with few columns is deeper, as far as a strip fits L1.
+constexpr int64_t kBlockFloats = int64_t{256} * 256;
 constexpr int64_t kBlockColumns = 256;
+constexpr int64_t kMostBlockDepth = 1024;
 constexpr int64_t kColumnMultiple = 64;  // whole panels on every instruction set
 
 // Fewer rows would not repay the packing of the right operand, and more would push the sums out of the cache.
@@ -21,8 +22,14 @@ constexpr int64_t kFewestTaskRows = 96;
 constexpr int64_t kMostTaskRows = 1536;
 constexpr int64_t kTasksPerThread = 4;
 
-// A transposed left operand is staged this many rows at a time, which is whole cache lines of it.
-constexpr int64_t kTransposedRows = 48;
+// A transposed left operand is staged this many rows at a time, which is several whole cache lines of it.
+constexpr int64_t kTransposedRows = 96;
+
+// Up to this many rows, packing a weight would cost more than multiplying by it.
+constexpr int64_t kFewRows = 32;
+
+// Columns that are converted together for a single row: few enough to stay in the cache.
+constexpr int64_t kDotsAtOnce = 4;
 
 struct Task {
   const Product* product;
@@ -58,24 +65,60 @@ std::vector<Task> plan_tasks(std::span<const Product> products) {
   return tasks;
 }
 
-// sums (+)= left times the packed right operand
-void multiply_block(const Matrix& left, const Panels& right, const OutRows& sums, int64_t columns, Write write) {
-  thread_local Scratch staging;
-  const int64_t depth = left.columns;
-  const bool transposed = left.column_stride != 1;
-  const int64_t step = transposed ? kTransposedRows : kStripRows;
-  const int64_t stride = depth + kPadding;  // not a power of two, which would crowd the rows into few cache sets
-  float* staged = staging.reserve(step * stride);
-  for (int64_t row = 0; row < left.rows; row += step) {
-    const Matrix part = left.row_block({row, std::min(row + step, left.rows)});
-    read_rows(transposed ? part.transposed() : part, staged, transposed ? step : stride);
-    const InRows rows = transposed ? InRows{staged, 1, step} : InRows{staged, stride};
-    multiply_tiles(rows, right, {sums.row(row), sums.stride}, {part.rows, depth, columns}, write);
+// sums (+)= left times right
+void multiply_term(const Term& term, const OutRows& sums, Write write) {
+  thread_local Scratch packed;
+  thread_local Scratch staged;
+  const auto& [left, right] = term;
+  const int64_t most_depth = std::min(kMostBlockDepth, kBlockFloats / right.columns);
+  const int64_t row_step = left.column_stride == 1 ? kStripRows : kTransposedRows;
+  for (const Range depth : pieces({0, left.columns}, even_step(left.columns, most_depth, 1))) {
+    const Panels panels = pack_panels(right.row_block(depth), packed);
+    for (int64_t row = 0; row < left.rows; row += row_step) {
+      const Matrix part = left.block({row, std::min(row + row_step, left.rows)}, depth);
+      multiply_tiles(as_float32(part, staged), panels, {sums.row(row), sums.stride},
+                     {part.rows, depth.size(), right.columns}, write);
+    }
+    write = Write::kAdd;
   }
 }
 
+// The same by way of the transposed product, in which a weight is the left operand and is read where it lies.
+void multiply_term_transposed(const Term& term, const OutRows& sums, Write write) {
+  thread_local Scratch storage;
+  const int64_t rows = term.left.rows;
+  const int64_t columns = term.right.columns;
+  float* transposed = storage.reserve(columns * rows);
+  multiply_term({term.right.transposed(), term.left.transposed()}, {transposed, rows}, Write::kReplace);
+  for (int64_t row = 0; row < rows; ++row) {
+    float* sum = sums.row(row);
+    for (int64_t column = 0; column < columns; ++column) {
+      sum[column] = transposed[column * rows + row] + (write == Write::kAdd ? sum[column] : 0);
+    }
+  }
+}
+
+// The same for a single row, as in generation, which would fill one lane of a tile.
+void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
+  thread_local Scratch staged_row;
+  thread_local Scratch staged_columns;
+  const float* row = as_float32(term.left, staged_row).data;
+  for (const Range part : pieces({0, term.right.columns}, kDotsAtOnce)) {
+    const InRows columns = as_float32(term.right.column_block(part).transposed(), staged_columns);
+    for (int64_t i = 0; i < part.size(); ++i) {
+      float& sum = sums.data[part.begin + i];
+      sum = simd().dot(row, columns.row(i), term.left.columns) + (write == Write::kAdd ? sum : 0);
+    }
+  }
+}
+
+// The whole term decides, and not a task's part of it, whose size depends on the number of threads.
+auto method_for(const Term& term) {
+  if (term.right.column_stride == 1 || term.left.rows > kFewRows) return multiply_term;
+  return term.left.rows == 1 ? multiply_term_by_dots : multiply_term_transposed;
+}
+
 void run(const Task& task) {
-  thread_local Scratch packed;
   thread_local Scratch unrounded;
   const Product& product = *task.product;
   const Matrix out = product.out.block(task.rows, task.columns);
@@ -85,12 +128,10 @@ void run(const Task& task) {
   if (product.accumulate && !in_place) read_rows(out, sums.data, sums.stride);
 
   Write write = product.accumulate ? Write::kAdd : Write::kReplace;
-  for (const auto& [left, right] : product.terms) {
-    for (const Range depth : pieces({0, left.columns}, even_step(left.columns, kBlockDepth, 1))) {
-      const Panels panels = pack_panels(right.block(depth, task.columns), packed);
-      multiply_block(left.block(task.rows, depth), panels, sums, out.columns, write);
-      write = Write::kAdd;
-    }
+  for (const Term& term : product.terms) {
+    if (term.left.columns == 0) continue;
+    method_for(term)({term.left.row_block(task.rows), term.right.column_block(task.columns)}, sums, write);
+    write = Write::kAdd;
   }
   if (write == Write::kReplace) {  // an empty sum
     for (int64_t row = 0; row < out.rows; ++row) std::fill_n(sums.row(row), out.columns, 0.0F);

@@ -95,7 +95,7 @@ Range touched_keys(std::span<const Query> batch, int64_t key_count) {
 
 }  // namespace
 
-int64_t sparse_key_stride(int64_t key_width) { return KeyLayout{key_width, 0, 0}.stride(); }
+int64_t sparse_key_stride(int64_t key_width) { return padded_stride(key_width); }
 
 void sparse_attention(const SparseAttention& problem) {
   std::vector<int32_t> all_positions;

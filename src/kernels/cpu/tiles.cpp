@@ -27,12 +27,11 @@ void read_float8(const Matrix& from, float* to, int64_t stride) {
   }
 }
 
-// Rows of a matrix as float32: in place if they are that already, and otherwise converted into `storage`.
-InRows as_float32(const Matrix& matrix, Scratch& storage) {
-  if (matrix.element == Element::kFloat32) return {static_cast<const float*>(matrix.data), matrix.row_stride};
-  float* rows = storage.reserve(matrix.rows * matrix.columns);
-  read_rows(matrix, rows, matrix.columns);
-  return {rows, matrix.columns};
+// Like read_rows, for a matrix with contiguous columns.
+void read_columns(const Matrix& from, float* to, int64_t stride) {
+  thread_local Scratch converted;
+  const InRows columns = as_float32(from.transposed(), converted);
+  simd().transpose_float32({columns.data, columns.stride, to, stride, from.columns, from.rows});
 }
 
 }  // namespace
@@ -45,6 +44,21 @@ void read_rows(const Matrix& from, float* to, int64_t stride) {
     case Element::kFloat16: return simd().widen_float16(copy);
     case Element::kFloat8: return read_float8(from, to, stride);
   }
+}
+
+InRows as_float32(const Matrix& matrix, Scratch& storage) {
+  const bool contiguous_rows = matrix.column_stride == 1;
+  if (contiguous_rows && matrix.element == Element::kFloat32) {
+    return {static_cast<const float*>(matrix.data), matrix.row_stride};
+  }
+  const int64_t stride = padded_stride(matrix.columns);
+  float* rows = storage.reserve(matrix.rows * stride);
+  if (contiguous_rows) {
+    read_rows(matrix, rows, stride);
+  } else {
+    read_columns(matrix, rows, stride);
+  }
+  return {rows, stride};
 }
 
 void write_rows(const float* from, int64_t stride, const Matrix& to) {
@@ -79,9 +93,7 @@ Panels pack_panels(const Matrix& matrix, Scratch& storage) {
     }
   } else {
     for (int64_t panel = 0; panel < panels; ++panel) {
-      const Matrix columns = matrix.column_block(columns_of(panel)).transposed();
-      const InRows rows = as_float32(columns, converted);
-      loops.transpose_float32({rows.data, rows.stride, packed + panel * panel_size, width, columns.rows, matrix.rows});
+      read_columns(matrix.column_block(columns_of(panel)), packed + panel * panel_size, width);
     }
   }
   return {packed, width, panel_size, nullptr};

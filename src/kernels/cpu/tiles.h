@@ -7,6 +7,11 @@
 
 namespace gloam::kernels {
 
+// The stride for float32 rows of this width: an odd number of cache lines, so that they spread over all cache sets.
+constexpr int64_t padded_stride(int64_t width) {
+  return static_cast<int64_t>(static_cast<uint64_t>(ceil_div(width, kPadding)) | 1U) * kPadding;
+}
+
 // Copies a matrix with contiguous rows into float32 rows `stride` apart.
 void read_rows(const Matrix& from, float* to, int64_t stride);
 
@@ -28,6 +33,9 @@ struct RowsOf {
 };
 using InRows = RowsOf<const float>;
 using OutRows = RowsOf<float>;  // its step is 1
+
+// Any matrix as float32 rows: in place if it is that already, and otherwise copied into `storage`.
+InRows as_float32(const Matrix& matrix, Scratch& storage);
 
 // Padded float32 rows as a right operand, read where they lie.
 inline Panels unpacked(const InRows& rows) { return {rows.data, rows.stride, simd().panel_width, rows.index}; }

@@ -7,14 +7,19 @@
 namespace gloam::kernels {
 namespace {
 
+// Blocks are cut from wide matrices, and the processor's own prefetcher cannot guess where their next rows start.
+constexpr int64_t kPrefetchRows = 8;
+
 template <typename Loaded, typename From, typename To, typename Convert>
 GLOAM_INLINE void convert_rows(const Copy& copy, const Convert& convert) {
   const Copy job = copy;  // a local, which the stores cannot alias
   for (int64_t row = 0; row < job.rows; ++row) {
     const From* from = static_cast<const From*>(job.from) + row * job.from_stride;
     To* to = static_cast<To*>(job.to) + row * job.to_stride;
-    for_vectors(job.columns,
-                [&](int64_t at, int64_t lanes) { store(convert(load<Loaded>(from + at, lanes)), to + at, lanes); });
+    for_vectors(job.columns, [&](int64_t at, int64_t lanes) {
+      prefetch(from, kPrefetchRows * job.from_stride + at);
+      store(convert(load<Loaded>(from + at, lanes)), to + at, lanes);
+    });
   }
 }
 
@@ -90,6 +95,10 @@ inline void transpose_float32(const Copy& copy) {
   const int64_t whole_columns = job.columns / 8 * 8;
   for (int64_t row = 0; row < whole_rows; row += 4) {
     for (int64_t column = 0; column < whole_columns; column += 8) {
+#pragma GCC unroll 4
+      for (int64_t ahead = kPrefetchRows; ahead < kPrefetchRows + 4; ++ahead) {
+        prefetch(from, (row + ahead) * job.from_stride + column);
+      }
       transpose_4_by_8(from + row * job.from_stride + column, job.from_stride, to + column * job.to_stride + row,
                        job.to_stride);
     }

@@ -25,7 +25,8 @@ GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t 
   const int64_t row_stride = strip.right.row_stride;
   const int32_t* right_rows = strip.right.rows;
 
-#pragma GCC unroll 2
+  // Unrolled, this loop runs out of registers for the rows' addresses.
+#pragma GCC unroll 1
   for (int64_t k = 0; k < depth; ++k) {
     const float* from = panel + (Gathered ? right_rows[k] : k) * row_stride;
     Floats right[Vectors];

@@ -41,6 +41,12 @@ GLOAM_INLINE void store(Vector vector, Scalar* to, int64_t count = kLanes) {
   __builtin_memcpy(to, &vector, count * sizeof(Scalar));
 }
 
+// The address may lie outside the array, so it is not formed by pointer arithmetic.
+template <typename Scalar>
+GLOAM_INLINE void prefetch(const Scalar* array, int64_t index) {
+  __builtin_prefetch(same_bits<const void*>(same_bits<uintptr_t>(array) + index * sizeof(Scalar)));
+}
+
 // Calls body(offset, lanes) along `count` elements. Inlining makes `lanes` a constant for all but the last call.
 template <typename Body>
 GLOAM_INLINE void for_vectors(int64_t count, const Body& body) {
