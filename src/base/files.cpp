@@ -75,6 +75,13 @@ void MappedFile::release(std::string_view part) const {
   madvise(data_ + begin - into_page, part.size() + into_page, MADV_DONTNEED);
 }
 
+std::vector<fs::path> list_folder(const fs::path& folder) {
+  if (!fs::exists(folder)) return {};
+  std::vector<fs::path> entries(fs::directory_iterator(folder), {});
+  std::ranges::sort(entries);
+  return entries;
+}
+
 std::string read_file(const fs::path& path) {
   const File file(path, O_RDONLY);
   std::string content;

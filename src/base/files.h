@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace gloam {
 
@@ -49,6 +50,9 @@ class MappedFile {
   char* data_ = nullptr;
   size_t size_ = 0;
 };
+
+// Sorted, and empty if the folder does not exist.
+std::vector<fs::path> list_folder(const fs::path& folder);
 
 std::string read_file(const fs::path& path);
 

@@ -18,8 +18,12 @@ constexpr uint64_t scramble(uint64_t value) {
 constexpr uint64_t derive(uint64_t seed, uint64_t use) { return scramble(scramble(seed) ^ use); }
 
 constexpr uint64_t derive(uint64_t seed, std::string_view use) {
-  for (const char letter : use) seed = derive(seed, static_cast<unsigned char>(letter));
-  return seed;
+  for (size_t start = 0; start < use.size(); start += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    for (const char letter : use.substr(start, sizeof word)) word = word << 8U | static_cast<unsigned char>(letter);
+    seed = derive(seed, word);
+  }
+  return derive(seed, use.size());
 }
 
 }  // namespace gloam

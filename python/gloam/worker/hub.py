@@ -62,12 +62,13 @@ class _HubUnavailableError(Exception):
     """The hub cannot supply a repository, though the cache still may. The message says why."""
 
 
-def resolve(name: str, files: FileSet) -> Replies:
-    folder = Path(name) if name and Path(name).is_dir() else (yield from _fetch(name, files))
+def resolve(name: str, files: FileSet, revision: str | None) -> Replies:
+    """With no `revision`, the newest. The machines of one run all ask for the commit that the first of them got."""
+    folder = Path(name) if name and Path(name).is_dir() else (yield from _fetch(name, files, revision))
     yield replies.result(folder=str(folder))
 
 
-def _fetch(repo: str, files: FileSet) -> Generator[Reply, None, Path]:
+def _fetch(repo: str, files: FileSet, revision: str | None) -> Generator[Reply, None, Path]:
     from huggingface_hub import constants
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -78,22 +79,22 @@ def _fetch(repo: str, files: FileSet) -> Generator[Reply, None, Path]:
         raise WorkerError(f'"{repo}" is neither a folder nor a hub id of the form org/name') from error
 
     if constants.HF_HUB_OFFLINE:
-        return _find_in_cache(repo, files, reason="HF_HUB_OFFLINE is set")
+        return _find_in_cache(repo, files, revision, reason="HF_HUB_OFFLINE is set")
     try:
-        return (yield from _download(repo, files))
+        return (yield from _download(repo, files, revision))
     except _HubUnavailableError as error:
-        folder = _find_in_cache(repo, files, reason=str(error))
+        folder = _find_in_cache(repo, files, revision, reason=str(error))
         yield replies.note(f"using the cached copy of {repo}, because {error}")
         return folder
 
 
-def _download(repo: str, files: FileSet) -> Generator[Reply, None, Path]:
+def _download(repo: str, files: FileSet, revision: str | None) -> Generator[Reply, None, Path]:
     import httpx
     from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
-        info = model_info(repo, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+        info = model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
     except RepositoryNotFoundError as error:
         reason = "the hub does not show it (check the name, or run `hf auth login` if it is private)"
         raise _HubUnavailableError(reason) from error
@@ -108,7 +109,7 @@ def _download(repo: str, files: FileSet) -> Generator[Reply, None, Path]:
         megabytes = sum(sizes[name] for name in absent) / 1e6
         yield replies.note(f"downloading {counted(len(absent), 'file')} of {repo} ({megabytes:,.1f} MB)")
     try:
-        folder = Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in sizes]))
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[glob.escape(name) for name in sizes]))
     except (httpx.HTTPError, OSError) as error:
         raise WorkerError(f"cannot download {repo}: {summarize(error)}") from error
     if missing := files.missing_from(folder):
@@ -116,10 +117,10 @@ def _download(repo: str, files: FileSet) -> Generator[Reply, None, Path]:
     return folder
 
 
-def _find_in_cache(repo: str, files: FileSet, reason: str) -> Path:
+def _find_in_cache(repo: str, files: FileSet, revision: str | None, reason: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repo, files.required[0])
+    config = try_to_load_from_cache(repo, files.required[0], revision=revision)
     if not isinstance(config, str):
         raise WorkerError(f"{repo} is neither a folder nor in the hub's cache, and {reason}")
     folder = Path(config).parent

@@ -4,7 +4,7 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
 `{"result": {…}}` or `{"error": "message"}`. The worker outlives an error.
 
     op        fields                               result
-    resolve   id, kind, weights                    folder
+    resolve   id, kind, weights, revision          folder
     tokenize  model, dataset, reasoning            nothing; a row has line, input_ids and labels
     prompt    model, text, system, chat, thinking  ids, stop_ids
     decode    model, ids                           texts
@@ -43,10 +43,10 @@ def answer(request: bytes) -> Replies:
 
 def _dispatch(request: object) -> Replies:
     match request:
-        case {"op": "resolve", "id": str(name), "kind": "model", "weights": bool(weights)}:
-            yield from hub.resolve(name, hub.MODEL if weights else hub.MODEL_WITHOUT_WEIGHTS)
-        case {"op": "resolve", "id": str(name), "kind": "adapter"}:
-            yield from hub.resolve(name, hub.ADAPTER)
+        case {"op": "resolve", "id": str(name), "kind": "model", "weights": bool(weights), **rest}:
+            yield from hub.resolve(name, hub.MODEL if weights else hub.MODEL_WITHOUT_WEIGHTS, rest.get("revision"))
+        case {"op": "resolve", "id": str(name), "kind": "adapter", **rest}:
+            yield from hub.resolve(name, hub.ADAPTER, rest.get("revision"))
         case {"op": "tokenize", "model": str(model), "dataset": str(path), "reasoning": str(policy)}:
             yield from dataset.tokenize(path, Path(model), ReasoningPolicy.named(policy))
         case {

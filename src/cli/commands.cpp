@@ -1,0 +1,109 @@
+#include "cli/commands.h"
+
+#include <ATen/Parallel.h>
+#include <sched.h>
+
+#include <iostream>
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/version.h"
+#include "cli/help.h"
+#include "cli/settings.h"
+
+namespace gloam::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kWrongUsage = 2;
+
+bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
+
+const Command& find_command(const std::string& name) {
+  const auto* command = std::ranges::find(kCommands, name, &Command::name);
+  std::vector<std::string> names;
+  for (const Command& known : kCommands) names.emplace_back(known.name);
+  require<UsageError>(command != kCommands.end(), name, " is not a command.", suggestion(name, names),
+                      " See `gloam --help`.");
+  return *command;
+}
+
+// ATen's default is the machine's physical cores, or OMP_NUM_THREADS.
+int64_t default_threads(const World& world) {
+  const int64_t cores = at::get_num_threads();
+  if (environment("OMP_NUM_THREADS")) return cores;
+  cpu_set_t allowed{};
+  const int64_t bound_to = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : cores;
+  return std::clamp<int64_t>(cores / world.ranks_on_machine(), 1, bound_to);
+}
+
+// Machines may differ in their cores, and in where they keep their inputs, whose content is compared instead.
+Json shared_options(const Command& command, const Options& options) {
+  Json facts = options.all();
+  for (const char* local : {"--threads", "--model", "--adapter", "--dataset"}) facts.erase(local);
+  facts["the command"] = command.name;
+  facts["gloam's version"] = kVersion;
+  return facts;
+}
+
+int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& world) {
+  if (arguments.empty()) {
+    std::cerr << overview();
+    return kWrongUsage;
+  }
+  if (arguments[0] == "--version") {
+    std::cout << "gloam " << kVersion << " (torch " << kTorchVersion << ")\n";
+    return 0;
+  }
+  if (asks_for_help(arguments[0]) || arguments[0] == "help") {
+    std::cout << (arguments.size() > 1 ? help_for(find_command(arguments[1])) : overview());
+    return 0;
+  }
+  const Command& command = find_command(arguments[0]);
+  if (std::ranges::any_of(arguments, asks_for_help)) {
+    std::cout << help_for(command);
+    return 0;
+  }
+  const Options options(command.name, command.id, {arguments.begin() + 1, arguments.end()});
+  const std::optional<int> processes = options.find<int>("nproc");
+  const std::optional<Launch> launch = detect_launch();
+  if (launch) {
+    require<UsageError>(processes.has_value(), "`gloam ", command.name, "` runs on one rank, but ", launch->launcher,
+                        " started ", launch->size, ".");
+    require<UsageError>(processes == 1 || launch->launcher == "--nproc", "--nproc starts ranks, but ", launch->launcher,
+                        " has done that. Leave it out.");
+    log::set_quiet(launch->rank != 0);
+    world = std::make_unique<World>(*launch, options.get<double>("timeout"));
+  } else if (processes > 1) {
+    mesh_settings(options).check(processes.value_or(1));
+    return supervise(processes.value_or(1), arguments);
+  } else {
+    world = std::make_unique<World>();
+  }
+  world->require_agreement(shared_options(command, options));
+  ops::prepare_cpu(options.find<int64_t>("threads").value_or(default_threads(*world)));
+  command.action(options, *world);
+  require_system(std::cout.flush().good(), "cannot write to stdout");
+  world->leave();
+  return 0;
+}
+
+}  // namespace
+
+void print_result(const Options& options, const World& world, const Json& data, const std::string& text) {
+  if (world.leads()) std::cout << (options.get<bool>("json") ? to_line(data) : text) << '\n' << std::flush;
+}
+
+int run(const std::vector<std::string>& arguments) {
+  std::unique_ptr<World> world;
+  try {
+    return dispatch(arguments, world);
+  } catch (const std::exception& error) {
+    const int status = dynamic_cast<const UsageError*>(&error) != nullptr ? kWrongUsage : kFailure;
+    if (world && world->size() > 1) world->abort(error, status);
+    log::error(message_of(error));
+    return status;
+  }
+}
+
+}  // namespace gloam::cli

@@ -1,0 +1,45 @@
+// The commands. Each runs on every rank, and only rank 0 prints its result.
+#pragma once
+
+#include <array>
+
+#include "cli/options.h"
+#include "parallel/world.h"
+
+namespace gloam::cli {
+
+using Action = void(const Options& options, World& world);
+
+Action run_train, run_eval, run_generate, run_preview, run_init, run_export, run_verify;
+
+struct Command {
+  std::string_view name;
+  Commands id;
+  Action* action;
+  std::string_view arguments;
+  std::string_view summary;
+};
+
+inline constexpr auto kCommands = std::to_array<Command>({
+    {"train", kTrain, run_train, "[RECIPE.yaml] --model M --dataset D --output-dir O",
+     "Fine-tune, continue or pretrain a model"},
+    {"eval", kEval, run_eval, "--model M [--adapter A] --dataset D",
+     "Measure loss, perplexity and per-token log-probabilities"},
+    {"generate", kGenerate, run_generate, "--model M [--adapter A] --prompt TEXT",
+     "Try a model, through its chat template"},
+    {"preview", kPreview, run_preview, "--model M --dataset D",
+     "Show samples as the model sees them, and which tokens carry loss"},
+    {"verify", kVerify, run_verify, "[RECIPE.yaml] --model M --dataset D",
+     "Prove a training set-up against the plain one, gradient by gradient"},
+    {"export", kExport, run_export, "--model M [--adapter A] --output-dir O",
+     "Merge an adapter, change precision, prune indexers or reshard"},
+    {"init", kInit, run_init, "--config FILE --output-dir O", "Write a randomly initialised checkpoint"},
+});
+
+// Prints a command's result on stdout: `data` under --json, and otherwise `text`.
+void print_result(const Options& options, const World& world, const Json& data, const std::string& text);
+
+// Runs the program, and returns its exit status.
+int run(const std::vector<std::string>& arguments);
+
+}  // namespace gloam::cli

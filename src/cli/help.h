@@ -1,0 +1,10 @@
+#pragma once
+
+#include "cli/commands.h"
+
+namespace gloam::cli {
+
+std::string overview();
+std::string help_for(const Command& command);
+
+}  // namespace gloam::cli

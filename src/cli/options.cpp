@@ -1,0 +1,139 @@
+#include "cli/options.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+
+#include "cli/values.h"
+
+namespace gloam::cli {
+namespace {
+
+std::string with_hyphens(std::string name) {
+  std::ranges::replace(name, '_', '-');
+  return name;
+}
+
+void set(Json& values, const Option& option, const std::string& text, const std::string& where) {
+  Json& value = values[std::string(option.name)];
+  if (option.kind == Kind::kRepeated) return value.push_back(parse_value(option, text, where));
+  value = parse_value(option, text, where);
+}
+
+YAML::Node load_recipe(const fs::path& file) {
+  require<UsageError>(fs::exists(file) && !fs::is_directory(file), file.string(),
+                      " is neither an option nor a recipe file. A value with spaces needs quotes.");
+  try {
+    const std::vector<YAML::Node> documents = YAML::LoadAll(read_file(file));
+    require<UsageError>(documents.size() == 1 && documents[0].IsMap(), file.string(),
+                        ": a recipe is one YAML mapping, with lines such as `learning-rate: 1e-4`.");
+    return documents[0];
+  } catch (const YAML::Exception& error) {
+    fail<UsageError>(file.string(), ":", error.mark.line + 1, ": not valid YAML: ", error.msg);
+  }
+}
+
+}  // namespace
+
+Options::Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments)
+    : command_name_(command_name), command_(command) {
+  Json flags = Json::object();
+  std::optional<std::string> recipe;
+  for (size_t at = 0; at < arguments.size(); ++at) {
+    const std::string& word = arguments[at];
+    if (!word.starts_with('-')) {
+      require<UsageError>(!recipe, "there can be one recipe, but ", recipe.value_or(""), " and ", word,
+                          " are both given. A value with spaces needs quotes.");
+      recipe = word;
+      continue;
+    }
+    const size_t equals = word.find('=');
+    const std::string shown = word.substr(0, equals);
+    const std::string name = with_hyphens(shown.substr(std::min(shown.find_first_not_of('-'), shown.size())));
+    const Option* negated = name.starts_with("no-") ? lookup(name.substr(3)) : nullptr;
+    if (negated != nullptr && negated->kind == Kind::kFlag && equals == std::string::npos) {
+      set(flags, *negated, "false", shown);
+      continue;
+    }
+    const Option* option = lookup(name);
+    if (option == nullptr || !word.starts_with("--")) refuse_unknown(name, shown);
+    const bool has_next = at + 1 < arguments.size() && !arguments[at + 1].starts_with("--");
+    if (equals != std::string::npos) {
+      set(flags, *option, word.substr(equals + 1), shown);
+    } else if (option->kind == Kind::kFlag) {
+      set(flags, *option, has_next && parse_truth(arguments[at + 1]).has_value() ? arguments[++at] : "true", shown);
+    } else {
+      require<UsageError>(has_next, shown, " needs a value: ", shown, " ", option->placeholder);
+      set(flags, *option, arguments[++at], shown);
+    }
+  }
+  if (recipe) given_ = read_recipe(*recipe);
+  given_.update(flags);
+
+  for (const Section& section : option_sections()) {
+    for (const Option& option : section.options) {
+      if ((option.commands & command_) != 0 && !option.fallback.empty())
+        set(values_, option, std::string(option.fallback), "");
+    }
+  }
+  values_.update(given_);
+}
+
+const Option* Options::lookup(const std::string& name) const {
+  for (const Section& section : option_sections()) {
+    const auto found = std::ranges::find(section.options, name, &Option::name);
+    if (found != section.options.end() && (found->commands & command_) != 0) return &*found;
+  }
+  return nullptr;
+}
+
+void Options::refuse_unknown(const std::string& name, const std::string& shown) const {
+  std::vector<std::string> known;
+  for (const Section& section : option_sections()) {
+    for (const Option& option : section.options) {
+      if ((option.commands & command_) != 0) {
+        known.push_back(concat("--", option.name));
+      } else if (option.name == name) {
+        fail<UsageError>(shown, " has no bearing on `gloam ", command_name_, "`. Leave it out.");
+      }
+    }
+  }
+  fail<UsageError>(shown, " is not an option of `gloam ", command_name_, "`.", suggestion(name, known));
+}
+
+Json Options::read_recipe(const fs::path& file) const {
+  Json values = Json::object();
+  for (const auto& entry : load_recipe(file)) {
+    const std::string name = with_hyphens(entry.first.Scalar());
+    const std::string where = concat(file.string(), ":", entry.first.Mark().line + 1, ": ", entry.first.Scalar());
+    const Option* option = lookup(name);
+    if (option == nullptr) refuse_unknown(name, where);
+    require<UsageError>(!values.contains(name), where, " is set twice.");
+
+    const YAML::Node& value = entry.second;
+    const bool takes_list = option->kind == Kind::kList || option->kind == Kind::kRepeated;
+    std::vector<std::string> texts;
+    if (value.IsScalar()) texts.push_back(value.Scalar());
+    if (value.IsSequence() && takes_list) {
+      for (const YAML::Node& item : value) texts.push_back(item.Scalar());
+    }
+    require<UsageError>(!texts.empty(), where, takes_list ? " needs a value or a list of them." : " needs one value.");
+    if (option->kind == Kind::kList) texts = {join(texts, ",")};
+    for (const std::string& text : texts) set(values, *option, text, where);
+  }
+  return values;
+}
+
+Json Options::select(bool only_defining) const {
+  Json selected = Json::object();
+  for (const Section& section : option_sections()) {
+    if (only_defining && !section.defines_result) continue;
+    for (const Option& option : section.options) {
+      if ((option.commands & command_) != 0)
+        selected[concat("--", option.name)] = values_.value(std::string(option.name), Json());
+    }
+  }
+  return selected;
+}
+
+}  // namespace gloam::cli

@@ -1,0 +1,55 @@
+// A command's options, from its flags, its recipe and the defaults, in that order of precedence.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "cli/option_table.h"
+
+namespace gloam::cli {
+
+class Options {
+ public:
+  // Every value is checked here, and a wrong one is a UsageError.
+  Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments);
+
+  // Whether the user set it, as opposed to the default.
+  bool given(const std::string& name) const { return given_.contains(name); }
+
+  // Nothing for an option with no value, or one that this command does not have.
+  template <typename Value>
+  std::optional<Value> find(const std::string& name) const {
+    return values_.contains(name) ? std::optional(values_[name].get<Value>()) : std::nullopt;
+  }
+
+  template <typename Value>
+  Value get(const std::string& name) const {
+    require<UsageError>(values_.contains(name), "--", name, " is required. See `gloam ", command_name_, " --help`.");
+    return values_[name].get<Value>();
+  }
+
+  template <typename Value>
+  Value choose(const std::string& name, std::initializer_list<std::pair<std::string_view, Value>> meanings) const {
+    const auto word = get<std::string>(name);
+    return std::ranges::find(meanings, word, &std::pair<std::string_view, Value>::first)->second;
+  }
+
+  // By flag, with null for those that have no value.
+  Json defining_result() const { return select(true); }
+  Json all() const { return select(false); }
+
+ private:
+  const Option* lookup(const std::string& name) const;
+  [[noreturn]] void refuse_unknown(const std::string& name, const std::string& shown) const;
+  Json read_recipe(const fs::path& file) const;
+  Json select(bool only_defining) const;
+
+  std::string command_name_;
+  Commands command_;
+  Json given_ = Json::object();
+  Json values_ = Json::object();
+};
+
+}  // namespace gloam::cli

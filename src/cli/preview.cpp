@@ -1,0 +1,79 @@
+#include <unistd.h>
+
+#include <iostream>
+
+#include "base/machine.h"
+#include "cli/commands.h"
+#include "cli/settings.h"
+#include "train/loaded_model.h"
+
+namespace gloam::cli {
+namespace {
+
+constexpr int64_t kSamplesShown = 3;
+
+struct Marks {
+  std::string_view open;
+  std::string_view close;
+};
+
+Marks choose_marks() {
+  const bool colour = isatty(STDOUT_FILENO) != 0 && !environment("NO_COLOR");
+  return colour ? Marks{"\033[1;32m", "\033[0m"} : Marks{"⟦", "⟧"};
+}
+
+// Stretches of tokens that alternate between carrying no loss and carrying it. The first token never does.
+std::vector<std::vector<int64_t>> stretches_of(const Sample& sample) {
+  std::vector<std::vector<int64_t>> stretches(1);
+  for (int64_t position = 0; position < sample.size(); ++position) {
+    const bool labelled = position > 0 && sample.labels[position] != kNoLabel;
+    if (labelled != (stretches.size() % 2 == 0)) stretches.emplace_back();
+    stretches.back().push_back(sample.ids[position]);
+  }
+  return stretches;
+}
+
+// A model with no tokenizer has its ids shown.
+std::vector<std::string> spell(const std::vector<std::vector<int64_t>>& stretches, const fs::path& model,
+                               TextWorker& worker) {
+  if (fs::exists(model / "tokenizer_config.json") || fs::exists(model / "tokenizer.json"))
+    return worker.decode(model, stretches);
+  std::vector<std::string> texts;
+  texts.reserve(stretches.size());
+  for (const std::vector<int64_t>& ids : stretches) texts.push_back(concat(" ", join(ids, " "), " "));
+  return texts;
+}
+
+}  // namespace
+
+void run_preview(const Options& options, World& world) {
+  const DataSettings settings = data_settings(options);
+  TextWorker worker;
+  const fs::path model = find_folders(sources(options), /*with_weights=*/false, worker, world).model;
+  const Dataset dataset(settings, model, read_model_config(model).size("vocab_size"), worker);
+  const auto json = options.get<bool>("json");
+  const int64_t count =
+      std::min(dataset.size(), options.find<int64_t>("limit").value_or(json ? dataset.size() : kSamplesShown));
+
+  const Marks marks = choose_marks();
+  if (!json) std::cout << "Tokens that carry loss look " << marks.open << "like this" << marks.close << ".\n";
+  for (int64_t index = 0; index < count; ++index) {
+    const Sample sample = dataset.sample(index);
+    if (json) {
+      std::cout << to_line({{"input_ids", sample.ids}, {"labels", sample.labels}, {"source", dataset.origin(index)}})
+                << '\n';
+      continue;
+    }
+    std::cout << '\n'
+              << dataset.origin(index) << ": " << counted(sample.size(), "token") << ", " << sample.labelled()
+              << " with loss\n";
+    bool labelled = false;
+    for (const std::string& text : spell(stretches_of(sample), model, worker)) {
+      std::cout << (labelled ? concat(marks.open, text, marks.close) : text);
+      labelled = !labelled;
+    }
+    std::cout << '\n';
+  }
+}
+
+}  // namespace gloam::cli

@@ -1,0 +1,20 @@
+// From options to the engine's settings. Options that contradict each other are refused here, before any work.
+#pragma once
+
+#include "cli/options.h"
+#include "train/export.h"
+#include "train/settings.h"
+
+namespace gloam::cli {
+
+Sources sources(const Options& options);
+ModelSettings model_settings(const Options& options);
+DataSettings data_settings(const Options& options);
+MeshSettings mesh_settings(const Options& options);
+ExecutionSettings execution_settings(const Options& options);
+JobSettings job_settings(const Options& options);
+TrainSettings train_settings(const Options& options);
+OutputSettings output_settings(const Options& options);
+ExportSettings export_settings(const Options& options);
+
+}  // namespace gloam::cli

@@ -1,0 +1,90 @@
+#include "cli/values.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+
+#include "base/error.h"
+
+namespace gloam::cli {
+namespace {
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
+std::string trimmed(const std::string& text) {
+  const size_t first = text.find_first_not_of(' ');
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(' ') + 1 - first);
+}
+
+// The number that `text` starts with, or NaN, and the text after it.
+std::pair<double, std::string> leading_number(const std::string& text) {
+  double number = NAN;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
+  return {number, end};
+}
+
+Json parse_number(const Option& option, const std::string& text, const std::string& where) {
+  const auto [number, rest] = leading_number(text);
+  const bool whole = option.kind == Kind::kInteger;
+  const bool in_range = option.least <= number && number <= option.most;
+  require<UsageError>(rest.empty() && in_range && (!whole || number == std::floor(number)), where, " is \"", text,
+                      "\", but must be a ", whole ? "whole " : "", "number from ", option.least, " to ",
+                      option.most < 1 ? "below 1" : concat(option.most), ".");
+  return whole ? Json(static_cast<int64_t>(number)) : Json(number);
+}
+
+Json parse_bytes(const std::string& text, const std::string& where) {
+  static const std::map<std::string, double> kUnits = {
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const auto [number, rest] = leading_number(text);
+  const auto unit = kUnits.find(lower_case(trimmed(rest)));
+  const double bytes = unit == kUnits.end() ? 0 : number * unit->second;
+  require<UsageError>(1 <= bytes && bytes < 1e18, where, " is \"", text,
+                      "\", but must be a size such as 500MB or 5GB.");
+  return static_cast<int64_t>(bytes);
+}
+
+}  // namespace
+
+std::optional<bool> parse_truth(std::string text) {
+  text = lower_case(text);
+  if (text == "true" || text == "yes" || text == "on") return true;
+  if (text == "false" || text == "no" || text == "off") return false;
+  return std::nullopt;
+}
+
+Json parse_value(const Option& option, const std::string& text, const std::string& where) {
+  require<UsageError>(!text.empty(), where, " is empty, but needs a value.");
+  switch (option.kind) {
+    case Kind::kFlag: {
+      const std::optional<bool> truth = parse_truth(text);
+      require<UsageError>(truth.has_value(), where, " is \"", text, "\", but must be true or false.");
+      return truth.value_or(false);
+    }
+    case Kind::kChoice: {
+      const std::vector<std::string> choices = split(option.placeholder, '|');
+      require<UsageError>(std::ranges::count(choices, text) > 0, where, " is \"", text, "\", but must be ",
+                          choices.size() > 1 ? "one of " : "", join(choices), ".");
+      return text;
+    }
+    case Kind::kList: {
+      std::vector<std::string> items = split(text, ',');
+      std::ranges::transform(items, items.begin(), trimmed);
+      require<UsageError>(std::ranges::count(items, "") == 0, where, " is \"", text, "\", which has an empty name.");
+      return items;
+    }
+    case Kind::kInteger:
+    case Kind::kNumber: return parse_number(option, text, where);
+    case Kind::kBytes: return parse_bytes(text, where);
+    case Kind::kText:
+    case Kind::kRepeated: break;
+  }
+  return text;
+}
+
+}  // namespace gloam::cli

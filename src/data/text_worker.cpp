@@ -1,0 +1,52 @@
+#include "data/text_worker.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/random.h"
+
+namespace gloam {
+namespace {
+
+std::string python() { return environment("GLOAM_PYTHON").value_or(GLOAM_PYTHON); }
+
+std::unique_ptr<LineProcess> start_worker() {
+  const std::string inherited = environment("PYTHONPATH").value_or("");
+  const std::string path = concat(GLOAM_PYTHON_PATH, inherited.empty() ? "" : ":", inherited);
+  // With -P the current folder, which may be a checkpoint, is not searched for modules.
+  return std::make_unique<LineProcess>(std::vector<std::string>{python(), "-P", "-m", "gloam.worker"},
+                                       Environment{{"PYTHONPATH", path}});
+}
+
+}  // namespace
+
+Json TextWorker::request(const Json& request, const Listener& listener) {
+  if (!process_) process_ = start_worker();
+  process_->write_line(to_line(request));
+  while (const auto line = process_->read_line()) {
+    const Json reply = parse_object(*line, "the text worker's reply");
+    if (reply.contains("result")) return reply["result"];
+    if (reply.contains("error")) fail(reply["error"].get<std::string>());
+    if (listener) {
+      listener(reply);
+    } else {
+      log::info(reply.at("note").get<std::string>());
+    }
+  }
+  fail("the text worker (", python(), ") ", process_->wait(),
+       ". Set GLOAM_PYTHON to a Python 3.11 or later that has transformers.");
+}
+
+std::vector<std::string> TextWorker::decode(const fs::path& model, const std::vector<std::vector<int64_t>>& sequences) {
+  return request({{"op", "decode"}, {"model", model.string()}, {"ids", sequences}}).at("texts");
+}
+
+uint64_t TextWorker::fingerprint() {
+  uint64_t hash = 0;
+  for (const fs::path& entry : list_folder(fs::path(GLOAM_PYTHON_PATH) / "gloam" / "worker")) {
+    if (entry.extension() == ".py") hash = derive(hash, read_file(entry));
+  }
+  return hash;
+}
+
+}  // namespace gloam

@@ -1,0 +1,51 @@
+// A Hugging Face checkpoint folder, read as it is published.
+#pragma once
+
+#include <optional>
+
+#include "formats/config.h"
+#include "formats/tensor_files.h"
+
+namespace gloam {
+
+inline constexpr const char* kScaleSuffix = "_scale_inv";
+
+Config read_model_config(const fs::path& folder);
+
+// Named tensors whose FP8 ones are paired with their scales.
+class Weights {
+ public:
+  // `block` is needed if any tensor is FP8. `where` starts error messages.
+  Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block = std::nullopt);
+
+  const std::string& where() const { return where_; }
+
+  // In the order of their names, and without the scales.
+  std::vector<TensorInfo> list() const;
+
+  const TensorInfo* find(const std::string& name) const;
+  Stored view(const std::string& name) const;
+  void release(const std::string& name) const { tensors_.at(name).release(); }
+
+  // Refuses a tensor that is missing, or is not a floating-point one of this shape.
+  void check(const std::string& name, const Shape& shape) const;
+
+  // Of the names, shapes and types, and of a few bytes of each of some tensors. It reads next to nothing.
+  uint64_t fingerprint() const;
+
+ private:
+  MappedTensors tensors_;
+  MappedTensors scales_;  // under the names of their weights
+  std::string where_;
+  std::array<int64_t, 2> block_{1, 1};
+};
+
+Weights read_model_weights(const fs::path& folder, const Config& config);
+
+// The files of a folder that describe its text: tokenizer, chat template and generation settings.
+std::vector<fs::path> text_files(const fs::path& folder);
+
+// Whether a file of this name is part of a checkpoint, as opposed to something that a user keeps beside one.
+bool is_checkpoint_file(const std::string& name);
+
+}  // namespace gloam

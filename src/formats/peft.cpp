@@ -1,0 +1,131 @@
+#include "formats/peft.h"
+
+#include <cmath>
+#include <regex>
+#include <set>
+
+namespace gloam {
+namespace {
+
+// Keys that are read below, or that say nothing about what the stored factors compute. Any other key must be switched
+// off, so that a feature of a later PEFT is refused too.
+const std::set<std::string> kUnderstoodKeys = {"peft_type",      "task_type",         "r",
+                                               "lora_alpha",     "lora_dropout",      "use_rslora",
+                                               "rank_pattern",   "alpha_pattern",     "bias",
+                                               "target_modules", "exclude_modules",   "layers_to_transform",
+                                               "layers_pattern", "init_lora_weights", "base_model_name_or_path",
+                                               "revision",       "inference_mode",    "peft_version",
+                                               "auto_mapping",   "megatron_core",     "qalora_group_size",
+                                               "eva_config",     "runtime_config",    "lora_dtype",
+                                               "lorap_lr_ratio", "lorap_emb_lr"};
+
+// Other initialisations, such as PiSSA, also change the base weights when PEFT loads the adapter.
+const std::set<std::string> kPlainInitialisations = {"gaussian", "eva", "orthogonal"};
+
+bool is_switched_off(const Json& value) { return value.empty() || value == false; }
+
+bool matches_whole(const std::string& text, const std::string& pattern, const Config& config) {
+  static std::map<std::string, std::regex> compiled;
+  try {
+    if (!compiled.contains(pattern)) compiled.emplace(pattern, pattern);
+    return std::regex_match(text, compiled.at(pattern));
+  } catch (const std::regex_error& error) {
+    config.check(false, "gloam cannot read the pattern ", pattern, " (", error.what(), "). List the modules instead.");
+  }
+  return false;
+}
+
+Json as_list(const Json& value) { return value.is_array() || value.is_null() ? value : Json::array({value}); }
+
+}  // namespace
+
+std::string factor_name(const std::string& module, char factor) {
+  return concat(kPeftPrefix, module, ".lora_", factor, ".weight");
+}
+
+bool matches_target(const std::string& module, const std::string& target) {
+  return module.ends_with(target) &&
+         (module.size() == target.size() || module[module.size() - target.size() - 1] == '.');
+}
+
+LoraConfig::LoraConfig(Config config) : config_(std::move(config)) {
+  config_.expect("peft_type", "LORA");
+  config_.expect("task_type", "CAUSAL_LM");
+  config_.expect("bias", "none");
+  config_.check(config_.has("target_modules"), "target_modules is missing.");
+  const Json& initialisation = config_.value("init_lora_weights");
+  config_.check(!initialisation.is_string() || kPlainInitialisations.contains(initialisation.get<std::string>()),
+                "init_lora_weights is ", excerpt(initialisation),
+                ", which changes the base weights. Convert the adapter to plain LoRA with PEFT first.");
+  for (const auto& item : config_.values().items()) {
+    config_.check(kUnderstoodKeys.contains(item.key()) || is_switched_off(item.value()), item.key(), " is ",
+                  excerpt(item.value()), ", which gloam does not implement. It reads plain LoRA adapters.");
+  }
+}
+
+LoraConfig LoraConfig::create(int64_t rank, double alpha, const std::vector<std::string>& modules,
+                              const std::string& base_model) {
+  // Targets are full paths: given a short name such as up_proj, PEFT would look at the routed experts too.
+  const Json values{{"peft_type", "LORA"},
+                    {"task_type", "CAUSAL_LM"},
+                    {"base_model_name_or_path", base_model},
+                    {"r", rank},
+                    {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
+                    {"lora_dropout", 0.0},
+                    {"bias", "none"},
+                    {"target_modules", modules}};
+  return LoraConfig(Config(values, "the new adapter"));
+}
+
+bool LoraConfig::matches(const std::string& key, const std::string& module) const {
+  const Json& value = config_.value(key);
+  if (value.is_string()) return matches_whole(module, value.get<std::string>(), config_);
+  return std::any_of(value.begin(), value.end(), [&](const Json& target) {
+    config_.check(target.is_string(), key, " must be a pattern or a list of strings.");
+    return matches_target(module, target.get_ref<const std::string&>());
+  });
+}
+
+bool LoraConfig::in_chosen_layers(const std::string& module) const {
+  const Json layers = as_list(config_.value("layers_to_transform"));
+  return layers.empty() || std::any_of(layers.begin(), layers.end(), [&](const Json& layer) {
+           return module.find(concat(".layers.", layer.dump(), ".")) != std::string::npos;
+         });
+}
+
+bool LoraConfig::targets(const std::string& module, bool in_all_linear) const {
+  const bool named =
+      config_.value("target_modules") == "all-linear" ? in_all_linear : matches("target_modules", module);
+  return named && !matches("exclude_modules", module) && in_chosen_layers(module);
+}
+
+std::optional<std::string> LoraConfig::pattern_for(const std::string& key, const std::string& module) const {
+  if (!config_.has(key)) return std::nullopt;
+  const Config patterns = config_.section(key);
+  for (const auto& item : patterns.values().items()) {
+    if (matches_whole(module, concat("(.*\\.)?(", item.key(), ")"), config_)) return item.key();
+  }
+  return std::nullopt;
+}
+
+int64_t LoraConfig::rank(const std::string& module) const {
+  const auto pattern = pattern_for("rank_pattern", module);
+  return pattern ? config_.section("rank_pattern").size(*pattern) : config_.size("r", 8);
+}
+
+double LoraConfig::scale(const std::string& module) const {
+  const auto pattern = pattern_for("alpha_pattern", module);
+  const double alpha = pattern ? config_.section("alpha_pattern").number(*pattern) : config_.number("lora_alpha", 8);
+  const auto r = static_cast<double>(rank(module));
+  return alpha / (config_.flag("use_rslora", false) ? std::sqrt(r) : r);
+}
+
+PeftAdapter PeftAdapter::read(const fs::path& folder) {
+  require(fs::exists(folder / kAdapterConfigFile), folder.string(), " has no ", kAdapterConfigFile, ".",
+          fs::exists(folder / "final" / kAdapterConfigFile) ? concat(" Did you mean ", (folder / "final").string(), "?")
+                                                            : " --adapter wants a PEFT adapter folder.");
+  LoraConfig config(Config::read(folder / kAdapterConfigFile));
+  return {std::move(config), Weights(read_tensor_files(folder, kAdapterStem), folder.string())};
+}
+
+}  // namespace gloam

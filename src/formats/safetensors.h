@@ -1,0 +1,50 @@
+// One safetensors file: reading it in place, and the header for writing one.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "base/files.h"
+#include "formats/tensor.h"
+
+namespace gloam {
+
+struct TensorInfo {
+  std::string name;
+  at::ScalarType type;
+  Shape shape;
+
+  int64_t bytes() const { return c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type)); }
+};
+
+// A tensor in a mapped file.
+class MappedTensor {
+ public:
+  MappedTensor(TensorInfo info, std::shared_ptr<const MappedFile> file, std::string_view bytes)
+      : info_(std::move(info)), file_(std::move(file)), bytes_(bytes) {}
+
+  const TensorInfo& info() const { return info_; }
+  std::string_view bytes() const { return bytes_; }
+
+  // Reads nothing yet. The pages are read-only, so the file cannot change through the tensor.
+  Tensor view() const;
+
+  // For a tensor that has been copied elsewhere: its pages need not stay resident.
+  void release() const { file_->release(bytes_); }
+
+ private:
+  TensorInfo info_;
+  std::shared_ptr<const MappedFile> file_;
+  std::string_view bytes_;
+};
+
+using MappedTensors = std::map<std::string, MappedTensor>;
+
+// Checks the header against the file's size, and reads no data.
+MappedTensors read_safetensors(const fs::path& path);
+
+// What a file starts with, if the data of `tensors` follows in this order.
+std::string safetensors_header(const std::vector<TensorInfo>& tensors);
+
+}  // namespace gloam

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "model/pass.h"
+
+namespace gloam {
+
+// One half of a decoder layer: what mixes the tokens, or what mixes the channels.
+class Block {
+ public:
+  Block() = default;
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  virtual ~Block() = default;
+
+  // From the normalised state to the block's addition to it, and the selection that later layers may share.
+  virtual State forward(const State& input, const Pass& pass, Choices& choices) const = 0;
+
+  virtual bool borrows_selection() const { return false; }
+  virtual bool has_absorbed_form() const { return false; }
+
+  // About how many activations the backward pass keeps for each token, over all tensor-parallel ranks.
+  virtual int64_t saved_width() const = 0;
+};
+
+}  // namespace gloam

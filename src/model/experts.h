@@ -1,0 +1,32 @@
+// A mixture of experts. Every rank routes its own tokens, sends them to the ranks that hold their experts, and gets
+// the answers back. No token is dropped.
+#pragma once
+
+#include <optional>
+
+#include "model/mlp.h"
+#include "model/router.h"
+
+namespace gloam {
+
+class Experts final : public Block {
+ public:
+  Experts(const Scope& scope, const Config& config);
+
+  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  int64_t saved_width() const override;
+
+ private:
+  // x: [slots, hidden], sorted by expert. weights: [slots]. loads: the slots of each expert.
+  Tensor run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const;
+  Tensor run_held_experts(const Tensor& x, const Tensor& weights, const Tensor& loads) const;
+
+  const Group* ranks_;
+  int64_t hidden_;
+  int64_t width_;
+  Router router_;
+  std::vector<const Projection*> gates_, ups_, downs_;  // of this rank's experts
+  std::optional<Mlp> shared_;
+};
+
+}  // namespace gloam

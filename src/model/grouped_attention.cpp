@@ -1,0 +1,33 @@
+#include "model/grouped_attention.h"
+
+#include "ops/attention.h"
+
+namespace gloam {
+
+GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int64_t head_width)
+    : heads_(config.size("num_attention_heads")),
+      key_heads_(config.size("num_key_value_heads", heads_)),
+      width_(head_width) {
+  config.check(heads_ % key_heads_ == 0, "num_key_value_heads ", key_heads_, " does not divide num_attention_heads ",
+               heads_, ".");
+  const int64_t hidden = config.size("hidden_size");
+  const int64_t group_width = heads_ / key_heads_ * width_;
+  const bool bias = config.flag("attention_bias", false);
+  key_ = &scope.projection("k_proj", key_heads_ * width_, hidden, Split::rows(width_), bias);
+  value_ = &scope.projection("v_proj", key_heads_ * width_, hidden, Split::rows(width_), bias);
+  query_ = &scope.projection("q_proj", heads_ * width_, hidden, Split::rows(group_width), bias);
+  output_ = &scope.projection("o_proj", hidden, heads_ * width_, Split::columns(group_width), bias);
+}
+
+State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
+  const Tensor x = pass.layout.enter(input.hidden);
+  const auto heads = [&](const Projection* projection) { return projection->apply(x).unflatten(1, {-1, width_}); };
+  const auto turned = [&](const Tensor& part) { return ops::rotate(part, pass.angles, 0, ops::Pairing::kHalves); };
+  const Tensor q = turned(heads(query_));
+  const Tensor k = pass.all_keys(key_, turned(heads(key_)));
+  const Tensor v = pass.all_keys(value_, heads(value_));
+  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, 1 / std::sqrt(width_));
+  return {pass.layout.leave(output_->apply(mixed.flatten(1))), input.selection};
+}
+
+}  // namespace gloam

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "formats/config.h"
+#include "model/block.h"
+#include "model/projection.h"
+
+namespace gloam {
+
+// Grouped-query attention (GQA). Tensor parallel keeps each key head on one rank, with its group of query heads.
+class GroupedAttention final : public Block {
+ public:
+  GroupedAttention(const Scope& scope, const Config& config, int64_t head_width);
+
+  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  int64_t saved_width() const override { return 2 * (heads_ + key_heads_) * width_; }
+
+ private:
+  int64_t heads_;
+  int64_t key_heads_;
+  int64_t width_;
+  const Projection* query_ = nullptr;
+  const Projection* key_ = nullptr;
+  const Projection* value_ = nullptr;
+  const Projection* output_ = nullptr;
+};
+
+}  // namespace gloam

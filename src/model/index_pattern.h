@@ -1,0 +1,18 @@
+// IndexShare: a letter for each layer. An F layer runs its own indexer, and an S layer shares the last F layer's
+// choice.
+#pragma once
+
+#include <optional>
+
+#include "formats/config.h"
+
+namespace gloam {
+
+// The pattern of the first `layers` layers: `chosen`, or else the config's. A config may spell it as indexer_types, as
+// index_topk_pattern, or as index_topk_freq with index_skip_topk_offset, and transformers prefers them in that order.
+std::string read_index_pattern(const Config& config, int64_t layers, const std::optional<std::string>& chosen);
+
+// Records a pattern in both spellings: transformers reads indexer_types, and vLLM index_topk_pattern.
+void write_index_pattern(Json& config, const std::string& pattern);
+
+}  // namespace gloam

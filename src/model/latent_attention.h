@@ -1,0 +1,61 @@
+// Multi-head latent attention (MLA), dense or sparse.
+//
+// A token's keys and values for all heads are linear in one latent c: k = W_k c and v = W_v c, where W_k and W_v are a
+// head's rows of kv_b_proj. The *expanded* form computes them. The *absorbed* form attends over the latents themselves,
+// since q . (W_k c) = (W_k' q) . c, and applies W_v to the result. Both get W_k and W_v from the same Projection.
+#pragma once
+
+#include <optional>
+
+#include "model/attention_plan.h"
+#include "model/block.h"
+#include "model/indexer.h"
+#include "model/norm.h"
+
+namespace gloam {
+
+// Where a layer's selection of keys comes from.
+enum class Selector : uint8_t { kOwnIndexer, kEarlierLayer };
+
+class LatentAttention final : public Block {
+ public:
+  LatentAttention(const Scope& scope, const Config& config, Selector selector, double norm_epsilon);
+
+  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  bool borrows_selection() const override { return !indexer_; }
+  bool has_absorbed_form() const override { return true; }
+  int64_t saved_width() const override;
+
+ private:
+  // What both forms start from, for some of the queries.
+  struct Queries {
+    Tensor latents;  // [queries, query latent]
+    ops::Angles angles;
+    ops::Visibility visibility;
+  };
+
+  // The position from which the absorbed form is used.
+  int64_t crossover(const Pass& pass, const Tensor& selection) const;
+
+  // keys: [keys, latent + rotary]. Each returns [queries, hidden], summed over this rank's heads.
+  Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;
+  Tensor attend_absorbed(const Queries& queries, const Tensor& keys) const;
+
+  int64_t heads_;
+  int64_t query_latent_;
+  int64_t latent_;
+  int64_t content_;  // the channels of a head's query and key that do not turn
+  int64_t rotary_;
+  int64_t value_;
+  double scale_;
+  const Projection* query_down_;
+  RmsNorm query_norm_;
+  const Projection* query_up_;
+  const Projection* key_value_down_;
+  RmsNorm latent_norm_;
+  Projection* key_value_up_;
+  const Projection* output_;
+  std::optional<Indexer> indexer_;
+};
+
+}  // namespace gloam

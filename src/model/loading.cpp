@@ -1,0 +1,56 @@
+#include "model/loading.h"
+
+#include <unordered_set>
+
+namespace gloam {
+
+const Parameter* original_of(const Model& model, const std::string& name) {
+  const auto& parameters = model.registry().parameters;
+  if (name != "lm_head.weight") return nullptr;
+  const auto tied = std::ranges::find_if(parameters, &Parameter::tied);
+  return tied == parameters.end() ? nullptr : &*tied;
+}
+
+void check_weights(const Model& model, const Weights& weights) {
+  std::unordered_set<std::string_view> declared;
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (parameter.role == Role::kAdapter) continue;
+    require(parameter.role != Role::kIndexer || weights.find(parameter.name) != nullptr, weights.where(),
+            ": the tensor ", parameter.name, " is missing, and layer ", parameter.unit - 1,
+            " needs an indexer: it is an F in the pattern ", model.index_pattern(), ".");
+    weights.check(parameter.name, parameter.shape);
+    declared.insert(parameter.name);
+  }
+  std::vector<std::string> strangers;
+  for (const TensorInfo& tensor : weights.list()) {
+    if (const Parameter* original = original_of(model, tensor.name)) {
+      weights.check(tensor.name, original->shape);
+      require(weights.view(tensor.name).to_float32().equal(weights.view(original->name).to_float32()), weights.where(),
+              ": tie_word_embeddings is true, but ", tensor.name, " differs from ", original->name,
+              ". Set it to false in config.json, or remove that tensor.");
+      weights.release(tensor.name);
+    } else if (!declared.contains(tensor.name) && !model.registry().carries(tensor.name)) {
+      strangers.push_back(tensor.name);
+    }
+  }
+  require(strangers.empty(), weights.where(), ": the config has no place for ", list_some(strangers),
+          ". Check that config.json belongs to these weights.");
+}
+
+void load(Parameter& parameter, const Weights& weights) {
+  weights.check(parameter.name, parameter.shape);
+  if (!parameter.placement.held) return;
+  Stored whole = weights.view(parameter.name);
+  // Products read FP8 blocks in place, but a table is read by row.
+  if (parameter.unit == 0 && whole.scales.defined()) whole = whole.to_float32();
+  parameter.assign(whole);
+  if (parameter.trainable) weights.release(parameter.name);
+}
+
+void load_base(Model& model, const Weights& weights) {
+  for (Parameter& parameter : model.registry().parameters) {
+    if (parameter.role != Role::kAdapter) load(parameter, weights);
+  }
+}
+
+}  // namespace gloam

@@ -1,0 +1,21 @@
+// Giving a model its values.
+#pragma once
+
+#include "formats/checkpoint.h"
+#include "model/model.h"
+
+namespace gloam {
+
+// From the headers alone: every tensor that the model declares is there with its shape, and every other is carried.
+void check_weights(const Model& model, const Weights& weights);
+
+// The parameter that a stored tensor is a second copy of: a tied head's embedding. Null for all other names.
+const Parameter* original_of(const Model& model, const std::string& name);
+
+// Takes this rank's part of the parameter from the tensor of its name.
+void load(Parameter& parameter, const Weights& weights);
+
+// Loads every parameter that is not an adapter's.
+void load_base(Model& model, const Weights& weights);
+
+}  // namespace gloam

@@ -1,0 +1,60 @@
+// A model as its config declares it, placed on a mesh. It has no values until model/loading.h gives it some.
+//
+// It is a chain of *units*: the embedding, each decoder layer, and the head. A unit is what a step runs, recomputes,
+// gathers weights for and reduces gradients after.
+#pragma once
+
+#include <optional>
+
+#include "model/decoder.h"
+#include "model/registry.h"
+
+namespace gloam {
+
+struct ModelSettings {
+  std::optional<int64_t> layers;
+  std::optional<std::string> index_pattern;
+};
+
+class Model {
+ public:
+  Model(Config config, const ModelSettings& settings, const Mesh& mesh);
+  Model(const Model&) = delete;  // its layers point into its registry
+  Model& operator=(const Model&) = delete;
+  ~Model() = default;
+
+  const Config& config() const { return config_; }
+  const Mesh& mesh() const { return *mesh_; }
+  const Decoder& decoder() const { return decoder_; }
+  Registry& registry() { return registry_; }
+  const Registry& registry() const { return registry_; }
+
+  int64_t layers() const { return layers_; }
+  int64_t head_unit() const { return layers_ + 1; }
+  Range held_units() const { return units_of_stage(layers_, mesh_->pipeline); }
+
+  // Empty for a family without indexers.
+  const std::string& index_pattern() const { return index_pattern_; }
+
+  // The config of a checkpoint that holds just this model: cut to its layers, and with the pattern that was chosen.
+  Json own_config() const;
+  // The config as it came, with the pattern that was chosen.
+  Json whole_config() const;
+
+  // Those that this rank holds and trains.
+  std::vector<Parameter*> trained_parameters();
+
+  // ids: one for each of the layout's rows
+  Pass make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const;
+
+ private:
+  Config config_;
+  const Mesh* mesh_;
+  int64_t layers_;
+  bool pattern_chosen_;
+  std::string index_pattern_;
+  Registry registry_;
+  Decoder decoder_;
+};
+
+}  // namespace gloam

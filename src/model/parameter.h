@@ -1,0 +1,61 @@
+#pragma once
+
+#include <string>
+
+#include "parallel/placement.h"
+
+namespace gloam {
+
+// What a tensor is for, which decides whether a tuner trains it.
+enum class Role : uint8_t { kModel, kIndexer, kRouterBias, kAdapter };
+
+// The values of a new tensor.
+struct Initial {
+  enum Kind : uint8_t { kConstant, kNormal, kUniform };
+  Kind kind;
+  double value;  // the constant, the standard deviation or the bound
+};
+
+// For a matrix whose rows are a block for each head: the parts of a block that do different jobs.
+struct Bands {
+  struct Band {
+    std::string name;
+    Range rows;
+  };
+  int64_t block = 0;
+  std::vector<Band> parts{};
+};
+
+// Every rank declares every parameter, in the same order, and holds values for those that are placed on it.
+struct Parameter {
+  std::string name;  // in the checkpoint
+  Shape shape;       // of the whole tensor
+  Role role;
+  Initial initial;
+  Placement placement;
+  int64_t unit;  // the model's unit that uses it: see model/model.h
+  bool tied;     // the last unit uses it too
+  bool routed;   // it belongs to a routed expert, which a step may leave idle
+  Bands bands{};
+  bool trainable = false;
+
+  // The slice that layers compute with. Frozen, it is a view of the mapped file; trainable, it is a float32 leaf.
+  // Under Sharding::kWeights it has data only while its unit runs.
+  Stored working{};
+  Tensor shard{};     // the rows that this rank updates. Unless the weights are sharded, a view of `working`.
+  Tensor gradient{};  // of `shard`, summed over all ranks
+
+  // Takes this rank's part of the whole tensor. `trainable` must be settled by then.
+  void assign(const Stored& whole);
+
+  // The whole tensor, new. It depends on the seed and the name alone, and so not on the layout.
+  Tensor initial_values(uint64_t seed) const;
+};
+
+// The name with each number replaced by a star: "model.layers.*.mlp.experts.*.up_proj.weight".
+std::string kind_of(const std::string& name);
+
+// The rows of `part` that lie in a band, if its first row is row `first_row` of the whole matrix.
+Tensor band_rows(const Tensor& part, int64_t first_row, int64_t block, Range band);
+
+}  // namespace gloam

@@ -1,0 +1,54 @@
+// What the layers are told about the tokens that go through them together.
+#pragma once
+
+#include <map>
+
+#include "ops/rowwise.h"
+#include "parallel/token_layout.h"
+
+namespace gloam {
+
+enum class AttentionForm : uint8_t { kAuto, kAbsorbed, kExpanded };
+
+// The keys of the tokens generated so far.
+class KeyCache {
+ public:
+  // Appends rows to those kept for `owner`, and returns them all.
+  Tensor extend(const void* owner, const Tensor& rows);
+
+ private:
+  struct Entry {
+    Tensor storage;
+    int64_t rows = 0;
+  };
+  std::map<const void*, Entry> entries_;
+};
+
+struct Pass {
+  TokenLayout layout;
+  Tensor ids;          // [rows], int64
+  ops::Angles angles;  // for the rows
+  AttentionForm attention = AttentionForm::kAuto;
+  KeyCache* cache = nullptr;
+
+  // From a layer's keys for this rank's rows, to all the keys that the layout's runs refer to.
+  Tensor all_keys(const void* layer, const Tensor& keys) const {
+    return cache != nullptr ? cache->extend(layer, keys) : layout.rows_to_pass(keys);
+  }
+};
+
+// A layer's top-k choices. One that is defined on the way in is replayed, and one that is not is made and recorded.
+struct Choices {
+  Tensor selection;    // [rows, slots], int32, if the layer has an indexer and a sample is long enough to need it
+  Tensor experts;      // [own rows, experts for each token], int64
+  bool audit = false;  // whether to measure how far the replayed ones are from what the layer would choose
+  double regret = 0;   // that measure: see ops::regret
+};
+
+// All that passes from one layer to the next.
+struct State {
+  Tensor hidden;     // [resident rows, hidden size]
+  Tensor selection;  // for layers that share an earlier one's; undefined if every query attends to all that it sees
+};
+
+}  // namespace gloam

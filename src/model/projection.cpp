@@ -1,0 +1,53 @@
+#include "model/projection.h"
+
+#include "formats/peft.h"
+#include "ops/linear.h"
+
+namespace gloam {
+
+Projection::Projection(Scope scope, Split split, Parameter& weight, const Parameter* bias)
+    : scope_(std::move(scope)), split_(split), weight_(&weight), bias_(bias) {}
+
+ops::Weight Projection::weight() const {
+  if (a_ == nullptr) return {weight_->working};
+  return {weight_->working, a_->working.values, b_->working.values, scale_};
+}
+
+Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) const {
+  // Of the partial sums, only one takes the bias.
+  if (bias_ == nullptr || (split_.dimension == 1 && scope_.mesh().tensor.rank() > 0))
+    return ops::linear(x, weight(), type);
+  return (ops::linear(x, weight(), at::kFloat) + bias_->working.values).to(type.value_or(x.scalar_type()));
+}
+
+Tensor Projection::absorb(const Tensor& x, Range rows) const { return ops::absorb(x, weight(), rows); }
+
+Tensor Projection::expand(const Tensor& x, Range rows) const { return ops::expand(x, weight(), rows); }
+
+Tensor Projection::apply_grouped(std::span<const Projection* const> bank, const Tensor& x,
+                                 const std::vector<int64_t>& counts) {
+  std::vector<ops::Weight> weights;
+  weights.reserve(bank.size());
+  for (const Projection* projection : bank) weights.push_back(projection->weight());
+  return ops::grouped_linear(x, std::move(weights), counts);
+}
+
+ops::HeadLoss Projection::loss(const Tensor& x, const Tensor& targets) const {
+  return ops::head_loss(x, weight(), targets, {weight_->placement.slice.ranges[0].begin, scope_.mesh().tensor});
+}
+
+// The factor on the split side is split like the weight, and the other is whole on every rank.
+void Projection::add_adapter(int64_t rank, double scale) {
+  const Scope factors = scope_.renamed("").with_role(Role::kAdapter);
+  const int64_t outer = weight_->shape[0];
+  const int64_t inner = weight_->shape[1];
+  a_ = &factors.parameter(factor_name(name(), 'A'), {rank, inner}, {Initial::kUniform, 1 / std::sqrt(inner)},
+                          split_.dimension == 1 ? split_ : Split{});
+  Parameter& b = factors.parameter(factor_name(name(), 'B'), {outer, rank}, {Initial::kConstant, 0},
+                                   split_.dimension == 0 ? split_ : Split{});
+  b.bands = weight_->bands;
+  b_ = &b;
+  scale_ = scale;
+}
+
+}  // namespace gloam

@@ -1,0 +1,60 @@
+// A linear map that hides its weight. Every way to use it runs through both the base and the adapter, and there is no
+// way to read the matrix, so no layer can bypass an adapter.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "model/scope.h"
+#include "ops/head_loss.h"
+
+namespace gloam {
+
+class Projection {
+ public:
+  Projection(Scope scope, Split split, Parameter& weight, const Parameter* bias);
+
+  // As in ops/linear.h. With columns split by tensor parallel, the result is this rank's partial sum.
+  Tensor apply(const Tensor& x, std::optional<at::ScalarType> type = std::nullopt) const;
+  Tensor absorb(const Tensor& x, Range rows) const;
+  Tensor expand(const Tensor& x, Range rows) const;
+  static Tensor apply_grouped(std::span<const Projection* const> bank, const Tensor& x,
+                              const std::vector<int64_t>& counts);
+
+  // As the language-model head.
+  ops::HeadLoss loss(const Tensor& x, const Tensor& targets) const;
+
+  // The module's path, by which PEFT knows it.
+  const std::string& name() const { return scope_.path(); }
+  const std::string& weight_name() const { return weight_->name; }
+
+  void set_bands(Bands bands) { weight_->bands = std::move(bands); }
+
+  // Whether an adapter here could learn from the language loss, and whether "all-linear" puts one here.
+  bool can_adapt() const { return scope_.role() == Role::kModel && !closed_; }
+  bool in_all_linear() const { return can_adapt() && !scope_.routed() && !is_head_; }
+
+  // PEFT does not treat a router as a linear layer.
+  void close_to_adapters() { closed_ = true; }
+  void mark_as_head() { is_head_ = true; }
+
+  bool adapted() const { return a_ != nullptr; }
+
+  // Declares the factors A and B. A starts as PEFT's does, and B at zero.
+  void add_adapter(int64_t rank, double scale);
+
+ private:
+  ops::Weight weight() const;
+
+  Scope scope_;
+  Split split_;
+  Parameter* weight_;
+  const Parameter* bias_;
+  const Parameter* a_ = nullptr;
+  const Parameter* b_ = nullptr;
+  double scale_ = 0;
+  bool closed_ = false;
+  bool is_head_ = false;
+};
+
+}  // namespace gloam

@@ -1,0 +1,145 @@
+#include "parallel/launch.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <charconv>
+#include <csignal>
+#include <map>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/process.h"
+
+namespace gloam {
+namespace {
+
+constexpr const char* kLoopback = "127.0.0.1";
+
+struct Launcher {
+  const char* name;
+  const char* rank;
+  const char* size;
+  const char* ranks_here;
+};
+
+// In order of precedence, since one launcher often runs inside another. A Slurm batch script is not a job step, and
+// has no SLURM_STEP_NUM_TASKS.
+constexpr std::array<Launcher, 4> kLaunchers = {{
+    {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"},
+    {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"},
+    {"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
+}};
+
+int number_from(const char* variable, int least, int most) {
+  const std::string text = environment(variable).value_or("");
+  int value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  require(error == std::errc() && end == text.data() + text.size() && least <= value && value <= most, variable,
+          " is \"", text, "\", but must be a whole number from ", least, " to ", most, ".");
+  return value;
+}
+
+// "gpu[03-05,09],cpu1" starts with gpu03.
+std::string first_host(const std::string& list) {
+  std::string host;
+  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] == '[') {
+      host += list.substr(at + 1, list.find_first_of(",-]", at) - at - 1);
+      at = std::min(list.find(']', at), list.size());
+    } else {
+      host += list[at];
+    }
+  }
+  return host;
+}
+
+std::string master_of(const Launcher& launcher) {
+  if (const auto address = environment("MASTER_ADDR")) return *address;
+  if (environment(launcher.ranks_here) == environment(launcher.size)) return kLoopback;
+  const auto hosts = environment("SLURM_STEP_NODELIST");
+  if (hosts && std::string_view(launcher.name) == "srun") return first_host(*hosts);
+  fail("the ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0, for every rank.");
+}
+
+uint16_t master_port() {
+  if (environment("MASTER_PORT")) return number_from("MASTER_PORT", 1, UINT16_MAX);
+  // Slurm jobs may share a machine, so each gets a port of its own, below those that the kernel hands out.
+  if (environment("SLURM_JOB_ID")) return 20000 + number_from("SLURM_JOB_ID", 0, INT32_MAX) % 10000;
+  return c10d::TCPStoreOptions::kDefaultPort;
+}
+
+// A store that only this machine can reach, on a free port.
+c10::intrusive_ptr<c10d::TCPStore> host_local_store() {
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  auto* generic = static_cast<sockaddr*>(static_cast<void*>(&address));
+  socklen_t length = sizeof address;
+  const int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  require_system(bind(listener, generic, length) == 0 && listen(listener, SOMAXCONN) == 0 &&
+                     getsockname(listener, generic, &length) == 0,
+                 "cannot listen on ", kLoopback);
+  c10d::TCPStoreOptions options;
+  options.port = ntohs(address.sin_port);
+  options.isServer = true;
+  options.waitWorkers = false;
+  options.masterListenFd = listener;
+  return c10::make_intrusive<c10d::TCPStore>(kLoopback, options);
+}
+
+}  // namespace
+
+std::optional<Launch> detect_launch() {
+  for (const Launcher& launcher : kLaunchers) {
+    if (!environment(launcher.rank) || !environment(launcher.size)) continue;
+    const int size = number_from(launcher.size, 1, INT32_MAX);
+    if (size == 1) return std::nullopt;
+    return Launch{.launcher = environment("GLOAM_LAUNCHER").value_or(launcher.name),
+                  .rank = number_from(launcher.rank, 0, size - 1),
+                  .size = size,
+                  .master = master_of(launcher),
+                  .port = master_port(),
+                  .rank_hosts_store = environment("TORCHELASTIC_USE_AGENT_STORE") != "True",
+                  .attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0")};
+  }
+  return std::nullopt;
+}
+
+int supervise(int count, const std::vector<std::string>& arguments) {
+  const auto store = host_local_store();
+  std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  std::map<pid_t, int> ranks;
+  for (int rank = 0; rank < count; ++rank) {
+    const Environment as_torchrun_would{{"GLOAM_LAUNCHER", "--nproc"},
+                                        {"RANK", std::to_string(rank)},
+                                        {"WORLD_SIZE", std::to_string(count)},
+                                        {"MASTER_ADDR", kLoopback},
+                                        {"MASTER_PORT", std::to_string(store->getPort())},
+                                        {"TORCHELASTIC_USE_AGENT_STORE", "True"}};
+    ranks.emplace(spawn(command, as_torchrun_would), rank);
+  }
+
+  int result = 0;
+  while (!ranks.empty()) {
+    int status = 0;
+    const auto ended = ranks.extract(wait(&status));
+    if (ended.empty() || status == 0 || result != 0) continue;
+    result = WIFEXITED(status) ? WEXITSTATUS(status) : 1;
+    if (WIFSIGNALED(status)) {  // a rank that exits has given its own reason
+      log::error(concat("rank ", ended.mapped(), " ", describe_exit(status),
+                        WTERMSIG(status) == SIGKILL ? ". If nobody killed it, the machine ran out of memory." : "."));
+    }
+    for (const auto& [process, rank] : ranks) kill(process, SIGKILL);
+  }
+  return result;
+}
+
+}  // namespace gloam

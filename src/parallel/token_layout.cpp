@@ -1,0 +1,97 @@
+#include "parallel/token_layout.h"
+
+#include "parallel/collectives.h"
+
+namespace gloam {
+
+using kernels::Run;
+
+std::vector<Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks, int64_t rank) {
+  std::vector<Run> runs;
+  int64_t row = 0;
+  int64_t first_key = 0;
+  int64_t turn = rank;  // moves on with every sample, or the longer pieces would always go to the same ranks
+  for (const int64_t length : lengths) {
+    const Range early = share(length, 2 * ranks, turn);
+    const Range late = share(length, 2 * ranks, 2 * ranks - 1 - turn);
+    for (const Range positions :
+         early.end == late.begin ? std::vector<Range>{{early.begin, late.end}} : std::vector{early, late}) {
+      if (positions.empty()) continue;
+      runs.push_back({{row, row + positions.size()}, positions.begin, first_key});
+      row += positions.size();
+    }
+    first_key += length;
+    turn = (turn + 1) % ranks;
+  }
+  return runs;
+}
+
+std::vector<int64_t> rows_in_pass(std::span<const Run> runs) {
+  std::vector<int64_t> rows = positions_of(runs);
+  for (const Run& run : runs) {
+    for (int64_t row = run.rows.begin; row < run.rows.end; ++row) rows[row] += run.first_key;
+  }
+  return rows;
+}
+
+std::vector<int64_t> positions_of(std::span<const Run> runs) {
+  std::vector<int64_t> positions;
+  for (const Run& run : runs) {
+    for (int64_t position = run.position; position < run.reach(); ++position) positions.push_back(position);
+  }
+  return positions;
+}
+
+std::vector<Run> runs_within(std::span<const Run> runs, Range rows) {
+  std::vector<Run> parts;
+  for (const Run& run : runs) {
+    Run part = run.part(run.rows.overlap(rows));
+    part.rows = part.rows.shifted(-rows.begin);
+    if (!part.rows.empty()) parts.push_back(part);
+  }
+  return parts;
+}
+
+TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
+    : mesh_(&mesh),
+      runs_(cut_for_context(lengths, mesh.context.size(), mesh.context.rank())),
+      longest_sample_(lengths.empty() ? 0 : std::ranges::max(lengths)) {
+  if (mesh.context.alone()) return;
+  Tensors parts;
+  for (int64_t rank = 0; rank < mesh.context.size(); ++rank) {
+    parts.push_back(index_tensor(rows_in_pass(cut_for_context(lengths, mesh.context.size(), rank))));
+    context_counts_.push_back(parts.back().size(0));
+  }
+  gathered_row_of_ = at::cat(parts).argsort();
+}
+
+TokenLayout::TokenLayout(Range positions, const Mesh& mesh)
+    : mesh_(&mesh), runs_{{{0, positions.size()}, positions.begin, 0}}, longest_sample_(positions.end) {}
+
+Tensor TokenLayout::enter(const Tensor& resident) const {
+  return mesh_->settings.sequence_parallel ? own_to_rows(resident) : resident;
+}
+
+Tensor TokenLayout::leave(const Tensor& partial) const {
+  return mesh_->settings.sequence_parallel ? collectives::reduce_scatter(partial, mesh_->tensor, tensor_counts())
+                                           : collectives::all_reduce(partial, mesh_->tensor);
+}
+
+Tensor TokenLayout::resident_to_own(const Tensor& resident) const {
+  return mesh_->settings.sequence_parallel || mesh_->tensor.alone() ? resident : rows_of(resident, own_rows());
+}
+
+Tensor TokenLayout::own_to_resident(const Tensor& own) const {
+  return mesh_->settings.sequence_parallel ? own : own_to_rows(own);
+}
+
+Tensor TokenLayout::own_to_rows(const Tensor& own) const {
+  return collectives::all_gather(own, mesh_->tensor, tensor_counts());
+}
+
+Tensor TokenLayout::rows_to_pass(const Tensor& x) const {
+  if (mesh_->context.alone()) return x;
+  return collectives::all_gather(x, mesh_->context, context_counts_).index_select(0, gathered_row_of_);
+}
+
+}  // namespace gloam

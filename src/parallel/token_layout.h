@@ -1,0 +1,63 @@
+// Which sample and position each row of a packed pass has, and how rows move between the ranks that share the pass.
+//
+// Three sets of rows appear, each inside the last:
+//   the *pass*      all its samples, one after another. Keys are in this order.
+//   the *rows*      this context-parallel rank's runs of those. Tensor-parallel ranks all see them inside a block.
+//   the *own* rows  this tensor-parallel rank's even share of the rows.
+// Between blocks a rank keeps its *resident* rows: its own under sequence parallel, and otherwise all the rows.
+#pragma once
+
+#include <span>
+
+#include "kernels/visibility.h"
+#include "parallel/mesh.h"
+
+namespace gloam {
+
+// The runs of one context-parallel rank. Each sample is cut into two pieces for each rank, and a rank takes the k-th
+// from the front and the k-th from the back, which evens out causal work.
+std::vector<kernels::Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks, int64_t rank);
+
+// For each row of the runs, its row in the pass, or its position in its sample.
+std::vector<int64_t> rows_in_pass(std::span<const kernels::Run> runs);
+std::vector<int64_t> positions_of(std::span<const kernels::Run> runs);
+
+// The parts of the runs that lie in `rows`, with rows counted from there.
+std::vector<kernels::Run> runs_within(std::span<const kernels::Run> runs, Range rows);
+
+class TokenLayout {
+ public:
+  TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh);
+
+  // New tokens at these positions of one sample, whose earlier keys are in a cache. For one rank.
+  TokenLayout(Range positions, const Mesh& mesh);
+
+  const std::vector<kernels::Run>& runs() const { return runs_; }
+  int64_t rows() const { return runs_.empty() ? 0 : runs_.back().rows.end; }
+  Range own_rows() const { return mesh_->tensor.share(rows()); }
+  int64_t longest_sample() const { return longest_sample_; }
+
+  // Resident rows to all rows, on entering a block whose heads or channels are split.
+  Tensor enter(const Tensor& resident) const;
+  // Each rank's partial sums for all rows, to the resident rows of the sum.
+  Tensor leave(const Tensor& partial) const;
+
+  // For work that is split by token.
+  Tensor resident_to_own(const Tensor& resident) const;
+  Tensor own_to_resident(const Tensor& own) const;
+  Tensor own_to_rows(const Tensor& own) const;
+
+  // The rows of all context-parallel ranks, in the order of the pass.
+  Tensor rows_to_pass(const Tensor& x) const;
+
+ private:
+  Counts tensor_counts() const { return even_counts(rows(), mesh_->tensor.size()); }
+
+  const Mesh* mesh_;
+  std::vector<kernels::Run> runs_;
+  int64_t longest_sample_ = 0;
+  Counts context_counts_;
+  Tensor gathered_row_of_;  // [pass]: where each row lands when the context-parallel ranks' rows are laid end to end
+};
+
+}  // namespace gloam

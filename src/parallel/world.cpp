@@ -1,0 +1,162 @@
+#include "parallel/world.h"
+
+#include <map>
+#include <numeric>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/clock.h"
+#include "base/machine.h"
+#include "base/random.h"
+#include "parallel/gloo.h"
+#include "parallel/watchdog.h"
+
+namespace gloam {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kWatchdogTimeout = 15s;
+
+Store open_store(const Launch& launch, bool serve, std::chrono::milliseconds timeout) {
+  c10d::TCPStoreOptions options;
+  options.port = launch.port;
+  options.isServer = serve;
+  options.waitWorkers = false;
+  options.timeout = timeout;
+  try {
+    return c10::make_intrusive<c10d::PrefixStore>("gloam/" + launch.attempt,
+                                                  c10::make_intrusive<c10d::TCPStore>(launch.master, options));
+  } catch (const c10::Error& error) {
+    fail("rank ", launch.rank, serve ? " cannot listen on " : " cannot reach rank 0 at ", launch.master, ":",
+         launch.port, ". Check MASTER_ADDR and MASTER_PORT. ", message_of(error));
+  }
+}
+
+// Polls ever more slowly. Returns false if `seconds` pass first.
+bool wait_until(const std::function<bool()>& done, double seconds = HUGE_VAL) {
+  const Stopwatch clock;
+  for (auto pause = 200us; !done(); pause = std::min<std::chrono::microseconds>(2 * pause, 50ms)) {
+    if (clock.seconds() > seconds) return false;
+    std::this_thread::sleep_for(pause);
+  }
+  return true;
+}
+
+// Each rank's machine, once all have joined.
+std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, double timeout_seconds) {
+  const auto key = [](int rank) { return concat("host/", rank); };
+  store.set(key(launch.rank), host_name());
+  store.add("joined", 1);
+  wait_until([&] { return store.add("joined", 0) >= launch.size; }, timeout_seconds);
+  std::vector<std::string> hosts;
+  std::vector<std::string> missing;
+  for (int rank = 0; rank < launch.size; ++rank) {
+    if (store.check({key(rank)})) {
+      hosts.push_back(store.get_to_str(key(rank)));
+    } else {
+      missing.push_back(concat("rank ", rank));
+    }
+  }
+  require(missing.empty(), "timed out after ", timeout_seconds, " seconds waiting for ", list_some(missing),
+          " to join at ", launch.master, ":", launch.port, ". Check that every rank was started, or raise --timeout.");
+  return hosts;
+}
+
+}  // namespace
+
+struct World::Connection {
+  Store store;
+  Connector connect;
+  std::unique_ptr<Watchdog> watchdog;
+  std::map<std::vector<int64_t>, Group> groups;
+  int64_t meetings = 0;
+};
+
+World::World() = default;
+
+World::World(const Launch& launch, double timeout_seconds) : connection_(std::make_unique<Connection>()) {
+  const std::chrono::milliseconds timeout(std::llround(timeout_seconds * 1000));
+  Connection& link = *connection_;
+  link.store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
+  const std::vector<std::string> hosts = gather_hosts(*link.store, launch, timeout_seconds);
+  machine_leader_ = std::ranges::find(hosts, hosts[launch.rank]) - hosts.begin();
+  ranks_on_machine_ = std::ranges::count(hosts, hosts[launch.rank]);
+  link.watchdog = std::make_unique<Watchdog>(open_store(launch, false, kWatchdogTimeout), launch.rank, hosts);
+  link.connect = gloo_connector(launch.master, timeout);
+  all_ = link.connect(c10::make_intrusive<c10d::PrefixStore>("all", link.store), launch.rank, launch.size);
+}
+
+World::~World() = default;
+
+Group World::group_of(const std::vector<int64_t>& members) {
+  if (members.size() == 1) return {};
+  if (std::ssize(members) == size()) return all_;
+  Connection& link = *connection_;
+  if (!link.groups.contains(members)) {
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(concat("group/", derive(0, join(members))), link.store);
+    const auto own = std::ranges::find(members, rank()) - members.begin();
+    link.groups.emplace(members, link.connect(store, static_cast<int>(own), static_cast<int>(members.size())));
+  }
+  return link.groups.at(members);
+}
+
+void World::meet() {
+  if (!connection_) return;
+  Connection& link = *connection_;
+  const int64_t arrivals = ++link.meetings * size();
+  link.store->add("arrivals", 1);
+  Pending([&] { wait_until([&] { return link.store->add("arrivals", 0) >= arrivals; }); }).wait();
+}
+
+Json World::from_leader(const std::function<Json()>& work) {
+  const std::string result = leads() ? to_line(work()) : "";
+  meet();
+  return Json::parse(all_.all_gather(result).front());
+}
+
+void World::machine_leaders_first(const std::function<void()>& work) {
+  if (leads_machine()) work();
+  meet();
+  if (!leads_machine()) work();
+  meet();
+}
+
+void World::require_agreement(const Json& facts) const {
+  const std::vector<std::string> reports = all_.all_gather(to_line(facts));
+  const Json first = Json::parse(reports.front());
+  for (size_t other = 1; other < reports.size(); ++other) {
+    const Json theirs = Json::parse(reports[other]);
+    for (const auto& item : first.items()) {
+      const Json value = theirs.value(item.key(), Json());
+      require(value == item.value(), "rank 0 and rank ", other, " differ in ", item.key(), ": ", excerpt(item.value()),
+              " against ", excerpt(value), ". Every rank needs the same command, model and data.");
+    }
+  }
+}
+
+void World::leave() {
+  if (!connection_) return;
+  meet();
+  Connection& link = *connection_;
+  link.watchdog.reset();
+  link.store->add("departures", 1);
+  constexpr double kGraceSeconds = 10;  // rank 0 may host the store, and so goes last
+  if (leads()) wait_until([&] { return link.store->add("departures", 0) == size(); }, kGraceSeconds);
+}
+
+void World::abort(const std::exception& error, int status) {
+  Watchdog& watchdog = *connection_->watchdog;
+  const bool in_exchange = dynamic_cast<const CommunicationError*>(&error) != nullptr ||
+                           dynamic_cast<const c10::DistError*>(&error) != nullptr;
+  const std::string missing = in_exchange ? watchdog.find_missing_ranks() : "";
+  watchdog.fail(missing.empty() ? concat(message_of(error), " (rank ", rank(), " on ", host_name(), ")") : missing,
+                status);
+}
+
+std::string message_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
+}  // namespace gloam

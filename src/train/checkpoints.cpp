@@ -1,0 +1,75 @@
+#include "train/checkpoints.h"
+
+#include "model/saving.h"
+#include "train/run_folder.h"
+
+namespace gloam {
+namespace {
+
+constexpr const char* kOptimizerStem = "optimizer";
+
+void write_whole_or_not_at_all(const fs::path& folder, World& world,
+                               const std::function<void(const fs::path&)>& write) {
+  if (world.leads()) begin_staging(folder);
+  world.meet();
+  require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
+          " as rank 0 does. --output-dir must be on a file system that all ranks share.");
+  write(staging_path(folder));
+  if (world.leads()) publish(folder);
+  world.meet();
+}
+
+// Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not.
+template <typename Visit>
+void for_each_state(const Model& model, const Optimizer& optimizer, const Visit& visit) {
+  const std::vector<std::string> kinds = optimizer.state_names();
+  for (const Parameter& parameter : model.registry().parameters) {
+    for (size_t kind = 0; parameter.trainable && kind < kinds.size(); ++kind) {
+      visit(concat(parameter.name, ".", kinds[kind]), parameter, optimizer.state(parameter, kind));
+    }
+  }
+}
+
+}  // namespace
+
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, World& world) {
+  write_whole_or_not_at_all(folder, world,
+                            [&](const fs::path& staged) { loaded.save(staged, type, /*exact=*/false, world); });
+}
+
+void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
+                     const Json& identity, World& world) {
+  std::vector<Outgoing> tensors;
+  for_each_state(loaded.model(), optimizer,
+                 [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+                   tensors.push_back(sharded_tensor({name, at::kFloat, parameter.shape}, parameter, shard));
+                 });
+  write_whole_or_not_at_all(folder, world, [&](const fs::path& staged) {
+    loaded.save(staged, std::nullopt, /*exact=*/true, world);
+    if (world.leads()) {
+      fs::create_directory(staged / "trainer");
+      write_json(staged / "trainer/state.json", {{"format_version", kRunFormat},
+                                                 {"step", state.step},
+                                                 {"updates", state.updates},
+                                                 {"failures_in_a_row", state.failures_in_a_row},
+                                                 {"identity", identity}});
+    }
+    write_tensors(staged / "trainer", kOptimizerStem, tensors, world, kDefaultShardBytes);
+  });
+}
+
+TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer) {
+  const Json state = read_versioned(folder / "trainer/state.json");
+  loaded.restore(folder);
+  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
+  for_each_state(loaded.model(), optimizer,
+                 [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+                   saved.check(name, parameter.shape);
+                   if (!shard.defined()) return;
+                   shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
+                   saved.release(name);
+                 });
+  return {state.at("step"), state.at("updates"), state.at("failures_in_a_row")};
+}
+
+}  // namespace gloam

@@ -1,0 +1,115 @@
+#include "train/evaluate.h"
+
+#include <fstream>
+
+#include "base/progress.h"
+#include "train/job.h"
+#include "train/step.h"
+
+namespace gloam {
+namespace {
+
+constexpr int64_t kPassesPerStage = 2;  // in one batch, so that a pipeline is busy for most of it
+
+class LogprobsFile {
+ public:
+  LogprobsFile(fs::path path, const std::vector<fs::path>& datasets)
+      : path_(std::move(path)),
+        draft_(fs::is_other(path_) ? path_ : staging_path(path_)) {  // a pipe is written directly
+    require(!fs::is_directory(path_), "--logprobs ", path_.string(), " is a folder, but must be a file.");
+    for (const fs::path& dataset : datasets)
+      require(!lies_within(path_, dataset), "--logprobs would replace the dataset ", dataset.string(), ".");
+    stream_.open(draft_);
+    require_system(stream_.good(), "cannot write ", path_.string());
+  }
+  LogprobsFile(const LogprobsFile&) = delete;
+  LogprobsFile& operator=(const LogprobsFile&) = delete;
+  ~LogprobsFile() {
+    std::error_code already_renamed;
+    if (draft_ != path_) fs::remove(draft_, already_renamed);
+  }
+
+  void add(const Batch& batch, const Tensor& logprobs) {
+    const float* values = logprobs.const_data_ptr<float>();
+    for (int64_t sample = 0; sample < std::ssize(batch.samples()); ++sample) {
+      const Range tokens = batch.tokens_of(sample);
+      stream_ << to_line({{"logprobs", std::vector(values + tokens.begin, values + tokens.end - 1)}}) << '\n';
+    }
+  }
+
+  void finish() {
+    stream_.close();
+    require_system(stream_.good(), "cannot write ", path_.string());
+    if (draft_ != path_) fs::rename(draft_, fs::weakly_canonical(path_));
+  }
+
+ private:
+  fs::path path_;
+  fs::path draft_;
+  std::ofstream stream_;
+};
+
+// The summed loss, from the log-probabilities of the next tokens. Nothing, if some label is not the next token.
+std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& logprobs) {
+  const float* value = logprobs.const_data_ptr<float>();
+  double sum = 0;
+  for (const Sample& sample : batch.samples()) {
+    for (int64_t position = 1; position < sample.size(); ++position) {
+      if (sample.labels[position] == kNoLabel) continue;
+      if (sample.labels[position] != sample.ids[position]) return std::nullopt;
+      sum -= value[position - 1];
+    }
+    value += sample.size();
+  }
+  return sum;
+}
+
+// The samples from `first` on that fill about `tokens`.
+std::vector<int64_t> next_samples(const Dataset& dataset, int64_t first, int64_t tokens) {
+  std::vector<int64_t> samples;
+  for (int64_t index = first; index < dataset.size() && tokens > 0; ++index) {
+    samples.push_back(index);
+    tokens -= dataset.sample(index).size();
+  }
+  return samples;
+}
+
+}  // namespace
+
+Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world) {
+  std::optional<LogprobsFile> file;
+  if (logprobs && world.leads()) file.emplace(*logprobs, settings.data.files);
+  Job job(settings, {}, world);
+  const Dataset& dataset = job.dataset();
+  require(logprobs || dataset.has_labels(),
+          "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
+  Stepper stepper(job.model(), settings.execution);
+  const Mesh& mesh = job.model().mesh();
+  const int64_t batch_tokens = std::max(settings.execution.pass_tokens, dataset.longest()) * mesh.data.size() *
+                               mesh.pipeline.size() * kPassesPerStage;
+
+  Evaluation result;
+  Progress progress("sample", dataset.size());
+  while (result.samples < dataset.size()) {
+    const Batch batch(job.samples(next_samples(dataset, result.samples, batch_tokens)));
+    std::optional<double> loss;
+    if (logprobs) {
+      const Tensor scores = stepper.score(batch, Predict::kEveryToken);
+      require(scores.isfinite().all().item<bool>(), "a log-probability is not finite, at or after ",
+              dataset.origin(result.samples), ". Check the model's weights.");
+      if (file) file->add(batch, scores);
+      loss = loss_from_next_tokens(batch, scores);
+    }
+    result.summed_loss += loss ? *loss : -stepper.score(batch, Predict::kLabels).sum(at::kDouble).item<double>();
+    require(std::isfinite(result.summed_loss), "the loss is not finite, at or after ", dataset.origin(result.samples),
+            ". Check the model's weights.");
+    result.samples += std::ssize(batch.samples());
+    result.tokens += batch.tokens();
+    result.labelled_tokens += batch.labelled();
+    progress.update(result.samples, batch.tokens(), result.summed_loss / static_cast<double>(result.labelled_tokens));
+  }
+  if (file) file->finish();
+  return result;
+}
+
+}  // namespace gloam

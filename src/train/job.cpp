@@ -1,0 +1,36 @@
+#include "train/job.h"
+
+#include "base/log.h"
+
+namespace gloam {
+
+Job::Job(const JobSettings& settings, const TuningSettings& tuning, World& world) : mesh_(settings.mesh, world) {
+  TextWorker worker;
+  loaded_ = std::make_unique<LoadedModel>(find_folders(settings.sources, /*with_weights=*/true, worker, world),
+                                          settings.model, tuning, mesh_);
+  check_attention_form(model(), settings.execution.attention);
+  const Config& config = model().config();
+  log::info(settings.sources.model, ": ", loaded_->describe());
+  world.machine_leaders_first([&] {
+    dataset_ = std::make_unique<Dataset>(settings.data, loaded_->folders().model, config.size("vocab_size"), worker);
+  });
+  world.require_agreement(identity());
+  if (const Json& reach = config.value("max_position_embeddings"); reach.is_number() && reach < dataset_->longest()) {
+    log::warning("the longest sample has ", dataset_->longest(),
+                 " tokens, beyond the model's max_position_embeddings of ", reach, ".");
+  }
+}
+
+std::vector<Sample> Job::samples(const std::vector<int64_t>& indices) const {
+  std::vector<Sample> batch;
+  batch.reserve(indices.size());
+  for (const int64_t index : indices) batch.push_back(dataset_->sample(index));
+  return batch;
+}
+
+Json Job::identity() const {
+  return {{"the files of the model or adapter", concat(std::hex, loaded_->fingerprint())},
+          {"the tokens of the data", concat(std::hex, dataset_->fingerprint())}};
+}
+
+}  // namespace gloam

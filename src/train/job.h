@@ -1,0 +1,29 @@
+// What `train`, `eval` and `verify` all begin with: ranks on a mesh, a loaded model and a dataset, on which they agree.
+#pragma once
+
+#include "train/loaded_model.h"
+
+namespace gloam {
+
+class Job {
+ public:
+  Job(const JobSettings& settings, const TuningSettings& tuning, World& world);
+
+  LoadedModel& loaded() { return *loaded_; }
+  Model& model() { return loaded_->model(); }
+  const Dataset& dataset() const { return *dataset_; }
+  std::vector<Sample> samples(const std::vector<int64_t>& indices) const;
+
+  // Fingerprints of the model and the data.
+  Json identity() const;
+
+  // Frees the model's memory. Only the data remains.
+  void unload() { loaded_.reset(); }
+
+ private:
+  Mesh mesh_;
+  std::unique_ptr<LoadedModel> loaded_;
+  std::unique_ptr<Dataset> dataset_;
+};
+
+}  // namespace gloam

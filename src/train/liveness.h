@@ -1,0 +1,35 @@
+// Stops a run in which a trainable tensor gets no gradient. The loss falls all the same in such a run, because the
+// other tensors learn, so nothing else would show it.
+#pragma once
+
+#include "model/model.h"
+#include "train/batch.h"
+
+namespace gloam {
+
+class Liveness {
+ public:
+  explicit Liveness(const Model& model);
+
+  // After each step's backward pass, on all ranks. It watches the first few steps, or all of a shorter run, and then
+  // fails with the names of the tensors, or of their key or value rows, whose gradient was exactly zero in every one.
+  void observe(const Batch& batch, bool last_step);
+
+ private:
+  // Routed experts of one layer are watched as one, since any of them may be idle.
+  struct Subject {
+    std::string name;
+    std::vector<const Parameter*> parameters;
+    const Bands::Band* band;
+    const Parameter* partner;  // for a factor A its B, without which it can get no gradient
+  };
+
+  void judge() const;
+
+  const Group* ranks_;
+  std::vector<Subject> subjects_;
+  Tensor evidence_;  // [subjects, 2]: whether it has had a gradient, and whether one was due
+  int64_t steps_ = 0;
+};
+
+}  // namespace gloam

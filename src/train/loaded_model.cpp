@@ -1,0 +1,145 @@
+#include "train/loaded_model.h"
+
+#include "base/random.h"
+#include "model/adapters.h"
+#include "model/loading.h"
+#include "model/saving.h"
+
+namespace gloam {
+namespace {
+
+constexpr int64_t kDefaultRank = 16;
+constexpr double kDefaultAlphaPerRank = 2;
+
+fs::path find_folder(const std::string& name, const char* kind, bool with_weights, TextWorker& worker, World& world) {
+  const auto fetch = [&](const Json& revision) {
+    const Json request{
+        {"op", "resolve"}, {"id", name}, {"kind", kind}, {"weights", with_weights}, {"revision", revision}};
+    return fs::path(worker.request(request).at("folder").get<std::string>());
+  };
+  fs::path folder = name;
+  const Json revision = world.from_leader([&]() -> Json {
+    if (fs::is_directory(folder)) return nullptr;
+    require(!fs::exists(folder), "--", kind, " ", name, " is a file, but must be a folder or a hub id.");
+    require(!name.starts_with('/') && !name.starts_with('.') && std::ranges::count(name, '/') <= 1, "--", kind, " ",
+            name, ": there is no such folder.");
+    folder = fetch(nullptr);
+    return folder.filename().string();  // the hub's cache names a snapshot for its commit
+  });
+  if (revision.is_null()) return folder;
+
+  if (world.leads_machine() && !world.leads()) folder = fetch(revision);
+  world.meet();
+  return world.all().all_gather(folder.string()).at(world.machine_leader());
+}
+
+// Options that a stored adapter would overrule in silence.
+void require_confirmation(const Model& model, const LoraConfig& stored, const TuningSettings& tuning) {
+  const auto confirm = [](bool agrees, const char* option) {
+    require<UsageError>(agrees, option, " differs from that of --adapter, which keeps its own. Leave one of them out.");
+  };
+  confirm(!tuning.rank || *tuning.rank == stored.config().size("r", 8), "--lora-rank");
+  confirm(!tuning.alpha || *tuning.alpha == stored.config().number("lora_alpha", 8), "--lora-alpha");
+  if (tuning.targets.empty()) return;
+  std::vector<std::string> adapted;
+  for (const Projection& projection : model.registry().projections) {
+    if (projection.adapted()) adapted.push_back(projection.name());
+  }
+  confirm(resolve_targets(model, tuning.targets) == adapted, "--target-modules");
+}
+
+}  // namespace
+
+Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world) {
+  Folders folders{find_folder(sources.model, "model", with_weights, worker, world), std::nullopt, sources.model};
+  if (fs::is_directory(sources.model)) folders.model_name = fs::canonical(sources.model);
+  if (sources.adapter) folders.adapter = find_folder(*sources.adapter, "adapter", with_weights, worker, world);
+  return folders;
+}
+
+LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh)
+    : folders_(std::move(folders)),
+      model_(read_model_config(folders_.model), settings, mesh),
+      weights_(read_model_weights(folders_.model, model_.config())),
+      fingerprint_(derive(weights_.fingerprint(), to_line(model_.config().values()))) {
+  check_weights(model_, weights_);
+  for (Parameter& parameter : model_.registry().parameters) {
+    parameter.trainable = tuning.tuner == Tuner::kFull && parameter.role == Role::kModel;
+  }
+  if (folders_.adapter) {
+    add_stored(*folders_.adapter, tuning);
+  } else if (tuning.tuner == Tuner::kLora) {
+    add_fresh(tuning);
+  }
+  load_base(model_, weights_);
+}
+
+void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tuning) {
+  const PeftAdapter adapter = PeftAdapter::read(folder);
+  const bool trains = tuning.tuner == Tuner::kLora;
+  adapter.config.config().check(!trains || tuning.drop_dropout || adapter.config.dropout() == 0, "lora_dropout is ",
+                                adapter.config.dropout(),
+                                ", and gloam trains without dropout, which absorbed attention cannot apply exactly. "
+                                "Pass --lora-dropout 0 to go on without it.");
+  add_stored_adapter(model_, adapter, trains);
+  require_confirmation(model_, adapter.config, tuning);
+  Json config = adapter.config.config().values();
+  fingerprint_ = derive(derive(fingerprint_, adapter.factors.fingerprint()), to_line(config));
+  config["lora_dropout"] = 0.0;
+  config["base_model_name_or_path"] = folders_.model_name;
+  lora_.emplace(Config(config, folder.string()));
+}
+
+void LoadedModel::add_fresh(const TuningSettings& tuning) {
+  const int64_t rank = tuning.rank.value_or(kDefaultRank);
+  const std::vector<std::string> targets =
+      tuning.targets.empty() ? std::vector<std::string>{"all-linear"} : tuning.targets;
+  lora_ = LoraConfig::create(rank, tuning.alpha.value_or(kDefaultAlphaPerRank * static_cast<double>(rank)),
+                             resolve_targets(model_, targets), folders_.model_name);
+  add_fresh_adapter(model_, *lora_, tuning.seed);
+}
+
+void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> type, bool exact, World& world) const {
+  if (lora_) return write_adapter(folder, model_, *lora_, type.value_or(at::kFloat), world);
+  std::unordered_map<std::string_view, const Parameter*> trained;
+  for (const Parameter& parameter : model_.registry().parameters) {
+    if (parameter.trainable) trained.emplace(parameter.name, &parameter);
+  }
+  CheckpointWriter writer(model_.whole_config(), type, world);
+  for (const TensorInfo& tensor : weights_.list()) {
+    const Parameter* original = original_of(model_, tensor.name);
+    if (const auto found = trained.find(original != nullptr ? original->name : tensor.name); found != trained.end()) {
+      writer.add_trained(tensor, *found->second, exact ? std::optional(at::kFloat) : std::nullopt);
+    } else {
+      writer.add_unchanged(weights_, tensor);
+    }
+  }
+  writer.write(folder, folders_.model);
+}
+
+void LoadedModel::restore(const fs::path& folder) {
+  const Weights saved =
+      lora_ ? PeftAdapter::read(folder).factors : read_model_weights(folder, read_model_config(folder));
+  for (Parameter* parameter : model_.trained_parameters()) load(*parameter, saved);
+}
+
+std::string LoadedModel::describe() const {
+  int64_t base = 0;
+  int64_t trained = 0;
+  for (const Parameter& parameter : model_.registry().parameters) {
+    const int64_t elements = c10::multiply_integers(parameter.shape);
+    if (parameter.role != Role::kAdapter) base += elements;
+    if (parameter.trainable) trained += elements;
+  }
+  return concat(
+      model_.config().text("model_type"), ", ", counted(model_.layers(), "layer"), ", ", counted(base, "parameter"),
+      trained == 0 ? "" : concat("; training ", grouped_digits(trained), lora_ ? " in LoRA factors" : " of them"));
+}
+
+void check_attention_form(const Model& model, AttentionForm form) {
+  const auto can_absorb = [](const DecoderLayer& layer) { return layer.mixer().has_absorbed_form(); };
+  require<UsageError>(form != AttentionForm::kAbsorbed || std::ranges::any_of(model.decoder().layers, can_absorb),
+                      "--attention absorbed has nothing to act on: this model has no latent attention.");
+}
+
+}  // namespace gloam

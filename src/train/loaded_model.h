@@ -1,0 +1,52 @@
+// A model with its values, its adapter, and the knowledge of where they came from.
+#pragma once
+
+#include "formats/peft.h"
+#include "train/settings.h"
+
+namespace gloam {
+
+struct Folders {
+  fs::path model;
+  std::optional<fs::path> adapter;
+  std::string model_name;  // as an adapter's config records it
+};
+
+// A hub id is resolved by rank 0, and that revision is fetched once on each machine. A folder starts no worker.
+Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world);
+
+class LoadedModel {
+ public:
+  // Reads headers and this rank's trainable slices. Frozen weights stay mapped.
+  LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh);
+
+  Model& model() { return model_; }
+  const Folders& folders() const { return folders_; }
+  const Weights& weights() const { return weights_; }
+
+  // Changes with the model's and the adapter's files.
+  uint64_t fingerprint() const { return fingerprint_; }
+
+  // Writes what trains, as a PEFT adapter or a Hugging Face checkpoint, into a folder that exists. With `exact`,
+  // trained tensors are float32, so that `restore` brings back every bit.
+  void save(const fs::path& folder, std::optional<at::ScalarType> type, bool exact, World& world) const;
+  void restore(const fs::path& folder);
+
+  // "glm_moe_dsa, 4 layers, 1,150,000 parameters, ..."
+  std::string describe() const;
+
+ private:
+  void add_stored(const fs::path& folder, const TuningSettings& tuning);
+  void add_fresh(const TuningSettings& tuning);
+
+  Folders folders_;
+  Model model_;
+  Weights weights_;
+  std::optional<LoraConfig> lora_;
+  uint64_t fingerprint_;
+};
+
+// Refuses a form of attention that no layer has.
+void check_attention_form(const Model& model, AttentionForm form);
+
+}  // namespace gloam

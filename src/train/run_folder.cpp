@@ -1,0 +1,135 @@
+#include "train/run_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <regex>
+
+#include "base/log.h"
+
+namespace gloam {
+namespace {
+
+constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kRunFile = "run.json";
+
+std::optional<int64_t> checkpoint_step(const fs::path& path) {
+  static const std::regex kName(R"(checkpoint-(\d{1,18}))");
+  const std::string name = path.filename();
+  std::smatch match;
+  return std::regex_match(name, match, kName) ? std::optional(std::stoll(match[1])) : std::nullopt;
+}
+
+// What an interrupted save leaves.
+bool is_remnant(const fs::path& path) {
+  static const std::regex kName(R"(\.(final|checkpoint-\d+)\.(partial|replaced))");
+  return std::regex_match(path.filename().string(), kName);
+}
+
+}  // namespace
+
+Json read_versioned(const fs::path& file) {
+  const Config content = Config::read(file);
+  content.check(content.size("format_version") <= kRunFormat, "it has format ", content.size("format_version"),
+                ", and this gloam reads up to ", kRunFormat, ". Upgrade gloam.");
+  return content.values();
+}
+
+fs::path final_folder(const fs::path& output) { return output / "final"; }
+
+fs::path checkpoint_folder(const fs::path& output, int64_t step) { return output / concat("checkpoint-", step); }
+
+RunFolder::RunFolder(OutputSettings settings, const std::vector<fs::path>& inputs) : settings_(std::move(settings)) {
+  const fs::path& folder = settings_.folder;
+  require(!fs::exists(folder) || fs::is_directory(folder), "--output-dir ", folder.string(),
+          " is a file, but must be a folder.");
+  require_room();
+  for (const fs::path& result : results()) {
+    for (const fs::path& input : inputs) {
+      require(!lies_within(input, result), "this run reads ", input.string(), ", and would replace ", result.string(),
+              ". Choose another --output-dir.");
+    }
+  }
+}
+
+std::vector<fs::path> RunFolder::results() const {
+  std::vector<fs::path> found;
+  for (const fs::path& entry : list_folder(settings_.folder)) {
+    const fs::path name = entry.filename();
+    if (name == "final" || name == kMetricsFile || name == kRunFile || checkpoint_step(entry)) found.push_back(entry);
+  }
+  return found;
+}
+
+void RunFolder::require_room() const {
+  const std::vector<fs::path> found = results();
+  require(found.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(), " already holds results",
+          ". Use --resume to go on from them, --overwrite to replace them, or another --output-dir.");
+}
+
+int64_t RunFolder::begin(const Json& identity, int64_t steps) {
+  const fs::path& folder = settings_.folder;
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create --output-dir ", folder.string(), ": ", error.message());
+  lock_ = std::make_unique<File>(folder, O_RDONLY);
+  // A file system that has no locks is no reason to refuse the run.
+  require(flock(lock_->descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "another run is writing to ",
+          folder.string(), ". Wait for it, or choose another --output-dir.");
+  require_room();
+
+  const int64_t step = settings_.existing == Existing::kResume ? resume_point(identity, steps) : 0;
+  if (step > steps) return step;
+  for (const fs::path& entry : list_folder(folder)) {
+    if (is_remnant(entry)) fs::remove_all(entry);
+  }
+  if (settings_.existing == Existing::kOverwrite) {
+    for (const fs::path& result : results()) fs::remove_all(result);
+  }
+  if (step == 0) write_json(folder / kRunFile, {{"format_version", kRunFormat}, {"identity", identity}});
+  return step;
+}
+
+int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
+  const fs::path& folder = settings_.folder;
+  int64_t newest = 0;
+  for (const fs::path& result : results()) newest = std::max(newest, checkpoint_step(result).value_or(0));
+  const bool finished = fs::exists(final_folder(folder));
+  if (newest == 0 && !finished) {
+    log::info(folder.string(), " has no checkpoint, so the run starts from its first step.");
+    return 0;
+  }
+  const Json recorded =
+      read_versioned(newest > 0 ? checkpoint_folder(folder, newest) / "trainer/state.json" : folder / kRunFile);
+  for (const auto& item : recorded.at("identity").items()) {
+    const Json now = identity.value(item.key(), Json());
+    require(now == item.value(), "cannot resume ", folder.string(), ": there is a change in ", item.key(), ", from ",
+            excerpt(item.value()), " to ", excerpt(now), ". Undo it, or start a new run from that one's result.");
+  }
+  if (finished && fs::exists(folder / kMetricsFile)) {
+    const std::string metrics = read_file(folder / kMetricsFile);
+    if (std::ranges::count(metrics, '\n') == steps) return steps + 1;
+  }
+  require(newest <= steps, "cannot resume ", folder.string(), ": it has reached step ", newest,
+          ", and this run has only ", steps, ".");
+  require(newest > 0, "cannot resume ", folder.string(),
+          ": it finished after another number of steps, and kept no checkpoint. ", "Start a new run from its final/.");
+  return newest;
+}
+
+void RunFolder::open_metrics(int64_t step) {
+  const fs::path path = settings_.folder / kMetricsFile;
+  metrics_ = std::make_unique<File>(path, O_WRONLY | O_CREAT);
+  const std::string logged = read_file(path);
+  size_t kept = 0;
+  for (size_t end = logged.find('\n'); end != std::string::npos; end = logged.find('\n', kept)) {
+    const Json line = Json::parse(logged.substr(kept, end - kept), nullptr, /*allow_exceptions=*/false);
+    if (!line.is_object() || line.value("step", step) > step) break;
+    kept = end + 1;
+  }
+  metrics_->resize(static_cast<int64_t>(kept));
+}
+
+void RunFolder::log(const Json& line) const { metrics_->append(to_line(line) + "\n"); }
+
+}  // namespace gloam

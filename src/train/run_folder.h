@@ -1,0 +1,42 @@
+// A run's --output-dir. Only rank 0 opens it, and it touches nothing there but a run's results.
+#pragma once
+
+#include "base/json.h"
+#include "train/settings.h"
+
+namespace gloam {
+
+inline constexpr int64_t kRunFormat = 1;  // of run.json and of checkpoint-STEP/trainer/
+
+// Reads one of our JSON files, and refuses a format of a later release.
+Json read_versioned(const fs::path& file);
+
+fs::path final_folder(const fs::path& output);
+fs::path checkpoint_folder(const fs::path& output, int64_t step);
+
+class RunFolder {
+ public:
+  // Refuses a folder that holds results, unless told what to do with them. Nothing changes until `begin`.
+  // `inputs` are what the run reads, which --overwrite must not remove.
+  RunFolder(OutputSettings settings, const std::vector<fs::path>& inputs);
+
+  // Makes the folder ready, once all else is known to be in order. Returns the step of the checkpoint to go on from,
+  // 0 to start afresh, or `steps` + 1 if a run that is being resumed has finished.
+  int64_t begin(const Json& identity, int64_t steps);
+
+  // Forgets what was logged after `step`, which is about to run again.
+  void open_metrics(int64_t step);
+  void log(const Json& line) const;
+  void sync_metrics() const { metrics_->sync(); }
+
+ private:
+  std::vector<fs::path> results() const;
+  void require_room() const;
+  int64_t resume_point(const Json& identity, int64_t steps) const;
+
+  OutputSettings settings_;
+  std::unique_ptr<File> lock_;
+  std::unique_ptr<File> metrics_;
+};
+
+}  // namespace gloam

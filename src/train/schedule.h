@@ -1,0 +1,22 @@
+// The order in which a rank runs its units on a step's passes.
+#pragma once
+
+#include <vector>
+
+#include "base/range.h"
+
+namespace gloam {
+
+struct Item {
+  int64_t pass;
+  int64_t unit;
+  bool backward;
+};
+
+// Forward items only.
+std::vector<Item> inference_schedule(int64_t passes, Range units);
+
+// One forward, one backward (1F1B): a stage runs ahead by a pass for each of the `later_stages`, and then alternates.
+std::vector<Item> training_schedule(int64_t passes, Range units, int64_t later_stages);
+
+}  // namespace gloam

@@ -1,0 +1,70 @@
+// What a command was asked to do, after its options have been read and checked.
+#pragma once
+
+#include "data/dataset.h"
+#include "data/sample_order.h"
+#include "model/model.h"
+#include "ops/backend.h"
+#include "optim/optimizer.h"
+#include "optim/schedule.h"
+
+namespace gloam {
+
+// Each is a folder or a hub id.
+struct Sources {
+  std::string model;
+  std::optional<std::string> adapter;
+};
+
+enum class Tuner : uint8_t { kNone, kLora, kFull };
+
+// A stored adapter has its own values, which these may only confirm. Its dropout alone can be overridden.
+struct TuningSettings {
+  Tuner tuner = Tuner::kNone;
+  std::optional<int64_t> rank{};
+  std::optional<double> alpha{};
+  std::vector<std::string> targets{};
+  bool drop_dropout = false;
+  uint64_t seed = 0;
+};
+
+enum class Recompute : uint8_t { kAuto, kNone, kLayer };
+
+// How a result is computed. Only `type` changes it by more than rounding.
+struct ExecutionSettings {
+  at::ScalarType type;
+  AttentionForm attention;
+  ops::Kernels kernels;
+  int64_t pass_tokens;
+  Recompute recompute = Recompute::kNone;
+};
+
+// All that `eval` needs, and the start of what `train` does.
+struct JobSettings {
+  Sources sources;
+  ModelSettings model;
+  DataSettings data;
+  MeshSettings mesh;
+  ExecutionSettings execution;
+};
+
+struct TrainSettings {
+  JobSettings job;
+  TuningSettings tuning;
+  OrderSettings order;
+  OptimizerSettings optimizer;
+  RateSchedule schedule;
+  double max_gradient_norm;
+};
+
+enum class Existing : uint8_t { kRefuse, kResume, kOverwrite };
+
+struct OutputSettings {
+  fs::path folder;
+  Existing existing;
+  int64_t save_steps;
+  std::optional<at::ScalarType> type;
+  Json defining_options;  // those that a resumed run must repeat
+};
+
+}  // namespace gloam

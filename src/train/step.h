@@ -1,0 +1,47 @@
+// The step, which is the same code on every layout. It cuts the graph at every unit and runs the items of a schedule.
+// Recomputation, the pipeline, sharded weights and gradient buckets all hang on those items, and none on autograd
+// hooks.
+#pragma once
+
+#include "train/batch.h"
+#include "train/replicas.h"
+#include "train/settings.h"
+
+namespace gloam {
+
+// Hands a layer its top-k choices before its forward pass, and sees them afterwards.
+class ChoiceObserver {
+ public:
+  ChoiceObserver() = default;
+  ChoiceObserver(const ChoiceObserver&) = delete;
+  ChoiceObserver& operator=(const ChoiceObserver&) = delete;
+  virtual ~ChoiceObserver() = default;
+
+  virtual Choices before(int64_t layer, const PackedPass& packed) = 0;
+  virtual void after(int64_t layer, const PackedPass& packed, const Choices& choices) = 0;
+};
+
+class Stepper {
+ public:
+  // `settings.recompute` is not kAuto: see train/memory.h.
+  Stepper(Model& model, const ExecutionSettings& settings);
+
+  // The mean loss over the batch's labelled tokens, on every rank. Leaves its gradient with each trained parameter.
+  double differentiate(const Batch& batch, ChoiceObserver* observer = nullptr);
+
+  // [batch tokens], float32, on every rank: the log-probability of what each token predicts, or 0 if it predicts
+  // nothing.
+  Tensor score(const Batch& batch, Predict predict);
+
+  // To be called when the parameters' shards have changed.
+  void share_updates() { replicas_.share_updates(); }
+
+ private:
+  class Run;
+
+  Model* model_;
+  ExecutionSettings settings_;
+  Replicas replicas_;
+};
+
+}  // namespace gloam
