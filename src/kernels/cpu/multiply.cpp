@@ -4,6 +4,7 @@
 #include "kernels/cpu/multiply.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/tiles.h"
@@ -27,9 +28,6 @@ constexpr int64_t kTransposedRows = 96;
 
 // Up to this many rows, packing a weight would cost more than multiplying by it.
 constexpr int64_t kFewRows = 32;
-
-// Columns that are converted together for a single row: few enough to stay in the cache.
-constexpr int64_t kDotsAtOnce = 4;
 
 struct Task {
   const Product* product;
@@ -103,12 +101,14 @@ void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
   thread_local Scratch staged_row;
   thread_local Scratch staged_columns;
   const float* row = as_float32(term.left, staged_row).data;
-  for (const Range part : pieces({0, term.right.columns}, kDotsAtOnce)) {
+  for (const Range part : pieces({0, term.right.columns}, kDotRows)) {
     const InRows columns = as_float32(term.right.column_block(part).transposed(), staged_columns);
-    for (int64_t i = 0; i < part.size(); ++i) {
-      float& sum = sums.data[part.begin + i];
-      sum = simd().dot(row, columns.row(i), term.left.columns) + (write == Write::kAdd ? sum : 0);
-    }
+    std::array<const float*, kDotRows> starts{};  // a short last part repeats its last column
+    for (int64_t i = 0; i < kDotRows; ++i) starts[i] = columns.row(std::min(i, part.size() - 1));
+    std::array<float, kDotRows> dots{};
+    simd().dots(row, starts.data(), term.left.columns, dots.data());
+    float* sum = sums.data + part.begin;
+    for (int64_t i = 0; i < part.size(); ++i) sum[i] = dots[i] + (write == Write::kAdd ? sum[i] : 0);
   }
 }
 

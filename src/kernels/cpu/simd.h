@@ -12,6 +12,9 @@ inline constexpr int64_t kPadding = 16;
 // Six rows of sums leave registers for one row of the right operand on every instruction set.
 inline constexpr int64_t kStripRows = 6;
 
+// A single stream of reads gets little more than half of a core's memory bandwidth.
+inline constexpr int64_t kDotRows = 4;
+
 // The right operand of a product, [depth, columns]. Element (k, j) is at
 //   data[row(k) * row_stride + j / panel_width * panel_stride + j % panel_width], with row(k) = rows ? rows[k] : k.
 // Every row is readable up to a multiple of kPadding columns.
@@ -73,6 +76,8 @@ struct Simd {
   void (*softmax_gradient)(Scores, float* gradients, const float* log_sums, const float* deltas);
 
   float (*dot)(const float* a, const float* b, int64_t count);
+  // out[i] = dot(a, rows[i]) for kDotRows rows
+  void (*dots)(const float* a, const float* const* rows, int64_t count, float* out);
   float (*log_sum_exp)(const float* values, int64_t count);
   // values = exp(values - shift)
   void (*exp_shifted)(float* values, int64_t count, float shift);

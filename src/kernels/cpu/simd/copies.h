@@ -53,8 +53,10 @@ inline void widen_float16(const Copy& copy) {
 }
 
 inline void widen_float8(const Copy& copy, float scale) {
-  convert_rows<Bytes, uint8_t, float>(
-      copy, [scale](Bytes codes) { return decode<4, 3, 0x7f>(__builtin_convertvector(codes, Words)) * scale; });
+  convert_rows<Bytes, uint8_t, float>(copy, [scale](Bytes codes) {
+    const auto halfway = __builtin_convertvector(codes, HalfWords);  // in one step, GCC goes lane by lane
+    return decode<4, 3, 0x7f>(__builtin_convertvector(halfway, Words)) * scale;
+  });
 }
 
 // To the nearest, ties to even.

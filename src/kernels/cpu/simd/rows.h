@@ -1,25 +1,26 @@
 // Sums and activations along a row.
 #pragma once
 
+#include "kernels/cpu/simd.h"
 #include "kernels/cpu/simd/vector.h"
 
 namespace gloam::kernels {
 namespace {
 
 inline float dot(const float* a, const float* b, int64_t count) {
-  constexpr int64_t kChains = 4;  // one running sum would wait for each multiply-add to finish
-  Floats sums[kChains] = {};
-  int64_t done = 0;
-  for (; done + kChains * kLanes <= count; done += kChains * kLanes) {
-#pragma GCC unroll 4
-    for (int64_t chain = 0; chain < kChains; ++chain) {
-      sums[chain] += load(a + done + chain * kLanes) * load(b + done + chain * kLanes);
-    }
-  }
-  Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  for_vectors(count - done,
-              [&](int64_t at, int64_t lanes) { sum += load(a + done + at, lanes) * load(b + done + at, lanes); });
-  return sum_of_lanes(sum);
+  Floats sums{};
+  for_vectors(count, [&](int64_t at, int64_t lanes) { sums += load(a + at, lanes) * load(b + at, lanes); });
+  return sum_of_lanes(sums);
+}
+
+inline void dots(const float* a, const float* const* rows, int64_t count, float* out) {
+  Floats sums[kDotRows] = {};
+  for_vectors(count, [&](int64_t at, int64_t lanes) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kDotRows; ++row) sums[row] += load(a + at, lanes) * load(rows[row] + at, lanes);
+  });
+#pragma GCC unroll 8
+  for (int64_t row = 0; row < kDotRows; ++row) out[row] = sum_of_lanes(sums[row]);
 }
 
 inline void weighted_relu_sum(const float* rows, int64_t stride, const float* weights, int64_t row_count, float* out,

@@ -22,6 +22,7 @@ extern constinit const Simd GLOAM_TABLE = {
     .softmax_step = softmax_step,
     .softmax_gradient = softmax_gradient,
     .dot = dot,
+    .dots = dots,
     .log_sum_exp = log_sum_exp,
     .exp_shifted = exp_shifted,
     .weighted_relu_sum = weighted_relu_sum,
