@@ -56,7 +56,7 @@ std::string fixed(double value, int decimals) { return concat(std::fixed, std::s
 
 std::string grouped_digits(int64_t value) {
   std::string digits = std::to_string(value);
-  for (int64_t at = std::ssize(digits) - 3; at > (value < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
+  for (int64_t at = std::ssize(digits) - 3; at > (value < 0 ? 1 : 0); at -= 3) digits.insert(at, 1, ',');
   return digits;
 }
 

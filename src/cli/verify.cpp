@@ -1,4 +1,116 @@
+#include "train/verify.h"
+
+#include <iomanip>
+
 #include "cli/commands.h"
+#include "cli/settings.h"
+#include "formats/peft.h"
+
 namespace gloam::cli {
-void run_verify(const Options&, World&) {}
+namespace {
+
+// Beyond this a tolerance would let a tensor of half the size pass.
+constexpr double kUselessTolerance = 0.5;
+constexpr size_t kMostFailuresListed = 40;
+
+struct Part {
+  std::string_view title;
+  const std::vector<Finding>* findings;
+};
+
+// The findings of one kind.
+struct Row {
+  const Finding* worst;
+  int64_t count = 0;
+  int64_t wrong = 0;
+};
+
+std::vector<Row> rows_by_kind(const std::vector<Finding>& findings) {
+  const auto badness = [](const Finding* finding) {
+    return std::pair(finding->wrong(), finding->error / finding->tolerance);
+  };
+  std::vector<Row> rows;
+  for (const Finding& finding : findings) {
+    const auto found = std::ranges::find(rows, finding.kind, [](const Row& row) { return row.worst->kind; });
+    Row& row = found != rows.end() ? *found : rows.emplace_back(Row{&finding});
+    if (badness(&finding) > badness(row.worst)) row.worst = &finding;
+    ++row.count;
+    row.wrong += finding.wrong() ? 1 : 0;
+  }
+  return rows;
+}
+
+std::string without_prefix(const std::string& kind) {
+  return kind.starts_with(kPeftPrefix) ? kind.substr(kPeftPrefix.size()) : kind;
+}
+
+std::string table(const std::vector<Part>& parts) {
+  size_t width = 0;
+  for (const Part& part : parts) {
+    for (const Finding& finding : *part.findings) width = std::max(width, without_prefix(finding.kind).size());
+  }
+  std::ostringstream text;
+  const auto line = [&](const std::string& name, const auto& count, const auto& error, const auto& tolerance,
+                        const std::string& verdict) {
+    text << std::left << std::setw(static_cast<int>(width) + 2) << name << std::right << std::setw(7) << count
+         << std::setw(10) << error << std::setw(11) << tolerance << verdict << '\n';
+  };
+  text << std::scientific << std::setprecision(1);
+  for (const Part& part : parts) {
+    if (!part.findings->empty()) line(concat(part.title), "count", "error", "tolerance", "");
+    for (const Row& row : rows_by_kind(*part.findings)) {
+      const Finding& worst = *row.worst;
+      line("  " + without_prefix(worst.kind), row.count, worst.error, worst.tolerance,
+           row.wrong == 0 ? "  ok" : concat("  ", row.wrong, " WRONG: ", worst.symptom));
+    }
+  }
+  return text.str();
+}
+
+}  // namespace
+
+void run_verify(const Options& options, World& world) {
+  std::optional<Verification> result = verify(train_settings(options), world);
+  if (!result) return;
+  const std::vector<Part> parts{{"totals", &result->totals},
+                                {"choices", &result->choices},
+                                {"gradients", &result->gradients},
+                                {"updates", &result->updates}};
+  Json checks = Json::array();
+  std::vector<std::string> failures;
+  std::vector<std::string> too_noisy;
+  for (const Part& part : parts) {
+    for (const Finding& finding : *part.findings) {
+      checks.push_back({{"check", part.title},
+                        {"name", finding.name},
+                        {"error", finding.error},
+                        {"tolerance", finding.tolerance},
+                        {"problem", finding.wrong() ? Json(finding.symptom) : Json()}});
+      if (finding.wrong()) failures.push_back(concat(part.title, ": ", finding.name, ": ", finding.symptom));
+      if (part.findings == &result->gradients && finding.tolerance > kUselessTolerance)
+        too_noisy.push_back(finding.name);
+    }
+  }
+  if (!too_noisy.empty())
+    result->not_exercised.push_back(concat("gradients that are mostly rounding noise: ", list_some(too_noisy)));
+
+  std::string text = table(parts);
+  for (size_t index = 0; index < std::min(failures.size(), kMostFailuresListed); ++index)
+    text += concat("\nWrong in ", failures[index]);
+  if (failures.size() > kMostFailuresListed)
+    text += concat("\n... and ", failures.size() - kMostFailuresListed, " more, which --json lists");
+  for (const std::string& gap : result->not_exercised) text += concat("\nNot exercised: ", gap);
+  if (failures.empty()) text += concat("\nPassed: the step ", result->set_up, " equals the plain one within rounding.");
+  print_result(options, world,
+               {{"passed", failures.empty()},
+                {"loss", result->loss},
+                {"plain_loss", result->plain_loss},
+                {"checks", checks},
+                {"not_exercised", result->not_exercised}},
+               text);
+  require(failures.empty(), "this set-up does not equal the plain one: ", counted(std::ssize(failures), "check"),
+          " failed, the first in ", failures.empty() ? "" : failures.front(),
+          ". Take options away until it passes, and report the last one.");
+}
+
 }  // namespace gloam::cli

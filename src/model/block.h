@@ -15,6 +15,9 @@ class Block {
   // From the normalised state to the block's addition to it, and the selection that later layers may share.
   virtual State forward(const State& input, const Pass& pass, Choices& choices) const = 0;
 
+  // For the user: "a mixture of experts".
+  virtual std::string kind() const = 0;
+
   virtual bool borrows_selection() const { return false; }
   virtual bool has_absorbed_form() const { return false; }
 

@@ -34,6 +34,7 @@ class DecoderLayer {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const;
   const Block& mixer() const { return *blocks_.mixer; }
+  const Block& mlp() const { return *blocks_.mlp; }
   int64_t saved_width() const { return 4 * hidden_ + blocks_.mixer->saved_width() + blocks_.mlp->saved_width(); }
 
  private:

@@ -14,6 +14,7 @@ class Experts final : public Block {
   Experts(const Scope& scope, const Config& config);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  std::string kind() const override { return "a mixture of experts"; }
   int64_t saved_width() const override;
 
  private:

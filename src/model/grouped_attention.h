@@ -12,6 +12,7 @@ class GroupedAttention final : public Block {
   GroupedAttention(const Scope& scope, const Config& config, int64_t head_width);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  std::string kind() const override { return "grouped-query attention"; }
   int64_t saved_width() const override { return 2 * (heads_ + key_heads_) * width_; }
 
  private:

@@ -22,6 +22,9 @@ class LatentAttention final : public Block {
   LatentAttention(const Scope& scope, const Config& config, Selector selector, double norm_epsilon);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  std::string kind() const override {
+    return indexer_ ? "attention with an indexer" : "attention with a shared selection";
+  }
   bool borrows_selection() const override { return !indexer_; }
   bool has_absorbed_form() const override { return true; }
   int64_t saved_width() const override;

@@ -11,6 +11,7 @@ class Mlp final : public Block {
   Mlp(const Scope& scope, int64_t hidden, int64_t width, bool bias = false);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  std::string kind() const override { return "a dense MLP"; }
   int64_t saved_width() const override { return 3 * width_; }
 
  private:

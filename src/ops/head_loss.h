@@ -18,7 +18,7 @@ struct HeadLoss {
   Tensor loss;      // the scalar -sum(logprobs). Each rank's backward pass gives its shard's part of the gradients.
 };
 
-inline constexpr int64_t kMostLogitsAtOnce = int64_t{1} << 24U;
+inline constexpr int64_t kMostLogitsAtOnce = int64_t{1} << 25U;
 
 // x: [rows, hidden]. targets: [rows], int64.
 HeadLoss head_loss(const Tensor& x, const Weight& weight, const Tensor& targets, const VocabularyShard& shard = {},

@@ -26,17 +26,16 @@ Tensor as_bytes(const Tensor& tensor) {
   return tensor.numel() == 0 ? at::empty({0}, at::kByte) : tensor.view(-1).view(at::kByte);
 }
 
-// Fills the working slices from the shards of all replicas. As bytes, since a bucket may mix types.
-void gather(const Bucket& bucket) {
+// Fills a slice for each parameter from the shards of all replicas. As bytes, since a bucket may mix types.
+void gather(const Bucket& bucket, const Tensors& slices) {
   const Group& replicas = *placement_of(bucket).replicas;
   Tensors own;
   for (const Parameter* parameter : bucket) own.push_back(as_bytes(parameter->shard.contiguous()));
   Tensors destinations;
   Counts counts(replicas.size());
   for (int64_t replica = 0; replica < replicas.size(); ++replica) {
-    for (const Parameter* parameter : bucket) {
-      destinations.push_back(
-          as_bytes(rows_of(parameter->working.values.detach(), parameter->placement.shard_rows(replica))));
+    for (size_t member = 0; member < bucket.size(); ++member) {
+      destinations.push_back(as_bytes(rows_of(slices[member], bucket[member]->placement.shard_rows(replica))));
       counts[replica] += destinations.back().numel();
     }
   }
@@ -61,10 +60,11 @@ Replicas::Replicas(Model& model) : trained_(model.head_unit() + 2), sharded_weig
 // Layers and their backward passes hold a weight by its handle, whose data can therefore come and go.
 void Replicas::gather_weights(int64_t unit) {
   for (const Bucket& bucket : sharded_weights_[unit]) {
-    for (const Parameter* parameter : bucket) {
-      parameter->working.values.set_data(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));
-    }
-    gather(bucket);
+    Tensors slices;
+    for (const Parameter* parameter : bucket)
+      slices.push_back(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));
+    gather(bucket, slices);
+    for (size_t member = 0; member < bucket.size(); ++member) bucket[member]->working.values.set_data(slices[member]);
   }
 }
 
@@ -137,7 +137,10 @@ void Replicas::finish_reducing() {
 void Replicas::share_updates() {
   for (const std::vector<Bucket>& buckets : trained_) {
     for (const Bucket& bucket : buckets) {
-      if (placement_of(bucket).sharding == Sharding::kOptimizerState) gather(bucket);
+      if (placement_of(bucket).sharding != Sharding::kOptimizerState) continue;
+      Tensors slices;
+      for (const Parameter* parameter : bucket) slices.push_back(parameter->working.values.detach());
+      gather(bucket, slices);
     }
   }
 }

@@ -140,6 +140,13 @@ class Stepper::Run {
   std::map<int64_t, Flight> flights_;
 };
 
+std::string describe_execution(const ExecutionSettings& settings, const Mesh& mesh) {
+  const ops::KernelScope kernels(settings.kernels);
+  return concat("in ", settings.type == at::kFloat ? "float32" : "bfloat16",
+                settings.recompute == Recompute::kLayer ? " with recomputation" : "", " on ", mesh.describe(), " [",
+                ops::describe_cpu(), "]");
+}
+
 Stepper::Stepper(Model& model, const ExecutionSettings& settings)
     : model_(&model), settings_(settings), replicas_(model) {}
 

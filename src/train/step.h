@@ -21,6 +21,9 @@ class ChoiceObserver {
   virtual void after(int64_t layer, const PackedPass& packed, const Choices& choices) = 0;
 };
 
+// "in float32 on 2 ranks (data 2, zero 1) [1 thread, avx2]"
+std::string describe_execution(const ExecutionSettings& settings, const Mesh& mesh);
+
 class Stepper {
  public:
   // `settings.recompute` is not kAuto: see train/memory.h.

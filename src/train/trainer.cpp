@@ -56,7 +56,8 @@ class Trainer {
     }
     world_.meet();  // the metrics are cut back only when every rank has found the checkpoint sound
     if (folder_) folder_->open_metrics(start);
-    announce(steps);
+    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"), " ",
+              describe_execution(execution_, job_.model().mesh()));
 
     Progress progress("step", steps, start);
     while (state_.step < steps) {
@@ -75,14 +76,6 @@ class Trainer {
   }
 
  private:
-  void announce(int64_t steps) {
-    const ops::KernelScope kernels(execution_.kernels);
-    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"), " in ",
-              execution_.type == at::kFloat ? "float32" : "bfloat16",
-              execution_.recompute == Recompute::kLayer ? ", recomputing each layer" : "", "; ",
-              job_.model().mesh().describe(), ", ", ops::describe_cpu());
-  }
-
   // The loss and the norm are the same on all ranks, so they all take the same branch.
   void take_step(const Batch& batch, int64_t steps) {
     const Stopwatch clock;

@@ -1,0 +1,228 @@
+#include "train/verify.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <limits>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "train/choice_book.h"
+#include "train/job.h"
+#include "train/memory.h"
+
+namespace gloam {
+namespace {
+
+constexpr double kAdapterNoise = 0.02;  // enough for A to get a gradient, and too little to unsettle a real model
+constexpr double kLeastRate = 1e-3;     // so that updates stand clear of the weights' rounding
+constexpr double kLastBit = std::numeric_limits<float>::epsilon();
+
+// A regret is the worst of thousands of scores, and so lies far out in the tail of their noise.
+constexpr double kRegretPerNoise = 30;
+
+// What a step produced. The tensors are whole, and only on rank 0.
+struct Outcome {
+  double loss = 0;
+  double norm = 0;
+  NamedTensors gradients;
+  NamedTensors updated;
+  std::vector<std::string> diverged;  // tensors whose replicas differ after the update
+};
+
+// The same whole tensor on every layout.
+Tensor noise_for(const Parameter& parameter, uint64_t seed) {
+  return at::randn(parameter.shape, at::detail::createCPUGenerator(derive(seed, parameter.name)));
+}
+
+void make_adapters_nonzero(Model& model, uint64_t seed) {
+  for (Parameter* parameter : model.trained_parameters()) {
+    if (!parameter->name.ends_with(".lora_B.weight")) continue;
+    parameter->shard.add_(parameter->placement.shard().cut(noise_for(*parameter, derive(seed, "adapter"))).values,
+                          kAdapterNoise);
+  }
+}
+
+NamedTensors gather_trained(const Model& model, Tensor Parameter::* part) {
+  const Group& ranks = model.mesh().all;
+  NamedTensors tensors;
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (!parameter.trainable) continue;
+    const Tensor whole = at::zeros(parameter.shape);
+    if (parameter.placement.owns_shard()) parameter.placement.shard().cut(whole).values.copy_(parameter.*part);
+    ranks.start_all_reduce(whole).wait();
+    if (ranks.rank() == 0) tensors.emplace(parameter.name, whole);
+  }
+  return tensors;
+}
+
+// Saving reads only the shards, so it would not show that the replicas compute with different weights.
+std::vector<std::string> find_diverged_replicas(const Model& model) {
+  const std::deque<Parameter>& parameters = model.registry().parameters;
+  const Tensor flags = at::zeros({std::ssize(parameters)}, at::kLong);
+  for (int64_t index = 0; index < flags.size(0); ++index) {
+    const Parameter& parameter = parameters[index];
+    if (!parameter.trainable || !parameter.placement.held) continue;
+    const Tensor own = parameter.working.values.detach();
+    if (!parameter.placement.replicas->all_reduce(own, Reduction::kMax).equal(own)) flags[index] = 1;
+  }
+  std::vector<std::string> names;
+  for (const int64_t index : to_vector(model.mesh().all.all_reduce(flags).nonzero()))
+    names.push_back(parameters[index].name);
+  return names;
+}
+
+// Takes an optimizer step from the parameters' gradients, and returns their norm.
+double update(Model& model, Stepper& stepper, const TrainSettings& settings) {
+  const double norm = gradient_norm(model.trained_parameters(), model.mesh().all);
+  Optimizer(settings.optimizer, model.trained_parameters())
+      .step(1, std::max(settings.schedule.peak, kLeastRate), clip_factor(norm, settings.max_gradient_norm));
+  stepper.share_updates();
+  return norm;
+}
+
+Outcome run_as_asked(Model& model, const TrainSettings& settings, const ExecutionSettings& execution,
+                     const Batch& batch, ChoiceBook& book) {
+  Stepper stepper(model, execution);
+  make_adapters_nonzero(model, settings.tuning.seed);
+  stepper.share_updates();
+  ChoiceRecorder recorder(model.layers(), batch.tokens());
+  Outcome outcome;
+  outcome.loss = stepper.differentiate(batch, &recorder);
+  book = recorder.finish(model.mesh().all);
+  outcome.gradients = gather_trained(model, &Parameter::gradient);
+  outcome.norm = update(model, stepper, settings);
+  outcome.updated = gather_trained(model, &Parameter::shard);
+  outcome.diverged = find_diverged_replicas(model);
+  return outcome;
+}
+
+Finding compare_numbers(const std::string& name, double found, double right, double tolerance) {
+  return {.name = name,
+          .kind = name,
+          .error = std::abs(found - right) / std::abs(right),
+          .noise = 0,
+          .tolerance = tolerance,
+          .symptom = concat(found, " against ", right)};
+}
+
+double median_noise(const std::vector<Finding>& findings) {
+  std::vector<double> noises;
+  for (const Finding& finding : findings) {
+    if (finding.noise > 0) noises.push_back(finding.noise);
+  }
+  std::ranges::sort(noises);
+  return noises.empty() ? 0 : noises[noises.size() / 2];
+}
+
+std::vector<Finding> judge_choices(const ChoiceBook& book, const std::vector<double>& regrets, double noise) {
+  std::vector<Finding> findings;
+  for (size_t layer = 0; layer < book.size(); ++layer) {
+    if (!book[layer].selection.defined() && !book[layer].experts.defined()) continue;
+    findings.push_back({.name = concat("the top-k choices of layer ", layer),
+                        .kind = "top-k choices",
+                        .error = regrets[layer],
+                        .noise = noise,
+                        .tolerance = std::clamp(kRegretPerNoise * noise, 1e-3, 1.0),
+                        .symptom = "not the best of their scores"});
+  }
+  return findings;
+}
+
+std::vector<std::string> list_unexercised(const Model& model, const TrainSettings& settings, const Batch& batch,
+                                          const ChoiceBook& book, const NamedTensors& gradients) {
+  std::vector<std::string> gaps;
+  const std::optional<std::string>& pattern = settings.job.model.index_pattern;
+  const bool covers_all = pattern && std::ssize(*pattern) == model.config().size("num_hidden_layers");
+  const Model whole(model.config(), {std::nullopt, covers_all ? pattern : std::nullopt}, model.mesh());
+  std::set<std::string> seen;
+  for (const DecoderLayer& layer : model.decoder().layers) seen.insert({layer.mixer().kind(), layer.mlp().kind()});
+  for (int64_t index = model.layers(); index < whole.layers(); ++index) {
+    const DecoderLayer& layer = whole.decoder().layers[index];
+    for (const std::string& kind : {layer.mixer().kind(), layer.mlp().kind()}) {
+      if (seen.insert(kind).second) gaps.push_back(concat(kind, ", which first comes with --layers ", index + 1));
+    }
+  }
+  if (!model.index_pattern().empty() &&
+      std::ranges::none_of(book, [](const Choices& page) { return page.selection.defined(); })) {
+    gaps.push_back(concat("the selection of keys: the step's longest sample has ", std::ranges::max(batch.lengths()),
+                          " tokens, and index_topk is ", model.config().size("index_topk")));
+  }
+  const auto idle = std::ranges::count_if(model.registry().parameters, [&](const Parameter& parameter) {
+    return parameter.trainable && parameter.routed && !gradients.at(parameter.name).any().item<bool>();
+  });
+  if (idle > 0) gaps.push_back(concat(counted(idle, "tensor"), " of experts that no labelled token passed through"));
+  return gaps;
+}
+
+Verification compare_with_plain(const Folders& folders, const TrainSettings& settings, const Batch& batch,
+                                const Outcome& asked, const ChoiceBook& book) {
+  const Mesh mesh;
+  LoadedModel loaded(folders, settings.job.model, settings.tuning, mesh);
+  Model& model = loaded.model();
+  const std::vector<Parameter*> trained = model.trained_parameters();
+  make_adapters_nonzero(model, settings.tuning.seed);
+  const NamedTensors before = gather_trained(model, &Parameter::shard);
+  const auto plainly = [](at::ScalarType type) {
+    return ExecutionSettings{type, AttentionForm::kExpanded, ops::Kernels::kReference, 1};
+  };
+
+  Verification result;
+  result.loss = asked.loss;
+  Stepper stepper(model, plainly(at::kFloat));
+  ChoiceReplayer audit(book);
+  result.plain_loss = stepper.differentiate(batch, &audit);
+  const NamedTensors right = gather_trained(model, &Parameter::gradient);
+
+  for (Parameter* parameter : trained) parameter->gradient = asked.gradients.at(parameter->name).clone();
+  const double norm = update(model, stepper, settings);
+  result.updates = compare_updates(before, asked.updated, gather_trained(model, &Parameter::shard));
+  for (Finding& finding : result.updates) {
+    if (std::ranges::count(asked.diverged, finding.name) == 0) continue;
+    finding.error = std::numeric_limits<double>::infinity();
+    finding.symptom = "differs between its replicas";
+  }
+
+  for (Parameter* parameter : trained) {
+    parameter->shard.copy_(before.at(parameter->name) *
+                           (1 + kLastBit * noise_for(*parameter, derive(settings.tuning.seed, "rounding"))));
+  }
+  ChoiceReplayer replay(book);
+  Stepper(model, plainly(settings.job.execution.type)).differentiate(batch, &replay);
+  result.gradients = compare_gradients({trained.begin(), trained.end()}, asked.gradients, right,
+                                       gather_trained(model, &Parameter::gradient));
+
+  // The loss is a mean of many terms, none of which is noisier than a gradient.
+  const double noise = median_noise(result.gradients);
+  result.totals = {compare_numbers("loss", asked.loss, result.plain_loss, std::max(noise, 1e-5)),
+                   compare_numbers("gradient norm", asked.norm, norm, 1e-5)};
+  result.choices = judge_choices(book, audit.regrets(), noise);
+  result.not_exercised = list_unexercised(model, settings, batch, book, right);
+  return result;
+}
+
+}  // namespace
+
+std::optional<Verification> verify(const TrainSettings& settings, World& world) {
+  Job job(settings.job, settings.tuning, world);
+  const Batch batch(job.samples(SampleOrder(settings.order, job.dataset().size()).batch(1)));
+  require(batch.labelled() > 0,
+          "no token of the first step carries loss. Use a larger --batch-size, or another --seed.");
+  const ExecutionSettings execution = settle_recompute(settings, job.model(), job.dataset().longest(), world);
+  const std::string set_up = describe_execution(execution, job.model().mesh());
+  log::info("One step of ", counted(batch.tokens(), "token"), " as asked, ", set_up);
+  ChoiceBook book;
+  const Outcome asked = run_as_asked(job.model(), settings, execution, batch, book);
+
+  const Folders folders = job.loaded().folders();
+  job.unload();
+  std::optional<Verification> result;
+  if (world.leads()) {
+    log::info("The same step plainly, twice");
+    result = compare_with_plain(folders, settings, batch, asked, book);
+    result->set_up = set_up;
+  }
+  world.meet();
+  return result;
+}
+
+}  // namespace gloam

@@ -1,0 +1,25 @@
+// Proves a training set-up. The first step runs as asked, and then plainly: on one rank, in float32, a sample in each
+// pass, with the reference kernels, expanded attention and no recomputation. A third run, plain but for the asked
+// precision and a change in the last bit of the trained weights, measures how much rounding alone can do.
+#pragma once
+
+#include "train/comparison.h"
+#include "train/settings.h"
+
+namespace gloam {
+
+struct Verification {
+  std::string set_up;
+  double loss = 0;
+  double plain_loss = 0;
+  std::vector<Finding> totals;   // the loss and the gradient's norm
+  std::vector<Finding> choices;  // of each layer that makes any
+  std::vector<Finding> gradients;
+  std::vector<Finding> updates;
+  std::vector<std::string> not_exercised;
+};
+
+// Only rank 0 gets the result.
+std::optional<Verification> verify(const TrainSettings& settings, World& world);
+
+}  // namespace gloam
