@@ -16,6 +16,7 @@
 #include "ops/backend.h"
 #include "ops/head_loss.h"
 #include "ops/multiply.h"
+#include "ops/recurrence.h"
 #include "ops/top_k.h"
 #include "parallel/differentiable.h"
 
@@ -186,6 +187,22 @@ Row indexer(int64_t heads, Span span) {
           }};
 }
 
+// A token reads, corrects and writes each head's state once, and the backward pass has twice those products.
+Row delta_rule(int64_t tokens, int64_t heads) {
+  constexpr int64_t kWidth = 128;
+  return {concat("KDA, ", heads, " heads, ", tokens, " tokens, both passes"), 9 * tokens * heads * kWidth * kWidth,
+          [=] {
+            const Shape shape{tokens, heads, kWidth};
+            const Tensors in{at::randn(shape), at::randn(shape) / kWidth, at::randn(shape), -at::rand(shape),
+                             at::rand({tokens, heads, 1})};
+            for (const Tensor& input : in) input.requires_grad_();
+            return [=] {
+              const Tensor out = ops::recurrence({in[0], in[1], in[2], in[3], in[4]}, {{.rows = {0, tokens}}}).out;
+              gradients_of(out, out.detach(), in);
+            };
+          }};
+}
+
 // The loss and the gradient of its input.
 Row head(Layer layer) {
   return {concat("head and loss, ", layer.tokens, " x ", layer.inner, " to ", layer.outer),
@@ -208,6 +225,7 @@ std::vector<Row> all_rows() {
   add_flash_attention(rows, 9, 3, 64, {700, 700, 700});
   rows.insert(rows.end(), {indexer(16, {2048, 1536, 512}), indexer(16, {8192, 512, 512}),
                            indexer(32, {32768, 96, 2048}), head({1365, 1024, 8192}), head({340, 576, 49152})});
+  rows.push_back(delta_rule(512, 16));
   return rows;
 }
 

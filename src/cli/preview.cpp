@@ -50,7 +50,7 @@ void run_preview(const Options& options, World& world) {
   const DataSettings settings = data_settings(options);
   TextWorker worker;
   const fs::path model = find_folders(sources(options), /*with_weights=*/false, worker, world).model;
-  const Dataset dataset(settings, model, read_model_config(model).size("vocab_size"), worker);
+  const Dataset dataset(settings, model, text_config(read_model_config(model)).size("vocab_size"), worker);
   const auto json = options.get<bool>("json");
   const int64_t count =
       std::min(dataset.size(), options.find<int64_t>("limit").value_or(json ? dataset.size() : kSamplesShown));

@@ -42,6 +42,13 @@ Config read_model_config(const fs::path& folder) {
   return Config::read(folder / "config.json");
 }
 
+Config text_config(const Config& config) {
+  if (!config.has("text_config")) return config;
+  Json text = config.section("text_config").values();
+  if (config.has("tie_word_embeddings")) text["tie_word_embeddings"] = config.value("tie_word_embeddings");
+  return Config(text, config.where() + ": text_config");
+}
+
 Weights::Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block)
     : tensors_(std::move(tensors)), where_(std::move(where)), block_(block.value_or(block_)) {
   for (const TensorInfo& info : list()) {

@@ -12,6 +12,9 @@ inline constexpr const char* kScaleSuffix = "_scale_inv";
 
 Config read_model_config(const fs::path& folder);
 
+// The part that describes the language model. A multimodal config nests it, but says itself whether the head is tied.
+Config text_config(const Config& config);
+
 // Named tensors whose FP8 ones are paired with their scales.
 class Weights {
  public:

@@ -54,6 +54,14 @@ Config Config::section(const std::string& key) const {
   return {value(key), concat(where_, ": ", key)};
 }
 
+Config Config::with_defaults(const Json& defaults) const {
+  Config completed = *this;
+  for (const auto& item : defaults.items()) {
+    if (!has(item.key())) completed.values_[item.key()] = item.value();
+  }
+  return completed;
+}
+
 void Config::expect(const std::string& key, const Json& implemented) const {
   check(!has(key) || value(key) == implemented, key, " is ", excerpt(value(key)), ", and gloam implements only ",
         excerpt(implemented), ".");

@@ -18,6 +18,7 @@ class Config {
   static Config read(const fs::path& file) { return {read_json(file), file.string()}; }
 
   const Json& values() const { return values_; }
+  const std::string& where() const { return where_; }
 
   // A key whose value is null counts as absent.
   bool has(const std::string& key) const { return !value(key).is_null(); }
@@ -33,6 +34,9 @@ class Config {
   std::string text(const std::string& key, const std::optional<std::string>& fallback = std::nullopt) const;
   std::vector<std::string> texts(const std::string& key) const;
   Config section(const std::string& key) const;
+
+  // This config, with `defaults` for the keys that it lacks.
+  Config with_defaults(const Json& defaults) const;
 
   // For keys that change the mathematics: any value but the implemented one is refused.
   void expect(const std::string& key, const Json& implemented) const;

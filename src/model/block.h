@@ -4,6 +4,9 @@
 
 namespace gloam {
 
+// Where a block's selection of keys comes from.
+enum class Selector : uint8_t { kNone, kOwnIndexer, kEarlierLayer };
+
 // One half of a decoder layer: what mixes the tokens, or what mixes the channels.
 class Block {
  public:
@@ -18,7 +21,7 @@ class Block {
   // For the user: "a mixture of experts".
   virtual std::string kind() const = 0;
 
-  virtual bool borrows_selection() const { return false; }
+  virtual Selector selector() const { return Selector::kNone; }
   virtual bool has_absorbed_form() const { return false; }
 
   // About how many activations the backward pass keeps for each token, over all tensor-parallel ranks.

@@ -6,6 +6,7 @@
 
 #include "formats/config.h"
 #include "model/block.h"
+#include "model/connection.h"
 #include "model/norm.h"
 #include "model/projection.h"
 #include "model/rotary.h"
@@ -15,17 +16,22 @@ namespace gloam {
 // Its vocabulary is split by tensor parallel.
 class Embedding {
  public:
-  explicit Embedding(const Parameter& table) : table_(&table) {}
+  Embedding(const Parameter& table, double scale, std::optional<int64_t> streams)
+      : table_(&table), scale_(scale), streams_(streams) {}
 
   Tensor forward(const Pass& pass, at::ScalarType type) const;
 
  private:
   const Parameter* table_;
+  double scale_;
+  std::optional<int64_t> streams_;
 };
 
 struct LayerBlocks {
   std::unique_ptr<Block> mixer;
   std::unique_ptr<Block> mlp;
+  std::unique_ptr<Connection> around_mixer = std::make_unique<Residual>();
+  std::unique_ptr<Connection> around_mlp = std::make_unique<Residual>();
 };
 
 class DecoderLayer {
@@ -35,7 +41,7 @@ class DecoderLayer {
   State forward(const State& input, const Pass& pass, Choices& choices) const;
   const Block& mixer() const { return *blocks_.mixer; }
   const Block& mlp() const { return *blocks_.mlp; }
-  int64_t saved_width() const { return 4 * hidden_ + blocks_.mixer->saved_width() + blocks_.mlp->saved_width(); }
+  int64_t saved_width() const;
 
  private:
   int64_t hidden_;
@@ -52,16 +58,20 @@ struct Targets {
 
 class Head {
  public:
-  Head(RmsNorm norm, const Projection& projection) : norm_(norm), projection_(&projection) {}
+  Head(RmsNorm norm, const Projection& projection, double scale)
+      : norm_(norm), projection_(&projection), scale_(scale) {}
 
   ops::HeadLoss loss(const Tensor& hidden, const Pass& pass, const Targets& targets) const;
 
   // [rows, vocabulary], float32. For one rank.
-  Tensor logits(const Tensor& hidden) const { return projection_->apply(norm_(hidden), at::kFloat); }
+  Tensor logits(const Tensor& hidden) const { return projection_->apply(features(hidden), at::kFloat); }
 
  private:
+  Tensor features(const Tensor& hidden) const;
+
   RmsNorm norm_;
   const Projection* projection_;
+  double scale_;
 };
 
 struct Decoder {
@@ -75,7 +85,15 @@ struct DecoderRecipe {
   int64_t rotary_width;
   double norm_epsilon;
   std::function<LayerBlocks(const Scope& layer, int64_t index)> blocks;
+  std::string path = "model";                     // of everything but the head
+  std::optional<int64_t> streams = std::nullopt;  // of the residual, under hyper-connections
+  double embedding_scale = 1;
+  double logit_scale = 1;
 };
+
+// A layer's entry in one of the config's lists, which must be among `known`.
+std::string layer_type(const Config& config, const std::string& key, int64_t layer,
+                       const std::vector<std::string>& known);
 
 Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderRecipe& recipe);
 

@@ -5,10 +5,11 @@
 
 namespace gloam {
 
-Experts::Experts(const Scope& scope, const Config& config)
+Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
     : ranks_(&scope.mesh().expert),
       hidden_(config.size("hidden_size")),
       width_(config.size("moe_intermediate_size")),
+      swiglu_limit_(swiglu_limit),
       router_(scope, config) {
   const int64_t experts = router_.experts();
   require(experts >= ranks_->size(), "--expert-parallel ", ranks_->size(), " is more than the model's ", experts,
@@ -24,7 +25,7 @@ Experts::Experts(const Scope& scope, const Config& config)
     downs_.push_back(&down);
   }
   if (const int64_t shared = config.integer("n_shared_experts", 0, 1); shared > 0) {
-    shared_.emplace(scope.child("shared_experts"), hidden_, shared * width_);
+    shared_.emplace(scope.child("shared_experts"), MlpShape{hidden_, shared * width_, swiglu_limit});
   } else {
     scope.carry("shared_experts");  // transformers saves them with no channels
   }
@@ -63,7 +64,7 @@ Tensor Experts::run_held_experts(const Tensor& x, const Tensor& weights, const T
   const std::vector<int64_t> counts = to_vector(loads);
   const Tensor gate = Projection::apply_grouped(gates_, x, counts);
   const Tensor up = Projection::apply_grouped(ups_, x, counts);
-  return Projection::apply_grouped(downs_, ops::swiglu(gate, up, weights), counts);
+  return Projection::apply_grouped(downs_, ops::swiglu(gate, up, weights, swiglu_limit_), counts);
 }
 
 int64_t Experts::saved_width() const {

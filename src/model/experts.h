@@ -11,7 +11,7 @@ namespace gloam {
 
 class Experts final : public Block {
  public:
-  Experts(const Scope& scope, const Config& config);
+  Experts(const Scope& scope, const Config& config, double swiglu_limit);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a mixture of experts"; }
@@ -25,6 +25,7 @@ class Experts final : public Block {
   const Group* ranks_;
   int64_t hidden_;
   int64_t width_;
+  double swiglu_limit_;
   Router router_;
   std::vector<const Projection*> gates_, ups_, downs_;  // of this rank's experts
   std::optional<Mlp> shared_;

@@ -4,10 +4,11 @@
 
 namespace gloam {
 
-GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int64_t head_width)
+GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale)
     : heads_(config.size("num_attention_heads")),
       key_heads_(config.size("num_key_value_heads", heads_)),
-      width_(head_width) {
+      width_(head_width),
+      scale_(scale) {
   config.check(heads_ % key_heads_ == 0, "num_key_value_heads ", key_heads_, " does not divide num_attention_heads ",
                heads_, ".");
   const int64_t hidden = config.size("hidden_size");
@@ -26,7 +27,7 @@ State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /
   const Tensor q = turned(heads(query_));
   const Tensor k = pass.all_keys(key_, turned(heads(key_)));
   const Tensor v = pass.all_keys(value_, heads(value_));
-  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, 1 / std::sqrt(width_));
+  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_);
   return {pass.layout.leave(output_->apply(mixed.flatten(1))), input.selection};
 }
 

@@ -9,7 +9,7 @@ namespace gloam {
 // Grouped-query attention (GQA). Tensor parallel keeps each key head on one rank, with its group of query heads.
 class GroupedAttention final : public Block {
  public:
-  GroupedAttention(const Scope& scope, const Config& config, int64_t head_width);
+  GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "grouped-query attention"; }
@@ -19,6 +19,7 @@ class GroupedAttention final : public Block {
   int64_t heads_;
   int64_t key_heads_;
   int64_t width_;
+  double scale_;
   const Projection* query_ = nullptr;
   const Projection* key_ = nullptr;
   const Projection* value_ = nullptr;

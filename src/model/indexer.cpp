@@ -1,5 +1,7 @@
 #include "model/indexer.h"
 
+#include "model/key_pools.h"
+
 namespace gloam {
 namespace {
 
@@ -7,31 +9,41 @@ constexpr double kKeyNormEpsilon = 1e-6;  // in every implementation, whatever t
 
 }  // namespace
 
-Indexer::Indexer(const Scope& scope, const Config& config, ops::Pairing pairing)
+Indexer::Indexer(const Scope& scope, const Config& config, IndexerStyle style)
     : heads_(config.size("index_n_heads")),
       width_(config.size("index_head_dim")),
-      slots_(config.size("index_topk")),
-      pairing_(pairing),
+      pool_size_(style.pooled ? config.size("index_kpool") : 1),
+      slots_(config.size("index_topk") / pool_size_),
+      pairing_(style.pairing),
       query_(&scope.projection("wq_b", heads_ * width_, config.size("q_lora_rank"))),
       key_(&scope.projection("wk", width_, config.size("hidden_size"))),
       key_gain_(&scope.parameter("k_norm.weight", {width_}, {Initial::kConstant, 1})),
       key_bias_(&scope.parameter("k_norm.bias", {width_}, {Initial::kConstant, 0})),
       head_weights_(&scope.projection("weights_proj", heads_, config.size("hidden_size"))) {
   config.check(config.integer("qk_rope_head_dim", 0) <= width_, "qk_rope_head_dim is more than index_head_dim.");
+  if (!style.pooled) return;
+  config.check(config.size("index_topk") % pool_size_ == 0, "index_kpool does not divide index_topk.");
+  config.expect("index_kpool_always_select_tail", true);
+  config.expect("index_kpool_compress", true);
+  const std::string gate = "index_kpool_compress_gate";
+  pool_gate_ =
+      &scope.projection(gate, scope.parameter(gate, {width_, config.size("hidden_size")}, {Initial::kConstant, 0}), {});
+  pool_bias_ = &scope.parameter("index_kpool_compress_ape", {pool_size_, width_}, {Initial::kConstant, 0});
 }
 
 Tensor Indexer::keys(const Tensor& own_x, const ops::Angles& own_angles, const Pass& pass) const {
   const Tensor normalised = at::layer_norm(key_->apply(own_x, at::kFloat), {width_}, key_gain_->working.to_float32(),
                                            key_bias_->working.to_float32(), kKeyNormEpsilon);
-  const Tensor turned = ops::rotate(normalised.unsqueeze(1), own_angles, 0, pairing_).squeeze(1);
-  return pass.all_keys(this, pass.layout.own_to_rows(turned));
+  Tensor rows = ops::rotate(normalised.unsqueeze(1), own_angles, 0, pairing_).squeeze(1);
+  if (pool_gate_ != nullptr) rows = at::cat({rows, pool_gate_->apply(own_x, at::kFloat)}, 1);
+  return pass.all_keys(this, pass.layout.own_to_rows(rows));
 }
 
 // All heads vote on every choice, so tensor parallel splits the queries here and not the heads. The scores are float32
 // under any --dtype, since a coarser rounding would turn choices.
 void Indexer::select(const Tensor& x, const Tensor& query_latent, const Pass& pass, Choices& choices) const {
   const TokenLayout& layout = pass.layout;
-  const bool needed = layout.longest_sample() > slots_;
+  const bool needed = layout.longest_sample() >= (slots_ + 1) * pool_size_;
   const bool replayed = choices.selection.defined();
   if ((!needed && pass.cache == nullptr) || (replayed && !choices.audit)) return;
 
@@ -46,11 +58,32 @@ void Indexer::select(const Tensor& x, const Tensor& query_latent, const Pass& pa
   const ops::IndexerInputs inputs{ops::rotate(queries, angles, 0, pairing_),
                                   head_weights_->apply(own_x, at::kFloat) / std::sqrt(heads_ * width_), all_keys};
   const ops::Runs runs = runs_within(layout.runs(), own);
-  if (replayed) {
-    choices.regret = std::max(choices.regret, ops::selection_regret(inputs, {runs, rows_of(choices.selection, own)}));
-  } else {
-    choices.selection = layout.own_to_rows(ops::select_keys(inputs, runs, slots_));
-  }
+  const Tensor given = replayed ? rows_of(choices.selection, own) : Tensor();
+  const Tensor made = pool_gate_ != nullptr ? select_pools(inputs, runs, given, choices.regret)
+                                            : select_tokens(inputs, runs, given, choices.regret);
+  if (!replayed) choices.selection = layout.own_to_rows(made);
+}
+
+Tensor Indexer::select_tokens(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
+                              double& regret) const {
+  if (!replayed.defined()) return ops::select_keys(inputs, runs, slots_);
+  regret = std::max(regret, ops::selection_regret(inputs, {runs, replayed}));
+  return {};
+}
+
+// A pool's key is a mean of its tokens' keys, weighted channel by channel by a softmax of their gates.
+Tensor Indexer::select_pools(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
+                             double& regret) const {
+  const KeyPools pools(runs, pool_size_);
+  const Tensors members =
+      inputs.keys.index_select(0, pools.members().flatten()).unflatten(0, pools.members().sizes()).chunk(2, 2);
+  const ops::IndexerInputs pooled{inputs.queries.index_select(0, pools.query_rows()),
+                                  inputs.weights.index_select(0, pools.query_rows()),
+                                  (members[0] * (members[1] + pool_bias_->working.to_float32()).softmax(1)).sum(1)};
+  if (!replayed.defined()) return pools.to_tokens(select_tokens(pooled, pools.runs(), {}, regret));
+  const Tensor replayed_pools = pools.to_pools(replayed);
+  if (!pools.to_tokens(replayed_pools).equal(replayed)) regret = INFINITY;  // it is not whole pools and a tail
+  return select_tokens(pooled, pools.runs(), replayed_pools, regret);
 }
 
 }  // namespace gloam

@@ -8,26 +8,41 @@
 
 namespace gloam {
 
+struct IndexerStyle {
+  ops::Pairing pairing = ops::Pairing::kInterleaved;
+  bool pooled = false;  // see model/key_pools.h
+};
+
 class Indexer {
  public:
-  Indexer(const Scope& scope, const Config& config, ops::Pairing pairing);
+  Indexer(const Scope& scope, const Config& config, IndexerStyle style);
 
   // Makes or replays `choices.selection`, from the resident rows of the layer's input and of its normalised query
-  // latent. It stays undefined if no sample is longer than the top-k.
+  // latent. It stays undefined if no sample is long enough for a query to leave a key out.
   void select(const Tensor& x, const Tensor& query_latent, const Pass& pass, Choices& choices) const;
 
  private:
+  // For a pooled indexer, each key is followed by its gate.
   Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const Pass& pass) const;
+
+  // For this rank's own rows. With `replayed`, they measure its regret instead, and return nothing.
+  Tensor select_tokens(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
+                       double& regret) const;
+  Tensor select_pools(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
+                      double& regret) const;
 
   int64_t heads_;
   int64_t width_;
-  int64_t slots_;
+  int64_t pool_size_;
+  int64_t slots_;  // for pools, which without pooling are single tokens
   ops::Pairing pairing_;
   const Projection* query_;
   const Projection* key_;
   const Parameter* key_gain_;
   const Parameter* key_bias_;
   const Projection* head_weights_;
+  const Projection* pool_gate_ = nullptr;
+  const Parameter* pool_bias_ = nullptr;
 };
 
 }  // namespace gloam

@@ -14,18 +14,14 @@
 
 namespace gloam {
 
-// Where a layer's selection of keys comes from.
-enum class Selector : uint8_t { kOwnIndexer, kEarlierLayer };
-
 class LatentAttention final : public Block {
  public:
-  LatentAttention(const Scope& scope, const Config& config, Selector selector, double norm_epsilon);
+  LatentAttention(const Scope& scope, const Config& config, Selector selector, IndexerStyle indexer,
+                  double norm_epsilon);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
-  std::string kind() const override {
-    return indexer_ ? "attention with an indexer" : "attention with a shared selection";
-  }
-  bool borrows_selection() const override { return !indexer_; }
+  std::string kind() const override;
+  Selector selector() const override { return selector_; }
   bool has_absorbed_form() const override { return true; }
   int64_t saved_width() const override;
 
@@ -44,20 +40,21 @@ class LatentAttention final : public Block {
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;
   Tensor attend_absorbed(const Queries& queries, const Tensor& keys) const;
 
+  Selector selector_;
   int64_t heads_;
-  int64_t query_latent_;
   int64_t latent_;
   int64_t content_;  // the channels of a head's query and key that do not turn
   int64_t rotary_;
   int64_t value_;
+  ops::Pairing pairing_;
   double scale_;
-  const Projection* query_down_;
-  RmsNorm query_norm_;
-  const Projection* query_up_;
-  const Projection* key_value_down_;
+  const Projection* query_down_ = nullptr;  // without it, the query latent is the layer's input
+  std::optional<RmsNorm> query_norm_;
+  const Projection* query_up_ = nullptr;
+  const Projection* key_value_down_ = nullptr;
   RmsNorm latent_norm_;
-  Projection* key_value_up_;
-  const Projection* output_;
+  Projection* key_value_up_ = nullptr;
+  const Projection* output_ = nullptr;
   std::optional<Indexer> indexer_;
 };
 

@@ -1,3 +1,4 @@
+// down(silu(gate(x)) * up(x)), with its channels split by tensor parallel.
 #pragma once
 
 #include "model/block.h"
@@ -5,10 +6,32 @@
 
 namespace gloam {
 
-// down(silu(gate(x)) * up(x)), with its channels split by tensor parallel.
+struct MlpShape {
+  int64_t hidden;
+  int64_t width;
+  double swiglu_limit = INFINITY;  // see ops::swiglu
+  bool bias = false;
+};
+
 class Mlp final : public Block {
  public:
-  Mlp(const Scope& scope, int64_t hidden, int64_t width, bool bias = false);
+  Mlp(const Scope& scope, const MlpShape& shape);
+
+  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  std::string kind() const override { return "a dense MLP"; }
+  int64_t saved_width() const override { return 3 * shape_.width; }
+
+ private:
+  MlpShape shape_;
+  const Projection* gate_;
+  const Projection* up_;
+  const Projection* down_;
+};
+
+// One whose gate and up-projection are the two halves of a matrix. That stays whole on every tensor-parallel rank.
+class StackedMlp final : public Block {
+ public:
+  StackedMlp(const Scope& scope, int64_t hidden, int64_t width);
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a dense MLP"; }
@@ -16,8 +39,8 @@ class Mlp final : public Block {
 
  private:
   int64_t width_;
-  const Projection* gate_;
-  const Projection* up_;
+  Range own_channels_;
+  const Projection* gate_and_up_;
   const Projection* down_;
 };
 

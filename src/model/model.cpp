@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include "formats/checkpoint.h"
 #include "model/families/families.h"
 #include "model/index_pattern.h"
 
@@ -17,7 +18,6 @@ const Family& family_of(const Config& config) {
 }
 
 int64_t count_layers(const Config& config, const ModelSettings& settings, const Mesh& mesh) {
-  family_of(config);  // an unknown family is the better message than a key that it lacks
   const int64_t all = config.size("num_hidden_layers");
   const int64_t layers = settings.layers.value_or(all);
   require<UsageError>(layers <= all, "--layers ", layers, " is more than the model's ", all, ".");
@@ -26,32 +26,57 @@ int64_t count_layers(const Config& config, const ModelSettings& settings, const 
   return layers;
 }
 
-std::string choose_pattern(const Config& config, const ModelSettings& settings, int64_t layers) {
-  if (family_of(config).has_indexers) return read_index_pattern(config, layers, settings.index_pattern);
-  require<UsageError>(!settings.index_pattern, "--index-pattern has nothing to act on: ", config.text("model_type"),
-                      " models have no indexers.");
-  return "";
+std::string choose_pattern(const Family& family, const Config& config, const ModelSettings& settings, int64_t layers) {
+  if (family.indexers == Indexers::kByPattern) return read_index_pattern(config, layers, settings.index_pattern);
+  const bool none = family.indexers == Indexers::kNone;
+  require<UsageError>(!settings.index_pattern, "--index-pattern has nothing to act on: ", family.model_type, " models ",
+                      none ? "have no indexers." : "do not share selections.");
+  if (none) return "";
+  const std::string pattern = read_index_pattern(config, layers, std::nullopt);
+  config.check(pattern.find('S') == std::string::npos, "its IndexShare pattern is ", pattern, ", but ",
+               family.model_type, " models do not share selections.");
+  return pattern;
+}
+
+Json& text_part(Json& config) { return config.contains("text_config") ? config["text_config"] : config; }
+
+// An unknown family is the better message than a key that its config lacks.
+Config checked_text_config(const Config& file_config) {
+  family_of(file_config);
+  return text_config(file_config);
 }
 
 }  // namespace
 
 Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
-    : config_(std::move(config)),
+    : file_config_(std::move(config)),
+      config_(checked_text_config(file_config_)),
       mesh_(&mesh),
       layers_(count_layers(config_, settings, mesh)),
       pattern_chosen_(settings.index_pattern.has_value()),
-      index_pattern_(choose_pattern(config_, settings, layers_)),
-      decoder_(family_of(config_).assemble(Scope(registry_, mesh, layers_, config_.number("initializer_range", 0.02)),
-                                           config_, index_pattern_)) {
+      index_pattern_(choose_pattern(family_of(file_config_), config_, settings, layers_)),
+      decoder_(family_of(file_config_)
+                   .assemble(Scope(registry_, mesh, layers_, config_.number("initializer_range", 0.02)), config_,
+                             index_pattern_)) {
   require<UsageError>(mesh.expert.alone() || std::ranges::any_of(registry_.parameters, &Parameter::routed),
                       "--expert-parallel has nothing to act on: these layers have no experts.");
+  require(!inherits_selection(0), "the IndexShare pattern ", index_pattern_,
+          " must have an F at the first layer with sparse attention.");
+}
+
+bool Model::inherits_selection(int64_t layer) const {
+  for (; layer < layers_; ++layer) {
+    const Selector selector = decoder_.layers[layer].mixer().selector();
+    if (selector != Selector::kNone) return selector == Selector::kEarlierLayer;
+  }
+  return false;
 }
 
 Json Model::whole_config() const {
-  Json config = config_.values();
+  Json config = file_config_.values();
   if (pattern_chosen_) {
     const std::string stored = read_index_pattern(config_, config_.size("num_hidden_layers"), std::nullopt);
-    write_index_pattern(config, index_pattern_ + stored.substr(layers_));
+    write_index_pattern(text_part(config), index_pattern_ + stored.substr(layers_));
   }
   return config;
 }
@@ -59,12 +84,18 @@ Json Model::whole_config() const {
 Json Model::own_config() const {
   Json config = whole_config();
   if (layers_ == config_.size("num_hidden_layers")) return config;
-  config["num_hidden_layers"] = layers_;
-  if (config_.has("num_nextn_predict_layers")) config["num_nextn_predict_layers"] = 0;
+  Json& text = text_part(config);
+  text["num_hidden_layers"] = layers_;
+  if (config_.has("num_nextn_predict_layers")) text["num_nextn_predict_layers"] = 0;
   for (const char* key : {"layer_types", "mlp_layer_types"}) {
-    if (config_.has(key)) config[key].erase(config[key].begin() + layers_, config[key].end());
+    if (config_.has(key)) text[key].erase(text[key].begin() + layers_, text[key].end());
   }
-  if (!index_pattern_.empty()) write_index_pattern(config, index_pattern_);
+  for (const char* key : {"/linear_attn_config/kda_layers", "/linear_attn_config/full_attn_layers"}) {
+    const Json::json_pointer list(key);
+    if (text.contains(list) && text[list].is_array())
+      std::erase_if(text[list].get_ref<Json::array_t&>(), [&](const Json& layer) { return layer >= layers_; });
+  }
+  if (family_of(file_config_).indexers == Indexers::kByPattern) write_index_pattern(text, index_pattern_);
   return config;
 }
 

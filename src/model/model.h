@@ -23,6 +23,8 @@ class Model {
   Model& operator=(const Model&) = delete;
   ~Model() = default;
 
+  // The whole config.json, and its part for the language model.
+  const Config& file_config() const { return file_config_; }
   const Config& config() const { return config_; }
   const Mesh& mesh() const { return *mesh_; }
   const Decoder& decoder() const { return decoder_; }
@@ -32,6 +34,9 @@ class Model {
   int64_t layers() const { return layers_; }
   int64_t head_unit() const { return layers_ + 1; }
   Range held_units() const { return units_of_stage(layers_, mesh_->pipeline); }
+
+  // Whether this layer or a later one shares a selection that was made before it.
+  bool inherits_selection(int64_t layer) const;
 
   // Empty for a family without indexers.
   const std::string& index_pattern() const { return index_pattern_; }
@@ -48,6 +53,7 @@ class Model {
   Pass make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const;
 
  private:
+  Config file_config_;
   Config config_;
   const Mesh* mesh_;
   int64_t layers_;

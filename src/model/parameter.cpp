@@ -26,8 +26,9 @@ Tensor Parameter::initial_values(uint64_t seed) const {
   const Tensor values = at::empty(shape, at::kFloat);
   if (initial.kind == Initial::kConstant) return values.fill_(initial.value);
   const at::Generator generator = at::detail::createCPUGenerator(derive(seed, name));
-  return initial.kind == Initial::kNormal ? values.normal_(0, initial.value, generator)
-                                          : values.uniform_(-initial.value, initial.value, generator);
+  return initial.kind == Initial::kNormal
+             ? values.normal_(initial.mean, initial.value, generator)
+             : values.uniform_(initial.mean - initial.value, initial.mean + initial.value, generator);
 }
 
 std::string kind_of(const std::string& name) {

@@ -13,7 +13,8 @@ enum class Role : uint8_t { kModel, kIndexer, kRouterBias, kAdapter };
 struct Initial {
   enum Kind : uint8_t { kConstant, kNormal, kUniform };
   Kind kind;
-  double value;  // the constant, the standard deviation or the bound
+  double value;  // the constant, the standard deviation or the half-width
+  double mean = 0;
 };
 
 // For a matrix whose rows are a block for each head: the parts of a block that do different jobs.

@@ -10,11 +10,14 @@ namespace gloam {
 
 enum class AttentionForm : uint8_t { kAuto, kAbsorbed, kExpanded };
 
-// The keys of the tokens generated so far.
+// What layers keep of the tokens generated so far.
 class KeyCache {
  public:
   // Appends rows to those kept for `owner`, and returns them all.
   Tensor extend(const void* owner, const Tensor& rows);
+
+  // A recurrence's state or a convolution's last inputs. It is undefined at first.
+  Tensor& state(const void* owner) { return states_[owner]; }
 
  private:
   struct Entry {
@@ -22,6 +25,7 @@ class KeyCache {
     int64_t rows = 0;
   };
   std::map<const void*, Entry> entries_;
+  std::map<const void*, Tensor> states_;
 };
 
 struct Pass {
@@ -47,7 +51,8 @@ struct Choices {
 
 // All that passes from one layer to the next.
 struct State {
-  Tensor hidden;     // [resident rows, hidden size]
+  Tensor hidden;     // [resident rows, hidden size], or between layers with hyper-connections [resident rows, streams,
+                     // hidden size]
   Tensor selection;  // for layers that share an earlier one's; undefined if every query attends to all that it sees
 };
 

@@ -20,6 +20,15 @@ Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) co
   return (ops::linear(x, weight(), at::kFloat) + bias_->working.values).to(type.value_or(x.scalar_type()));
 }
 
+Tensors Projection::apply_rows(const Tensor& x, const std::vector<Range>& ranges) const {
+  Shape sizes;
+  for (const Range rows : ranges) sizes.push_back(rows.size());
+  if (c10::sum_integers(sizes) == weight_->shape[0]) return apply(x).split_with_sizes(sizes, 1);
+  Tensors outputs;
+  for (const Range rows : ranges) outputs.push_back(expand(x.unsqueeze(1), rows).squeeze(1));
+  return outputs;
+}
+
 Tensor Projection::absorb(const Tensor& x, Range rows) const { return ops::absorb(x, weight(), rows); }
 
 Tensor Projection::expand(const Tensor& x, Range rows) const { return ops::expand(x, weight(), rows); }

@@ -16,6 +16,8 @@ class Projection {
 
   // As in ops/linear.h. With columns split by tensor parallel, the result is this rank's partial sum.
   Tensor apply(const Tensor& x, std::optional<at::ScalarType> type = std::nullopt) const;
+  // The outputs of some ranges of the rows, which are ascending, of a projection with no bias.
+  Tensors apply_rows(const Tensor& x, const std::vector<Range>& ranges) const;
   Tensor absorb(const Tensor& x, Range rows) const;
   Tensor expand(const Tensor& x, Range rows) const;
   static Tensor apply_grouped(std::span<const Projection* const> bank, const Tensor& x,
@@ -28,13 +30,15 @@ class Projection {
   const std::string& name() const { return scope_.path(); }
   const std::string& weight_name() const { return weight_->name; }
 
+  bool is_tied() const { return weight_->tied; }
+
   void set_bands(Bands bands) { weight_->bands = std::move(bands); }
 
   // Whether an adapter here could learn from the language loss, and whether "all-linear" puts one here.
   bool can_adapt() const { return scope_.role() == Role::kModel && !closed_; }
   bool in_all_linear() const { return can_adapt() && !scope_.routed() && !is_head_; }
 
-  // PEFT does not treat a router as a linear layer.
+  // For a matrix that PEFT does not treat as a linear layer, such as a router.
   void close_to_adapters() { closed_ = true; }
   void mark_as_head() { is_head_ = true; }
 

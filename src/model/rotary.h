@@ -16,6 +16,10 @@ class Rotary {
 
  private:
   Tensor frequencies_;  // [width / 2]
+  double magnitude_ = 1;
 };
+
+// The factor by which YaRN sharpens the softmax of latent attention, and otherwise 1.
+double long_context_sharpening(const Config& config);
 
 }  // namespace gloam

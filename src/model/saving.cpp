@@ -90,6 +90,8 @@ void CheckpointWriter::describe_precision() {
     const char* name = *type_ == at::kFloat ? "float32" : "bfloat16";
     if (config_.contains("torch_dtype")) config_["torch_dtype"] = name;
     if (config_.contains("dtype") || !config_.contains("torch_dtype")) config_["dtype"] = name;
+    if (config_.contains("text_config") && config_["text_config"].contains("dtype"))
+      config_["text_config"]["dtype"] = name;
   }
   if (!any_fp8_) {
     config_.erase("quantization_config");

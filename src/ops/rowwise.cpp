@@ -16,8 +16,8 @@ Tensor rms_norm_twin(const Tensor& x, const Tensor& weight, double epsilon) {
   return (wide * (wide.square().mean(1, /*keepdim=*/true) + epsilon).rsqrt() * weight).to(x.scalar_type());
 }
 
-Tensor swiglu_twin(const Tensor& gate, const Tensor& up, const Tensor& factors) {
-  const Tensor product = at::silu(gate.to(at::kFloat)) * up;
+Tensor swiglu_twin(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
+  const Tensor product = at::silu(gate.to(at::kFloat).clamp_max(limit)) * up.to(at::kFloat).clamp(-limit, limit);
   return (factors.defined() ? product * factors.unsqueeze(1) : product).to(gate.scalar_type());
 }
 
@@ -58,24 +58,25 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
   });
 }
 
-Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors) {
+Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
   require(
       gate.dim() == 2 && gate.sizes() == up.sizes() && (!factors.defined() || factors.sizes().equals({gate.size(0)})),
       "swiglu: gate ", gate.sizes(), " and up ", up.sizes(),
       " must be equal matrices, with a factor for each row or none");
-  if (!uses_cpu_kernel(gate)) return swiglu_twin(gate, up, factors);
+  if (!uses_cpu_kernel(gate)) return swiglu_twin(gate, up, factors, limit);
+  const auto bound = static_cast<float>(limit);
 
   return differentiable({gate, up, factors}, [&](const Wanted&) {
     const Tensors inputs{with_contiguous_rows(gate), with_contiguous_rows(up),
                          factors.defined() ? factors.contiguous() : factors};
     const Tensor out = empty_rows_like(gate);
-    kernels::swiglu(matrix_view(inputs[0]), matrix_view(inputs[1]), float_data(inputs[2]), matrix_view(out));
-    return Recorded{out, inputs, [](const Tensors& saved, const Tensor& gradient) {
+    kernels::swiglu(matrix_view(inputs[0]), matrix_view(inputs[1]), float_data(inputs[2]), bound, matrix_view(out));
+    return Recorded{out, inputs, [bound](const Tensors& saved, const Tensor& gradient) {
                       const Tensor incoming = with_contiguous_rows(gradient);
                       Tensors to;
                       for (const Tensor& input : saved) to.push_back(input.defined() ? empty_rows_like(input) : input);
                       kernels::swiglu_backward(matrix_view(saved[0]), matrix_view(saved[1]), float_data(saved[2]),
-                                               matrix_view(incoming), matrix_view(to[0]), matrix_view(to[1]),
+                                               bound, matrix_view(incoming), matrix_view(to[0]), matrix_view(to[1]),
                                                float_data(to[2]));
                       return to;
                     }};

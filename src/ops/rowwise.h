@@ -8,8 +8,9 @@ namespace gloam::ops {
 // x: [tokens, width]. weight: [width].
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon);
 
-// silu(gate) * up for [tokens, width], each row times its float32 factor if there are any.
-Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors = {});
+// silu(min(gate, limit)) * clamp(up, -limit, limit) for [tokens, width], each row times its float32 factor if there are
+// any.
+Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors = {}, double limit = INFINITY);
 
 // Which channels form pair i: (2i, 2i + 1), or (i, i + pairs).
 enum class Pairing : uint8_t { kInterleaved, kHalves };

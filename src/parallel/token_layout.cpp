@@ -1,5 +1,8 @@
 #include "parallel/token_layout.h"
 
+#include <numeric>
+#include <set>
+
 #include "parallel/collectives.h"
 
 namespace gloam {
@@ -7,21 +10,30 @@ namespace gloam {
 using kernels::Run;
 
 std::vector<Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks, int64_t rank) {
+  constexpr int64_t kWholeSamplesPerShare = 8;
+  const int64_t longest_whole = std::reduce(lengths.begin(), lengths.end()) / (ranks * kWholeSamplesPerShare);
   std::vector<Run> runs;
-  int64_t row = 0;
   int64_t first_key = 0;
+  const auto take = [&](Range positions) {
+    if (positions.empty()) return;
+    const int64_t row = runs.empty() ? 0 : runs.back().rows.end;
+    if (runs.empty() || runs.back().first_key != first_key || runs.back().reach() != positions.begin)
+      runs.push_back({{row, row}, positions.begin, first_key});
+    runs.back().rows.end += positions.size();
+  };
+  std::vector<int64_t> whole_tokens(ranks);
   int64_t turn = rank;  // moves on with every sample, or the longer pieces would always go to the same ranks
   for (const int64_t length : lengths) {
-    const Range early = share(length, 2 * ranks, turn);
-    const Range late = share(length, 2 * ranks, 2 * ranks - 1 - turn);
-    for (const Range positions :
-         early.end == late.begin ? std::vector<Range>{{early.begin, late.end}} : std::vector{early, late}) {
-      if (positions.empty()) continue;
-      runs.push_back({{row, row + positions.size()}, positions.begin, first_key});
-      row += positions.size();
+    if (length <= longest_whole) {
+      const auto least = std::ranges::min_element(whole_tokens);
+      *least += length;
+      if (least - whole_tokens.begin() == rank) take({0, length});
+    } else {
+      take(share(length, 2 * ranks, turn));
+      take(share(length, 2 * ranks, 2 * ranks - 1 - turn));
+      turn = (turn + 1) % ranks;
     }
     first_key += length;
-    turn = (turn + 1) % ranks;
   }
   return runs;
 }
@@ -57,9 +69,16 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
       runs_(cut_for_context(lengths, mesh.context.size(), mesh.context.rank())),
       longest_sample_(lengths.empty() ? 0 : std::ranges::max(lengths)) {
   if (mesh.context.alone()) return;
+  std::set<int64_t> sample_ends;
+  std::partial_sum(lengths.begin(), lengths.end(), std::inserter(sample_ends, sample_ends.end()));
   Tensors parts;
   for (int64_t rank = 0; rank < mesh.context.size(); ++rank) {
-    parts.push_back(index_tensor(rows_in_pass(cut_for_context(lengths, mesh.context.size(), rank))));
+    const std::vector<Run> runs = cut_for_context(lengths, mesh.context.size(), rank);
+    for (int64_t index = 0; index < std::ssize(runs); ++index) {
+      if (!sample_ends.contains(runs[index].first_key + runs[index].reach()))
+        cuts_.push_back({rank, index, runs[index]});
+    }
+    parts.push_back(index_tensor(rows_in_pass(runs)));
     context_counts_.push_back(parts.back().size(0));
   }
   gathered_row_of_ = at::cat(parts).argsort();

@@ -14,8 +14,9 @@
 
 namespace gloam {
 
-// The runs of one context-parallel rank. Each sample is cut into two pieces for each rank, and a rank takes the k-th
-// from the front and the k-th from the back, which evens out causal work.
+// The runs of one context-parallel rank. A sample is cut into two pieces for each rank, and a rank takes the k-th from
+// the front and the k-th from the back, which evens out causal work. One that is small beside a rank's share of the
+// pass goes whole to the rank with the least work, since every cut costs a recurrent layer a state.
 std::vector<kernels::Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks, int64_t rank);
 
 // For each row of the runs, its row in the pass, or its position in its sample.
@@ -24,6 +25,13 @@ std::vector<int64_t> positions_of(std::span<const kernels::Run> runs);
 
 // The parts of the runs that lie in `rows`, with rows counted from there.
 std::vector<kernels::Run> runs_within(std::span<const kernels::Run> runs, Range rows);
+
+// A run that another one continues.
+struct Cut {
+  int64_t rank;   // the context-parallel rank that holds it
+  int64_t index;  // among that rank's runs
+  kernels::Run run;
+};
 
 class TokenLayout {
  public:
@@ -36,6 +44,10 @@ class TokenLayout {
   int64_t rows() const { return runs_.empty() ? 0 : runs_.back().rows.end; }
   Range own_rows() const { return mesh_->tensor.share(rows()); }
   int64_t longest_sample() const { return longest_sample_; }
+
+  // Those of all context-parallel ranks, in the order of the ranks.
+  const std::vector<Cut>& cuts() const { return cuts_; }
+  const Group& context() const { return mesh_->context; }
 
   // Resident rows to all rows, on entering a block whose heads or channels are split.
   Tensor enter(const Tensor& resident) const;
@@ -56,6 +68,7 @@ class TokenLayout {
   const Mesh* mesh_;
   std::vector<kernels::Run> runs_;
   int64_t longest_sample_ = 0;
+  std::vector<Cut> cuts_;
   Counts context_counts_;
   Tensor gathered_row_of_;  // [pass]: where each row lands when the context-parallel ranks' rows are laid end to end
 };

@@ -60,13 +60,13 @@ struct MergeLoss {
   double rounding = 0;
 };
 
-Tensor merged(const Weights& base, const Weights& factors, const std::string& module, double scale,
-              at::ScalarType saved_type, MergeLoss& loss) {
-  const Stored weight = base.view(module + ".weight");
+Tensor merged(const Weights& base, const std::string& name, const Weights& factors, const std::string& module,
+              double scale, at::ScalarType saved_type, MergeLoss& loss) {
+  const Stored weight = base.view(name);
   const Tensor change = at::empty(weight.values.sizes(), at::kFloat);
   ops::multiply({{change, {{factors.view(factor_name(module, 'B')), factors.view(factor_name(module, 'A'))}}}});
   const Tensor sum = weight.to_float32() + change.mul_(scale);
-  base.release(module + ".weight");
+  base.release(name);
   loss.change += change.square().sum().item<double>();
   loss.rounding += (sum.to(saved_type) - sum).square().sum().item<double>();
   return sum;
@@ -83,7 +83,7 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   // Only a config.json is part of a checkpoint folder, whose tokenizer belongs with it.
   const bool in_checkpoint = file.filename() == "config.json";
   require_room(settings, in_checkpoint ? beside : file);
-  if (model.config().has("quantization_config"))
+  if (model.file_config().has("quantization_config"))
     log::warning("the config's quantization_config is left out: init writes plain weights.");
 
   World world;
@@ -110,12 +110,12 @@ void export_model(const Sources& sources, const ModelSettings& model_settings, c
   std::unordered_map<std::string, std::string> adapted;  // a weight's module
   for (const Projection& projection : model.registry().projections) {
     if (!projection.adapted()) continue;
-    require(projection.weight_name() == projection.name() + ".weight", "the adapter on ", projection.name(),
-            " cannot be merged: that weight is also ", projection.weight_name(), ".");
+    require(!projection.is_tied(), "the adapter on ", projection.name(), " cannot be merged: that weight is also ",
+            projection.weight_name(), ".");
     adapted.emplace(projection.weight_name(), projection.name());
   }
   const auto is_left_out = [&](const std::string& name) {
-    if (!model.registry().carries(name)) return false;
+    if (!model.registry().carries(name) || name.find(".layers.") == std::string::npos) return false;
     const int64_t layer = std::stoll(name.substr(name.find_first_of("0123456789")));
     const bool cut = model.layers() < model.config().size("num_hidden_layers");
     return layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
@@ -127,8 +127,8 @@ void export_model(const Sources& sources, const ModelSettings& model_settings, c
     if (const auto module = adapted.find(tensor.name); adapter && module != adapted.end()) {
       const at::ScalarType saved_type =
           settings.type.value_or(tensor.type == at::kFloat8_e4m3fn ? at::kBFloat16 : tensor.type);
-      writer.add_computed(tensor, [&, name = module->second, saved_type] {
-        return merged(loaded.weights(), adapter->factors, name, adapter->config.scale(name), saved_type, loss);
+      writer.add_computed(tensor, [&, name = tensor.name, path = module->second, saved_type] {
+        return merged(loaded.weights(), name, adapter->factors, path, adapter->config.scale(path), saved_type, loss);
       });
     } else if (!is_left_out(tensor.name)) {
       writer.add_unchanged(loaded.weights(), tensor);

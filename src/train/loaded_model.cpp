@@ -60,8 +60,8 @@ Folders find_folders(const Sources& sources, bool with_weights, TextWorker& work
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh)
     : folders_(std::move(folders)),
       model_(read_model_config(folders_.model), settings, mesh),
-      weights_(read_model_weights(folders_.model, model_.config())),
-      fingerprint_(derive(weights_.fingerprint(), to_line(model_.config().values()))) {
+      weights_(read_model_weights(folders_.model, model_.file_config())),
+      fingerprint_(derive(weights_.fingerprint(), to_line(model_.file_config().values()))) {
   check_weights(model_, weights_);
   for (Parameter& parameter : model_.registry().parameters) {
     parameter.trainable = tuning.tuner == Tuner::kFull && parameter.role == Role::kModel;
@@ -132,7 +132,8 @@ std::string LoadedModel::describe() const {
     if (parameter.trainable) trained += elements;
   }
   return concat(
-      model_.config().text("model_type"), ", ", counted(model_.layers(), "layer"), ", ", counted(base, "parameter"),
+      model_.file_config().text("model_type"), ", ", counted(model_.layers(), "layer"), ", ",
+      counted(base, "parameter"),
       trained == 0 ? "" : concat("; training ", grouped_digits(trained), lora_ ? " in LoRA factors" : " of them"));
 }
 

@@ -78,7 +78,7 @@ class Stepper::Run {
     if (item.unit + 1 < units_.end) return;
 
     if (item.unit < model_.head_unit()) {
-      const bool shared = model_.decoder().layers[item.unit].mixer().borrows_selection();
+      const bool shared = model_.inherits_selection(item.unit);
       downstream_.send({flight.state.hidden, shared ? flight.state.selection : Tensor()});
     }
     flight.state = {};

@@ -133,7 +133,7 @@ std::vector<std::string> list_unexercised(const Model& model, const TrainSetting
   std::vector<std::string> gaps;
   const std::optional<std::string>& pattern = settings.job.model.index_pattern;
   const bool covers_all = pattern && std::ssize(*pattern) == model.config().size("num_hidden_layers");
-  const Model whole(model.config(), {std::nullopt, covers_all ? pattern : std::nullopt}, model.mesh());
+  const Model whole(model.file_config(), {std::nullopt, covers_all ? pattern : std::nullopt}, model.mesh());
   std::set<std::string> seen;
   for (const DecoderLayer& layer : model.decoder().layers) seen.insert({layer.mixer().kind(), layer.mlp().kind()});
   for (int64_t index = model.layers(); index < whole.layers(); ++index) {

@@ -36,6 +36,11 @@ TEST_P(RowwiseKernel, SwigluMatchesItsTwin) {
   }
 }
 
+TEST_P(RowwiseKernel, ClampedSwigluMatchesItsTwin) {
+  const Operation clamped = [](const Tensors& in) { return ops::swiglu(in[0], in[1], in[2], 1.7); };
+  expect_matches_twin(clamped, {noise({9, 75}, type(), 3), noise({9, 75}, type(), 3), noise({9})});
+}
+
 TEST_P(RowwiseKernel, RotationMatchesItsTwin) {
   for (const ops::Pairing pairing : {ops::Pairing::kInterleaved, ops::Pairing::kHalves}) {
     for (const auto [tokens, width, first, pairs] :

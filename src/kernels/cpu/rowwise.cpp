@@ -2,36 +2,11 @@
 
 #include <cmath>
 
+#include "kernels/cpu/float_rows.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/cpu/tiles.h"
 
 namespace gloam::kernels {
 namespace {
-
-// The rows of a matrix as float32, one at a time: in place if they are that already, and otherwise through a buffer.
-class FloatRows {
- public:
-  explicit FloatRows(const Matrix& matrix)
-      : matrix_(matrix),
-        buffer_(matrix.element == Element::kFloat32 ? nullptr : storage_.reserve(matrix.columns + 1)) {}
-
-  const float* read(int64_t row) {
-    if (buffer_ != nullptr) read_rows(matrix_.row_block({row, row + 1}), buffer_, 0);
-    return slot(row);
-  }
-
-  // Where to compute a row, which `commit` then stores.
-  float* slot(int64_t row) const { return buffer_ != nullptr ? buffer_ : static_cast<float*>(matrix_.address(row, 0)); }
-
-  void commit(int64_t row) const {
-    if (buffer_ != nullptr) write_rows(buffer_, 0, matrix_.row_block({row, row + 1}));
-  }
-
- private:
-  Matrix matrix_;
-  Scratch storage_;
-  float* buffer_;
-};
 
 float inverse_rms(const float* x, int64_t width, float epsilon) {
   return 1 / std::sqrt(simd().dot(x, x, width) / static_cast<float>(width) + epsilon);
@@ -90,21 +65,22 @@ void rms_norm_backward(const Matrix& x, const float* weight, float epsilon, cons
   });
 }
 
-void swiglu(const Matrix& gate, const Matrix& up, const float* factors, const Matrix& out) {
+void swiglu(const Matrix& gate, const Matrix& up, const float* factors, float limit, const Matrix& out) {
   parallel_rows(gate.rows, gate.columns, [&](Range rows) {
     FloatRows gates(gate);
     FloatRows ups(up);
     const FloatRows outputs(out);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      simd().swiglu(gates.read(row), ups.read(row), factors != nullptr ? factors[row] : 1, outputs.slot(row),
-                    gate.columns);
+      simd().swiglu({gates.read(row), ups.read(row), factors != nullptr ? factors[row] : 1, limit, gate.columns},
+                    outputs.slot(row));
       outputs.commit(row);
     }
   });
 }
 
-void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors, const Matrix& out_gradient,
-                     const Matrix& gate_gradient, const Matrix& up_gradient, float* factor_gradients) {
+void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors, float limit,
+                     const Matrix& out_gradient, const Matrix& gate_gradient, const Matrix& up_gradient,
+                     float* factor_gradients) {
   parallel_rows(gate.rows, gate.columns, [&](Range rows) {
     FloatRows gates(gate);
     FloatRows ups(up);
@@ -112,9 +88,9 @@ void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors,
     const FloatRows to_gates(gate_gradient);
     const FloatRows to_ups(up_gradient);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const float to_factor =
-          simd().swiglu_gradient(gates.read(row), ups.read(row), factors != nullptr ? factors[row] : 1,
-                                 incoming.read(row), to_gates.slot(row), to_ups.slot(row), gate.columns);
+      const float to_factor = simd().swiglu_gradient(
+          {gates.read(row), ups.read(row), factors != nullptr ? factors[row] : 1, limit, gate.columns},
+          incoming.read(row), to_gates.slot(row), to_ups.slot(row));
       to_gates.commit(row);
       to_ups.commit(row);
       if (factors != nullptr) factor_gradients[row] = to_factor;

@@ -13,10 +13,11 @@ inline constexpr int64_t kNormBlockRows = 64;
 void rms_norm_backward(const Matrix& x, const float* weight, float epsilon, const Matrix& out_gradient,
                        const Matrix& x_gradient, float* weight_gradients);
 
-// out = factors[row] * silu(gate) * up, where null factors are 1.
-void swiglu(const Matrix& gate, const Matrix& up, const float* factors, const Matrix& out);
-void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors, const Matrix& out_gradient,
-                     const Matrix& gate_gradient, const Matrix& up_gradient, float* factor_gradients);
+// out = factors[row] * silu(min(gate, limit)) * clamp(up, -limit, limit), where null factors are 1.
+void swiglu(const Matrix& gate, const Matrix& up, const float* factors, float limit, const Matrix& out);
+void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors, float limit,
+                     const Matrix& out_gradient, const Matrix& gate_gradient, const Matrix& up_gradient,
+                     float* factor_gradients);
 
 // Turns pair i of each head by its token's angle i, and copies the other channels.
 struct Rotation {

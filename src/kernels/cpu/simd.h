@@ -55,6 +55,29 @@ struct Scores {
   int64_t width;
 };
 
+// factor * silu(min(gate, limit)) * clamp(up, -limit, limit)
+struct GatedRow {
+  const float* gate;
+  const float* up;
+  float factor;
+  float limit;
+  int64_t count;
+};
+
+// A chunk's rows, [tokens, width], and [tokens, tokens] arrays whose entry (t, s) is row t of the queries, or of the
+// keys, dotted with key s under the decays of tokens s + 1 to t.
+struct ChunkPairs {
+  const float* queries;
+  const float* keys;
+  const float* decays;
+  int64_t tokens;
+  int64_t width;
+  int64_t stride;
+  float* query_pairs;
+  float* key_pairs;
+  int64_t pair_stride;
+};
+
 struct Simd {
   const char* name;
   int64_t panel_width;
@@ -84,11 +107,14 @@ struct Simd {
   // out[j] = sum over i of weights[i] * max(rows[i * stride + j], 0)
   void (*weighted_relu_sum)(const float* rows, int64_t stride, const float* weights, int64_t row_count, float* out,
                             int64_t count);
-  // out = factor * silu(gate) * up
-  void (*swiglu)(const float* gate, const float* up, float factor, float* out, int64_t count);
+  void (*swiglu)(GatedRow, float* out);
   // Returns the gradient of the factor.
-  float (*swiglu_gradient)(const float* gate, const float* up, float factor, const float* out_gradient,
-                           float* gate_gradient, float* up_gradient, int64_t count);
+  float (*swiglu_gradient)(GatedRow, const float* out_gradient, float* gate_gradient, float* up_gradient);
+
+  // Fills the entries with s <= t. `scratch` has the shape of the keys.
+  void (*decayed_pairs)(const ChunkPairs&, float* scratch);
+  // From the gradients of the entries with s < t. It adds to the first two results, and replaces the third.
+  void (*decayed_pairs_gradient)(const ChunkPairs&, float* to_queries, float* to_later_keys, float* to_earlier_keys);
 };
 
 // The widest instruction set that the processor has, or the one that GLOAM_SIMD names.

@@ -36,24 +36,30 @@ inline void weighted_relu_sum(const float* rows, int64_t stride, const float* we
 
 GLOAM_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exponential(-x)); }
 
-inline void swiglu(const float* gate, const float* up, float factor, float* out, int64_t count) {
-  for_vectors(count, [&](int64_t at, int64_t lanes) {
-    const Floats x = load(gate + at, lanes);
-    store(x * sigmoid(x) * load(up + at, lanes) * factor, out + at, lanes);
+// NaN passes through both.
+GLOAM_INLINE Floats at_most(Floats x, float limit) { return x > limit ? splat(limit) : x; }
+GLOAM_INLINE Floats within(Floats x, float limit) { return maximum(splat(-limit), at_most(x, limit)); }
+
+inline void swiglu(GatedRow row, float* out) {
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    const Floats x = at_most(load(row.gate + at, lanes), row.limit);
+    store(x * sigmoid(x) * within(load(row.up + at, lanes), row.limit) * row.factor, out + at, lanes);
   });
 }
 
-inline float swiglu_gradient(const float* gate, const float* up, float factor, const float* out_gradient,
-                             float* gate_gradient, float* up_gradient, int64_t count) {
+inline float swiglu_gradient(GatedRow row, const float* out_gradient, float* gate_gradient, float* up_gradient) {
   Floats factor_gradient{};
-  for_vectors(count, [&](int64_t at, int64_t lanes) {
-    const Floats x = load(gate + at, lanes);
-    const Floats linear = load(up + at, lanes);
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    const Floats gate = load(row.gate + at, lanes);
+    const Floats up = load(row.up + at, lanes);
+    const Floats x = at_most(gate, row.limit);
+    const Floats linear = within(up, row.limit);
     const Floats incoming = load(out_gradient + at, lanes);
     const Floats open = sigmoid(x);
     const Floats silu = x * open;
-    store(incoming * factor * linear * (open + silu * (1.0F - open)), gate_gradient + at, lanes);
-    store(incoming * factor * silu, up_gradient + at, lanes);
+    const Floats to_gate = incoming * row.factor * linear * (open + silu * (1.0F - open));
+    store(gate > row.limit ? Floats{} : to_gate, gate_gradient + at, lanes);
+    store(maximum(up, -up) > row.limit ? Floats{} : incoming * row.factor * silu, up_gradient + at, lanes);
     factor_gradient += incoming * silu * linear;
   });
   return sum_of_lanes(factor_gradient);

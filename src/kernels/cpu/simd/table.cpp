@@ -2,6 +2,7 @@
 // GLOAM_TABLE, GLOAM_TABLE_NAME, GLOAM_LANES and GLOAM_REGISTERS.
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/simd/copies.h"
+#include "kernels/cpu/simd/pairs.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/softmax.h"
 #include "kernels/cpu/simd/strip.h"
@@ -28,6 +29,8 @@ extern constinit const Simd GLOAM_TABLE = {
     .weighted_relu_sum = weighted_relu_sum,
     .swiglu = swiglu,
     .swiglu_gradient = swiglu_gradient,
+    .decayed_pairs = decayed_pairs,
+    .decayed_pairs_gradient = decayed_pairs_gradient,
 };
 
 }  // namespace gloam::kernels

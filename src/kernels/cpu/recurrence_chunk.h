@@ -1,0 +1,74 @@
+// One chunk of a recurrence, as matrix products. With S the state before the chunk, and D(a, b) the decay of the tokens
+// after a up to and including b:
+//
+//   reads   = [q * D(start, t); k * D(start, t)] S             what queries and keys find in the old state
+//   pairs   = [q_t . (k_s * D(s, t)); k_t . (k_s * D(s, t))]   and in what earlier tokens of the chunk wrote
+//   u_t     = strength_t * (v_t - the key's read - sum over s < t of its pair with s * u_s)
+//   out     = the queries' reads + their pairs times u
+//   S       = D(start, end) * S + (k * D(t, end))' u
+#pragma once
+
+#include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/tiles.h"
+
+namespace gloam::kernels {
+
+// Longer chunks spend more on pairs, and shorter ones more on passes over the state.
+inline constexpr int64_t kChunkTokens = 32;
+
+// States are float32 [key width, padded_stride(value width)].
+class RecurrenceChunk {
+ public:
+  // Loads some tokens of one head, and solves for u.
+  void load(const RecurrenceInputs& inputs, int64_t head, Range tokens, const float* state);
+
+  void write_output(const Matrix& out);
+  void advance(float* state);
+
+  // Takes `state_gradient` from after the chunk to before it, and writes the gradients of the loaded tokens.
+  void backward(const Matrix& out_gradient, float* state_gradient, const RecurrenceInputs& gradients);
+
+ private:
+  // Float32 rows of a fixed stride.
+  class Rows {
+   public:
+    void shape(int64_t rows, int64_t width) {
+      stride_ = padded_stride(width);
+      storage_.reserve(rows * stride_);
+    }
+    float* operator[](int64_t row) const { return storage_.data() + row * stride_; }
+    int64_t stride() const { return stride_; }
+    InRows from(int64_t row = 0) const { return {(*this)[row], stride_}; }
+    InRows transposed() const { return {(*this)[0], 1, stride_}; }
+    OutRows into(int64_t row = 0) const { return {(*this)[row], stride_}; }
+
+   private:
+    Scratch storage_;
+    int64_t stride_ = 0;
+  };
+
+  void load_decays(const Matrix& log_decays);
+  void solve(const Matrix& values, const Matrix& strengths);
+  void solve_backward(const RecurrenceInputs& gradients);
+  void write_key_gradients(const float* end_decay_gradient, const RecurrenceInputs& gradients);
+  void decay_state(float* state) const;
+  ChunkPairs pairs_view(const Rows& pairs) const;
+  Matrix own(const Heads& tensor) const { return tensor.head(head_).row_block(tokens_); }
+
+  int64_t head_ = 0;
+  Range tokens_;
+  int64_t count_ = 0;
+  int64_t readers_ = 0;  // rows that read the state: the queries, and under the delta rule the keys too
+  int64_t key_width_ = 0;
+  int64_t value_width_ = 0;
+  const float* state_ = nullptr;
+
+  // Where two kinds of row are stacked, the queries' come first and the keys' from row `count_`.
+  Rows plain_, from_start_, to_end_;                  // stacked q and k; both times D(start, t); k * D(t, end)
+  Rows decays_, since_start_, until_end_;             // exp(g), D(start, t), D(t, end)
+  Rows pairs_, reads_, errors_, writes_, strengths_;  // `writes_` is u, and `errors_` is u before its strength
+  Rows read_gradients_, write_gradients_, pair_gradients_, plain_gradients_, to_end_gradients_, earlier_gradients_;
+  Scratch packed_, spare_;
+};
+
+}  // namespace gloam::kernels

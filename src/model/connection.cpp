@@ -1,0 +1,49 @@
+#include "model/connection.h"
+
+#include "ops/streams.h"
+
+namespace gloam {
+
+HyperConnection::HyperConnection(const Scope& layer, const std::string& prefix, const Config& config,
+                                 double norm_epsilon)
+    : streams_(config.size("hc_mult")),
+      iterations_(config.size("hc_sinkhorn_iters", 20)),
+      epsilon_(config.number("hc_eps", 1e-6)),
+      norm_epsilon_(norm_epsilon) {
+  const int64_t outputs = (2 + streams_) * streams_;
+  Parameter& weight =
+      layer.parameter(prefix + "_fn", {outputs, streams_ * config.size("hidden_size")}, {Initial::kNormal, 0.02});
+  map_ = &layer.projection(prefix + "_fn", weight, {});
+  map_->close_to_adapters();
+  offsets_ = &layer.parameter(prefix + "_base", {outputs}, {Initial::kConstant, 0});
+  scales_ = &layer.parameter(prefix + "_scale", {3}, {Initial::kConstant, 1});
+}
+
+// logits: [from, to, rows]. Tokens run along the last dimension, so that these many small sums are vectorised.
+Tensor HyperConnection::sinkhorn(const Tensor& logits) const {
+  const auto normalised = [&](const Tensor& matrix, int64_t dimension) {
+    return matrix / (matrix.sum(dimension, /*keepdim=*/true) + epsilon_);
+  };
+  Tensor matrix = normalised(logits.softmax(1) + epsilon_, 0);
+  for (int64_t iteration = 1; iteration < iterations_; ++iteration) matrix = normalised(normalised(matrix, 1), 0);
+  return matrix;
+}
+
+Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const {
+  // The norm has no weight, so it scales the map's few outputs instead of its many inputs.
+  const Tensor flat = stream.flatten(1);
+  const Tensor lengths = at::linalg_vector_norm(flat, 2, Shape{1}, /*keepdim=*/false, at::kFloat);
+  const Tensor mapped =
+      map_->apply(flat, at::kFloat).t().contiguous() * (lengths.square() / flat.size(1) + norm_epsilon_).rsqrt();
+  const Shape sizes{streams_, streams_, streams_ * streams_};
+  const Tensor scales = scales_->working.to_float32().repeat_interleave(index_tensor(sizes));
+  const Tensors logits =
+      (mapped * scales.unsqueeze(1) + offsets_->working.to_float32().unsqueeze(1)).split_with_sizes(sizes);
+
+  const Tensor reading = (logits[0].sigmoid() + epsilon_).t().unsqueeze(1);
+  const Tensor writing =
+      at::cat({sinkhorn(logits[2].unflatten(0, {streams_, streams_})), 2 * logits[1].sigmoid().unsqueeze(0)});
+  return ops::mix_streams(stream, branch(ops::mix_streams(stream, {}, reading).squeeze(1)), writing.permute({2, 1, 0}));
+}
+
+}  // namespace gloam

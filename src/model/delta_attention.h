@@ -1,0 +1,51 @@
+// Kimi delta attention (KDA): linear attention by the delta rule, with a decay for each key channel.
+#pragma once
+
+#include <array>
+
+#include "model/block.h"
+#include "model/norm.h"
+#include "model/projection.h"
+
+namespace gloam {
+
+struct DeltaShape {
+  int64_t hidden;
+  int64_t heads;
+  int64_t width;  // of a head's keys and of its values
+  int64_t taps;
+  std::optional<double> least_log_decay;  // without it the gate is unbounded
+  double norm_epsilon;
+};
+
+class DeltaAttention final : public Block {
+ public:
+  DeltaAttention(const Scope& scope, const DeltaShape& shape);
+
+  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  std::string kind() const override { return "linear attention"; }
+  int64_t saved_width() const override { return 16 * shape_.heads * shape_.width; }
+
+ private:
+  // A projection with its short convolution.
+  struct Branch {
+    const Projection* projection;
+    const Parameter* filter;
+  };
+
+  Tensor log_decays(const Tensor& x) const;
+
+  DeltaShape shape_;
+  std::array<Branch, 3> branches_{};  // queries, keys and values
+  const Projection* forget_down_ = nullptr;
+  const Projection* forget_up_ = nullptr;
+  const Parameter* forget_bias_ = nullptr;
+  const Parameter* log_rates_ = nullptr;
+  const Projection* strength_ = nullptr;
+  const Projection* gate_down_ = nullptr;
+  const Projection* gate_up_ = nullptr;
+  RmsNorm output_norm_;
+  const Projection* output_ = nullptr;
+};
+
+}  // namespace gloam

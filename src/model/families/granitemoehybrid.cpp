@@ -1,0 +1,48 @@
+// Granite 4: Mamba-2 layers with a few of grouped-query attention, and constant factors on everything.
+#include "model/families/families.h"
+#include "model/grouped_attention.h"
+#include "model/mamba.h"
+#include "model/mlp.h"
+
+namespace gloam {
+namespace {
+
+bool is_mamba(const Config& config, int64_t layer) {
+  if (!config.has("layer_types")) return true;
+  const std::string type =
+      layer_type(config, "layer_types", layer, {"mamba", "linear_attention", "attention", "full_attention"});
+  return type == "mamba" || type == "linear_attention";
+}
+
+}  // namespace
+
+Decoder assemble_granitemoehybrid(const Scope& root, const Config& config, const std::string& /*index_pattern*/) {
+  config.with_defaults({{"num_local_experts", 8}}).expect("num_local_experts", 0);
+  const int64_t hidden = config.size("hidden_size");
+  const int64_t head_width = config.size("head_dim", hidden / config.size("num_attention_heads"));
+  const double epsilon = config.number("rms_norm_eps", 1e-6);
+  const std::string positions = config.text("position_embedding_type", "nope");
+  if (positions != "rope") config.expect("position_embedding_type", "nope");
+
+  const auto blocks = [&](const Scope& layer, int64_t index) {
+    LayerBlocks made;
+    if (is_mamba(config, index)) {
+      made.mixer = std::make_unique<Mamba>(layer.child("mamba"), config, epsilon);
+    } else {
+      made.mixer = std::make_unique<GroupedAttention>(layer.child("self_attn"), config, head_width,
+                                                      config.number("attention_multiplier", 1));
+    }
+    made.mlp = std::make_unique<StackedMlp>(layer.child("shared_mlp"), hidden, config.size("shared_intermediate_size"));
+    made.around_mixer = std::make_unique<Residual>(config.number("residual_multiplier", 1));
+    made.around_mlp = std::make_unique<Residual>(config.number("residual_multiplier", 1));
+    return made;
+  };
+  return assemble_decoder(root, config,
+                          {.rotary_width = positions == "rope" ? head_width : 0,
+                           .norm_epsilon = epsilon,
+                           .blocks = blocks,
+                           .embedding_scale = config.number("embedding_multiplier", 1),
+                           .logit_scale = 1 / config.number("logits_scaling", 1)});
+}
+
+}  // namespace gloam

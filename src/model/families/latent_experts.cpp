@@ -1,0 +1,40 @@
+#include "model/families/latent_experts.h"
+
+#include "model/experts.h"
+
+namespace gloam {
+
+std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& config, int64_t index,
+                                           double swiglu_limit) {
+  config.expect("moe_layer_freq", 1);
+  config.expect("mlp_bias", false);
+  const bool sparse = config.has("mlp_layer_types")
+                          ? layer_type(config, "mlp_layer_types", index, {"dense", "sparse"}) == "sparse"
+                          : index >= config.integer("first_k_dense_replace", 0, 3);
+  if (sparse) return std::make_unique<Experts>(layer.child("mlp"), config, swiglu_limit);
+  return std::make_unique<Mlp>(layer.child("mlp"),
+                               MlpShape{config.size("hidden_size"), config.size("intermediate_size"), swiglu_limit});
+}
+
+Selector selector_of(const std::string& index_pattern, int64_t layer) {
+  if (index_pattern.empty()) return Selector::kNone;
+  return index_pattern[layer] == 'F' ? Selector::kOwnIndexer : Selector::kEarlierLayer;
+}
+
+Decoder assemble_latent_experts(const Scope& root, const Config& config, const std::string& index_pattern,
+                                IndexerStyle indexer) {
+  // The two latent norms take this epsilon too, as in the servers and in Z.ai's own trainer. transformers fixes 1e-6.
+  const double epsilon = config.number("rms_norm_eps");
+  const auto blocks = [&](const Scope& layer, int64_t index) {
+    if (config.has("layer_types"))
+      layer_type(config, "layer_types", index,
+                 {index_pattern.empty() ? "full_attention" : "deepseek_sparse_attention"});
+    return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config,
+                                                         selector_of(index_pattern, index), indexer, epsilon),
+                       make_mlp_or_experts(layer, config, index)};
+  };
+  // The config's head_dim is not read: GLM-5.2 publishes the content width there, and GLM-5 the rotary one.
+  return assemble_decoder(root, config, {config.integer("qk_rope_head_dim", 0), epsilon, blocks});
+}
+
+}  // namespace gloam

@@ -1,0 +1,19 @@
+// What DeepSeek-V3 and its descendants have in common: latent attention, a few dense MLPs, and then experts.
+#pragma once
+
+#include "model/decoder.h"
+#include "model/latent_attention.h"
+
+namespace gloam {
+
+// A dense MLP or a mixture of experts, as the config has it for this layer.
+std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& config, int64_t index,
+                                           double swiglu_limit = INFINITY);
+
+Selector selector_of(const std::string& index_pattern, int64_t layer);
+
+// A whole decoder of those. An empty pattern makes its attention dense.
+Decoder assemble_latent_experts(const Scope& root, const Config& config, const std::string& index_pattern,
+                                IndexerStyle indexer = {});
+
+}  // namespace gloam

@@ -1,0 +1,29 @@
+// The gated linear recurrences of KDA and Mamba-2, as kernels/cpu/recurrence.h defines them.
+#pragma once
+
+#include "ops/attention.h"
+
+namespace gloam::ops {
+
+struct RecurrenceInputs {
+  Tensor queries;      // [tokens, key heads, key width]
+  Tensor keys;         // the same
+  Tensor values;       // [tokens, heads, value width]
+  Tensor log_decays;   // [tokens, heads, key width or 1], float32
+  Tensor strengths{};  // [tokens, heads, 1], float32; undefined without the delta rule
+};
+
+// A state is [key width, heads, value width], float32.
+struct RecurrenceEnds {
+  Tensor initial{};                  // a constant: the state before every run that does not start its sample
+  std::vector<int64_t> kept_runs{};  // the runs whose last states are returned
+};
+
+struct RecurrenceResult {
+  Tensor out;     // [tokens, heads, value width], float32
+  Tensor states;  // [kept runs, key width, heads, value width]
+};
+
+RecurrenceResult recurrence(const RecurrenceInputs& inputs, const Runs& runs, const RecurrenceEnds& ends = {});
+
+}  // namespace gloam::ops

@@ -1,0 +1,39 @@
+#include "ops/streams.h"
+
+#include "base/error.h"
+#include "kernels/cpu/streams.h"
+#include "ops/backend.h"
+#include "ops/views.h"
+#include "parallel/differentiable.h"
+
+namespace gloam::ops {
+
+Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& weights) {
+  require(streams.dim() == 3 && weights.dim() == 3, "mix_streams: streams and weights must have three dimensions");
+  const Tensor appended =
+      extra.defined() ? extra.unsqueeze(1) : at::empty(resized(streams.sizes(), 1, 0), streams.options());
+  require(appended.sizes().equals(resized(streams.sizes(), 1, appended.size(1))) &&
+              weights.size(0) == streams.size(0) && weights.size(2) == streams.size(1) + appended.size(1) &&
+              weights.scalar_type() == at::kFloat,
+          "mix_streams: streams ", streams.sizes(), ", extra rows ", appended.sizes(), " and float32 weights ",
+          weights.sizes(), " do not fit");
+  if (!uses_cpu_kernel(streams))
+    return weights.bmm(at::cat({streams, appended}, 1).to(at::kFloat)).to(streams.scalar_type());
+
+  return differentiable({streams, appended, weights}, [&](const Wanted&) {
+    const Tensors inputs{with_contiguous_rows(streams), with_contiguous_rows(appended), weights.contiguous()};
+    const Tensor out = at::empty(resized(streams.sizes(), 1, weights.size(1)), streams.options());
+    kernels::mix_streams({heads_view(inputs[0]), heads_view(inputs[1])}, float_data(inputs[2]), heads_view(out));
+    return Recorded{out, inputs, [](const Tensors& saved, const Tensor& gradient) {
+                      const Tensor incoming = with_contiguous_rows(gradient);
+                      Tensors to;
+                      for (const Tensor& input : saved) to.push_back(at::empty(input.sizes(), input.options()));
+                      kernels::mix_streams_backward({heads_view(saved[0]), heads_view(saved[1])}, float_data(saved[2]),
+                                                    heads_view(incoming), {heads_view(to[0]), heads_view(to[1])},
+                                                    float_data(to[2]));
+                      return to;
+                    }};
+  });
+}
+
+}  // namespace gloam::ops
