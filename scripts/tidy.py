@@ -1,0 +1,108 @@
+"""Runs clang-tidy in parallel, on the sources that it has not already found clean. scripts/lint calls this."""
+
+import argparse
+import functools
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CLANG_TIDY = "clang-tidy-22"
+SCAN_DEPS = "clang-scan-deps-22"
+START_OF_FINDING = re.compile(r"^(?=\S+:\d+:\d+: (?:error|warning): )", re.MULTILINE)
+
+
+@dataclass
+class Source:
+    path: Path
+    commands: list[str] = field(default_factory=list)  # several, if it is compiled for each instruction set
+    inputs: set[Path] = field(default_factory=set)  # itself, and the project's headers that it includes
+
+
+def output_of(*command: str | Path) -> str:
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"{command[0]} failed")
+    return result.stdout
+
+
+def read_sources(build: Path, jobs: int) -> list[Source]:
+    """The project's sources, from the build's compilation database and a scan of their includes."""
+    database = build / "compile_commands.json"
+    sources: dict[str, Source] = {}
+    for entry in json.loads(database.read_text()):
+        if not Path(entry["file"]).is_relative_to(build):
+            sources.setdefault(entry["file"], Source(Path(entry["file"]))).commands.append(entry["command"])
+
+    scan = output_of(SCAN_DEPS, "-compilation-database", database, "-format", "experimental-full", "-j", str(jobs))
+    for unit in json.loads(scan)["translation-units"]:
+        for command in unit["commands"]:
+            if source := sources.get(command["input-file"]):
+                ours = (name for name in command["file-deps"] if name.startswith((f"{ROOT}/", f"{build}/")))
+                source.inputs.update(Path(name).resolve() for name in ours if not name.endswith(".pch"))
+    return list(sources.values())
+
+
+@functools.cache
+def settings() -> str:
+    """What every verdict depends on: the tool, its configuration, and torch's version."""
+    files = [Path(__file__), ROOT / "requirements-lock.txt", *sorted(ROOT.rglob(".clang-tidy"))]
+    return output_of(CLANG_TIDY, "--version") + "".join(file.read_text() for file in files)
+
+
+def fingerprint(source: Source, build: Path) -> str:
+    """Leaves out where the checkout and its build are, so that checkouts share their verdicts."""
+
+    def portable(text: str) -> str:
+        return text.replace(str(build), "$BUILD").replace(f"{ROOT}/", "$ROOT/")
+
+    inputs = sorted((portable(str(path)), path.read_text()) for path in source.inputs)
+    return hashlib.sha256(repr((settings(), [*map(portable, source.commands)], inputs)).encode()).hexdigest()
+
+
+def lint(source: Source, build: Path, cache: Path) -> list[str]:
+    """Returns the findings, and remembers a source that has none."""
+    key = fingerprint(source, build)
+    if (cache / key).exists():
+        return []
+    print(source.path.relative_to(ROOT), flush=True)
+    command = [CLANG_TIDY, "--quiet", "-p", build, source.path]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        return START_OF_FINDING.split(result.stdout or result.stderr)
+    if fingerprint(source, build) == key:  # or else it was edited meanwhile
+        (cache / key).touch()
+    return []
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True, help="a folder configured with clang")
+    parser.add_argument("--cache", type=Path, required=True, help="where clean results are kept")
+    parser.add_argument("--jobs", type=int, required=True)
+    parser.add_argument("files", type=Path, nargs="+", help="a header stands for the sources that include it")
+    args = parser.parse_args()
+
+    named = {file.resolve() for file in args.files}
+    sources = [source for source in read_sources(args.build, args.jobs) if source.inputs & named]
+    if unbuilt := named.difference(*(source.inputs for source in sources)):
+        sys.exit(f"no target compiles or includes {', '.join(map(str, sorted(unbuilt)))}")
+    args.cache.mkdir(exist_ok=True)
+
+    seen = set()  # a finding in a header comes from every source that includes it
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for findings in pool.map(lambda source: lint(source, args.build, args.cache), sources):
+            for finding in findings:
+                if finding not in seen:
+                    seen.add(finding)
+                    print(finding, end="", flush=True)
+    return 1 if seen else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
