@@ -44,7 +44,13 @@ Connector gloo_connector(const std::string& master, std::chrono::milliseconds ti
   using Gloo = c10d::ProcessGroupGloo;
   std::vector<std::shared_ptr<gloo::transport::Device>> devices;
   if (const auto interfaces = environment("GLOO_SOCKET_IFNAME")) {
-    for (const std::string& name : split(*interfaces, ',')) devices.push_back(Gloo::createDeviceForInterface(name));
+    for (const std::string& name : split(*interfaces, ',')) {
+      try {
+        devices.push_back(Gloo::createDeviceForInterface(name));
+      } catch (const std::exception&) {
+        fail("GLOO_SOCKET_IFNAME names ", name, ", but this machine has no such interface with an address.");
+      }
+    }
   } else {
     devices.push_back(Gloo::createDeviceForHostname(address_facing(master)));
   }

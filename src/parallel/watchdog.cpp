@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kPoll = 250ms;
 constexpr auto kRollCall = 2s;
+constexpr auto kTimeToSpeak = 750ms;
+constexpr int kMostPollsForAllToLook = 8;
 // Silence is counted in polls and not in seconds, so a job that is suspended as a whole does not fail when it goes on.
 constexpr int kMostSilentPolls = 60;
 
@@ -22,36 +24,57 @@ std::string answer_key(int rank) { return concat("answer/", rank); }
 
 }  // namespace
 
-Watchdog::Watchdog(Store store, int rank, std::vector<std::string> hosts)
-    : store_(std::move(store)), rank_(rank), hosts_(std::move(hosts)), thread_(&Watchdog::watch, this) {}
+Watchdog::Watchdog(Store store, Launch launch) : store_(std::move(store)), launch_(std::move(launch)) {}
 
 Watchdog::~Watchdog() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  wake_.notify_one();
-  thread_.join();
+  wake_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
 }
 
-void Watchdog::watch() {
+void Watchdog::start(std::vector<std::string> hosts) {
+  hosts_ = std::move(hosts);
+  threads_.emplace_back(&Watchdog::watch_ranks, this);
+  threads_.emplace_back(&Watchdog::watch_store, this);
+}
+
+// Returns false when it is time to stop.
+bool Watchdog::pause() {
   std::unique_lock lock(mutex_);
-  while (!wake_.wait_for(lock, kPoll, [this] { return stopping_; })) {
+  return !wake_.wait_for(lock, kPoll, [this] { return stopping_; });
+}
+
+void Watchdog::watch_ranks() {
+  while (pause()) {
     try {
       check_in();
+      unanswered_polls_ = 0;
     } catch (const std::exception&) {
-      fail(concat(describe({0}), " or its launcher is gone: its store no longer answers."), 1);
+      fail(describe_lost_store(), 1);
     }
   }
 }
 
-void Watchdog::check_in() {
-  store_->add(pulse_key(rank_), 1);
-  if (store_->check({kFailure})) fail("another rank failed.", 1);
-  if (store_->check({kRollCallKey}))
-    store_->set(answer_key(rank_), std::string(is_waiting_for_ranks() ? "waiting" : "busy"));
+void Watchdog::watch_store() {
+  while (pause()) {
+    if (++unanswered_polls_ == kMostSilentPolls) end(speaks_without_store(), describe_lost_store(), 1);
+  }
+}
 
-  const int neighbour = (rank_ + 1) % static_cast<int>(hosts_.size());
+void Watchdog::heed_failure() {
+  if (store_->check({kFailure})) fail("another rank failed.", 1);
+}
+
+void Watchdog::check_in() {
+  store_->add(pulse_key(launch_.rank), 1);
+  heed_failure();
+  if (store_->check({kRollCallKey}))
+    store_->set(answer_key(launch_.rank), std::string(is_waiting_for_ranks() ? "waiting" : "busy"));
+
+  const int neighbour = (launch_.rank + 1) % launch_.size;
   const int64_t pulse = store_->add(pulse_key(neighbour), 0);
   silent_polls_ = std::exchange(neighbour_pulse_, pulse) == pulse ? silent_polls_ + 1 : 0;
   if (silent_polls_ == kMostSilentPolls) {
@@ -62,16 +85,40 @@ void Watchdog::check_in() {
 }
 
 void Watchdog::fail(const std::string& message, int status) {
-  failing_.lock();  // for good: of this rank's two threads, only the first goes on
-  bool first = true;
+  failing_.lock();  // for good: of this rank's threads, only the first goes on
+  bool first = false;
   try {
     first = store_->add(kFailure, 1) == 1;
-  } catch (const std::exception&) {  // NOLINT(*-empty-catch): without the store nobody can know, so every rank speaks
+  } catch (const std::exception&) {
+    first = speaks_without_store();
   }
-  if (first) log::error(message);
-  // Rank 0 may host the store, which must last until all have looked. And a launcher may kill the other ranks as soon
-  // as one exits, so those who were not first leave time for the message.
-  if (rank_ == 0 || !first) std::this_thread::sleep_for(3 * kPoll);
+  end(first, message, status);
+}
+
+// Without the store nobody can know who is first, so each machine's lowest rank speaks, other than the store's host.
+bool Watchdog::speaks_without_store() const {
+  if (hosts_.empty() || hosts_store()) return true;
+  const auto candidates = hosts_.begin() + (launch_.rank_hosts_store ? 1 : 0);
+  return std::find(candidates, hosts_.end(), hosts_[launch_.rank]) - hosts_.begin() == launch_.rank;
+}
+
+std::string Watchdog::describe_lost_store() const {
+  return concat("no answer from ",
+                launch_.rank_hosts_store ? describe({0}) : concat("the launcher at ", launch_.master),
+                ", which died, is stopped, or is cut off from the network.");
+}
+
+void Watchdog::end(bool speak, const std::string& message, int status) {
+  ending_.lock();  // for good, too
+  if (speak) log::error(message);
+  // The store must last until all have looked. And a launcher may kill the other ranks as soon as one exits, so those
+  // who do not speak leave time for the message.
+  for (int poll = 0; hosts_store() && poll < kMostPollsForAllToLook; ++poll) {
+    const bool all_have_looked = store_->add(kFailure, 0) >= launch_.size;
+    std::this_thread::sleep_for(kPoll);
+    if (all_have_looked) break;
+  }
+  if (!speak) std::this_thread::sleep_for(kTimeToSpeak);
   _exit(status);
 }
 
@@ -81,8 +128,8 @@ std::string Watchdog::find_missing_ranks() {
   try {
     store_->set(kRollCallKey, std::string("begun"));
     std::this_thread::sleep_for(kRollCall);
-    for (int rank = 0; rank < std::ssize(hosts_); ++rank) {
-      if (rank == rank_) continue;
+    for (int rank = 0; rank < launch_.size; ++rank) {
+      if (rank == launch_.rank) continue;
       if (!store_->check({answer_key(rank)})) {
         gone.push_back(rank);
       } else if (store_->get_to_str(answer_key(rank)) == "busy") {
@@ -90,7 +137,7 @@ std::string Watchdog::find_missing_ranks() {
       }
     }
   } catch (const std::exception&) {
-    gone = {0};
+    return describe_lost_store();
   }
   if (!gone.empty())
     return concat("no answer from ", describe(gone), ", which died, is stopped, or is cut off from the network.");
@@ -102,7 +149,7 @@ std::string Watchdog::find_missing_ranks() {
 std::string Watchdog::describe(const std::vector<int>& ranks) const {
   std::vector<std::string> names;
   names.reserve(ranks.size());
-  for (const int rank : ranks) names.push_back(concat("rank ", rank, " on ", hosts_[rank]));
+  for (const int rank : ranks) names.push_back(concat("rank ", rank, hosts_.empty() ? "" : " on " + hosts_[rank]));
   return list_some(names);
 }
 

@@ -2,23 +2,32 @@
 //
 // Each rank has a thread that talks to the store: it counts its own pulse up, checks that of the next rank, and looks
 // for a recorded failure. So a rank ends even while its main thread is deep in arithmetic or blocked in a collective.
+// A call to a store whose host is stopped or cut off never returns, so a second thread watches the first.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
 #include "parallel/gloo.h"
+#include "parallel/launch.h"
 
 namespace gloam {
 
 class Watchdog {
  public:
-  // The store is a connection of its own, with a short time-out. `hosts` has each rank's machine.
-  Watchdog(Store store, int rank, std::vector<std::string> hosts);
+  // The store is a connection of its own.
+  Watchdog(Store store, Launch launch);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
+
+  // Begins to watch, once all ranks have joined. `hosts` has each rank's machine.
+  void start(std::vector<std::string> hosts);
+
+  // Ends the process if another rank has failed.
+  void heed_failure();
 
   // Prints the message unless another rank failed first, and ends the process.
   [[noreturn]] void fail(const std::string& message, int status);
@@ -27,20 +36,28 @@ class Watchdog {
   std::string find_missing_ranks();
 
  private:
-  void watch();
+  bool hosts_store() const { return launch_.rank == 0 && launch_.rank_hosts_store; }
+  bool pause();
+  void watch_ranks();
+  void watch_store();
   void check_in();
+  bool speaks_without_store() const;
+  std::string describe_lost_store() const;
+  [[noreturn]] void end(bool speak, const std::string& message, int status);
   std::string describe(const std::vector<int>& ranks) const;
 
   Store store_;
-  int rank_;
+  Launch launch_;
   std::vector<std::string> hosts_;
   int64_t neighbour_pulse_ = -1;
   int silent_polls_ = 0;
+  std::atomic<int> unanswered_polls_ = 0;
   std::mutex failing_;
+  std::mutex ending_;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool stopping_ = false;
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace gloam

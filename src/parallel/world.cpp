@@ -1,5 +1,7 @@
 #include "parallel/world.h"
 
+#include <c10/util/Logging.h>
+
 #include <map>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -16,7 +18,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kWatchdogTimeout = 15s;
+// c10d logs a stack trace for every broken connection, which buries the one message that says why it broke.
+void silence_torch() {
+  if (!environment("TORCH_CPP_LOG_LEVEL")) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+}
 
 Store open_store(const Launch& launch, bool serve, std::chrono::milliseconds timeout) {
   c10d::TCPStoreOptions options;
@@ -25,8 +30,7 @@ Store open_store(const Launch& launch, bool serve, std::chrono::milliseconds tim
   options.waitWorkers = false;
   options.timeout = timeout;
   try {
-    return c10::make_intrusive<c10d::PrefixStore>("gloam/" + launch.attempt,
-                                                  c10::make_intrusive<c10d::TCPStore>(launch.master, options));
+    return c10::make_intrusive<c10d::TCPStore>(launch.master, options);
   } catch (const c10::Error& error) {
     fail("rank ", launch.rank, serve ? " cannot listen on " : " cannot reach rank 0 at ", launch.master, ":",
          launch.port, ". Check MASTER_ADDR and MASTER_PORT. ", message_of(error));
@@ -43,12 +47,33 @@ bool wait_until(const std::function<bool()>& done, double seconds = HUGE_VAL) {
   return true;
 }
 
+// A launcher's store outlives a command: torchrun may restart it, or run a script with several. Each gets its own keys.
+std::string prefix_of_run(c10d::Store& store, const Launch& launch) {
+  const int64_t command =
+      launch.rank_hosts_store ? 0 : store.add(concat("gloam/", launch.attempt, "/commands/", launch.rank), 1);
+  return concat("gloam/", launch.attempt, "/", command);
+}
+
+void claim_rank(c10d::Store& store, const Launch& launch) {
+  require(store.add(concat("claim/", launch.rank), 1) == 1, "two processes are rank ", launch.rank, " at ",
+          launch.master, ":", launch.port, ". Give each its own RANK, and each run its own MASTER_PORT.");
+  const std::string size = std::to_string(launch.size);
+  const std::string agreed = store.compareSet("size", "", size);
+  require(agreed == size, "this run has ", size, " ranks by one count and ", agreed,
+          " ranks by another. Give all the same WORLD_SIZE.");
+}
+
 // Each rank's machine, once all have joined.
-std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, double timeout_seconds) {
+std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, Watchdog& watchdog,
+                                      double timeout_seconds) {
   const auto key = [](int rank) { return concat("host/", rank); };
   store.set(key(launch.rank), host_name());
   store.add("joined", 1);
-  wait_until([&] { return store.add("joined", 0) >= launch.size; }, timeout_seconds);
+  const auto all_joined = [&] {
+    watchdog.heed_failure();
+    return store.add("joined", 0) >= launch.size;
+  };
+  wait_until(all_joined, timeout_seconds);
   std::vector<std::string> hosts;
   std::vector<std::string> missing;
   for (int rank = 0; rank < launch.size; ++rank) {
@@ -66,6 +91,7 @@ std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, 
 }  // namespace
 
 struct World::Connection {
+  int rank = 0;  // known before the ranks are connected
   Store store;
   Connector connect;
   std::unique_ptr<Watchdog> watchdog;
@@ -78,13 +104,28 @@ World::World() = default;
 World::World(const Launch& launch, double timeout_seconds) : connection_(std::make_unique<Connection>()) {
   const std::chrono::milliseconds timeout(std::llround(timeout_seconds * 1000));
   Connection& link = *connection_;
-  link.store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
-  const std::vector<std::string> hosts = gather_hosts(*link.store, launch, timeout_seconds);
-  machine_leader_ = std::ranges::find(hosts, hosts[launch.rank]) - hosts.begin();
-  ranks_on_machine_ = std::ranges::count(hosts, hosts[launch.rank]);
-  link.watchdog = std::make_unique<Watchdog>(open_store(launch, false, kWatchdogTimeout), launch.rank, hosts);
-  link.connect = gloo_connector(launch.master, timeout);
-  all_ = link.connect(c10::make_intrusive<c10d::PrefixStore>("all", link.store), launch.rank, launch.size);
+  link.rank = launch.rank;
+  silence_torch();
+  const Store store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
+  const std::string prefix = prefix_of_run(*store, launch);
+  link.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+  // Ahead of the watchdog, so that a stray rank fails alone.
+  require(!link.store->check({"begun"}), "another run is under way at ", launch.master, ":", launch.port,
+          ". Give each run its own MASTER_PORT.");
+  link.watchdog = std::make_unique<Watchdog>(
+      c10::make_intrusive<c10d::PrefixStore>(prefix, open_store(launch, /*serve=*/false, timeout)), launch);
+  try {
+    claim_rank(*link.store, launch);
+    const std::vector<std::string> hosts = gather_hosts(*link.store, launch, *link.watchdog, timeout_seconds);
+    machine_leader_ = std::ranges::find(hosts, hosts[launch.rank]) - hosts.begin();
+    ranks_on_machine_ = std::ranges::count(hosts, hosts[launch.rank]);
+    link.store->add("begun", 1);
+    link.watchdog->start(hosts);
+    link.connect = gloo_connector(launch.master, timeout);
+    all_ = link.connect(c10::make_intrusive<c10d::PrefixStore>("all", link.store), launch.rank, launch.size);
+  } catch (const std::exception& error) {
+    abort(error, 1);
+  }
 }
 
 World::~World() = default;
@@ -150,8 +191,9 @@ void World::abort(const std::exception& error, int status) {
   const bool in_exchange = dynamic_cast<const CommunicationError*>(&error) != nullptr ||
                            dynamic_cast<const c10::DistError*>(&error) != nullptr;
   const std::string missing = in_exchange ? watchdog.find_missing_ranks() : "";
-  watchdog.fail(missing.empty() ? concat(message_of(error), " (rank ", rank(), " on ", host_name(), ")") : missing,
-                status);
+  watchdog.fail(
+      missing.empty() ? concat(message_of(error), " (rank ", connection_->rank, " on ", host_name(), ")") : missing,
+      status);
 }
 
 std::string message_of(const std::exception& error) {

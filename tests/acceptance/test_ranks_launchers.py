@@ -1,0 +1,111 @@
+"""Under torchrun, mpirun and srun, gloam joins the launcher's ranks and gives one rank's answer."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+import launching
+import layouts
+import product
+from layouts import EP, PP, TP, TWO_STEPS
+
+ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # exist only inside the two namespaces
+
+
+@pytest.fixture
+def trains_as_one_rank(tmp_path, glm, dataset):
+    """Takes the words that go before gloam's own in each process, and perhaps each one's variables."""
+
+    def check(prefixes, layout, environments=None):
+        command = product.command(*product.training(glm, dataset, tmp_path / "many", TWO_STEPS, layout))
+        with launching.start(tmp_path, [prefix + command for prefix in prefixes], environments) as run:
+            run.succeeds()
+        product.train(glm, dataset, tmp_path / "one", TWO_STEPS)
+        layouts.assert_same_run(tmp_path / "many", tmp_path / "one", glm)
+        return run.log.read_text()
+
+    return check
+
+
+def ip(words):
+    subprocess.run(["ip", *words.split()], capture_output=True, text=True, check=True)
+
+
+@pytest.fixture
+def machines():
+    """Two network namespaces, joined by one cable and to nothing else."""
+    names = [f"gloam-test-{os.getpid()}-{side}" for side in "ab"]
+    with ExitStack() as cleanup:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                cleanup.callback(ip, f"netns delete {name}")
+            ip(f"-n {names[0]} link add name cable type veth peer name cable netns {names[1]}")
+        except (FileNotFoundError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot make network namespaces here: {getattr(error, 'stderr', error)}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip(f"-n {name} address add {address}/30 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield names
+
+
+def test_torchrun_across_two_machines(machines, trains_as_one_rank):
+    def torchrun(node):
+        options = f"--nnodes 2 --node-rank {node} --nproc-per-node 2 --master-addr {ADDRESSES[0]} --no-python"
+        return ["ip", "netns", "exec", machines[node], sys.executable, "-m", "torch.distributed.run", *options.split()]
+
+    log = trains_as_one_rank([torchrun(0), torchrun(1)], f"{TP} 2 {EP} 4")
+    assert "4 ranks (data 2, tensor 2" in log
+
+
+def test_both_machines_end_and_name_the_other_when_the_cable_is_cut(tmp_path, machines, glm, dataset):
+    output = tmp_path / "out"
+    command = product.command(*product.training(glm, dataset, output, "--threads 1 --max-steps 100000"))
+    commands = [["ip", "netns", "exec", machine, *command] for machine in machines]
+    ranks = [variables | {"MASTER_ADDR": ADDRESSES[0]} for variables in launching.by_hand(2)]
+    with launching.start(tmp_path, commands, ranks) as run:
+        launching.wait_for(lambda: product.steps(output), "the first step")
+        ip(f"-n {machines[1]} link set cable down")
+        assert run.statuses() == [1, 1]
+    errors = [line for line in run.log.read_text().splitlines() if line.startswith("gloam: error:")]
+    assert sorted(re.findall(r"rank (\d)", "".join(errors))) == ["0", "1"]
+    assert all("cut off from the network" in error for error in errors)
+
+
+def test_torchrun_of_a_script_with_two_commands(trains_as_one_rank):
+    """The second command meets at the same store as the first, whose keys are still there."""
+    options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {launching.free_port()} --no-python"
+    script = ["sh", "-c", '"$@" --seed 1 --max-steps 1 && "$@" --overwrite', "script"]
+    log = trains_as_one_rank([[sys.executable, "-m", "torch.distributed.run", *options.split(), *script]], "")
+    assert log.count("2 ranks (data 2") == 2
+
+
+def test_mpirun(trains_as_one_rank):
+    if not shutil.which("mpirun.openmpi"):
+        pytest.skip("Open MPI is not installed (Debian's openmpi-bin)")
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    log = trains_as_one_rank([mpirun], f"{PP} 2", [{"MASTER_PORT": launching.free_port()}])
+    assert "2 ranks (pipeline 2" in log
+
+
+@pytest.mark.parametrize(("tasks_per_node", "nodes"), [("2", "localhost"), ("1(x2)", "127.0.0.[1-2]")])
+def test_the_variables_of_srun(trains_as_one_rank, tasks_per_node, nodes):
+    step = dict(
+        SLURM_STEP_NUM_TASKS=2,
+        SLURM_STEP_TASKS_PER_NODE=tasks_per_node,
+        SLURM_STEP_NODELIST=nodes,
+        MASTER_PORT=launching.free_port(),
+    )
+    log = trains_as_one_rank([[], []], "", [step | dict(SLURM_PROCID=rank) for rank in range(2)])
+    assert "2 ranks (data 2" in log
+
+
+def test_a_slurm_batch_script_is_not_taken_for_a_rank(trains_as_one_rank):
+    log = trains_as_one_rank([[]], "--nproc 2", [dict(SLURM_PROCID=0, SLURM_NTASKS=8, SLURM_JOB_ID=77)])
+    assert "2 ranks (data 2" in log
