@@ -1,0 +1,37 @@
+"""Every layout gives the answer of transformers in one process."""
+
+import pytest
+
+import checks
+from layouts import CP, EP, PP, TP
+
+LAYOUTS = {
+    "dp3": "--nproc 3",
+    "dp2-zero3": "--nproc 2 --zero 3",
+    "tp2": f"--nproc 2 {TP} 2 --no-sequence-parallel",
+    "tp4-sp": f"--nproc 4 {TP} 4 --sequence-parallel",
+    "cp3": f"--nproc 3 {CP} 3",
+    "ep4": f"--nproc 4 {EP} 4",
+    "pp2": f"--nproc 2 {PP} 2 --micro-batch-tokens 50",  # in FFSSF the second stage starts on a shared layer
+    "tp4-sp-ep4": f"--nproc 4 {TP} 4 --sequence-parallel {EP} 4 --recompute layer",
+    "tp2-cp2-pp2-ep2": f"--nproc 8 {TP} 2 --sequence-parallel {CP} 2 {PP} 2 {EP} 2 --recompute layer",
+}
+
+
+def on_layouts(*names):
+    return pytest.mark.parametrize("layout", [pytest.param(LAYOUTS[name], id=name) for name in names or LAYOUTS])
+
+
+@on_layouts()
+def test_lora_step(tmp_path, glm, layout):
+    checks.lora_step(tmp_path, glm, layout, "--attention absorbed")
+
+
+@on_layouts()
+def test_full_step(tmp_path, glm, layout):
+    checks.full_step(tmp_path, glm, layout)
+
+
+@on_layouts("dp3", "dp2-zero3", "tp2-cp2-pp2-ep2")
+def test_adamw_steps(tmp_path, glm, layout):
+    checks.adamw_steps(tmp_path, glm, layout)

@@ -1,0 +1,74 @@
+"""Layouts combine with the other options of training, none of which may change the result."""
+
+import os
+import sys
+
+import pytest
+
+import files
+import layouts
+import product
+import tiny
+from layouts import CP, EP, PP, TP, TWO_STEPS
+
+
+@pytest.fixture
+def samples(tmp_path):
+    return layouts.write_samples(tmp_path / "data.jsonl", [24, 24, 24, 24, 37, 5])
+
+
+@pytest.mark.parametrize("zero", [0, 1, 3])
+def test_each_zero_level_sums_several_passes_and_clips_by_one_norm(tmp_path, glm, samples, zero):
+    layout = f"--nproc 4 {TP} 2 {EP} 2 --zero {zero} --micro-batch-tokens 30"
+    layouts.trains_as_one_rank(tmp_path, glm, samples, layout, "--max-grad-norm 0.5 --learning-rate 0.5")
+    assert all(step["grad_norm"] > 1 for step in product.steps(tmp_path / "many")), "the clip did not bite"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(f"--nproc 3 {PP} 3 --recompute layer --micro-batch-tokens 24", id="equal-passes-in-flight"),
+        pytest.param(f"--nproc 4 {TP} 2 {CP} 2 --kernels reference --attention absorbed", id="reference-kernels"),
+        pytest.param(f"--nproc 4 {TP} 2 {PP} 2 {EP} 2 --dtype bfloat16 --tuner full", id="bfloat16"),
+        pytest.param(f"--nproc 4 {TP} 2 {EP} 2 --zero 3 --target-modules all-linear,experts", id="adapted-experts"),
+        pytest.param(f"--nproc 4 {CP} 2 {PP} 2 --zero 3 --recompute layer --index-pattern FSSSS", id="one-indexer"),
+    ],
+)
+def test_every_gradient_and_update_equals_the_plain_step(glm, samples, options):
+    layouts.verifies(glm, samples, options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(f"--nproc 3 {TP} 3 --attention absorbed", id="slices"),
+        pytest.param(f"--nproc 4 {TP} 2 {EP} 2 --zero 3 --target-modules all-linear,experts", id="shards"),
+        pytest.param(f"--nproc 2 {TP} 2 --tuner full --dtype bfloat16", id="full"),
+    ],
+)
+def test_an_fp8_base_is_cut_inside_its_blocks(tmp_path, glm, samples, options):
+    layouts.verifies(tiny.write_fp8(glm, tmp_path / "fp8", block=48), samples, options)
+
+
+def test_an_adapter_is_saved_from_every_stage_and_every_ranks_experts(tmp_path, glm, samples):
+    options = TWO_STEPS, "--tuner lora --lora-rank 3 --target-modules all-linear,experts"
+    product.train(glm, samples, tmp_path / "start", *options, "--learning-rate 0")
+    product.train(glm, samples, tmp_path / "one", *options)
+    product.train(glm, samples, tmp_path / "many", *options, f"--nproc 4 {PP} 2 {TP} 2 {EP} 2")
+    layouts.assert_same_run(tmp_path / "many", tmp_path / "one", tmp_path / "start/final")
+
+
+def test_conversations_are_tokenized_once_for_the_machine(tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    product.run("init --config", files.TINY_GLM / "config.json", "--output-dir", model)
+    python = tmp_path / "counting-python"
+    python.write_text(f'#!/bin/sh\necho "$RANK" >> "{tmp_path}/workers"\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("GLOAM_PYTHON", os.fspath(python))
+    monkeypatch.setenv("GLOAM_CACHE", os.fspath(tmp_path / "cache"))
+
+    options = TWO_STEPS, "--batch-size 3"
+    product.train(model, files.CONVERSATIONS, tmp_path / "many", *options, "--nproc 3")
+    assert (tmp_path / "workers").read_text() == "0\n"
+    product.train(model, files.CONVERSATIONS, tmp_path / "one", *options)
+    layouts.assert_same_run(tmp_path / "many", tmp_path / "one", model)
