@@ -27,19 +27,35 @@ def assert_moved(before: Tensors, after: Tensors, updates: Tensors, tolerance: f
     assert not wrong, f"{len(wrong)} of {len(before)} tensors moved wrongly (relative error): {wrong}"
 
 
+def assert_same_bits(found: Path, expected: Path) -> None:
+    torch.testing.assert_close(tiny.read_weights(found), tiny.read_weights(expected), atol=0, rtol=0)
+
+
 def flat(tensors: Tensors) -> torch.Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors.values()]).double()
 
 
-def logprobs_match(work: Path, model: Path, truth: torch.nn.Module, *options: object) -> None:
+def logprobs_match(
+    work: Path, model: Path, truth: torch.nn.Module, *options: object, lengths: list[int] = tiny.LENGTHS
+) -> None:
     with torch.no_grad():
-        samples, expected = reference.without_ties(lambda ss: [reference.logprobs(truth, s) for s in ss])
+        samples, expected = reference.without_ties(
+            lambda ss: [reference.logprobs(truth, s) for s in ss], lengths=lengths
+        )
     found = product.logprobs(model, tiny.write_dataset(samples, work / "eval.jsonl"), *options)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 
-def sgd_step(work: Path, model: Path, start: Path, gradients, *options: object, tolerance: float = 2e-3) -> None:
-    samples, (loss, grads) = reference.without_ties(gradients)
+def sgd_step(
+    work: Path,
+    model: Path,
+    start: Path,
+    gradients,
+    *options: object,
+    tolerance: float = 2e-3,
+    lengths: list[int] = tiny.LENGTHS,
+) -> None:
+    samples, (loss, grads) = reference.without_ties(gradients, lengths=lengths)
     dataset = tiny.write_dataset(samples, work / "data.jsonl")
     [step] = product.train(model, dataset, work / "out", "--optimizer sgd --learning-rate", RATE, *options)
     assert step["loss"] == approx(loss, rel=1e-4)

@@ -1,8 +1,10 @@
 import functools
+import shutil
 
 import pytest
 import transformers
 
+import files
 import tiny
 
 pytest.register_assert_rewrite("checks", "product")
@@ -27,6 +29,20 @@ def model(tmp_path_factory):
 @pytest.fixture
 def glm(model):
     return model("glm_moe_dsa")
+
+
+@pytest.fixture
+def llama(model):
+    return model("llama")
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The example GLM, with its tokenizer and random weights. Tests must not write into it."""
+    folder = tmp_path_factory.mktemp("chat")
+    config = tiny.read_config(files.TINY_GLM)
+    tiny.write_model("glm_moe_dsa", folder, **{key: config[key] for key in ("vocab_size", "eos_token_id")})
+    return shutil.copytree(files.TINY_GLM, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
 
 
 @pytest.fixture

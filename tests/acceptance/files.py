@@ -1,4 +1,4 @@
-"""Where the tests find the files that they do not make themselves."""
+"""The files that the tests do not make themselves, and a record of what a folder holds."""
 
 from pathlib import Path
 
@@ -15,3 +15,7 @@ def published(name: str) -> Path:
     if not PUBLISHED.is_dir():
         pytest.skip(f"the published configs and templates are not in {PUBLISHED}")
     return PUBLISHED / name
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -4,11 +4,16 @@ import json
 import os
 import shlex
 import subprocess
+from collections import UserString
 from pathlib import Path
 
 import torch
 
 TIMEOUT = 300
+
+
+class Word(UserString):
+    """A text that is one word of a command, whatever spaces it holds."""
 
 
 def command(*words: object) -> list[str]:
@@ -31,6 +36,33 @@ def refuses(*words: object, naming: list[str]) -> None:
     result = attempt(*words)
     assert result.returncode in (1, 2), f"exit {result.returncode} where a refusal was due\n{result.stderr[-2000:]}"
     assert all(cause in result.stderr for cause in naming), f"the message should name {naming}:\n{result.stderr}"
+
+
+def error(*words: object, status: int = 1) -> str:
+    """The one message with which gloam refuses a command."""
+    result = attempt(*words)
+    assert result.returncode == status, result.stderr[-2000:]
+    assert result.stdout == ""
+    *_, message = lines = result.stderr.splitlines()
+    assert [line for line in lines if line.startswith("gloam: error: ")] == [message]
+    return message
+
+
+def messages(*words: object) -> str:
+    """What a command that succeeds says on stderr."""
+    result = attempt(*words)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return result.stderr
+
+
+def report(*words: object) -> dict:
+    """What a command prints with --json."""
+    return json.loads(run(*words, "--json"))
+
+
+def preview(model: Path, dataset: Path, *options: object) -> list[dict]:
+    lines = run("preview --json --model", model, "--dataset", dataset, *options).splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def logprobs(model: Path, dataset: Path, *options: object) -> list[torch.Tensor]:

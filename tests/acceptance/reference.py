@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import peft
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -41,10 +42,12 @@ class Ties(TorchFunctionMode):
             raise NearTieError
 
 
-def without_ties(compute: Callable[[list[Sample]], T], longest: int = 1024) -> tuple[list[Sample], T]:
+def without_ties(
+    compute: Callable[[list[Sample]], T], longest: int = 1024, lengths: list[int] = tiny.LENGTHS
+) -> tuple[list[Sample], T]:
     """The first samples on which `compute` meets no near tie, and its result."""
     for attempt in range(1000):
-        samples = tiny.make_samples(attempt, longest)
+        samples = tiny.make_samples(attempt, longest, lengths)
         try:
             return samples, compute(samples)
         except NearTieError:
@@ -60,6 +63,18 @@ def load(folder: Path, **overrides) -> torch.nn.Module:
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # as the servers do; transformers fixes 1e-6
             module.variance_epsilon = tiny.text_config(folder)["rms_norm_eps"]
     return model
+
+
+def load_strictly(folder: Path) -> torch.nn.Module:
+    """Fails where transformers would only warn that a tensor is missing, unexpected or of another shape."""
+    loader = tiny.model_class(tiny.read_config(folder)["model_type"])
+    model, problems = loader.from_pretrained(folder, output_loading_info=True)
+    assert not any(problems.values()), problems
+    return model
+
+
+def adapted(folder: Path, adapter: Path) -> peft.PeftModel:
+    return peft.PeftModel.from_pretrained(load(folder), adapter, is_trainable=True).eval()
 
 
 def attach(model: torch.nn.Module, factors: Tensors) -> torch.nn.Module:
@@ -105,6 +120,39 @@ def adapter_gradients(folder: Path, factors: Tensors, samples: list[Sample]) -> 
     value = loss(attach(load(folder).requires_grad_(False), leaves), samples)
     value.backward()
     return value.item(), {name: leaf.grad for name, leaf in leaves.items()}
+
+
+def peft_gradients(folder: Path, adapter: Path, samples: list[Sample]) -> tuple[float, Tensors]:
+    model = adapted(folder, adapter)
+    value = loss(model, samples)
+    value.backward()
+    trained = {name: factor for name, factor in model.named_parameters() if factor.grad is not None}
+    return value.item(), {name.replace(".default.", "."): factor.grad for name, factor in trained.items()}
+
+
+def merged_gradients(folder: Path, factors: Tensors, samples: list[Sample]) -> tuple[float, Tensors]:
+    """An adapter's gradients, by the chain rule from those of the merged model. This reaches single experts too."""
+    with tempfile.TemporaryDirectory() as current:
+        merged = tiny.write_variant(folder, Path(current), merge(tiny.read_weights(folder), factors))
+        value, grads = full_gradients(merged, samples)
+    chained = {}
+    for weight, a, b in factor_names(factors):
+        grad = grads[weight] * (tiny.ALPHA / tiny.RANK)
+        chained |= {a: factors[b].T @ grad, b: grad @ factors[a].T}
+    return value, chained
+
+
+def factor_names(factors: Tensors) -> list[tuple[str, str, str]]:
+    """The name of each adapted weight, with those of its A and its B."""
+    firsts = [name for name in factors if ".lora_A." in name]
+    return [
+        (a.removeprefix("base_model.model.").replace(".lora_A", ""), a, a.replace("lora_A", "lora_B")) for a in firsts
+    ]
+
+
+def merge(weights: Tensors, factors: Tensors) -> Tensors:
+    scale = tiny.ALPHA / tiny.RANK
+    return weights | {name: weights[name] + scale * factors[b] @ factors[a] for name, a, b in factor_names(factors)}
 
 
 def indexer_gradients(folder: Path, samples: list[Sample], dense: bool) -> tuple[float, Tensors]:

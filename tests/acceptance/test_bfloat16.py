@@ -10,7 +10,7 @@ import reference
 import tiny
 
 NO_CHOICE = dict(n_routed_experts=4, num_experts_per_tok=4, index_topk=480)
-glms = pytest.mark.parametrize("family", ["glm_moe_dsa"])
+families = pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
 
 
 def step_and_truth(work, model, loss_tolerance):
@@ -28,13 +28,13 @@ def step_and_truth(work, model, loss_tolerance):
     return {name: (before[name] - after[name]) / checks.RATE for name in grads}, grads
 
 
-@glms
+@families
 def test_gradient_points_the_same_way(tmp_path, model, family):
     found, expected = map(checks.flat, step_and_truth(tmp_path, model(family), loss_tolerance=0.05))
     assert torch.cosine_similarity(found, expected, dim=0) > 0.5
 
 
-@glms
+@families
 def test_every_matrix_gets_its_gradient(tmp_path, family):
     model = tiny.write_model(family, tmp_path / "model", **NO_CHOICE)
     found, expected = step_and_truth(tmp_path, model, loss_tolerance=0.005)

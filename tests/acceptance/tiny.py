@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -112,7 +113,7 @@ def write_model(family: str, folder: Path, **overrides) -> Path:
         for name, tensor in model.state_dict().items():
             if tensor.ndim == 1:
                 tensor += torch.randn_like(tensor) * 0.2
-            else:
+            elif tensor.numel():
                 tensor.normal_(std=0.5 if "embed_tokens" in name else tensor.shape[-1] ** -0.5)
     model.save_pretrained(folder)
     return folder
@@ -129,6 +130,15 @@ def write_weights(folder: Path, weights: Tensors, config: dict) -> Path:
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     return folder
+
+
+def write_variant(
+    source: Path, folder: Path, weights: Tensors | None = None, without: tuple[str, ...] = (), **keys
+) -> Path:
+    """The source with these tensors and config keys added or replaced, and `without` those."""
+    tensors, config = read_weights(source) | (weights or {}), read_config(source)
+    kept = [{name: value for name, value in table.items() if name not in without} for table in (tensors, config)]
+    return write_weights(folder, kept[0], kept[1] | keys)
 
 
 def read_config(folder: Path) -> dict:
@@ -203,11 +213,23 @@ def write_adapter(model: torch.nn.Module, folder: Path, targets: tuple[str, ...]
     return folder
 
 
-def make_samples(attempt: int, longest: int = 1024) -> list[Sample]:
+def write_peft_adapter(model: torch.nn.Module, folder: Path, **settings) -> Path:
+    """An adapter that PEFT itself made and saved, with B non-zero wherever a gradient could have reached it."""
+    torch.manual_seed(SEED + 2)
+    config = peft.LoraConfig(**dict(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA) | settings)
+    adapted = peft.get_peft_model(model, config)
+    for name, factor in adapted.named_parameters():
+        if ".lora_B." in name and ".indexer." not in name:
+            torch.nn.init.normal_(factor, std=0.1)
+    adapted.save_pretrained(folder)
+    return folder
+
+
+def make_samples(attempt: int, longest: int = 1024, lengths: list[int] = LENGTHS) -> list[Sample]:
     """Samples of very unequal length whose first third carries no loss."""
     random = torch.Generator().manual_seed(SEED * 1000 + attempt)
     samples = []
-    for length in (min(length, longest) for length in LENGTHS):
+    for length in (min(length, longest) for length in lengths):
         ids = torch.randint(2, VOCAB, (length,), generator=random).tolist()
         samples.append({"input_ids": ids, "labels": [-100] * (length // 3) + ids[length // 3 :]})
     return samples
