@@ -1,0 +1,95 @@
+"""Text is tokenized once, and again whenever its tokens could differ."""
+
+import os
+import shutil
+
+import pytest
+import transformers
+
+import product
+import tiny
+
+TOOLS = [{"type": "function", "function": {"name": "sunset", "parameters": {}}}]
+MESSAGES = [
+    {"role": "user", "content": "What is dusk?"},
+    {"role": "assistant", "content": "Twilight.", "reasoning_content": "Easy."},
+    {"role": "user", "content": "And dawn?"},
+    {"role": "assistant", "content": "The same."},
+]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOAM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path, chat_model):
+    return shutil.copytree(chat_model, tmp_path / "model")
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return tiny.write_dataset([{"messages": MESSAGES, "tools": TOOLS, "source": "a diary"}], tmp_path / "chats.jsonl")
+
+
+def forbid_the_worker(monkeypatch):
+    monkeypatch.setenv("GLOAM_PYTHON", shutil.which("false"))
+
+
+def text_of(folder, chats, *options) -> str:
+    [sample] = product.preview(folder, chats, *options)
+    return transformers.AutoTokenizer.from_pretrained(folder).decode(sample["input_ids"])
+
+
+def edit_unnoticed(file, old: str, new: str) -> None:
+    """Keeps the file's size and time, as a copy that preserves times may."""
+    before = file.stat()
+    file.write_text(file.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert file.stat().st_size == before.st_size
+
+
+def test_rows_of_ids_need_no_python(tmp_path, glm, dataset, monkeypatch):
+    forbid_the_worker(monkeypatch)
+    assert len(product.train(glm, dataset, tmp_path / "out")) == 1
+
+
+def test_worker_that_cannot_run_is_reported_with_the_remedy(chat_model, chats, monkeypatch):
+    forbid_the_worker(monkeypatch)
+    assert "GLOAM_PYTHON" in product.error("eval --model", chat_model, "--dataset", chats)
+
+
+def test_second_run_needs_no_worker_and_repeats_its_notes(chat_model, chats, monkeypatch):
+    first = product.attempt("eval --json --model", chat_model, "--dataset", chats)
+    forbid_the_worker(monkeypatch)
+    second = product.attempt("eval --json --model", chat_model, "--dataset", chats)
+    assert (second.returncode, second.stdout) == (0, first.stdout)
+    assert "source" in second.stderr
+
+
+def test_each_change_to_data_template_tokenizer_or_options_is_followed(folder, chats):
+    assert "Tools:" in text_of(folder, chats)
+    edit_unnoticed(chats, "dusk", "dark")
+    assert "What is dark?" in text_of(folder, chats)
+    edit_unnoticed(folder / "chat_template.jinja", "Tools:", "Means:")
+    assert "Means:" in text_of(folder, chats)
+    edit_unnoticed(folder / "tokenizer.json", '"<sop>"', '"<sup>"')
+    assert text_of(folder, chats).startswith("[gMASK]<sop>")  # a stale id would now read as <sup>
+    assert "Easy." in text_of(folder, chats, "--earlier-reasoning keep")
+
+
+def test_change_to_the_template_for_tools_is_followed(folder, chats):
+    (folder / "additional_chat_templates").mkdir()
+    template = shutil.copy(folder / "chat_template.jinja", folder / "additional_chat_templates/tool_use.jinja")
+    assert "Tools:" in text_of(folder, chats)
+    edit_unnoticed(template, "Tools:", "Means:")
+    assert "Means:" in text_of(folder, chats)
+
+
+def test_cache_that_was_cut_short_is_rebuilt(chat_model, chats, cache):
+    expected = product.preview(chat_model, chats)
+    [store] = [file for file in cache.rglob("*") if file.is_file()]
+    store.write_bytes(store.read_bytes()[:-9])
+    assert product.preview(chat_model, chats) == expected
