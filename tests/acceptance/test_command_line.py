@@ -1,0 +1,138 @@
+"""Flags, recipes, help and exit statuses."""
+
+import re
+
+import pytest
+
+import checks
+import product
+
+COMMANDS = ["train", "eval", "generate", "preview", "verify", "export", "init"]
+
+
+@pytest.fixture
+def inputs(tmp_path, llama, dataset):
+    return ["--model", llama, "--dataset", dataset, "--output-dir", tmp_path / "out"]
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def write(text: str):
+        (tmp_path / "recipe.yaml").write_text(text)
+        return tmp_path / "recipe.yaml"
+
+    return write
+
+
+def rates(tmp_path) -> list[float]:
+    return [step["learning_rate"] for step in product.steps(tmp_path / "out")]
+
+
+def test_version_is_printed():
+    assert re.match(r"gloam \d+\.\d+\.\d+", product.run("--version"))
+
+
+def test_help_lists_every_command_and_a_bare_call_is_wrong():
+    overview, bare = product.run("--help"), product.attempt()
+    assert set(COMMANDS) <= set(re.findall(r"^  (\w+)", overview, flags=re.MULTILINE))
+    assert (bare.returncode, bare.stdout, bare.stderr) == (2, "", overview)
+
+
+@pytest.mark.parametrize(
+    ("command", "own", "foreign"), [("train", "--lora-rank", "--prompt"), ("generate", "--prompt", "--dataset")]
+)
+def test_help_of_a_command_lists_its_options_alone_whatever_else_is_given(command, own, foreign):
+    text = product.run(command, "--unheard-of --help")
+    assert text.count(f"Usage: gloam {command}") == 1
+    assert own in text
+    assert foreign not in text
+
+
+def test_flags_take_either_spelling_and_the_last_counts(tmp_path, inputs):
+    product.run("train", *inputs, "--learning-rate 9 --max_steps=2 --lr_scheduler constant --learning_rate=0.25")
+    assert rates(tmp_path) == [0.25, 0.25]
+
+
+def test_no_form_undoes_a_switch(inputs):
+    product.run("train", *inputs)
+    assert "already holds results" in product.error("train", *inputs, "--overwrite --no_overwrite")
+
+
+def test_recipe_alone_describes_a_run(tmp_path, llama, dataset, recipe):
+    file = recipe(f"""
+        model: {llama}
+        dataset: [{dataset}, {dataset}]  # both count
+        output_dir: {tmp_path / "out"}
+        target-modules:
+          - q_proj
+          - v_proj
+        learning_rate: 1e-3
+        lr-scheduler: constant
+        shuffle: false
+        batch-size: 3
+    """)
+    product.run("train", file)
+    flags = "--target-modules q_proj,v_proj --learning-rate 0.001 --lr-scheduler constant --no-shuffle --batch-size 3"
+    product.run(
+        "train --model", llama, "--dataset", dataset, "--dataset", dataset, "--output-dir", tmp_path / "flags", flags
+    )
+    checks.assert_same_bits(tmp_path / "out/final", tmp_path / "flags/final")
+
+
+def test_flags_win_over_the_recipe_wherever_it_stands(tmp_path, inputs, recipe):
+    file = recipe("learning-rate: 9\nmax-steps: 2\nlr-scheduler: constant\ndataset: absent.jsonl\n")
+    product.run("train --learning-rate 0.25", file, *inputs)
+    assert rates(tmp_path) == [0.25, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        pytest.param("seed: 1\nlearning_rat: 1\n", ["recipe.yaml:2", "learning-rate"], id="misspelt key"),
+        pytest.param("lora-rank: 4\nlora_rank: 8\n", ["recipe.yaml:2", "twice"], id="repeated key"),
+        pytest.param("batch-size: many\n", ["recipe.yaml:1", "batch-size", "many"], id="bad value"),
+        pytest.param("seed: [1\n", ["recipe.yaml:", "YAML"], id="not YAML"),
+        pytest.param("- seed\n", ["recipe.yaml", "mapping"], id="not a mapping"),
+    ],
+)
+def test_bad_recipe_is_a_wrong_command_line(inputs, recipe, text, named):
+    message = product.error("train", recipe(text), *inputs, status=2)
+    assert [word for word in named if word not in message] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("--learning-rat 1", "Did you mean --learning-rate?"),
+        ("--lr 1", "Did you mean --learning-rate?"),
+        ("--rank 8", "Did you mean --lora-rank?"),
+        ("--target-modules qproj", "Did you mean q_proj?"),
+        ("--prompt Hi", "--prompt has no bearing"),
+        ("--batch-size 0", "--batch-size"),
+        ("--batch-size 2.5", "--batch-size"),
+        ("--learning-rate -1", "--learning-rate"),
+        ("--learning-rate nan", "--learning-rate"),
+        ("--learning-rate 0.1 --min-learning-rate 0.2", "--min-learning-rate"),
+        ("--dtype float16", "float32, bfloat16"),
+        ("--seed --json", "--seed needs a value"),
+        ("--resume --overwrite", "--resume and --overwrite"),
+        ("absent.yaml", "absent.yaml"),
+    ],
+)
+def test_wrong_command_line_exits_with_2_and_writes_nothing(tmp_path, inputs, words, named):
+    assert named in product.error("train", *inputs, words, status=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_misspelt_command_gets_a_suggestion():
+    assert "Did you mean train?" in product.error("trian", status=2)
+
+
+def test_missing_option_is_named(llama):
+    assert "--dataset" in product.error("eval --model", llama, status=2)
+
+
+def test_missing_model_is_a_failure_and_not_a_wrong_command_line(tmp_path, dataset):
+    assert str(tmp_path / "absent") in product.error(
+        "eval --model", tmp_path / "absent", "--dataset", dataset, status=1
+    )
