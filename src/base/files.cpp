@@ -76,7 +76,7 @@ void MappedFile::release(std::string_view part) const {
 }
 
 std::vector<fs::path> list_folder(const fs::path& folder) {
-  if (!fs::exists(folder)) return {};
+  if (!fs::is_directory(folder)) return {};
   std::vector<fs::path> entries(fs::directory_iterator(folder), {});
   std::ranges::sort(entries);
   return entries;

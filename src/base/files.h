@@ -51,7 +51,7 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-// Sorted, and empty if the folder does not exist.
+// Sorted, and empty if there is no such folder.
 std::vector<fs::path> list_folder(const fs::path& folder);
 
 std::string read_file(const fs::path& path);

@@ -60,7 +60,7 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
     return 0;
   }
   const Command& command = find_command(arguments[0]);
-  if (std::ranges::any_of(arguments, asks_for_help)) {
+  if (asks_for_help(arguments.size() > 1 ? arguments[1] : "") || std::ranges::count(arguments, "--help") > 0) {
     std::cout << help_for(command);
     return 0;
   }

@@ -125,13 +125,22 @@ TrainSettings train_settings(const Options& options) {
           options.get<double>("max-grad-norm")};
 }
 
-OutputSettings output_settings(const Options& options) {
+OutputSettings output_settings(const Options& options, const TrainSettings& settings) {
   const auto resume = options.get<bool>("resume");
   const auto overwrite = options.get<bool>("overwrite");
   require<UsageError>(!resume || !overwrite, "--resume and --overwrite contradict each other. Choose one.");
   const Existing otherwise = overwrite ? Existing::kOverwrite : Existing::kRefuse;
+  // Naming a default that depends on other options is no change either.
+  Json defining = options.defining_result();
+  const TuningSettings& tuning = settings.tuning;
+  defining["--learning-rate"] = settings.schedule.peak;
+  if (!settings.job.sources.adapter) {
+    defining.update({{"--lora-rank", tuning.new_rank()},
+                     {"--lora-alpha", tuning.new_alpha()},
+                     {"--target-modules", tuning.new_targets()}});
+  }
   return {options.get<std::string>("output-dir"), resume ? Existing::kResume : otherwise,
-          options.get<int64_t>("save-steps"), precision(options, "save-dtype"), options.defining_result()};
+          options.get<int64_t>("save-steps"), precision(options, "save-dtype"), defining};
 }
 
 ExportSettings export_settings(const Options& options) {

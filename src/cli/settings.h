@@ -14,7 +14,7 @@ MeshSettings mesh_settings(const Options& options);
 ExecutionSettings execution_settings(const Options& options);
 JobSettings job_settings(const Options& options);
 TrainSettings train_settings(const Options& options);
-OutputSettings output_settings(const Options& options);
+OutputSettings output_settings(const Options& options, const TrainSettings& settings);
 ExportSettings export_settings(const Options& options);
 
 }  // namespace gloam::cli

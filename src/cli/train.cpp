@@ -6,7 +6,7 @@ namespace gloam::cli {
 
 void run_train(const Options& options, World& world) {
   const TrainSettings settings = train_settings(options);
-  const TrainResult result = train(settings, output_settings(options), world);
+  const TrainResult result = train(settings, output_settings(options, settings), world);
   print_result(
       options, world,
       {{"output", result.folder.string()},

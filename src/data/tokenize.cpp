@@ -92,8 +92,8 @@ uint64_t source_fingerprint(const fs::path& file, std::string_view content, cons
   uint64_t hash =
       derive(TextWorker::fingerprint(), concat(kVersion, file, settings.vocabulary, settings.earlier_reasoning));
   std::vector<fs::path> inputs = text_files(settings.model);
-  inputs.push_back(settings.model / "config.json");  // it names the end tokens
-  for (const fs::path& input : inputs) hash = derive(derive(hash, input.filename().string()), read_file(input));
+  inputs.emplace_back("config.json");  // it names the end tokens
+  for (const fs::path& input : inputs) hash = derive(derive(hash, input.string()), read_file(settings.model / input));
   return derive(hash, content);
 }
 

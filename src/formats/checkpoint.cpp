@@ -19,6 +19,8 @@ constexpr std::array<std::string_view, 13> kTextFiles = {"tokenizer.json",
                                                          "preprocessor_config.json",
                                                          "processor_config.json"};
 
+constexpr std::string_view kTemplateFolder = "additional_chat_templates";
+
 std::optional<std::array<int64_t, 2>> read_block_size(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   const Config scheme = config.section("quantization_config");
@@ -111,14 +113,17 @@ Weights read_model_weights(const fs::path& folder, const Config& config) {
 std::vector<fs::path> text_files(const fs::path& folder) {
   std::vector<fs::path> files;
   for (const std::string_view name : kTextFiles) {
-    if (fs::is_regular_file(folder / name)) files.push_back(folder / name);
+    if (fs::is_regular_file(folder / name)) files.emplace_back(name);
+  }
+  for (const fs::path& file : list_folder(folder / kTemplateFolder)) {
+    if (file.extension() == ".jinja") files.push_back(kTemplateFolder / file.filename());
   }
   return files;
 }
 
 bool is_checkpoint_file(const std::string& name) {
-  return name == "config.json" || name == "model.safetensors.index.json" || std::ranges::count(kTextFiles, name) > 0 ||
-         (name.starts_with("model") && name.ends_with(".safetensors"));
+  return name == "config.json" || name == kTemplateFolder || name == "model.safetensors.index.json" ||
+         std::ranges::count(kTextFiles, name) > 0 || (name.starts_with("model") && name.ends_with(".safetensors"));
 }
 
 }  // namespace gloam

@@ -42,7 +42,7 @@ class Weights {
 
 Weights read_model_weights(const fs::path& folder, const Config& config);
 
-// The files of a folder that describe its text: tokenizer, chat template and generation settings.
+// The files of a folder that describe its text, relative to it: tokenizer, chat templates and generation settings.
 std::vector<fs::path> text_files(const fs::path& folder);
 
 // Whether a file of this name is part of a checkpoint, as opposed to something that a user keeps beside one.

@@ -59,8 +59,8 @@ std::pair<TensorInfo, Range> read_entry(const std::string& name, const nlohmann:
 }  // namespace
 
 Tensor MappedTensor::view() const {
-  void* data = const_cast<char*>(bytes_.data());  // NOLINT(*-const-cast): ATen has no constant tensors
-  if (reinterpret_cast<uintptr_t>(data) % at::elementSize(info_.type) == 0) {  // NOLINT(*-reinterpret-cast)
+  void* data = const_cast<char*>(bytes_.data());  // ATen has no constant tensors
+  if (reinterpret_cast<uintptr_t>(data) % at::elementSize(info_.type) == 0) {
     return at::from_blob(data, info_.shape, [keep = file_](void*) {}, at::dtype(info_.type));
   }
   const Tensor aligned = at::empty(info_.shape, info_.type);  // early writers did not pad the header

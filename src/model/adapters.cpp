@@ -18,10 +18,14 @@ bool means(const std::string& target, const Projection& projection) {
   return matches_target(projection.name(), target) && is_routed(projection.name()) == is_routed(target);
 }
 
-void require_adaptable(const Projection& projection, const std::string& asker) {
-  require(projection.can_adapt(), asker, " names ", projection.name(),
-          ". Indexers and routers take no adapter: no gradient of the language loss reaches the one, and PEFT cannot "
-          "load the other.");
+constexpr const char* kWhyNotAdaptable =
+    ". Indexers and routers take no adapter: no gradient of the language loss reaches the one, and PEFT cannot load "
+    "the other.";
+
+// PEFT's own "all-linear" takes in the indexers. No gradient reaches them there either, so their B is still zero.
+bool is_inert(const Weights& stored, const std::string& module) {
+  const std::string b = factor_name(module, 'B');
+  return stored.find(b) != nullptr && !stored.view(b).values.any().item<bool>();
 }
 
 std::vector<std::string> short_names(const Model& model) {
@@ -57,7 +61,7 @@ std::vector<std::string> resolve_targets(const Model& model, const std::vector<s
   for (const Projection& projection : model.registry().projections) {
     for (const std::string& target : targets) {
       if (!means(target, projection)) continue;
-      require_adaptable(projection, "--target-modules");
+      require(projection.can_adapt(), "--target-modules names ", projection.name(), kWhyNotAdaptable);
       matched.insert(target);
       if (modules.empty() || modules.back() != projection.name()) modules.push_back(projection.name());
     }
@@ -71,6 +75,14 @@ std::vector<std::string> resolve_targets(const Model& model, const std::vector<s
   return modules;
 }
 
+std::vector<std::string> adapted_modules(const Model& model) {
+  std::vector<std::string> modules;
+  for (const Projection& projection : model.registry().projections) {
+    if (projection.adapted()) modules.push_back(projection.name());
+  }
+  return modules;
+}
+
 void add_fresh_adapter(Model& model, const LoraConfig& config, uint64_t seed) {
   const std::vector<std::string> listed = config.config().texts("target_modules");
   const std::unordered_set<std::string> modules(listed.begin(), listed.end());
@@ -80,20 +92,33 @@ void add_fresh_adapter(Model& model, const LoraConfig& config, uint64_t seed) {
   }
 }
 
-void add_stored_adapter(Model& model, const PeftAdapter& adapter, bool trainable) {
+void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights& base, bool trainable) {
   const Weights& stored = adapter.factors;
+  std::unordered_set<std::string> used;
+  std::vector<std::string> inert;
   const auto chosen = [&](const Projection& projection) {
     const std::string& module = projection.name();
     const bool present =
         stored.find(factor_name(module, 'A')) != nullptr || stored.find(factor_name(module, 'B')) != nullptr;
     if (!present && !projection.in_all_linear()) return false;  // transformers has no module for a router or one expert
+    if (!projection.can_adapt()) {
+      require(is_inert(stored, module), stored.where(), " changes ", module, kWhyNotAdaptable);
+      used.insert({factor_name(module, 'A'), factor_name(module, 'B')});
+      inert.push_back(module);
+      return false;
+    }
     const bool targeted = adapter.config.targets(module, projection.in_all_linear());
     require(present == targeted, stored.where(), ": ", kAdapterConfigFile, targeted ? " targets " : " does not target ",
             module, ", but the adapter ", present ? "has" : "lacks", " its tensor ", factor_name(module, 'A'), ".");
-    if (present) require_adaptable(projection, stored.where());
+    // PEFT stores a copy of an adapted head, and loads it over the model's.
+    if (const std::string copy = concat(kPeftPrefix, module, ".base_layer.weight"); stored.find(copy) != nullptr) {
+      require(stored.view(copy).to_float32().equal(base.view(projection.weight_name()).to_float32()), stored.where(),
+              ": ", copy, " differs from the model's ", projection.weight_name(),
+              ". The adapter was made for another model, or with more tokens.");
+      used.insert(copy);
+    }
     return present;
   };
-  std::unordered_set<std::string> used;
   for (Parameter* factor : add_factors(model, adapter.config, trainable, chosen)) {
     load(*factor, stored);
     if (!trainable && factor->placement.held) factor->assign(stored.view(factor->name).to_float32());
@@ -111,6 +136,8 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, bool trainable
   require(strangers.empty(), stored.where(), ": the model in use has no place for ", list_some(strangers),
           ". Check that the adapter was made for this model, with the same --layers.");
   require(!used.empty(), stored.where(), ": the adapter has no tensor for the layers in use.");
+  if (!inert.empty())
+    log::warning("the adapter's factors for ", list_some(inert), " are zero and cannot learn, so they are left out.");
   if (!left_out.empty())
     log::warning("the adapter's tensors for layers that are not in use are left out: ", list_some(left_out), ".");
 }

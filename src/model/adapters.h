@@ -14,6 +14,9 @@ std::vector<std::string> resolve_targets(const Model& model, const std::vector<s
 void add_fresh_adapter(Model& model, const LoraConfig& config, uint64_t seed);
 
 // Adds a stored adapter. Its config and its tensors must name the same modules.
-void add_stored_adapter(Model& model, const PeftAdapter& adapter, bool trainable);
+void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights& base, bool trainable);
+
+// The paths of the modules that have an adapter.
+std::vector<std::string> adapted_modules(const Model& model);
 
 }  // namespace gloam

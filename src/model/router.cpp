@@ -54,7 +54,8 @@ Tensor Router::route(const Tensor& x, Choices& choices) const {
     choices.experts = ops::top_k(offer_best_groups(steered, {}, choices), per_token_);
   } else if (choices.audit) {
     const Tensor taken = mask_of(choices.experts, steered);
-    const Tensor offered = offer_best_groups(steered, taken, choices);
+    // A regret is relative to the size of the scores, which must not include what all biases have in common.
+    const Tensor offered = offer_best_groups(steered - bias_->working.to_float32().mean(), taken, choices);
     choices.regret = std::max(choices.regret, ops::regret(offered, taken));
   }
   const Tensor weights = scores.gather(1, choices.experts);

@@ -104,7 +104,10 @@ void CheckpointWriter::write(const fs::path& folder, const fs::path& text_folder
   if (!world_->leads()) return;
   describe_precision();
   write_json(folder / "config.json", config_);
-  for (const fs::path& file : text_files(text_folder)) write_file(folder / file.filename(), read_file(file));
+  for (const fs::path& file : text_files(text_folder)) {
+    fs::create_directories((folder / file).parent_path());
+    write_file(folder / file, read_file(text_folder / file));
+  }
 }
 
 }  // namespace gloam

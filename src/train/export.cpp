@@ -25,6 +25,8 @@ void require_room(const ExportSettings& settings, const fs::path& source) {
           " is a file, but must be a folder.");
   require(!fs::exists(folder) || !fs::equivalent(folder, source), "--output-dir ", folder.string(),
           " is the folder that this command reads. Choose another.");
+  require(!fs::exists(folder / kAdapterConfigFile), "--output-dir ", folder.string(),
+          " holds an adapter, which transformers would apply to a model beside it. Choose another.");
   require(settings.overwrite || checkpoint_files(folder).empty(), folder.string(),
           " already holds a checkpoint. Use --overwrite to replace it, or another --output-dir.");
 }
@@ -40,7 +42,7 @@ void write_into_place(CheckpointWriter& writer, const fs::path& text_folder, con
     fs::remove_all(staged);
     throw;
   }
-  for (const fs::path& file : checkpoint_files(settings.folder)) fs::remove(file);
+  for (const fs::path& file : checkpoint_files(settings.folder)) fs::remove_all(file);
   const std::vector<fs::path> files = checkpoint_files(staged);
   for (auto file = files.rbegin(); file != files.rend(); ++file) fs::rename(*file, settings.folder / file->filename());
   fs::remove(staged);

@@ -8,9 +8,6 @@
 namespace gloam {
 namespace {
 
-constexpr int64_t kDefaultRank = 16;
-constexpr double kDefaultAlphaPerRank = 2;
-
 fs::path find_folder(const std::string& name, const char* kind, bool with_weights, TextWorker& worker, World& world) {
   const auto fetch = [&](const Json& revision) {
     const Json request{
@@ -40,12 +37,8 @@ void require_confirmation(const Model& model, const LoraConfig& stored, const Tu
   };
   confirm(!tuning.rank || *tuning.rank == stored.config().size("r", 8), "--lora-rank");
   confirm(!tuning.alpha || *tuning.alpha == stored.config().number("lora_alpha", 8), "--lora-alpha");
-  if (tuning.targets.empty()) return;
-  std::vector<std::string> adapted;
-  for (const Projection& projection : model.registry().projections) {
-    if (projection.adapted()) adapted.push_back(projection.name());
-  }
-  confirm(resolve_targets(model, tuning.targets) == adapted, "--target-modules");
+  confirm(tuning.targets.empty() || resolve_targets(model, tuning.targets) == adapted_modules(model),
+          "--target-modules");
 }
 
 }  // namespace
@@ -81,21 +74,20 @@ void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tunin
                                 adapter.config.dropout(),
                                 ", and gloam trains without dropout, which absorbed attention cannot apply exactly. "
                                 "Pass --lora-dropout 0 to go on without it.");
-  add_stored_adapter(model_, adapter, trains);
+  add_stored_adapter(model_, adapter, weights_, trains);
   require_confirmation(model_, adapter.config, tuning);
   Json config = adapter.config.config().values();
   fingerprint_ = derive(derive(fingerprint_, adapter.factors.fingerprint()), to_line(config));
   config["lora_dropout"] = 0.0;
+  config["target_modules"] = adapted_modules(model_);
+  for (const char* narrowing : {"exclude_modules", "layers_to_transform", "layers_pattern"}) config.erase(narrowing);
   config["base_model_name_or_path"] = folders_.model_name;
   lora_.emplace(Config(config, folder.string()));
 }
 
 void LoadedModel::add_fresh(const TuningSettings& tuning) {
-  const int64_t rank = tuning.rank.value_or(kDefaultRank);
-  const std::vector<std::string> targets =
-      tuning.targets.empty() ? std::vector<std::string>{"all-linear"} : tuning.targets;
-  lora_ = LoraConfig::create(rank, tuning.alpha.value_or(kDefaultAlphaPerRank * static_cast<double>(rank)),
-                             resolve_targets(model_, targets), folders_.model_name);
+  lora_ = LoraConfig::create(tuning.new_rank(), tuning.new_alpha(), resolve_targets(model_, tuning.new_targets()),
+                             folders_.model_name);
   add_fresh_adapter(model_, *lora_, tuning.seed);
 }
 

@@ -78,38 +78,34 @@ int64_t RunFolder::begin(const Json& identity, int64_t steps) {
           folder.string(), ". Wait for it, or choose another --output-dir.");
   require_room();
 
-  const int64_t step = settings_.existing == Existing::kResume ? resume_point(identity, steps) : 0;
-  if (step > steps) return step;
+  identity_ = identity;
+  start_ = settings_.existing == Existing::kResume ? resume_point(steps) : 0;
+  if (start_ > steps) return start_;
   for (const fs::path& entry : list_folder(folder)) {
     if (is_remnant(entry)) fs::remove_all(entry);
   }
-  if (settings_.existing == Existing::kOverwrite) {
-    for (const fs::path& result : results()) fs::remove_all(result);
-  }
-  if (step == 0) write_json(folder / kRunFile, {{"format_version", kRunFormat}, {"identity", identity}});
-  return step;
+  if (results().empty()) take_over();
+  return start_;
 }
 
-int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
+int64_t RunFolder::resume_point(int64_t steps) const {
   const fs::path& folder = settings_.folder;
   int64_t newest = 0;
   for (const fs::path& result : results()) newest = std::max(newest, checkpoint_step(result).value_or(0));
-  const bool finished = fs::exists(final_folder(folder));
-  if (newest == 0 && !finished) {
+  const bool has_final = fs::exists(final_folder(folder));
+  const int64_t finished_steps = has_final ? read_versioned(folder / kRunFile).value("finished_steps", 0) : 0;
+  if (newest == 0 && finished_steps == 0) {
     log::info(folder.string(), " has no checkpoint, so the run starts from its first step.");
     return 0;
   }
   const Json recorded =
       read_versioned(newest > 0 ? checkpoint_folder(folder, newest) / "trainer/state.json" : folder / kRunFile);
   for (const auto& item : recorded.at("identity").items()) {
-    const Json now = identity.value(item.key(), Json());
+    const Json now = identity_.value(item.key(), Json());
     require(now == item.value(), "cannot resume ", folder.string(), ": there is a change in ", item.key(), ", from ",
             excerpt(item.value()), " to ", excerpt(now), ". Undo it, or start a new run from that one's result.");
   }
-  if (finished && fs::exists(folder / kMetricsFile)) {
-    const std::string metrics = read_file(folder / kMetricsFile);
-    if (std::ranges::count(metrics, '\n') == steps) return steps + 1;
-  }
+  if (finished_steps == steps) return steps + 1;
   require(newest <= steps, "cannot resume ", folder.string(), ": it has reached step ", newest,
           ", and this run has only ", steps, ".");
   require(newest > 0, "cannot resume ", folder.string(),
@@ -117,19 +113,38 @@ int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
   return newest;
 }
 
-void RunFolder::open_metrics(int64_t step) {
+void RunFolder::take_over() {
+  if (settings_.existing == Existing::kOverwrite) {
+    for (const fs::path& result : results()) fs::remove_all(result);
+  }
+  write_json(settings_.folder / kRunFile, {{"format_version", kRunFormat}, {"identity", identity_}});
   const fs::path path = settings_.folder / kMetricsFile;
   metrics_ = std::make_unique<File>(path, O_WRONLY | O_CREAT);
   const std::string logged = read_file(path);
   size_t kept = 0;
   for (size_t end = logged.find('\n'); end != std::string::npos; end = logged.find('\n', kept)) {
     const Json line = Json::parse(logged.substr(kept, end - kept), nullptr, /*allow_exceptions=*/false);
-    if (!line.is_object() || line.value("step", step) > step) break;
+    if (!line.is_object() || line.value("step", start_) > start_) break;
     kept = end + 1;
   }
   metrics_->resize(static_cast<int64_t>(kept));
 }
 
-void RunFolder::log(const Json& line) const { metrics_->append(to_line(line) + "\n"); }
+void RunFolder::log(const Json& line) {
+  unwritten_ += to_line(line) + "\n";
+  if (!metrics_ && line.contains("loss")) take_over();
+  if (metrics_) metrics_->append(std::exchange(unwritten_, {}));
+}
+
+void RunFolder::sync_metrics() {
+  if (!metrics_) take_over();
+  metrics_->append(std::exchange(unwritten_, {}));
+  metrics_->sync();
+}
+
+void RunFolder::record_finish(int64_t steps) const {
+  write_json(settings_.folder / kRunFile,
+             {{"format_version", kRunFormat}, {"identity", identity_}, {"finished_steps", steps}});
+}
 
 }  // namespace gloam

@@ -20,21 +20,30 @@ class RunFolder {
   // `inputs` are what the run reads, which --overwrite must not remove.
   RunFolder(OutputSettings settings, const std::vector<fs::path>& inputs);
 
-  // Makes the folder ready, once all else is known to be in order. Returns the step of the checkpoint to go on from,
-  // 0 to start afresh, or `steps` + 1 if a run that is being resumed has finished.
+  // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
+  // start afresh, or `steps` + 1 if a run that is being resumed has finished.
   int64_t begin(const Json& identity, int64_t steps);
 
-  // Forgets what was logged after `step`, which is about to run again.
-  void open_metrics(int64_t step);
-  void log(const Json& line) const;
-  void sync_metrics() const { metrics_->sync(); }
+  // Earlier results last until a step has gone well: only a line with a loss makes --overwrite remove them, or
+  // --resume forget what was logged after its checkpoint.
+  void log(const Json& line);
+
+  // Before anything is saved.
+  void sync_metrics();
+
+  // Once final/ holds the result of so many steps.
+  void record_finish(int64_t steps) const;
 
  private:
   std::vector<fs::path> results() const;
   void require_room() const;
-  int64_t resume_point(const Json& identity, int64_t steps) const;
+  int64_t resume_point(int64_t steps) const;
+  void take_over();
 
   OutputSettings settings_;
+  Json identity_;
+  int64_t start_ = 0;
+  std::string unwritten_;
   std::unique_ptr<File> lock_;
   std::unique_ptr<File> metrics_;
 };

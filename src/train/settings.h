@@ -26,6 +26,13 @@ struct TuningSettings {
   std::vector<std::string> targets{};
   bool drop_dropout = false;
   uint64_t seed = 0;
+
+  // For a new adapter.
+  int64_t new_rank() const { return rank.value_or(16); }
+  double new_alpha() const { return alpha.value_or(2 * static_cast<double>(new_rank())); }
+  std::vector<std::string> new_targets() const {
+    return targets.empty() ? std::vector<std::string>{"all-linear"} : targets;
+  }
 };
 
 enum class Recompute : uint8_t { kAuto, kNone, kLayer };

@@ -54,8 +54,6 @@ class Trainer {
       state_ = load_checkpoint(checkpoint_folder(output_.folder, start), job_.loaded(), optimizer_);
       log::info("Resuming after step ", start, ".");
     }
-    world_.meet();  // the metrics are cut back only when every rank has found the checkpoint sound
-    if (folder_) folder_->open_metrics(start);
     log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"), " ",
               describe_execution(execution_, job_.model().mesh()));
 
@@ -64,14 +62,18 @@ class Trainer {
       const Batch batch(job_.samples(order_.batch(++state_.step)));
       take_step(batch, steps);
       progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
-      if (output_.save_steps > 0 && state_.step % output_.save_steps == 0) {
+      if (state_.updates > 0 && output_.save_steps > 0 && state_.step % output_.save_steps == 0) {
         if (folder_) folder_->sync_metrics();
         save_checkpoint(checkpoint_folder(output_.folder, state_.step), job_.loaded(), optimizer_, state_, identity_,
                         world_);
       }
     }
     require(state_.updates > 0, "every step was skipped, so there is nothing to save.");
+    if (state_.updates < steps)
+      log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
+    if (folder_) folder_->sync_metrics();
     save_final(destination, job_.loaded(), output_.type, world_);
+    if (folder_) folder_->record_finish(steps);
     return {destination, steps, last_loss_};
   }
 

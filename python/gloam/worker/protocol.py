@@ -11,7 +11,7 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -41,12 +41,17 @@ def answer(request: bytes) -> Replies:
         yield replies.error(f"the text worker failed with {type(error).__name__}: {summarize(error)}")
 
 
+def _revision(fields: Mapping[object, object]) -> str | None:
+    revision = fields.get("revision")
+    return None if revision is None else str(revision)
+
+
 def _dispatch(request: object) -> Replies:
     match request:
         case {"op": "resolve", "id": str(name), "kind": "model", "weights": bool(weights), **rest}:
-            yield from hub.resolve(name, hub.MODEL if weights else hub.MODEL_WITHOUT_WEIGHTS, rest.get("revision"))
+            yield from hub.resolve(name, hub.MODEL if weights else hub.MODEL_WITHOUT_WEIGHTS, _revision(rest))
         case {"op": "resolve", "id": str(name), "kind": "adapter", **rest}:
-            yield from hub.resolve(name, hub.ADAPTER, rest.get("revision"))
+            yield from hub.resolve(name, hub.ADAPTER, _revision(rest))
         case {"op": "tokenize", "model": str(model), "dataset": str(path), "reasoning": str(policy)}:
             yield from dataset.tokenize(path, Path(model), ReasoningPolicy.named(policy))
         case {
