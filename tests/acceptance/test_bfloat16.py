@@ -10,7 +10,7 @@ import reference
 import tiny
 
 NO_CHOICE = dict(n_routed_experts=4, num_experts_per_tok=4, index_topk=480)
-families = pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
+families = pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "llama"])
 
 
 def step_and_truth(work, model, loss_tolerance):

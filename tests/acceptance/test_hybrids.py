@@ -103,8 +103,11 @@ def test_generation_keeps_its_states(tmp_path, family):
     keys = {key: tiny.read_config(files.TINY_GLM)[key] for key in ("vocab_size", "eos_token_id")}
     folder = tiny.write_model(family, tmp_path / "model", **keys)
     shutil.copytree(files.TINY_GLM, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
-    found = product.report("generate --no-chat --prompt a --max-new-tokens 40 --model", folder)
-    assert len(found["prompt_ids"]) < 3 and len(found["ids"]) > 24, "the prompt is within the convolution's reach"
+    # One letter is within the convolution's reach, and a full answer goes well past the top-k.
+    answers = (
+        product.report("generate --no-chat --max-new-tokens 40 --model", folder, "--prompt", p) for p in "bcdefg"
+    )
+    found = next(answer for answer in answers if answer["finish_reason"] == "length")
     with torch.no_grad():
         logits = reference.load(folder)(input_ids=torch.tensor([found["prompt_ids"] + found["ids"]])).logits[0]
     logits = logits[len(found["prompt_ids"]) - 1 : -1]

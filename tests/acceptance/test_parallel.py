@@ -18,18 +18,23 @@ LAYOUTS = {
 }
 
 
+both_glms = pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+
+
 def on_layouts(*names):
     return pytest.mark.parametrize("layout", [pytest.param(LAYOUTS[name], id=name) for name in names or LAYOUTS])
 
 
 @on_layouts()
-def test_lora_step(tmp_path, glm, layout):
-    checks.lora_step(tmp_path, glm, layout, "--attention absorbed")
+@both_glms
+def test_lora_step(tmp_path, model, family, layout):
+    checks.lora_step(tmp_path, model(family), layout, "--attention absorbed")
 
 
 @on_layouts()
-def test_full_step(tmp_path, glm, layout):
-    checks.full_step(tmp_path, glm, layout)
+@both_glms
+def test_full_step(tmp_path, model, family, layout):
+    checks.full_step(tmp_path, model(family), layout)
 
 
 @on_layouts("dp3", "dp2-zero3", "tp2-cp2-pp2-ep2")
