@@ -17,8 +17,10 @@ constexpr double kAdapterNoise = 0.02;  // enough for A to get a gradient, and t
 constexpr double kLeastRate = 1e-3;     // so that updates stand clear of the weights' rounding
 constexpr double kLastBit = std::numeric_limits<float>::epsilon();
 
-// A regret is the worst of thousands of scores, and so lies far out in the tail of their noise.
-constexpr double kRegretPerNoise = 30;
+// A regret is the worst of thousands of scores, and so lies far out in the tail of their noise. An indexer's
+// score is a sum of signed terms, which may cancel. A router's comes through a sigmoid, which damps the noise.
+constexpr double kIndexerRegretPerNoise = 30;
+constexpr double kRouterRegretPerNoise = 10;
 
 // What a step produced. The tensors are whole, and only on rank 0.
 struct Outcome {
@@ -118,11 +120,12 @@ std::vector<Finding> judge_choices(const ChoiceBook& book, const std::vector<dou
   std::vector<Finding> findings;
   for (size_t layer = 0; layer < book.size(); ++layer) {
     if (!book[layer].selection.defined() && !book[layer].experts.defined()) continue;
+    const double margin = book[layer].selection.defined() ? kIndexerRegretPerNoise : kRouterRegretPerNoise;
     findings.push_back({.name = concat("the top-k choices of layer ", layer),
                         .kind = "top-k choices",
                         .error = regrets[layer],
                         .noise = noise,
-                        .tolerance = std::clamp(kRegretPerNoise * noise, 1e-3, 1.0),
+                        .tolerance = std::clamp(margin * noise, 1e-3, 1.0),
                         .symptom = "not the best of their scores"});
   }
   return findings;
@@ -207,6 +210,12 @@ std::optional<Verification> verify(const TrainSettings& settings, World& world) 
   const Batch batch(job.samples(SampleOrder(settings.order, job.dataset().size()).batch(1)));
   require(batch.labelled() > 0,
           "no token of the first step carries loss. Use a larger --batch-size, or another --seed.");
+  // A first token attends to itself alone, so queries and keys would seem to be cut off from their gradients.
+  require(std::ranges::any_of(
+              batch.samples(),
+              [](const Sample& sample) { return sample.size() > 2 && sample.labelled() > sample.first(2).labelled(); }),
+          "no label of the first step comes after a sample's second token, so it cannot try attention. Use longer "
+          "samples.");
   const ExecutionSettings execution = settle_recompute(settings, job.model(), job.dataset().longest(), world);
   const std::string set_up = describe_execution(execution, job.model().mesh());
   log::info("One step of ", counted(batch.tokens(), "token"), " as asked, ", set_up);
