@@ -130,7 +130,7 @@ void publish(const fs::path& folder) {
 bool lies_within(const fs::path& path, const fs::path& folder) {
   const fs::path inner = resolved(path);
   const fs::path outer = resolved(folder);
-  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+  return std::ranges::mismatch(outer, inner).in1 == outer.end();
 }
 
 }  // namespace gloam

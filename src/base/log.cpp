@@ -9,7 +9,7 @@
 namespace gloam::log {
 namespace {
 
-std::atomic<bool> quiet = false;
+std::atomic<bool> silenced = false;
 std::atomic<bool> status_shown = false;
 
 void replace_status(std::string_view text) {
@@ -19,8 +19,7 @@ void replace_status(std::string_view text) {
 
 }  // namespace
 
-void set_quiet(bool value) { quiet = value; }
-bool is_quiet() { return quiet; }
+void set_quiet(bool quiet) { silenced = quiet; }
 
 int terminal_columns() {
   winsize window{};
@@ -29,13 +28,13 @@ int terminal_columns() {
 }
 
 void status(std::string_view text) {
-  if (quiet) return;
+  if (silenced) return;
   replace_status(text);
   status_shown = !text.empty();
 }
 
 void write_line(std::string_view text) {
-  if (!quiet) replace_status(concat(text, "\n"));
+  if (!silenced) replace_status(concat(text, "\n"));
 }
 
 void error(std::string_view text) { replace_status(concat("gloam: error: ", text, "\n")); }

@@ -9,7 +9,6 @@ namespace gloam::log {
 
 // Only one rank of a run speaks. Errors are always written.
 void set_quiet(bool quiet);
-bool is_quiet();
 
 // The width of the terminal on stderr, or 0 when stderr is not one.
 int terminal_columns();

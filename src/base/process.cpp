@@ -24,7 +24,7 @@ std::vector<char*> null_terminated(std::vector<std::string>& words) {
 
 std::vector<std::string> environment_with(const Environment& additions) {
   std::vector<std::string> entries;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
+  for (char* const* entry = environ; *entry != nullptr; ++entry) {
     const std::string text = *entry;
     if (!additions.contains(text.substr(0, text.find('=')))) entries.push_back(text);
   }

@@ -22,6 +22,7 @@ bool asks_for_help(const std::string& word) { return word == "--help" || word ==
 const Command& find_command(const std::string& name) {
   const auto* command = std::ranges::find(kCommands, name, &Command::name);
   std::vector<std::string> names;
+  names.reserve(kCommands.size());
   for (const Command& known : kCommands) names.emplace_back(known.name);
   require<UsageError>(command != kCommands.end(), name, " is not a command.", suggestion(name, names),
                       " See `gloam --help`.");

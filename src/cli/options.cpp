@@ -35,10 +35,8 @@ YAML::Node load_recipe(const fs::path& file) {
 
 }  // namespace
 
-Options::Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments)
-    : command_name_(command_name), command_(command) {
+Json Options::read_flags(const std::vector<std::string>& arguments, std::optional<std::string>& recipe) const {
   Json flags = Json::object();
-  std::optional<std::string> recipe;
   for (size_t at = 0; at < arguments.size(); ++at) {
     const std::string& word = arguments[at];
     if (!word.starts_with('-')) {
@@ -67,6 +65,13 @@ Options::Options(std::string_view command_name, Commands command, const std::vec
       set(flags, *option, arguments[++at], shown);
     }
   }
+  return flags;
+}
+
+Options::Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments)
+    : command_name_(command_name), command_(command) {
+  std::optional<std::string> recipe;
+  const Json flags = read_flags(arguments, recipe);
   if (recipe) given_ = read_recipe(*recipe);
   given_.update(flags);
 

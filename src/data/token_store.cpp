@@ -28,12 +28,12 @@ struct Trailer {
 
 template <typename Item>
 std::string_view bytes_of(std::span<const Item> items) {
-  return {static_cast<const char*>(static_cast<const void*>(items.data())), items.size_bytes()};
+  return {reinterpret_cast<const char*>(items.data()), items.size_bytes()};
 }
 
 template <typename Item>
 std::span<const Item> items_of(std::string_view bytes) {
-  return {static_cast<const Item*>(static_cast<const void*>(bytes.data())), bytes.size() / sizeof(Item)};
+  return {reinterpret_cast<const Item*>(bytes.data()), bytes.size() / sizeof(Item)};
 }
 
 bool is_label(int32_t label) { return label != kNoLabel; }

@@ -44,8 +44,7 @@ std::string Config::text(const std::string& key, const std::optional<std::string
 
 std::vector<std::string> Config::texts(const std::string& key) const {
   const Json& list = value(key);
-  check_kind(list.is_array() && std::all_of(list.begin(), list.end(), std::mem_fn(&Json::is_string)), key,
-             "a list of strings");
+  check_kind(list.is_array() && std::ranges::all_of(list, &Json::is_string), key, "a list of strings");
   return list.get<std::vector<std::string>>();
 }
 

@@ -80,7 +80,7 @@ LoraConfig LoraConfig::create(int64_t rank, double alpha, const std::vector<std:
 bool LoraConfig::matches(const std::string& key, const std::string& module) const {
   const Json& value = config_.value(key);
   if (value.is_string()) return matches_whole(module, value.get<std::string>(), config_);
-  return std::any_of(value.begin(), value.end(), [&](const Json& target) {
+  return std::ranges::any_of(value, [&](const Json& target) {
     config_.check(target.is_string(), key, " must be a pattern or a list of strings.");
     return matches_target(module, target.get_ref<const std::string&>());
   });
@@ -88,7 +88,7 @@ bool LoraConfig::matches(const std::string& key, const std::string& module) cons
 
 bool LoraConfig::in_chosen_layers(const std::string& module) const {
   const Json layers = as_list(config_.value("layers_to_transform"));
-  return layers.empty() || std::any_of(layers.begin(), layers.end(), [&](const Json& layer) {
+  return layers.empty() || std::ranges::any_of(layers, [&](const Json& layer) {
            return module.find(concat(".layers.", layer.dump(), ".")) != std::string::npos;
          });
 }

@@ -30,7 +30,7 @@ constexpr std::array<TypeName, 12> kTypes = {{{"F32", at::kFloat},
                                               {"BOOL", at::kBool}}};
 
 bool is_list_of_sizes(const nlohmann::json& list) {
-  return list.is_array() && std::all_of(list.begin(), list.end(), [](const nlohmann::json& size) {
+  return list.is_array() && std::ranges::all_of(list, [](const nlohmann::json& size) {
            return size.is_number_unsigned() && size.get<uint64_t>() < (uint64_t{1} << 62U);
          });
 }

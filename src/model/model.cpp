@@ -11,6 +11,7 @@ const Family& family_of(const Config& config) {
   const std::string type = config.text("model_type");
   const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
   std::vector<std::string_view> known;
+  known.reserve(kFamilies.size());
   for (const Family& each : kFamilies) known.push_back(each.model_type);
   config.check(family != kFamilies.end(), "model_type is ", type, ", which gloam does not implement. It has ",
                join(known), ".");

@@ -22,9 +22,11 @@ Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) co
 
 Tensors Projection::apply_rows(const Tensor& x, const std::vector<Range>& ranges) const {
   Shape sizes;
+  sizes.reserve(ranges.size());
   for (const Range rows : ranges) sizes.push_back(rows.size());
   if (c10::sum_integers(sizes) == weight_->shape[0]) return apply(x).split_with_sizes(sizes, 1);
   Tensors outputs;
+  outputs.reserve(ranges.size());
   for (const Range rows : ranges) outputs.push_back(expand(x.unsqueeze(1), rows).squeeze(1));
   return outputs;
 }

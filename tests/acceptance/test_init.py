@@ -86,3 +86,19 @@ def test_published_config_gives_the_model_that_transformers_makes_of_it(tmp_path
     assert [index for index, layer in enumerate(layers) if layer.self_attn.indexer is not None] == list(indexed)
     assert tiny.read_weights(made)["lm_head.weight"].dtype == torch.bfloat16
     checks.logprobs_match(tmp_path, made, reference.load(made), lengths=[24])
+
+
+@pytest.mark.parametrize("name", ["GLM-4.7-Flash", "DeepSeek-V3", "DeepSeek-V3.2", "GLM-5.3-Flash-MLX-4bit"])
+def test_published_config_of_a_relative_computes_what_transformers_does(tmp_path, name):
+    published = json.loads(files.published(f"configs/{name}.json").read_text())
+    for conversion in ("quantization", "quantization_config"):
+        published.pop(conversion, None)
+    text = published.get("text_config", published)
+    text |= NARROW
+    if "vision_config" in published:
+        published["vision_config"] |= tiny.VISION | dict(out_hidden_size=NARROW["hidden_size"])
+        text["linear_attn_config"]["num_heads"] = 2
+    config = tmp_path / "narrow.json"
+    config.write_text(json.dumps(published))
+    made = init(config, tmp_path / "out", "--layers 5")
+    checks.logprobs_match(tmp_path, made, reference.load(made), lengths=[24])

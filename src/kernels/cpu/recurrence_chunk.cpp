@@ -14,7 +14,7 @@ void scale_elements(const float* a, float factor, float* out, int64_t count) {
 }
 
 Panels pack_transposed(const InRows& rows, int64_t count, int64_t width, Scratch& storage) {
-  // NOLINTNEXTLINE(*-const-cast): a Matrix serves for reading and for writing
+  // A Matrix serves for reading and for writing
   return pack_panels(float_matrix(const_cast<float*>(rows.data), count, width, rows.stride).transposed(), storage);
 }
 

@@ -27,10 +27,19 @@ void read_float8(const Matrix& from, float* to, int64_t stride) {
   }
 }
 
+// as_float32, for a matrix with contiguous rows.
+InRows rows_as_float32(const Matrix& matrix, Scratch& storage) {
+  if (matrix.element == Element::kFloat32) return {static_cast<const float*>(matrix.data), matrix.row_stride};
+  const int64_t stride = padded_stride(matrix.columns);
+  float* rows = storage.reserve(matrix.rows * stride);
+  read_rows(matrix, rows, stride);
+  return {rows, stride};
+}
+
 // Like read_rows, for a matrix with contiguous columns.
 void read_columns(const Matrix& from, float* to, int64_t stride) {
   thread_local Scratch converted;
-  const InRows columns = as_float32(from.transposed(), converted);
+  const InRows columns = rows_as_float32(from.transposed(), converted);
   simd().transpose_float32({columns.data, columns.stride, to, stride, from.columns, from.rows});
 }
 
@@ -47,17 +56,10 @@ void read_rows(const Matrix& from, float* to, int64_t stride) {
 }
 
 InRows as_float32(const Matrix& matrix, Scratch& storage) {
-  const bool contiguous_rows = matrix.column_stride == 1;
-  if (contiguous_rows && matrix.element == Element::kFloat32) {
-    return {static_cast<const float*>(matrix.data), matrix.row_stride};
-  }
+  if (matrix.column_stride == 1) return rows_as_float32(matrix, storage);
   const int64_t stride = padded_stride(matrix.columns);
   float* rows = storage.reserve(matrix.rows * stride);
-  if (contiguous_rows) {
-    read_rows(matrix, rows, stride);
-  } else {
-    read_columns(matrix, rows, stride);
-  }
+  read_columns(matrix, rows, stride);
   return {rows, stride};
 }
 
