@@ -112,7 +112,8 @@ def test_a_misaligned_indexer_mask_is_named_by_its_layers(plant, glm, packed, bu
     with_indexers = {f"the top-k choices of layer {layer}" for layer in (0, 1, 4)}
     for dtype in DTYPES:
         report = failed_report(glm, packed, f"--nproc 2 {CP} 2 --dtype", dtype)
-        assert problems(report, "choices").keys() == with_indexers, dtype
+        # Routers further on may be named too, since the wrong keys change what they see.
+        assert problems(report, "choices").keys() >= with_indexers, dtype
 
 
 def test_a_router_that_ignores_its_biases_is_named_even_if_they_sit_near_34(tmp_path, plant, glm, packed):
