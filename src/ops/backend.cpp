@@ -15,8 +15,8 @@ Kernels chosen_kernels = Kernels::kFast;
 
 // Never destroyed, since tensors may be freed while the process ends.
 Arena& arena() {
-  static auto* const instance = new Arena;
-  return *instance;
+  static auto* const kInstance = new Arena;
+  return *kInstance;
 }
 
 class ArenaAllocator final : public c10::Allocator {
@@ -40,8 +40,8 @@ KernelScope::~KernelScope() { chosen_kernels = previous_; }
 bool uses_cpu_kernel(const Tensor& tensor) { return chosen_kernels == Kernels::kFast && tensor.is_cpu(); }
 
 void prepare_cpu(int64_t threads) {
-  static auto* const allocator = new ArenaAllocator;
-  c10::SetCPUAllocator(allocator, /*priority=*/1);
+  static auto* const kAllocator = new ArenaAllocator;
+  c10::SetCPUAllocator(kAllocator, /*priority=*/1);
   at::set_num_threads(static_cast<int>(threads));
 }
 

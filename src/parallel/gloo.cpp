@@ -25,7 +25,7 @@ std::string address_facing(const std::string& host) {
 
   for (const addrinfo* target = found; target != nullptr; target = target->ai_next) {
     sockaddr_storage storage{};
-    auto* own = static_cast<sockaddr*>(static_cast<void*>(&storage));
+    auto* own = reinterpret_cast<sockaddr*>(&storage);
     socklen_t length = sizeof storage;
     std::array<char, NI_MAXHOST> text{};
     const int probe = socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);

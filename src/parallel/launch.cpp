@@ -80,7 +80,7 @@ c10::intrusive_ptr<c10d::TCPStore> host_local_store() {
   sockaddr_in address{};
   address.sin_family = AF_INET;
   address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  auto* generic = static_cast<sockaddr*>(static_cast<void*>(&address));
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t length = sizeof address;
   const int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   require_system(bind(listener, generic, length) == 0 && listen(listener, SOMAXCONN) == 0 &&

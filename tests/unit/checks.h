@@ -57,8 +57,10 @@ class ForEachType : public testing::TestWithParam<at::ScalarType> {
   static at::ScalarType type() { return GetParam(); }
 };
 
+// NOLINTBEGIN(*-macro-parentheses): the argument names a class
 #define GLOAM_SUITE_FOR_EACH_TYPE(Suite) \
   class Suite : public ForEachType {};   \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(at::kFloat, at::kBFloat16), testing::PrintToStringParamName())
+// NOLINTEND(*-macro-parentheses)
 
 }  // namespace gloam::test

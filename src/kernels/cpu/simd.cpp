@@ -43,8 +43,8 @@ const Simd* choose() {
 }  // namespace
 
 const Simd& simd() {
-  static const Simd* const chosen = choose();
-  return *chosen;
+  static const Simd* const kChosen = choose();
+  return *kChosen;
 }
 
 }  // namespace gloam::kernels
