@@ -5,7 +5,6 @@
 #include <cmath>
 #include <iomanip>
 #include <numeric>
-#include <tuple>
 
 namespace gloam {
 namespace {
@@ -22,12 +21,6 @@ size_t edit_distance(std::string_view from, std::string_view to) {
     }
   }
   return row.back();
-}
-
-std::string initials(std::string_view name) {
-  std::string letters;
-  for (const std::string& part : split(name, '-')) letters += part.substr(0, 1);
-  return letters;
 }
 
 }  // namespace
@@ -52,11 +45,9 @@ std::string list_some(std::span<const std::string> names) {
 
 std::string suggestion(std::string_view word, std::span<const std::string> candidates) {
   if (candidates.empty()) return "";
-  // What the word abbreviates comes first, and then what contains it: "lr" means "learning-rate", and "rank"
-  // "lora-rank".
+  // A candidate that contains the word comes first: "rank" is nearer to "lora-rank" than to "zero".
   const auto distance = [&](const std::string& candidate) {
-    return std::tuple(initials(candidate) != word, candidate.find(word) == std::string::npos,
-                      edit_distance(word, candidate));
+    return std::pair(candidate.find(word) == std::string::npos, edit_distance(word, candidate));
   };
   return concat(" Did you mean ", *std::ranges::min_element(candidates, {}, distance), "?");
 }

@@ -3,11 +3,22 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
+#include <map>
 
 #include "cli/values.h"
 
 namespace gloam::cli {
 namespace {
+
+// What other trainers call our options, where the spelling alone would suggest a wrong one.
+std::string our_word_for(const std::string& name) {
+  static const std::map<std::string, std::string> kOurs = {{"lr", "learning-rate"},
+                                                           {"num-train-epochs", "epochs"},
+                                                           {"gradient-checkpointing", "recompute"},
+                                                           {"per-device-train-batch-size", "batch-size"},
+                                                           {"model-name-or-path", "model"}};
+  return kOurs.contains(name) ? kOurs.at(name) : name;
+}
 
 std::string with_hyphens(std::string name) {
   std::ranges::replace(name, '_', '-');
@@ -103,7 +114,7 @@ void Options::refuse_unknown(const std::string& name, const std::string& shown) 
       }
     }
   }
-  fail<UsageError>(shown, " is not an option of `gloam ", command_name_, "`.", suggestion(name, known));
+  fail<UsageError>(shown, " is not an option of `gloam ", command_name_, "`.", suggestion(our_word_for(name), known));
 }
 
 Json Options::read_recipe(const fs::path& file) const {
