@@ -23,8 +23,9 @@ void restart_with_short_spin(int /*count*/, char** arguments, char** variables) 
     extended[index + 1] = variables[index];
   }
   std::array<char, PATH_MAX> program{};
-  if (readlink("/proc/self/exe", program.data(), program.size() - 1) > 0)
+  if (readlink("/proc/self/exe", program.data(), program.size() - 1) > 0) {
     execve(program.data(), arguments, extended.data());
+  }
 }
 
 [[gnu::section(".preinit_array"), gnu::used]] constexpr auto kBeforeLibraries = &restart_with_short_spin;

@@ -55,8 +55,9 @@ pid_t spawn(const std::vector<std::string>& command, const Environment& addition
 }
 
 std::string describe_exit(int status) {
-  if (WIFSIGNALED(status))
+  if (WIFSIGNALED(status)) {
     return concat("was killed by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)), ")");
+  }
   return concat("exited with status ", WEXITSTATUS(status));
 }
 

@@ -11,8 +11,9 @@ std::string two_columns(const std::string& left, size_t indent, const std::strin
   std::string line = "  " + left;
   for (const std::string& word : split(right, ' ')) {
     const bool first = text.empty() && line.size() == left.size() + 2;
-    if (first ? line.size() + 1 >= indent : line.size() + 1 + word.size() > kPageWidth)
+    if (first ? line.size() + 1 >= indent : line.size() + 1 + word.size() > kPageWidth) {
       text += std::exchange(line, "") + "\n";
+    }
     line.resize(std::max(line.size() + 1, indent), ' ');
     line += word;
   }
@@ -34,8 +35,9 @@ std::string describe(const Option& option) {
 std::string overview() {
   std::string text =
       "gloam trains and fine-tunes the GLM-5 model family.\n\nUsage: gloam COMMAND [OPTIONS]\n\nCommands:\n";
-  for (const Command& command : kCommands)
+  for (const Command& command : kCommands) {
     text += two_columns(std::string(command.name), 13, std::string(command.summary));
+  }
   return text + "\n`gloam COMMAND --help` lists a command's options, and `gloam --version` prints the version.\n";
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 
+#include "base/log.h"
 #include "cli/values.h"
 
 namespace gloam::cli {
@@ -23,6 +24,14 @@ std::string our_word_for(const std::string& name) {
 std::string with_hyphens(std::string name) {
   std::ranges::replace(name, '_', '-');
   return name;
+}
+
+const Option* find_option(const std::string& name, Commands command) {
+  for (const Section& section : option_sections()) {
+    const auto found = std::ranges::find(section.options, name, &Option::name);
+    if (found != section.options.end() && (found->commands & command) != 0) return &*found;
+  }
+  return nullptr;
 }
 
 void set(Json& values, const Option& option, const std::string& text, const std::string& where) {
@@ -59,12 +68,12 @@ Json Options::read_flags(const std::vector<std::string>& arguments, std::optiona
     const size_t equals = word.find('=');
     const std::string shown = word.substr(0, equals);
     const std::string name = with_hyphens(shown.substr(std::min(shown.find_first_not_of('-'), shown.size())));
-    const Option* negated = name.starts_with("no-") ? lookup(name.substr(3)) : nullptr;
+    const Option* negated = name.starts_with("no-") ? find_option(name.substr(3), command_) : nullptr;
     if (negated != nullptr && negated->kind == Kind::kFlag && equals == std::string::npos) {
       set(flags, *negated, "false", shown);
       continue;
     }
-    const Option* option = lookup(name);
+    const Option* option = find_option(name, command_);
     if (option == nullptr || !word.starts_with("--")) refuse_unknown(name, shown);
     const bool has_next = at + 1 < arguments.size() && !arguments[at + 1].starts_with("--");
     if (equals != std::string::npos) {
@@ -88,19 +97,12 @@ Options::Options(std::string_view command_name, Commands command, const std::vec
 
   for (const Section& section : option_sections()) {
     for (const Option& option : section.options) {
-      if ((option.commands & command_) != 0 && !option.fallback.empty())
+      if ((option.commands & command_) != 0 && !option.fallback.empty()) {
         set(values_, option, std::string(option.fallback), "");
+      }
     }
   }
   values_.update(given_);
-}
-
-const Option* Options::lookup(const std::string& name) const {
-  for (const Section& section : option_sections()) {
-    const auto found = std::ranges::find(section.options, name, &Option::name);
-    if (found != section.options.end() && (found->commands & command_) != 0) return &*found;
-  }
-  return nullptr;
 }
 
 void Options::refuse_unknown(const std::string& name, const std::string& shown) const {
@@ -119,10 +121,16 @@ void Options::refuse_unknown(const std::string& name, const std::string& shown) 
 
 Json Options::read_recipe(const fs::path& file) const {
   Json values = Json::object();
+  std::vector<std::string> for_training;
   for (const auto& entry : load_recipe(file)) {
     const std::string name = with_hyphens(entry.first.Scalar());
     const std::string where = concat(file.string(), ":", entry.first.Mark().line + 1, ": ", entry.first.Scalar());
-    const Option* option = lookup(name);
+    const Option* option = find_option(name, command_);
+    // A training recipe also says which model and data to preview or evaluate.
+    if (option == nullptr && find_option(name, kTrain) != nullptr) {
+      for_training.push_back(name);
+      continue;
+    }
     if (option == nullptr) refuse_unknown(name, where);
     require<UsageError>(!values.contains(name), where, " is set twice.");
 
@@ -137,6 +145,9 @@ Json Options::read_recipe(const fs::path& file) const {
     if (option->kind == Kind::kList) texts = {join(texts, ",")};
     for (const std::string& text : texts) set(values, *option, text, where);
   }
+  if (!for_training.empty()) {
+    log::info(file.string(), ": these keys have no bearing on `gloam ", command_name_, "`: ", join(for_training), ".");
+  }
   return values;
 }
 
@@ -145,8 +156,9 @@ Json Options::select(bool only_defining) const {
   for (const Section& section : option_sections()) {
     if (only_defining && !section.defines_result) continue;
     for (const Option& option : section.options) {
-      if ((option.commands & command_) != 0)
+      if ((option.commands & command_) != 0) {
         selected[concat("--", option.name)] = values_.value(std::string(option.name), Json());
+      }
     }
   }
   return selected;

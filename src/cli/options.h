@@ -41,7 +41,6 @@ class Options {
   Json all() const { return select(false); }
 
  private:
-  const Option* lookup(const std::string& name) const;
   [[noreturn]] void refuse_unknown(const std::string& name, const std::string& shown) const;
   Json read_flags(const std::vector<std::string>& arguments, std::optional<std::string>& recipe) const;
   Json read_recipe(const fs::path& file) const;

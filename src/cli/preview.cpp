@@ -36,8 +36,9 @@ std::vector<std::vector<int64_t>> stretches_of(const Sample& sample) {
 // A model with no tokenizer has its ids shown.
 std::vector<std::string> spell(const std::vector<std::vector<int64_t>>& stretches, const fs::path& model,
                                TextWorker& worker) {
-  if (fs::exists(model / "tokenizer_config.json") || fs::exists(model / "tokenizer.json"))
+  if (fs::exists(model / "tokenizer_config.json") || fs::exists(model / "tokenizer.json")) {
     return worker.decode(model, stretches);
+  }
   std::vector<std::string> texts;
   texts.reserve(stretches.size());
   for (const std::vector<int64_t>& ids : stretches) texts.push_back(concat(" ", join(ids, " "), " "));

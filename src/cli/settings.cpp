@@ -42,8 +42,9 @@ TuningSettings tuning_settings(const Options& options) {
 OptimizerSettings optimizer_settings(const Options& options) {
   const auto algorithm =
       options.choose<Algorithm>("optimizer", {{"adamw", Algorithm::kAdamW}, {"sgd", Algorithm::kSgd}});
-  if (algorithm == Algorithm::kSgd)
+  if (algorithm == Algorithm::kSgd) {
     warn_unused(options, {"adam-beta1", "adam-beta2", "adam-epsilon"}, "--optimizer sgd");
+  }
   return {algorithm, options.get<double>("adam-beta1"), options.get<double>("adam-beta2"),
           options.get<double>("adam-epsilon"), options.get<double>("weight-decay")};
 }

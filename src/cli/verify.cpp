@@ -87,18 +87,22 @@ void run_verify(const Options& options, World& world) {
                         {"tolerance", finding.tolerance},
                         {"problem", finding.wrong() ? Json(finding.symptom) : Json()}});
       if (finding.wrong()) failures.push_back(concat(part.title, ": ", finding.name, ": ", finding.symptom));
-      if (part.findings == &result->gradients && finding.tolerance > kUselessTolerance)
+      if (part.findings == &result->gradients && finding.tolerance > kUselessTolerance) {
         too_noisy.push_back(finding.name);
+      }
     }
   }
-  if (!too_noisy.empty())
+  if (!too_noisy.empty()) {
     result->not_exercised.push_back(concat("gradients that are mostly rounding noise: ", list_some(too_noisy)));
+  }
 
   std::string text = table(parts);
-  for (size_t index = 0; index < std::min(failures.size(), kMostFailuresListed); ++index)
+  for (size_t index = 0; index < std::min(failures.size(), kMostFailuresListed); ++index) {
     text += concat("\nWrong in ", failures[index]);
-  if (failures.size() > kMostFailuresListed)
+  }
+  if (failures.size() > kMostFailuresListed) {
     text += concat("\n... and ", failures.size() - kMostFailuresListed, " more, which --json lists");
+  }
   for (const std::string& gap : result->not_exercised) text += concat("\nNot exercised: ", gap);
   if (failures.empty()) text += concat("\nPassed: the step ", result->set_up, " equals the plain one within rounding.");
   print_result(options, world,

@@ -8,8 +8,9 @@ namespace gloam {
 
 Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker)
     : files_(settings.files), max_length_(settings.max_length) {
-  for (const fs::path& file : files_)
+  for (const fs::path& file : files_) {
     add_file(tokenize(file, {model, vocabulary, settings.earlier_reasoning}, worker), settings);
+  }
   require(size() > 0, "no sample is left: all are longer than --max-length ", max_length_,
           ". Raise it, or use --overlong truncate.");
 }

@@ -65,8 +65,9 @@ std::optional<TokenStore> read_token_rows(const fs::path& file, std::string_view
     for (const auto& item : row.items()) unused_keys.insert(item.key());
   }
   for (const char* key : {"input_ids", "labels", "attention_mask"}) unused_keys.erase(key);
-  if (!unused_keys.empty())
+  if (!unused_keys.empty()) {
     writer.add_note(concat(file.string(), ": these keys are not used: ", join(unused_keys), "."));
+  }
   TokenStore store = writer.finish();
   fs::remove(path);  // the mapping outlives the name
   return store;

@@ -29,8 +29,9 @@ struct Box {
   }
 
   Stored cut(Stored tensor) const {
-    for (int64_t dimension = 0; dimension < std::ssize(ranges); ++dimension)
+    for (int64_t dimension = 0; dimension < std::ssize(ranges); ++dimension) {
       tensor = tensor.slice(dimension, ranges[dimension]);
+    }
     return tensor;
   }
 };

@@ -106,8 +106,9 @@ uint64_t Weights::fingerprint() const {
   size_t index = 0;
   for (const auto& [name, tensor] : tensors_) {
     hash = derive(hash, concat(name, tensor.info().type, at::IntArrayRef(tensor.info().shape)));
-    if (index++ % (tensors_.size() / kSampledTensors + 1) == 0)
+    if (index++ % (tensors_.size() / kSampledTensors + 1) == 0) {
       hash = derive(hash, tensor.bytes().substr(0, kSampledBytes));
+    }
   }
   return hash;
 }

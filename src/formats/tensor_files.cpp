@@ -58,8 +58,9 @@ TensorFileWriter::TensorFileWriter(fs::path folder, std::string stem, const std:
                                    int64_t most_shard_bytes)
     : folder_(std::move(folder)), stem_(std::move(stem)), shards_(1) {
   for (const TensorInfo& tensor : tensors) {
-    if (shards_.back().data_bytes > 0 && tensor.bytes() > most_shard_bytes - shards_.back().data_bytes)
+    if (shards_.back().data_bytes > 0 && tensor.bytes() > most_shard_bytes - shards_.back().data_bytes) {
       shards_.emplace_back();
+    }
     shards_.back().tensors.push_back(tensor);
     shards_.back().data_bytes += tensor.bytes();
   }

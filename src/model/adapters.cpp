@@ -31,8 +31,9 @@ bool is_inert(const Weights& stored, const std::string& module) {
 std::vector<std::string> short_names(const Model& model) {
   std::set<std::string> names{"all-linear"};
   for (const Projection& projection : model.registry().projections) {
-    if (projection.can_adapt())
+    if (projection.can_adapt()) {
       names.insert(is_routed(projection.name()) ? "experts" : split(projection.name(), '.').back());
+    }
   }
   return {names.begin(), names.end()};
 }
@@ -136,10 +137,12 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights&
   require(strangers.empty(), stored.where(), ": the model in use has no place for ", list_some(strangers),
           ". Check that the adapter was made for this model, with the same --layers.");
   require(!used.empty(), stored.where(), ": the adapter has no tensor for the layers in use.");
-  if (!inert.empty())
+  if (!inert.empty()) {
     log::warning("the adapter's factors for ", list_some(inert), " are zero and cannot learn, so they are left out.");
-  if (!left_out.empty())
+  }
+  if (!left_out.empty()) {
     log::warning("the adapter's tensors for layers that are not in use are left out: ", list_some(left_out), ".");
+  }
 }
 
 }  // namespace gloam

@@ -20,8 +20,9 @@ std::string periodic(const Config& config, int64_t layers) {
   const int64_t period = std::max<int64_t>(config.integer("index_topk_freq", 0, 1), 1);
   const int64_t offset = config.integer("index_skip_topk_offset", 0, 2);
   std::string pattern;
-  for (int64_t layer = 0; layer < layers; ++layer)
+  for (int64_t layer = 0; layer < layers; ++layer) {
     pattern += std::max<int64_t>(layer - offset + 1, 0) % period == 0 ? 'F' : 'S';
+  }
   return pattern;
 }
 

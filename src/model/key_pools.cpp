@@ -7,8 +7,9 @@ namespace gloam {
 KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size)
     : size_(pool_size), seen_((index_tensor(positions_of(runs)) + 1).to(at::kInt).unsqueeze(1)) {
   std::map<int64_t, int64_t> reach_of_sample;
-  for (const ops::Run& run : runs)
+  for (const ops::Run& run : runs) {
     reach_of_sample[run.first_key] = std::max(reach_of_sample[run.first_key], run.reach());
+  }
   std::vector<int64_t> members;
   std::map<int64_t, int64_t> first_pool;
   for (const auto& [first_key, reach] : reach_of_sample) {

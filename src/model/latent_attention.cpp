@@ -44,8 +44,9 @@ LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selec
   key_value_up_->set_bands(
       {content_ + value_, {{"key rows", {0, content_}}, {"value rows", {content_, content_ + value_}}}});
   output_ = &scope.projection("o_proj", hidden, heads_ * value_, Split::columns(value_), bias);
-  if (selector == Selector::kOwnIndexer)
+  if (selector == Selector::kOwnIndexer) {
     indexer_.emplace(scope.child("indexer").with_role(Role::kIndexer), config, indexer);
+  }
   if (selector == Selector::kEarlierLayer) scope.carry("indexer");
 }
 

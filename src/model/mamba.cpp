@@ -30,20 +30,21 @@ Mamba::Mamba(const Scope& scope, const Config& config, double norm_epsilon)
   config.check(channels_ % heads_ == 0 && heads_ % groups_ == 0, "mamba_n_heads ", heads_, " must divide the ",
                channels_, " channels, and be a multiple of mamba_n_groups ", groups_, ".");
   if (config.value("mamba_d_head") != "auto") config.expect("mamba_d_head", head_width_);
-  config.expect("mamba_proj_bias", false);
+  const bool bias = config.flag("mamba_proj_bias", false);
   const int64_t hidden = config.size("hidden_size");
   const int64_t convolved = channels_ + 2 * groups_ * state_width_;
   const int64_t taps = config.size("mamba_d_conv", 4);
-  input_ = &scope.projection("in_proj", channels_ + convolved + heads_, hidden);
+  input_ = &scope.projection("in_proj", channels_ + convolved + heads_, hidden, {}, bias);
   filter_ = &scope.parameter("conv1d.weight", {convolved, 1, taps}, {Initial::kUniform, 1 / std::sqrt(taps)});
-  if (config.flag("mamba_conv_bias", true))
+  if (config.flag("mamba_conv_bias", true)) {
     filter_bias_ = &scope.parameter("conv1d.bias", {convolved}, {Initial::kConstant, 0});
+  }
   const double half_range = std::log(heads_) / 2;  // rates from 1 to the number of heads
   step_bias_ = &scope.parameter("dt_bias", {heads_}, {Initial::kConstant, 1}, Split::rows());
   log_rates_ = &scope.parameter("A_log", {heads_}, {Initial::kUniform, half_range, half_range}, Split::rows());
   skip_ = &scope.parameter("D", {heads_}, {Initial::kConstant, 1}, Split::rows());
   norm_weight_ = &scope.parameter("norm.weight", {channels_}, {Initial::kConstant, 1}, Split::rows(head_width_));
-  output_ = &scope.projection("out_proj", hidden, channels_, Split::columns(head_width_));
+  output_ = &scope.projection("out_proj", hidden, channels_, Split::columns(head_width_), bias);
 }
 
 Tensor Mamba::convolve(const Tensor& x, Range channels, const Pass& pass, const void* owner) const {

@@ -93,8 +93,9 @@ Json Model::own_config() const {
   }
   for (const char* key : {"/linear_attn_config/kda_layers", "/linear_attn_config/full_attn_layers"}) {
     const Json::json_pointer list(key);
-    if (text.contains(list) && text[list].is_array())
+    if (text.contains(list) && text[list].is_array()) {
       std::erase_if(text[list].get_ref<Json::array_t&>(), [&](const Json& layer) { return layer >= layers_; });
+    }
   }
   if (family_of(file_config_).indexers == Indexers::kByPattern) write_index_pattern(text, index_pattern_);
   return config;

@@ -16,7 +16,7 @@ class Projection {
 
   // As in ops/linear.h. With columns split by tensor parallel, the result is this rank's partial sum.
   Tensor apply(const Tensor& x, std::optional<at::ScalarType> type = std::nullopt) const;
-  // The outputs of some ranges of the rows, which are ascending, of a projection with no bias.
+  // The outputs of some ranges of the rows, which are ascending.
   Tensors apply_rows(const Tensor& x, const std::vector<Range>& ranges) const;
   Tensor absorb(const Tensor& x, Range rows) const;
   Tensor expand(const Tensor& x, Range rows) const;

@@ -25,8 +25,9 @@ void write_adapter(const fs::path& folder, const Model& model, const LoraConfig&
                    World& world) {
   std::vector<Outgoing> factors;
   for (const Parameter& parameter : model.registry().parameters) {
-    if (parameter.role == Role::kAdapter)
+    if (parameter.role == Role::kAdapter) {
       factors.push_back(sharded_tensor({parameter.name, type, parameter.shape}, parameter, parameter.shard));
+    }
   }
   write_tensors(folder, kAdapterStem, factors, world);
   if (world.leads()) write_json(folder / kAdapterConfigFile, config.config().values());
@@ -90,15 +91,17 @@ void CheckpointWriter::describe_precision() {
     const char* name = *type_ == at::kFloat ? "float32" : "bfloat16";
     if (config_.contains("torch_dtype")) config_["torch_dtype"] = name;
     if (config_.contains("dtype") || !config_.contains("torch_dtype")) config_["dtype"] = name;
-    if (config_.contains("text_config") && config_["text_config"].contains("dtype"))
+    if (config_.contains("text_config") && config_["text_config"].contains("dtype")) {
       config_["text_config"]["dtype"] = name;
+    }
   }
   if (!any_fp8_) {
     config_.erase("quantization_config");
     return;
   }
-  for (const std::string& module : dequantized_)
+  for (const std::string& module : dequantized_) {
     config_["quantization_config"]["modules_to_not_convert"].push_back(module);
+  }
 }
 
 void CheckpointWriter::write(const fs::path& folder, const fs::path& text_folder, int64_t most_shard_bytes) {

@@ -16,8 +16,9 @@ Halo cached_halo(const Tensor& x, int64_t reach, const Pass& pass, const void* o
   Tensor& kept = pass.cache->state(owner);
   Halo halo{kept};
   const int64_t count = kept.defined() ? kept.size(0) : 0;
-  for (int64_t index = 0; index < count; ++index)
+  for (int64_t index = 0; index < count; ++index) {
     halo.index_of[pass.layout.runs().front().position - count + index] = index;
+  }
   const Tensor all = kept.defined() ? at::cat({kept, x}) : x;
   kept = rows_of(all, {std::max<int64_t>(all.size(0) - reach, 0), all.size(0)}).clone();
   return halo;
@@ -35,8 +36,9 @@ Halo exchanged_halo(const Tensor& x, int64_t reach, const TokenLayout& layout) {
       if (cut.rank == layout.context().rank()) own_rows.push_back(row);
     }
   }
-  if (!halo.index_of.empty())
+  if (!halo.index_of.empty()) {
     halo.rows = collectives::all_gather(x.index_select(0, index_tensor(own_rows)), layout.context(), counts);
+  }
   return halo;
 }
 

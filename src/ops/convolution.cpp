@@ -12,8 +12,9 @@ namespace {
 Tensor convolution_twin(const Tensor& x, const Tensor& sources, const Tensor& filter) {
   const Tensor padded = at::cat({at::zeros({1, x.size(1)}, filter.options()), x.to(at::kFloat)});
   Tensor sum = filter[-1];
-  for (int64_t tap = 0; tap < sources.size(1); ++tap)
+  for (int64_t tap = 0; tap < sources.size(1); ++tap) {
     sum = sum + padded.index_select(0, sources.select(1, tap) + 1) * filter[tap];
+  }
   return at::silu(sum).to(x.scalar_type());
 }
 

@@ -44,8 +44,9 @@ Tensors kernel_backward(const Tensors& inputs, const Tensor& gradient, const Pla
   const Tensor incoming = with_contiguous_rows(gradient);
   kernels::recur_backward(problem_view(inputs, plan, incoming), inputs_view(gradients));
   for (const Input shared : {kQueries, kKeys}) {
-    if (inputs[shared].size(1) != heads)
+    if (inputs[shared].size(1) != heads) {
       gradients[shared] = gradients[shared].unflatten(1, {inputs[shared].size(1), -1}).sum(2);
+    }
   }
   return gradients;
 }

@@ -17,8 +17,9 @@ Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& wei
               weights.scalar_type() == at::kFloat,
           "mix_streams: streams ", streams.sizes(), ", extra rows ", appended.sizes(), " and float32 weights ",
           weights.sizes(), " do not fit");
-  if (!uses_cpu_kernel(streams))
+  if (!uses_cpu_kernel(streams)) {
     return weights.bmm(at::cat({streams, appended}, 1).to(at::kFloat)).to(streams.scalar_type());
+  }
 
   return differentiable({streams, appended, weights}, [&](const Wanted&) {
     const Tensors inputs{with_contiguous_rows(streams), with_contiguous_rows(appended), weights.contiguous()};

@@ -17,8 +17,9 @@ std::vector<Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks
   const auto take = [&](Range positions) {
     if (positions.empty()) return;
     const int64_t row = runs.empty() ? 0 : runs.back().rows.end;
-    if (runs.empty() || runs.back().first_key != first_key || runs.back().reach() != positions.begin)
+    if (runs.empty() || runs.back().first_key != first_key || runs.back().reach() != positions.begin) {
       runs.push_back({{row, row}, positions.begin, first_key});
+    }
     runs.back().rows.end += positions.size();
   };
   std::vector<int64_t> whole_tokens(ranks);
@@ -75,8 +76,9 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
   for (int64_t rank = 0; rank < mesh.context.size(); ++rank) {
     const std::vector<Run> runs = cut_for_context(lengths, mesh.context.size(), rank);
     for (int64_t index = 0; index < std::ssize(runs); ++index) {
-      if (!sample_ends.contains(runs[index].first_key + runs[index].reach()))
+      if (!sample_ends.contains(runs[index].first_key + runs[index].reach())) {
         cuts_.push_back({rank, index, runs[index]});
+      }
     }
     parts.push_back(index_tensor(rows_in_pass(runs)));
     context_counts_.push_back(parts.back().size(0));

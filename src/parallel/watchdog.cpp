@@ -71,8 +71,9 @@ void Watchdog::heed_failure() {
 void Watchdog::check_in() {
   store_->add(pulse_key(launch_.rank), 1);
   heed_failure();
-  if (store_->check({kRollCallKey}))
+  if (store_->check({kRollCallKey})) {
     store_->set(answer_key(launch_.rank), std::string(is_waiting_for_ranks() ? "waiting" : "busy"));
+  }
 
   const int neighbour = (launch_.rank + 1) % launch_.size;
   const int64_t pulse = store_->add(pulse_key(neighbour), 0);
@@ -139,8 +140,9 @@ std::string Watchdog::find_missing_ranks() {
   } catch (const std::exception&) {
     return describe_lost_store();
   }
-  if (!gone.empty())
+  if (!gone.empty()) {
     return concat("no answer from ", describe(gone), ", which died, is stopped, or is cut off from the network.");
+  }
   if (busy.empty()) return "";
   return concat("timed out waiting for ", describe(busy), ", which is alive but has not reached the others. ",
                 "If it is only slow, raise --timeout.");

@@ -14,8 +14,9 @@ void record(Tensor& page, int64_t tokens, const Tensor& batch_rows, const Tensor
 void join_ranks(Tensor& page, int64_t tokens, at::ScalarType type, const Group& ranks) {
   const auto width =
       ranks.all_reduce(index_tensor({page.defined() ? page.size(1) : 0}), Reduction::kMax).item<int64_t>();
-  if (width > 0)
+  if (width > 0) {
     page = ranks.all_reduce(page.defined() ? page : at::full({tokens, width}, kUnrecorded, type), Reduction::kMax);
+  }
 }
 
 }  // namespace

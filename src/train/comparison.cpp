@@ -21,8 +21,9 @@ std::string diagnose(const Tensor& found, const Tensor& right, const char* noun)
   if (length_of(right) == 0) return "should be zero";
   const double factor = (found.to(at::kDouble) * right).sum().item<double>() / std::pow(length_of(right), 2);
   const double error = length_of(found - right);
-  if (factor <= 0 || length_of(found - factor * right) > error / 3)
+  if (factor <= 0 || length_of(found - factor * right) > error / 3) {
     return concat("off by ", fixed(100 * error / length_of(right), 2), "%");
+  }
   return factor > 1 ? concat(fixed(factor, 2), " times too large") : concat(fixed(1 / factor, 2), " times too small");
 }
 

@@ -17,9 +17,10 @@ class LogprobsFile {
       : path_(std::move(path)),
         draft_(fs::is_other(path_) ? path_ : staging_path(path_)) {  // a pipe is written directly
     require(!fs::is_directory(path_), "--logprobs ", path_.string(), " is a folder, but must be a file.");
-    for (const fs::path& dataset : datasets)
+    for (const fs::path& dataset : datasets) {
       require(draft_ == path_ || !lies_within(path_, dataset), "--logprobs would replace the dataset ",
               dataset.string(), ".");
+    }
     stream_.open(draft_);
     require_system(stream_.good(), "cannot write ", path_.string());
   }

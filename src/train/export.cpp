@@ -13,8 +13,9 @@ namespace {
 std::vector<fs::path> checkpoint_files(const fs::path& folder) {
   std::vector<fs::path> files;
   for (const fs::path& entry : list_folder(folder)) {
-    if (is_checkpoint_file(entry.filename()))
+    if (is_checkpoint_file(entry.filename())) {
       files.insert(entry.filename() == "config.json" ? files.begin() : files.end(), entry);
+    }
   }
   return files;
 }
@@ -85,8 +86,9 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   // Only a config.json is part of a checkpoint folder, whose tokenizer belongs with it.
   const bool in_checkpoint = file.filename() == "config.json";
   require_room(settings, in_checkpoint ? beside : file);
-  if (model.file_config().has("quantization_config"))
+  if (model.file_config().has("quantization_config")) {
     log::warning("the config's quantization_config is left out: init writes plain weights.");
+  }
 
   World world;
   CheckpointWriter writer(model.own_config(), settings.type, world);

@@ -56,10 +56,12 @@ void Liveness::observe(const Batch& batch, bool last_step) {
       return any_nonzero(band_rows(parameter->gradient, parameter->placement.shard().ranges[0].begin,
                                    parameter->bands.block, subject.band->rows));
     };
-    if (evidence[index][kReached] == 0 && std::ranges::any_of(subject.parameters, reached))
+    if (evidence[index][kReached] == 0 && std::ranges::any_of(subject.parameters, reached)) {
       evidence[index][kReached] = 1;
-    if (subject.partner == nullptr || (subject.partner->placement.held && any_nonzero(subject.partner->shard)))
+    }
+    if (subject.partner == nullptr || (subject.partner->placement.held && any_nonzero(subject.partner->shard))) {
       evidence[index][kDue] = 1;
+    }
   }
   if (++steps_ == kWatchedSteps || (last_step && steps_ > 1)) judge();
 }

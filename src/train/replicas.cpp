@@ -61,8 +61,9 @@ Replicas::Replicas(Model& model) : trained_(model.head_unit() + 2), sharded_weig
 void Replicas::gather_weights(int64_t unit) {
   for (const Bucket& bucket : sharded_weights_[unit]) {
     Tensors slices;
-    for (const Parameter* parameter : bucket)
+    for (const Parameter* parameter : bucket) {
       slices.push_back(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));
+    }
     gather(bucket, slices);
     for (size_t member = 0; member < bucket.size(); ++member) bucket[member]->working.values.set_data(slices[member]);
   }
@@ -70,8 +71,9 @@ void Replicas::gather_weights(int64_t unit) {
 
 void Replicas::release_weights(int64_t unit) {
   for (const Bucket& bucket : sharded_weights_[unit]) {
-    for (const Parameter* parameter : bucket)
+    for (const Parameter* parameter : bucket) {
       parameter->working.values.set_data(at::empty({0}, parameter->shard.options()));
+    }
   }
 }
 

@@ -69,8 +69,9 @@ class Trainer {
       }
     }
     require(state_.updates > 0, "every step was skipped, so there is nothing to save.");
-    if (state_.updates < steps)
+    if (state_.updates < steps) {
       log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
+    }
     if (folder_) folder_->sync_metrics();
     save_final(destination, job_.loaded(), output_.type, world_);
     if (folder_) folder_->record_finish(steps);

@@ -68,8 +68,9 @@ std::vector<std::string> find_diverged_replicas(const Model& model) {
     if (!parameter.placement.replicas->all_reduce(own, Reduction::kMax).equal(own)) flags[index] = 1;
   }
   std::vector<std::string> names;
-  for (const int64_t index : to_vector(model.mesh().all.all_reduce(flags).nonzero()))
+  for (const int64_t index : to_vector(model.mesh().all.all_reduce(flags).nonzero())) {
     names.push_back(parameters[index].name);
+  }
   return names;
 }
 

@@ -1,11 +1,13 @@
 """Flags, recipes, help and exit statuses."""
 
+import json
 import re
 
 import pytest
 
 import checks
 import product
+import tiny
 
 COMMANDS = ["train", "eval", "generate", "preview", "verify", "export", "init"]
 
@@ -136,3 +138,11 @@ def test_missing_model_is_a_failure_and_not_a_wrong_command_line(tmp_path, datas
     assert str(tmp_path / "absent") in product.error(
         "eval --model", tmp_path / "absent", "--dataset", dataset, status=1
     )
+
+
+def test_a_training_recipe_serves_eval_which_names_the_keys_that_it_leaves(tmp_path, llama, dataset):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(f"model: {llama}\ndataset: {dataset}\nmax_length: 5\nlearning-rate: 0.1\n")
+    result = product.attempt("eval --json", recipe)
+    assert result.returncode == 0 and "learning-rate" in result.stderr
+    assert json.loads(result.stdout)["tokens"] == sum(min(length, 5) for length in tiny.LENGTHS)

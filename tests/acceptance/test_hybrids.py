@@ -59,8 +59,8 @@ def test_context_ranks_with_no_token_at_all(tmp_path, model, family):
     [
         ("glm5_next", dict(linear_lower_bound=None, linear_conv_kernel_dim=3, hc_mult=3, index_kpool=2)),
         ("glm5_next", dict(index_kpool=1, hc_mult=1, hc_sinkhorn_iters=2)),
-        ("granitemoehybrid", dict(mamba_n_groups=2, mamba_conv_bias=False, position_embedding_type="rope")),
-        ("granitemoehybrid", dict(time_step_limit=[0.9, 1.5], mamba_d_conv=2, tie_word_embeddings=True)),
+        ("granitemoehybrid", dict(mamba_n_groups=2, mamba_conv_bias=False, mamba_proj_bias=True)),
+        ("granitemoehybrid", dict(time_step_limit=[0.9, 1.5], mamba_d_conv=2, position_embedding_type="rope")),
         ("deepseek_v3", dict(q_lora_rank=24, rope_interleave=False, rope_parameters=tiny.YARN | dict(mscale=0.7))),
     ],
 )
@@ -70,7 +70,7 @@ def test_other_configs_compute_what_transformers_does(tmp_path, family, override
 
 
 def test_mamba_groups_may_straddle_tensor_ranks(tmp_path, samples):
-    folder = tiny.write_model("granitemoehybrid", tmp_path / "model", mamba_n_groups=2)
+    folder = tiny.write_model("granitemoehybrid", tmp_path / "model", mamba_n_groups=2, mamba_proj_bias=True)
     layouts.verifies(folder, samples, f"--tuner full --layers 1 --nproc 3 {TP} 3")
 
 
@@ -84,7 +84,6 @@ def test_a_selection_is_shared_across_a_recurrent_layer_and_a_stage_border(tmp_p
     "family, key, value",
     [
         ("granitemoehybrid", "num_local_experts", 4),
-        ("granitemoehybrid", "mamba_proj_bias", True),
         ("glm5_next", "index_kpool_always_select_tail", False),
         ("glm5_next", "mhc", False),
         ("deepseek_v3", "scoring_func", "softmax"),

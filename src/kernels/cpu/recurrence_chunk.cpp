@@ -33,8 +33,9 @@ void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range t
                      &to_end_gradients_, &earlier_gradients_}) {
     rows->shape(kRows, key_width_);
   }
-  for (Rows* rows : {&reads_, &errors_, &writes_, &read_gradients_, &write_gradients_})
+  for (Rows* rows : {&reads_, &errors_, &writes_, &read_gradients_, &write_gradients_}) {
     rows->shape(kRows, value_width_);
+  }
   for (Rows* rows : {&pairs_, &pair_gradients_, &strengths_}) rows->shape(kRows, kChunkTokens);
 
   const int64_t key_head = head / (inputs.values.heads / inputs.keys.heads);
@@ -134,8 +135,9 @@ void RecurrenceChunk::backward(const Matrix& out_gradient, float* state_gradient
 
   decay_state(state_gradient);
   float* through_state = spare_.data();
-  for (int64_t channel = 0; channel < key_width_; ++channel)
+  for (int64_t channel = 0; channel < key_width_; ++channel) {
     through_state[channel] = simd().dot(state.row(channel), after.row(channel), value_width_);
+  }
   multiply_tiles(from_start_.transposed(), unpacked(read_gradients_.from()), {state_gradient, reads_.stride()},
                  {key_width_, readers_, value_width_}, Write::kAdd);
   write_key_gradients(through_state, gradients);

@@ -26,9 +26,10 @@ Decoder assemble_latent_experts(const Scope& root, const Config& config, const s
   // The two latent norms take this epsilon too, as in the servers and in Z.ai's own trainer. transformers fixes 1e-6.
   const double epsilon = config.number("rms_norm_eps");
   const auto blocks = [&](const Scope& layer, int64_t index) {
-    if (config.has("layer_types"))
+    if (config.has("layer_types")) {
       layer_type(config, "layer_types", index,
                  {index_pattern.empty() ? "full_attention" : "deepseek_sparse_attention"});
+    }
     return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config,
                                                          selector_of(index_pattern, index), indexer, epsilon),
                        make_mlp_or_experts(layer, config, index)};
