@@ -47,6 +47,7 @@ Tensor apply_by_head(const Tensor& x, const Weight& weight, Range rows, Directio
           "absorb or expand: ", "an input of shape ", x.sizes(), " does not fit rows ", rows.begin, " to ", rows.end,
           " of each head of a weight of ", weight.outer(), " rows");
   std::vector<Piece> pieces;
+  pieces.reserve(x.size(1));
   for (int64_t head = 0; head < x.size(1); ++head) {
     pieces.push_back({0, rows.shifted(head * weight.outer() / x.size(1)), {0, x.size(0)}, head});
   }

@@ -45,8 +45,8 @@ std::vector<Finding> compare_gradients(const std::vector<const Parameter*>& para
   std::vector<Finding> findings;
   for (const Parameter* parameter : parameters) {
     const auto add = [&](const std::string& suffix, const auto& part_of) {
-      const Tensor ours = part_of(found.at(parameter->name));
-      const Tensor truth = part_of(right.at(parameter->name));
+      const Tensor& ours = part_of(found.at(parameter->name));
+      const Tensor& truth = part_of(right.at(parameter->name));
       const double size = length_of(truth);
       findings.push_back({.name = parameter->name + suffix,
                           .kind = kind_of(parameter->name) + suffix,

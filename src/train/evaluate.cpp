@@ -32,7 +32,7 @@ class LogprobsFile {
   }
 
   void add(const Batch& batch, const Tensor& logprobs) {
-    const float* values = logprobs.const_data_ptr<float>();
+    const auto* values = logprobs.const_data_ptr<float>();
     for (int64_t sample = 0; sample < std::ssize(batch.samples()); ++sample) {
       const Range tokens = batch.tokens_of(sample);
       stream_ << to_line({{"logprobs", std::vector(values + tokens.begin, values + tokens.end - 1)}}) << '\n';
@@ -53,7 +53,7 @@ class LogprobsFile {
 
 // The summed loss, from the log-probabilities of the next tokens. Nothing, if some label is not the next token.
 std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& logprobs) {
-  const float* value = logprobs.const_data_ptr<float>();
+  const auto* value = logprobs.const_data_ptr<float>();
   double sum = 0;
   for (const Sample& sample : batch.samples()) {
     for (int64_t position = 1; position < sample.size(); ++position) {

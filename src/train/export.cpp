@@ -1,5 +1,7 @@
 #include "train/export.h"
 
+#include <ranges>
+
 #include "base/log.h"
 #include "model/loading.h"
 #include "model/saving.h"
@@ -44,8 +46,9 @@ void write_into_place(CheckpointWriter& writer, const fs::path& text_folder, con
     throw;
   }
   for (const fs::path& file : checkpoint_files(settings.folder)) fs::remove_all(file);
-  const std::vector<fs::path> files = checkpoint_files(staged);
-  for (auto file = files.rbegin(); file != files.rend(); ++file) fs::rename(*file, settings.folder / file->filename());
+  for (const fs::path& file : checkpoint_files(staged) | std::views::reverse) {
+    fs::rename(file, settings.folder / file.filename());
+  }
   fs::remove(staged);
 }
 

@@ -63,7 +63,8 @@ void Liveness::observe(const Batch& batch, bool last_step) {
       evidence[index][kDue] = 1;
     }
   }
-  if (++steps_ == kWatchedSteps || (last_step && steps_ > 1)) judge();
+  ++steps_;
+  if (steps_ == kWatchedSteps || (last_step && steps_ > 1)) judge();
 }
 
 void Liveness::judge() const {

@@ -11,9 +11,8 @@ constexpr double kShareForKeptActivations = 0.6;
 double kept_activation_bytes(const TrainSettings& settings, const Model& model, int64_t longest_sample) {
   const Mesh& mesh = model.mesh();
   const ExecutionSettings& execution = settings.job.execution;
-  const double step_tokens =
-      static_cast<double>(ceil_div(settings.order.batch_size, mesh.data.size()) * longest_sample);
-  const double pass_tokens = static_cast<double>(std::max(execution.pass_tokens, longest_sample));
+  const auto step_tokens = static_cast<double>(ceil_div(settings.order.batch_size, mesh.data.size()) * longest_sample);
+  const auto pass_tokens = static_cast<double>(std::max(execution.pass_tokens, longest_sample));
   const double in_flight =
       std::min(step_tokens, pass_tokens * static_cast<double>(mesh.pipeline.size() - mesh.pipeline.rank()));
   const Range layers = model.held_units().shifted(-1).overlap({0, model.layers()});
@@ -40,8 +39,8 @@ ExecutionSettings settle_recompute(const TrainSettings& settings, Model& model, 
                                    const World& world) {
   ExecutionSettings execution = settings.job.execution;
   if (execution.recompute != Recompute::kAuto) return execution;
-  const double room =
-      static_cast<double>(available_memory_bytes() / world.ranks_on_machine()) - coming_state_bytes(settings, model);
+  const double room = static_cast<double>(available_memory_bytes()) / static_cast<double>(world.ranks_on_machine()) -
+                      coming_state_bytes(settings, model);
   const bool tight = kept_activation_bytes(settings, model, longest_sample) > kShareForKeptActivations * room;
   const bool tight_anywhere = world.all().all_reduce(index_tensor({tight ? 1 : 0}), Reduction::kMax).item<bool>();
   execution.recompute = tight_anywhere ? Recompute::kLayer : Recompute::kNone;
