@@ -37,7 +37,7 @@ Tensor noise_for(const Parameter& parameter, uint64_t seed) {
 }
 
 void make_adapters_nonzero(Model& model, uint64_t seed) {
-  for (Parameter* parameter : model.trained_parameters()) {
+  for (const Parameter* parameter : model.trained_parameters()) {
     if (!parameter->name.ends_with(".lora_B.weight")) continue;
     parameter->shard.add_(parameter->placement.shard().cut(noise_for(*parameter, derive(seed, "adapter"))).values,
                           kAdapterNoise);
@@ -186,7 +186,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     finding.symptom = "differs between its replicas";
   }
 
-  for (Parameter* parameter : trained) {
+  for (const Parameter* parameter : trained) {
     parameter->shard.copy_(before.at(parameter->name) *
                            (1 + kLastBit * noise_for(*parameter, derive(settings.tuning.seed, "rounding"))));
   }

@@ -66,6 +66,7 @@ TEST_P(LinearKernel, GroupsIdleUnadaptedAndUnequalExperts) {
   };
   const Operation grouped = [&](const Tensors& in) {
     std::vector<ops::Weight> weights;
+    weights.reserve(counts.size());
     for (size_t index = 0; index < counts.size(); ++index) weights.push_back(expert(in, index));
     return ops::grouped_linear(in[kX], weights, counts);
   };

@@ -12,6 +12,7 @@ constexpr int kSkipped = 77;  // ctest's SKIP_RETURN_CODE
 
 // A test draws the same numbers whether it runs alone or among others.
 class Reseed : public testing::EmptyTestEventListener {
+ public:
   void OnTestStart(const testing::TestInfo& /*test*/) override { at::manual_seed(0); }
 };
 

@@ -13,8 +13,9 @@ namespace {
 constexpr std::array kOperandTypes = {at::kFloat, at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn};
 
 Stored operand(int64_t rows, int64_t columns, at::ScalarType type, bool transposed = false) {
-  if (transposed) return operand(columns, rows, type).transposed();
-  return type == at::kFloat8_e4m3fn ? quantize(at::randn({rows, columns}), {16, 24}) : noise({rows, columns}, type);
+  const Shape shape = transposed ? Shape{columns, rows} : Shape{rows, columns};
+  const Stored stored = type == at::kFloat8_e4m3fn ? quantize(at::randn(shape), {16, 24}) : noise(shape, type);
+  return transposed ? stored.transposed() : stored;
 }
 
 Tensor product_of(const Stored& left, const Stored& right, at::ScalarType type = at::kFloat) {
