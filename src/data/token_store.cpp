@@ -89,7 +89,9 @@ void TokenStoreWriter::add(Sample sample, int64_t line) {
     fingerprint_ = derive(fingerprint_, bytes);
     buffer_ += bytes;
   }
-  if (buffer_.size() >= kBufferBytes) file_.append(std::exchange(buffer_, {}));
+  if (buffer_.size() < kBufferBytes) return;
+  file_.append(buffer_);
+  buffer_.clear();
 }
 
 TokenStore TokenStoreWriter::finish() {

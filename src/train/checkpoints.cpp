@@ -10,6 +10,8 @@ constexpr const char* kOptimizerStem = "optimizer";
 
 void write_whole_or_not_at_all(const fs::path& folder, World& world,
                                const std::function<void(const fs::path&)>& write) {
+  // The save may take as long as it needs, but a rank that never gets to it must meet the time-out of an exchange.
+  world.all().all_reduce(at::zeros({1}));
   if (world.leads()) begin_staging(folder);
   world.meet();
   require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
