@@ -34,7 +34,7 @@ else()
   add_instruction_set(neon kSimdBaseline 4 32)
 endif()
 
-folder_sources(engine_sources formats data parallel ops model model/families optim train cli)
+folder_sources(engine_sources formats data parallel ops model model/families optim train cli cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
 target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch yaml-cpp)
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)

@@ -1,6 +1,8 @@
-// Every option, declared once. Parsing, checking, recipes and help all read this table.
+// Every option is declared once, in cli/settings/ beside the code that reads it. Parsing, checking, recipes and help
+// all go by these tables.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -8,7 +10,7 @@
 namespace gloam::cli {
 
 // A set of commands.
-enum Commands : uint8_t {
+enum Commands : uint16_t {
   kTrain = 1U << 0U,
   kEval = 1U << 1U,
   kGenerate = 1U << 2U,
@@ -16,7 +18,17 @@ enum Commands : uint8_t {
   kInit = 1U << 4U,
   kExport = 1U << 5U,
   kVerify = 1U << 6U,
+  kInspect = 1U << 7U,
+  kPlan = 1U << 8U,
+  kIndexSearch = 1U << 9U,
 };
+
+inline constexpr unsigned kTraining = kTrain | kVerify | kPlan;
+inline constexpr unsigned kJobs = kTraining | kEval | kIndexSearch;
+inline constexpr unsigned kComputing = kJobs | kGenerate;
+inline constexpr unsigned kReadingData = kJobs | kPreview;
+inline constexpr unsigned kConverting = kInit | kExport;
+inline constexpr unsigned kAll = kComputing | kPreview | kConverting | kInspect;
 
 enum class Kind : uint8_t {
   kFlag,  // --name, --no-name, or --name true|false
@@ -48,6 +60,13 @@ struct Section {
   std::span<const Option> options;
 };
 
-std::span<const Section> option_sections();
+extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kLengthSection, kGenerationSection,
+    kOutputSection, kExecutionSection, kRanksSection;
+
+// In the order of the help.
+inline auto option_sections() {
+  return std::array{kInputsSection,     kModelSection,  kDataSection,      kTuningSection, kLengthSection,
+                    kGenerationSection, kOutputSection, kExecutionSection, kRanksSection};
+}
 
 }  // namespace gloam::cli

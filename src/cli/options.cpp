@@ -164,4 +164,10 @@ Json Options::select(bool only_defining) const {
   return selected;
 }
 
+void Options::warn_unused(std::initializer_list<const char*> names, const char* reason) const {
+  for (const char* name : names) {
+    if (given(name)) log::warning("--", name, " has no effect with ", reason, ".");
+  }
+}
+
 }  // namespace gloam::cli

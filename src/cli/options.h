@@ -18,6 +18,9 @@ class Options {
   // Whether the user set it, as opposed to the default.
   bool given(const std::string& name) const { return given_.contains(name); }
 
+  // A flag may switch a recipe's tuner or optimizer, and leave some of its keys with nothing to do.
+  void warn_unused(std::initializer_list<const char*> names, const char* reason) const;
+
   // Nothing for an option with no value, or one that this command does not have.
   template <typename Value>
   std::optional<Value> find(const std::string& name) const {

@@ -22,7 +22,10 @@ inline Tensor rows_of(const Tensor& tensor, Range rows) { return slice_of(tensor
 
 inline at::TensorOptions float32_like(const Tensor& tensor) { return tensor.options().dtype(at::kFloat); }
 
-inline Tensor index_tensor(const std::vector<int64_t>& values) { return at::tensor(at::IntArrayRef(values)); }
+// The copy to a device does not wait for the work that is queued there.
+inline Tensor index_tensor(const std::vector<int64_t>& values, at::Device device = at::kCPU) {
+  return at::tensor(at::IntArrayRef(values)).to(device, at::kLong, /*non_blocking=*/true);
+}
 
 inline std::vector<int64_t> to_vector(const Tensor& integers) {
   const Tensor host = integers.to(at::kCPU, at::kLong).contiguous();

@@ -1,0 +1,56 @@
+// Where and how a result is computed.
+#include "cli/settings.h"
+
+namespace gloam::cli {
+namespace {
+
+using enum Kind;
+
+// clang-format off
+constexpr auto kExecution = std::to_array<Option>({
+    {"micro-batch-tokens", kInteger, "N", "4096", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone", 1},
+    {"recompute", kChoice, "auto|none|layer", "auto", kTraining, "rebuild each layer's activations in the backward pass; auto goes by the memory at hand"},
+    {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
+    {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
+    {"device", kChoice, "cpu", "cpu", kComputing, "where to compute"},
+    {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
+});
+
+constexpr auto kRanks = std::to_array<Option>({
+    {"nproc", kInteger, "N", "1", kJobs, "start N ranks on this machine; under torchrun, srun or mpirun the ranks are theirs", 1, 1024},
+    {"tensor-parallel", kInteger, "N", "1", kJobs, "split heads, channels and the vocabulary", 1},
+    {"sequence-parallel", kFlag, "", "true", kJobs, "split tokens over the tensor-parallel ranks between blocks"},
+    {"context-parallel", kInteger, "N", "1", kJobs, "split each sample's tokens", 1},
+    {"pipeline-parallel", kInteger, "N", "1", kJobs, "split the layers; the ranks left over are data parallel", 1},
+    {"expert-parallel", kInteger, "N", "1", kJobs, "spread the experts over N of a stage's ranks, whatever their other axes", 1},
+    {"zero", kChoice, "0|1|3", "1", kJobs, "replicas shard nothing, the optimizer's state, or the weights too"},
+    {"timeout", kNumber, "SECONDS", "1800", kJobs, "how long a rank waits for the others in one exchange", 1, 1e6},
+});
+// clang-format on
+
+}  // namespace
+
+constinit const Section kExecutionSection{"Speed and memory (these never change the result beyond rounding)", false,
+                                          kExecution};
+constinit const Section kRanksSection{"Ranks (nor do these)", false, kRanks};
+
+MeshSettings mesh_settings(const Options& options) {
+  return {.tensor = options.get<int64_t>("tensor-parallel"),
+          .context = options.get<int64_t>("context-parallel"),
+          .pipeline = options.get<int64_t>("pipeline-parallel"),
+          .expert = options.get<int64_t>("expert-parallel"),
+          .sequence_parallel = options.get<bool>("sequence-parallel"),
+          .zero = std::stoi(options.get<std::string>("zero"))};
+}
+
+ExecutionSettings execution_settings(const Options& options) {
+  return {.type = options.choose<at::ScalarType>("dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
+          .attention = options.choose<AttentionForm>("attention", {{"auto", AttentionForm::kAuto},
+                                                                   {"absorbed", AttentionForm::kAbsorbed},
+                                                                   {"expanded", AttentionForm::kExpanded}}),
+          .kernels = options.choose<ops::Kernels>(
+              "kernels", {{"fast", ops::Kernels::kFast}, {"reference", ops::Kernels::kReference}}),
+          .pass_tokens = options.find<int64_t>("micro-batch-tokens").value_or(1)};
+}
+
+}  // namespace gloam::cli

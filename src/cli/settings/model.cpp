@@ -1,0 +1,54 @@
+// Which model a command works on.
+#include "cli/settings.h"
+
+namespace gloam::cli {
+namespace {
+
+using enum Kind;
+
+// clang-format off
+constexpr auto kInputs = std::to_array<Option>({
+    {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id"},
+    {"adapter", kText, "FOLDER|ID", "", kComputing | kExport, "a PEFT adapter; training starts from it, with its own rank, alpha and targets"},
+    {"dataset", kRepeated, "FILE", "", kReadingData, "JSON Lines with messages, text or input_ids rows; repeat it to add files"},
+    {"config", kText, "FILE", "", kInit, "a config.json; tokenizer files beside it are copied too"},
+});
+
+constexpr auto kModel = std::to_array<Option>({
+    {"layers", kInteger, "N", "", kComputing | kConverting, "use only the first N decoder layers", 1},
+    {"index-pattern", kText, "FSSF...", "", kComputing | kConverting, "share selections by this pattern, not the config's: an F layer runs its indexer"},
+    {"dtype", kChoice, "float32|bfloat16", "float32", kComputing, "the precision of activations; trained weights are always float32"},
+    {"seed", kInteger, "N", "0", kTraining | kGenerate | kInit, "for new weights, the order of samples, and sampling", 0, 9e15},
+});
+
+constexpr auto kGeneration = std::to_array<Option>({
+    {"prompt", kText, "TEXT", "", kGenerate, "what the user says"},
+    {"system", kText, "TEXT", "", kGenerate, "a system message before it"},
+    {"chat", kFlag, "", "true", kGenerate, "go through the chat template; --no-chat continues the bare text"},
+    {"thinking", kFlag, "", "", kGenerate, "switch the template's reasoning on or off (default: as the template has it)"},
+    {"max-new-tokens", kInteger, "N", "256", kGenerate, "stop after so many", 1},
+    {"temperature", kNumber, "X", "0", kGenerate, "0 takes the likeliest token"},
+    {"top-p", kNumber, "X", "1", kGenerate, "sample from the likeliest tokens that hold this much probability", 1e-9, 1},
+});
+// clang-format on
+
+}  // namespace
+
+constinit const Section kInputsSection{"Inputs", false, kInputs};
+constinit const Section kModelSection{"Model", true, kModel};
+constinit const Section kGenerationSection{"Generation", false, kGeneration};
+
+Sources sources(const Options& options) {
+  return {options.get<std::string>("model"), options.find<std::string>("adapter")};
+}
+
+ModelSettings model_settings(const Options& options) {
+  return {options.find<int64_t>("layers"), options.find<std::string>("index-pattern")};
+}
+
+JobSettings job_settings(const Options& options) {
+  return {sources(options), model_settings(options), data_settings(options), mesh_settings(options),
+          execution_settings(options)};
+}
+
+}  // namespace gloam::cli

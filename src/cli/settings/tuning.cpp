@@ -1,0 +1,110 @@
+// What trains, how, and for how long.
+#include "cli/settings.h"
+
+namespace gloam::cli {
+namespace {
+
+using enum Kind;
+
+constexpr double kBelowOne = 1 - 1e-12;
+constexpr double kLoraRate = 2e-4;
+constexpr double kFullRate = 2e-5;
+
+// clang-format off
+constexpr auto kTuning = std::to_array<Option>({
+    {"tuner", kChoice, "lora|full", "lora", kTraining, "what trains; full leaves out indexers and router biases"},
+    {"lora-rank", kInteger, "N", "", kTraining, "the rank of a new adapter (default: 16)", 1, 65536},
+    {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank)", 1e-9},
+    {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
+    {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; experts adds the routed experts (default: all-linear, which leaves out indexers, routers, routed experts and the head)"},
+    {"batch-size", kInteger, "N", "8", kTraining, "samples in one optimizer step, over all ranks together", 1},
+    {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
+    {"optimizer", kChoice, "adamw|sgd", "adamw", kTraining, "AdamW as in torch, or SGD with no momentum"},
+    {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full)"},
+    {"lr-scheduler", kChoice, "constant|linear|cosine|wsd", "cosine", kTraining, "how the rate falls after warm-up"},
+    {"warmup-steps", kInteger, "N", "0", kTraining, "steps over which the rate rises from 0"},
+    {"warmup-ratio", kNumber, "X", "0", kTraining, "the same, as a share of the run", 0, 1},
+    {"decay-ratio", kNumber, "X", "0.1", kTraining, "the last share of the run, over which wsd falls linearly", 0, 1},
+    {"min-learning-rate", kNumber, "X", "0", kTraining, "the rate that the schedule falls to"},
+    {"adam-beta1", kNumber, "X", "0.9", kTraining, "the decay of AdamW's mean gradient", 0, kBelowOne},
+    {"adam-beta2", kNumber, "X", "0.999", kTraining, "the decay of its mean squared gradient", 0, kBelowOne},
+    {"adam-epsilon", kNumber, "X", "1e-8", kTraining, "added to the root of the latter", 1e-30},
+    {"weight-decay", kNumber, "X", "0", kTraining, "for trained tensors of two or more dimensions"},
+    {"max-grad-norm", kNumber, "X", "1", kTraining, "clip the gradient to this global norm; 0 turns that off"},
+});
+
+constexpr auto kLength = std::to_array<Option>({
+    {"epochs", kNumber, "X", "1", kTraining, "times through the data", 1e-9, 1e6},
+    {"max-steps", kInteger, "N", "", kTraining, "steps in the run, instead of --epochs", 1},
+});
+// clang-format on
+
+TuningSettings tuning_settings(const Options& options) {
+  const auto tuner = options.choose<Tuner>("tuner", {{"lora", Tuner::kLora}, {"full", Tuner::kFull}});
+  const std::optional<double> dropout = options.find<double>("lora-dropout");
+  require<UsageError>(
+      dropout.value_or(0) == 0,
+      "--lora-dropout must be 0. gloam trains without dropout, which absorbed attention cannot apply exactly.");
+  if (tuner == Tuner::kFull) {
+    require<UsageError>(!options.given("adapter"),
+                        "--tuner full cannot start from --adapter. Merge it first with `gloam export`.");
+    options.warn_unused({"lora-rank", "lora-alpha", "target-modules"}, "--tuner full");
+  }
+  return {.tuner = tuner,
+          .rank = options.find<int64_t>("lora-rank"),
+          .alpha = options.find<double>("lora-alpha"),
+          .targets = options.find<std::vector<std::string>>("target-modules").value_or(std::vector<std::string>()),
+          .drop_dropout = dropout.has_value(),
+          .seed = options.get<uint64_t>("seed")};
+}
+
+OptimizerSettings optimizer_settings(const Options& options) {
+  const auto algorithm =
+      options.choose<Algorithm>("optimizer", {{"adamw", Algorithm::kAdamW}, {"sgd", Algorithm::kSgd}});
+  if (algorithm == Algorithm::kSgd) {
+    options.warn_unused({"adam-beta1", "adam-beta2", "adam-epsilon"}, "--optimizer sgd");
+  }
+  return {algorithm, options.get<double>("adam-beta1"), options.get<double>("adam-beta2"),
+          options.get<double>("adam-epsilon"), options.get<double>("weight-decay")};
+}
+
+RateSchedule rate_schedule(const Options& options, Tuner tuner) {
+  const RateSchedule schedule{
+      .decay = options.choose<Decay>("lr-scheduler", {{"constant", Decay::kConstant},
+                                                      {"linear", Decay::kLinear},
+                                                      {"cosine", Decay::kCosine},
+                                                      {"wsd", Decay::kWarmupStableDecay}}),
+      .peak = options.find<double>("learning-rate").value_or(tuner == Tuner::kLora ? kLoraRate : kFullRate),
+      .floor = options.get<double>("min-learning-rate"),
+      .warmup_steps = options.get<int64_t>("warmup-steps"),
+      .warmup_ratio = options.get<double>("warmup-ratio"),
+      .decay_ratio = options.get<double>("decay-ratio")};
+  require<UsageError>(schedule.floor <= schedule.peak, "--min-learning-rate ", schedule.floor,
+                      " is above --learning-rate ", schedule.peak, ".");
+  if (schedule.warmup_steps > 0 && schedule.warmup_ratio > 0) options.warn_unused({"warmup-ratio"}, "--warmup-steps");
+  if (schedule.decay == Decay::kConstant) options.warn_unused({"min-learning-rate"}, "--lr-scheduler constant");
+  if (schedule.decay != Decay::kWarmupStableDecay) options.warn_unused({"decay-ratio"}, "any --lr-scheduler but wsd");
+  return schedule;
+}
+
+}  // namespace
+
+constinit const Section kTuningSection{"Tuning", true, kTuning};
+constinit const Section kLengthSection{"Length of the run", false, kLength};
+
+TrainSettings train_settings(const Options& options) {
+  JobSettings job = job_settings(options);
+  job.execution.recompute = options.choose<Recompute>(
+      "recompute", {{"auto", Recompute::kAuto}, {"none", Recompute::kNone}, {"layer", Recompute::kLayer}});
+  const TuningSettings tuning = tuning_settings(options);
+  const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),
+                            options.get<double>("epochs"), options.get<bool>("shuffle"), tuning.seed};
+  return {job,
+          tuning,
+          order,
+          optimizer_settings(options),
+          rate_schedule(options, tuning.tuner),
+          options.get<double>("max-grad-norm")};
+}
+
+}  // namespace gloam::cli
