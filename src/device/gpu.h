@@ -1,0 +1,53 @@
+// The GPU of this process, if it has one.
+#pragma once
+
+#include <map>
+
+#include "device/gpu_module.h"
+
+namespace gloam {
+
+class Gpu {
+ public:
+  Gpu(GpuModule& module, int index) : module_(module), facts_(module.open(index)) {}
+
+  GpuModule& module() const { return module_; }
+  const GpuModule::Facts& facts() const { return facts_; }
+  c10::Device device() const { return facts_.device; }
+
+  // Whether some kernel solves the problem on this card. Only its sizes are read.
+  template <typename Problem>
+  bool solves(const Problem& problem) const {
+    return find(Problem::kName, &problem) != nullptr;
+  }
+
+  template <typename Problem>
+  void launch(const Problem& problem) {
+    launch(Problem::kName, &problem);
+  }
+
+  // By the name of the problem.
+  const std::map<std::string_view, int64_t>& launches() const { return launches_; }
+
+ private:
+  const kernels::cuda::KernelEntry* find(std::string_view name, const void* problem) const;
+  void launch(std::string_view name, const void* problem);
+
+  GpuModule& module_;
+  GpuModule::Facts facts_;
+  std::map<std::string_view, int64_t> launches_;
+};
+
+// Whether this machine shows the process a GPU. It loads nothing.
+bool machine_has_gpu();
+
+// Loads the module, which GLOAM_GPU_MODULE may name, and takes the GPU that belongs to this rank of the machine.
+void open_gpu(int64_t local_rank);
+
+// Null until one is open.
+Gpu* gpu();
+
+// Where this process computes: its GPU if one is open, or else the CPU.
+c10::Device compute_device();
+
+}  // namespace gloam

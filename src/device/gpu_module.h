@@ -1,0 +1,54 @@
+// The code for GPUs is a module that is loaded on demand, so a run on the CPU needs no CUDA library.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "kernels/cuda/problem.h"
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace gloam {
+
+// What a module implements. It exports `extern "C" gloam::GpuModule* gloam_gpu_module()`, and reports errors by
+// throwing. It uses no function of the program that loads it.
+class GpuModule {
+ public:
+  struct Facts {
+    c10::Device device;
+    std::string name;
+    kernels::cuda::Card card;
+    int64_t multiprocessors = 0;
+    int64_t memory_bytes = 0;
+  };
+
+  GpuModule() = default;
+  GpuModule(const GpuModule&) = delete;
+  GpuModule& operator=(const GpuModule&) = delete;
+  virtual ~GpuModule() = default;
+
+  virtual int device_count() const = 0;
+  // Makes one device the current one. It is called once, before all that follows.
+  virtual Facts open(int index) = 0;
+
+  virtual const std::vector<kernels::cuda::KernelEntry>& kernels() const = 0;
+  // On the current stream.
+  virtual void launch(const kernels::cuda::KernelEntry& kernel, const void* problem) = 0;
+
+  // What could still be allocated, and the most that tensors have held.
+  virtual int64_t free_bytes() const = 0;
+  virtual int64_t peak_bytes() const = 0;
+
+  // Collectives on the device's tensors. Null means that they go through the host.
+  virtual c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
+                                                         int size, std::chrono::milliseconds timeout) = 0;
+};
+
+}  // namespace gloam
