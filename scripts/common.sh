@@ -79,13 +79,14 @@ prune_build_folders() {
 
 # Installs what a build needs, and configures $build_dir: a folder for this checkout and this compiler alone.
 configure() {
-  install_packages ccache cmake g++ libgtest-dev libyaml-cpp-dev ninja-build nlohmann-json3-dev python3-venv
+  install_packages ccache cmake g++ libboost-context-dev libgtest-dev libyaml-cpp-dev ninja-build \
+    nlohmann-json3-dev python3-venv
   install_python_packages
 
   local compiler options=()
   compiler=$(choose_compiler)
   if [[ $compiler == clang++-22 ]]; then
-    install_packages clang-22 lld-22
+    install_packages clang-22 libclang-rt-22-dev lld-22
     # ccache can store clang's precompiled header, and what is built on it, if the header holds no timestamps.
     export CCACHE_DIR=$cache/ccache CCACHE_DEPEND=1 CCACHE_SLOPPINESS=pch_defines,time_macros
     options=(
@@ -132,7 +133,7 @@ collect_files() {
   while IFS= read -rd '' file; do
     [[ -f $file ]] || continue
     case $file in
-      *.cpp | *.h) cpp_files+=("$file") ;;
+      *.cpp | *.cu | *.h) cpp_files+=("$file") ;;
       *.py) python_files+=("$file") ;;
       *.sh | scripts/* | .ci/*) shell_files+=("$file") ;;
     esac

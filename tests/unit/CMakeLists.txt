@@ -1,8 +1,13 @@
 find_package(GTest REQUIRED)
 
+add_library(gloam_test_support STATIC checks.cpp inputs.cpp)
+target_include_directories(gloam_test_support INTERFACE ..)
+target_link_libraries(gloam_test_support PUBLIC gloam_engine GTest::gtest)
+target_precompile_headers(gloam_test_support REUSE_FROM gloam_engine)
+
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(gloam_unit_tests main.cpp checks.cpp inputs.cpp ${test_sources})
-target_link_libraries(gloam_unit_tests PRIVATE gloam_engine GTest::gtest)
+add_executable(gloam_unit_tests main.cpp ${test_sources})
+target_link_libraries(gloam_unit_tests PRIVATE gloam_test_support)
 target_precompile_headers(gloam_unit_tests REUSE_FROM gloam_engine)
 
 add_executable(gloam_kernel_benchmark "${PROJECT_SOURCE_DIR}/benchmarks/kernels.cpp")
@@ -30,3 +35,6 @@ foreach(name IN LISTS instruction_sets)
 endforeach()
 add_unit_tests(production_shapes "*InProduction.*")
 add_unit_tests(units "-*Kernel.*:*InProduction.*")
+
+add_subdirectory(../emulator ../emulator)
+add_subdirectory(../mock_gpu ../mock_gpu)

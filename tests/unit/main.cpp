@@ -5,16 +5,11 @@
 #include "base/error.h"
 #include "kernels/cpu/simd.h"
 #include "ops/backend.h"
+#include "reseed.h"
 
 namespace {
 
 constexpr int kSkipped = 77;  // ctest's SKIP_RETURN_CODE
-
-// A test draws the same numbers whether it runs alone or among others.
-class Reseed : public testing::EmptyTestEventListener {
- public:
-  void OnTestStart(const testing::TestInfo& /*test*/) override { at::manual_seed(0); }
-};
 
 }  // namespace
 
@@ -27,6 +22,6 @@ int main(int argc, char** argv) {
     return kSkipped;
   }
   gloam::ops::prepare_cpu(2);
-  testing::UnitTest::GetInstance()->listeners().Append(new Reseed);
+  testing::UnitTest::GetInstance()->listeners().Append(new gloam::test::Reseed);
   return RUN_ALL_TESTS();
 }

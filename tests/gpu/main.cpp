@@ -1,0 +1,20 @@
+// Tests the first GPU of this machine, or the module that GLOAM_GPU_MODULE names.
+#include <iostream>
+
+#include "gpu/on_gpu.h"
+#include "ops/backend.h"
+#include "unit/reseed.h"
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  try {
+    gloam::open_gpu(0);
+  } catch (const std::exception& error) {
+    std::cerr << "Cannot test a GPU: " << error.what() << '\n';
+    return 1;
+  }
+  std::cout << "Testing on " << gloam::gpu()->facts().name << '\n';
+  const gloam::ops::KernelScope kernels(gloam::ops::Kernels::kFast, at::kBFloat16);
+  testing::UnitTest::GetInstance()->listeners().Append(new gloam::test::Reseed);
+  return RUN_ALL_TESTS();
+}
