@@ -1,0 +1,38 @@
+// Tensors as the raw views that GPU kernels take. A view does not keep its tensor alive.
+#pragma once
+
+#include "formats/tensor.h"
+#include "kernels/cuda/problem.h"
+
+namespace gloam::ops {
+
+// The tensor itself if each of its rows is contiguous and starts at a multiple of 16 bytes, and otherwise a copy.
+inline Tensor aligned_rows(const Tensor& tensor) {
+  constexpr int64_t kAlignment = 16;
+  bool aligned = tensor.stride(-1) == 1 && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
+  for (int64_t dimension = 0; dimension + 1 < tensor.dim(); ++dimension) {
+    aligned = aligned && tensor.stride(dimension) * tensor.element_size() % kAlignment == 0;
+  }
+  return aligned ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+// These three give null for an undefined tensor.
+
+template <typename Value>
+Value* device_data(const Tensor& tensor) {
+  return tensor.defined() ? static_cast<Value*>(tensor.data_ptr()) : nullptr;
+}
+
+template <typename Value>
+kernels::cuda::RowsOf<Value> device_rows(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {device_data<Value>(tensor), tensor.stride(0)};
+}
+
+template <typename Value>
+kernels::cuda::HeadsOf<Value> device_heads(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {device_data<Value>(tensor), tensor.stride(0), tensor.stride(1)};
+}
+
+}  // namespace gloam::ops
