@@ -9,19 +9,12 @@
 namespace gloam::emulator {
 namespace {
 
-constexpr int kMostThreads = 1024;
 constexpr size_t kSharedAlignment = 1024;
+constexpr uint32_t kOrders = 2 * kLanes;
 constexpr int kHost = -1;
 
 // Stacks are kept from launch to launch.
 std::array<Fiber, kMostThreads> fibers;
-
-struct BarrierOperands {
-  int number;
-  int threads;
-  bool waits;
-  Site site;
-};
 
 }  // namespace
 
@@ -32,7 +25,7 @@ void poison(void* memory, size_t bytes) {
 
 void Block::Release::operator()(void* memory) const { std::free(memory); }
 
-Block::Block(const Grid& grid) : grid_(grid) {
+Block::Block(const Grid& grid) : grid_(grid) {  // NOLINT(*-random-generator-seed): `run` seeds it
   if (grid.threads <= 0 || grid.threads > kMostThreads || grid.threads % kLanes != 0) {
     throw Fault("a block has 1 to 32 whole warps, not " + std::to_string(grid.threads) + " threads");
   }
@@ -51,7 +44,7 @@ void Block::run(int index, uint64_t seed) {
   std::iota(ranking_.begin(), ranking_.end(), 0);
   std::ranges::shuffle(ranking_, random_);
   warps_.assign(ranking_.size(), {});
-  for (Warp& each : warps_) each.order = random_() % kLanes;
+  for (Warp& each : warps_) each.order = random_() % kOrders;
   live_warps_ = static_cast<int>(warps_.size());
   barriers_.fill({});
   poison(shared_.get(), grid_.shared_bytes);
@@ -84,14 +77,9 @@ void Block::end_thread() {
 
 int Block::next_thread_of(int warp_index) const {
   const Warp& chosen = warps_[warp_index];
-  // Narrows the ready lanes down by one bit of their number at a time.
-  constexpr std::array<uint32_t, 5> kWithBit{0xAAAAAAAA, 0xCCCCCCCC, 0xF0F0F0F0, 0xFF00FF00, 0xFFFF0000};
-  uint32_t lanes = chosen.ready;
-  for (size_t bit = kWithBit.size(); bit-- > 0;) {
-    const uint32_t preferred = lanes & ((chosen.order >> bit & 1U) != 0 ? kWithBit[bit] : ~kWithBit[bit]);
-    lanes = preferred != 0 ? preferred : lanes;
-  }
-  return warp_index * kLanes + std::countr_zero(lanes);
+  const uint32_t lanes = std::rotr(chosen.ready, static_cast<int>(chosen.order));
+  const int step = chosen.order < kLanes ? std::countr_zero(lanes) : kLanes - 1 - std::countl_zero(lanes);
+  return warp_index * kLanes + static_cast<int>((chosen.order + step) % kLanes);
 }
 
 int Block::next_thread() {
@@ -115,7 +103,7 @@ void Block::pass_turn() {
   if (thread_ != previous) fibers[previous].switch_to(thread_ == kHost ? host_ : fibers[thread_]);
 }
 
-void Block::execute(Instruction instruction, void* operands, Site site) {
+void Block::gather(Instruction instruction, Site site) {
   Warp& own = warp();
   if (own.gathered == 0) {
     own.instruction = instruction;
@@ -123,14 +111,13 @@ void Block::execute(Instruction instruction, void* operands, Site site) {
   } else if (own.instruction != instruction || own.site.line != site.line) {
     fail("the warp has diverged: other lanes are at " + own.site.text(), site);
   }
-  own.operands[thread_ % kLanes] = operands;
   own.gathered |= lane_bit();
   own.ready &= ~lane_bit();
   if (own.gathered == ~0U) {
-    instruction(own.operands);
+    instruction(thread_ / kLanes * kLanes);
     own.gathered = 0;
     own.ready = ~0U;
-    own.order = random_() % kLanes;
+    own.order = random_() % kOrders;
     if (interrupts_ && random_() % 8 == 0) {
       std::ranges::shuffle(ranking_, random_);
       turn_is_over_ = true;
@@ -139,19 +126,25 @@ void Block::execute(Instruction instruction, void* operands, Site site) {
   pass_turn();
 }
 
-void Block::join_barrier(int number, int threads, bool waits, Site site) {
-  BarrierOperands own{number, threads, waits, site};
-  const Instruction instruction = [](std::span<void* const, kLanes> operands) {
-    const auto& first = *static_cast<const BarrierOperands*>(operands[0]);
-    for (const void* lane : operands) {
-      const auto& other = *static_cast<const BarrierOperands*>(lane);
+struct Block::Arrival {
+  int number;
+  int threads;
+  bool waits;
+  Site site;
+
+  static void execute(Lanes<Arrival> lanes) {
+    const Arrival& first = lanes.front();
+    for (const Arrival& other : lanes) {
       if (other.number != first.number || other.threads != first.threads) {
         current().fail("the lanes of a warp name different barriers", first.site);
       }
     }
     current().arrive(first.number, first.threads, first.waits, first.site);
-  };
-  execute(instruction, &own, site);
+  }
+};
+
+void Block::join_barrier(int number, int threads, bool waits, Site site) {
+  execute(Arrival{number, threads, waits, site}, site);
 }
 
 void Block::arrive(int number, int threads, bool waits, Site site) {

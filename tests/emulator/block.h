@@ -17,9 +17,10 @@
 namespace gloam::emulator {
 
 inline constexpr int kLanes = 32;
+inline constexpr int kMostThreads = 1024;
 
-// Carries out an instruction for a whole warp, given what each lane has brought.
-using Instruction = void (*)(std::span<void* const, kLanes> operands);
+template <typename Operands>
+using Lanes = std::span<Operands, kLanes>;
 
 // NaN as float32, as bfloat16 and as FP8, and far out of range as an index.
 void poison(void* memory, size_t bytes);
@@ -35,8 +36,14 @@ class Block {
   int index() const { return index_; }
   int thread() const { return thread_; }
 
-  // Returns once all lanes of the warp have come, and the instruction has been carried out.
-  void execute(Instruction instruction, void* operands, Site site);
+  // Returns the lane's operands once all lanes of the warp have come, and `Operands::execute` has had those of all.
+  template <typename Operands>
+  Operands& execute(const Operands& own, Site site) {
+    static std::array<Operands, kMostThreads> operands;
+    Operands& slot = operands[thread_] = own;
+    gather([](int first_thread) { Operands::execute(Lanes<Operands>(&operands[first_thread], kLanes)); }, site);
+    return slot;
+  }
 
   // Barrier 0 is for all threads that have not ended, and takes no count.
   void join_barrier(int number, int threads, bool waits, Site site);
@@ -51,17 +58,18 @@ class Block {
   bool delays_copies() const { return delays_copies_; }
 
  private:
+  using Instruction = void (*)(int first_thread);
+
   // Sets of lanes have a bit for each.
   struct Warp {
     uint32_t ready = ~0U;
     uint32_t gathered = 0;
     uint32_t polling = 0;
     uint32_t ended = 0;
-    uint32_t order = 0;  // lanes take turns in the order of lane ^ order
+    uint32_t order = 0;  // lanes take turns round from order % 32: upwards if it is below 32, or else downwards
     bool at_barrier = false;
     Instruction instruction = nullptr;
     Site site{"", 0};  // of the latest wait
-    std::array<void*, kLanes> operands{};
     std::array<const std::function<bool()>*, kLanes> conditions{};
   };
 
@@ -71,6 +79,8 @@ class Block {
     int threads = 0;
     Site site{"", 0};
   };
+
+  struct Arrival;
 
   struct Release {
     void operator()(void* memory) const;
@@ -83,6 +93,7 @@ class Block {
   int next_thread_of(int warp_index) const;
   int next_thread();
   void pass_turn();
+  void gather(Instruction instruction, Site site);
   void arrive(int number, int threads, bool waits, Site site);
   void open_if_complete(Barrier& barrier);
   void end_thread();

@@ -5,6 +5,7 @@
 
 #include <boost/context/detail/fcontext.hpp>
 #include <new>
+#include <utility>
 
 // Null unless the process runs under AddressSanitizer, which must be told of every change of stack.
 #pragma weak __sanitizer_start_switch_fiber
@@ -49,6 +50,7 @@ void Fiber::restart(void (*body)()) {
   char* top = mapping_ + kGuardBytes + stack_bytes_;
   if (sanitized() && context_ != nullptr) __asan_unpoison_memory_region(context_, top - static_cast<char*>(context_));
   body_ = body;
+  is_new_ = true;
   context_ = context::make_fcontext(top, stack_bytes_, [](context::transfer_t from) {
     arriving->land(from.fctx, from.data);
     arriving->body_();
@@ -58,7 +60,11 @@ void Fiber::restart(void (*body)()) {
 void Fiber::switch_to(Fiber& next) {
   if (sanitized()) __sanitizer_start_switch_fiber(&fake_stack_, next.stack_, next.stack_bytes_);
   arriving = &next;
-  const context::transfer_t from = context::jump_fcontext(next.context_, this);
+  // A plain jump never returns from its call, after which the processor would mispredict every return.
+  const context::transfer_t from =
+      std::exchange(next.is_new_, false)
+          ? context::jump_fcontext(next.context_, this)
+          : context::ontop_fcontext(next.context_, this, [](context::transfer_t transfer) { return transfer; });
   land(from.fctx, from.data);
 }
 

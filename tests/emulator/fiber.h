@@ -24,6 +24,7 @@ class Fiber {
 
   void* context_ = nullptr;
   void (*body_)() = nullptr;
+  bool is_new_ = false;
   char* mapping_ = nullptr;
   const void* stack_ = nullptr;
   size_t stack_bytes_ = 0;

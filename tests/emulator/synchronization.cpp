@@ -8,6 +8,10 @@ namespace {
 using emulator::Block;
 using emulator::Copies;
 
+struct Meeting {
+  static void execute(emulator::Lanes<Meeting> /*lanes*/) {}
+};
+
 bool is_kept(Site barrier) {
   const emulator::Settings& settings = emulator::settings();
   if (settings.barriers != nullptr) settings.barriers->insert(barrier);
@@ -35,7 +39,7 @@ void sync_block(Site site) {
 }
 
 void sync_warp(Site site) {
-  if (emulator::settings().dropped != site) Block::current().execute([](auto /*operands*/) {}, nullptr, site);
+  if (emulator::settings().dropped != site) Block::current().execute(Meeting{}, site);
 }
 
 void sync_barrier(int number, int threads, Site site) {

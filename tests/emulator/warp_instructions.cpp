@@ -9,22 +9,7 @@ namespace gloam::kernels::cuda {
 namespace {
 
 using emulator::Block;
-
-template <typename Operands>
-class Lanes {
- public:
-  explicit Lanes(std::span<void* const, kWarp> operands) : operands_(operands) {}
-  Operands& operator[](int lane) const { return *static_cast<Operands*>(operands_[lane]); }
-
- private:
-  std::span<void* const, kWarp> operands_;
-};
-
-// Waits for the other lanes, and has `Operands::execute` called once for all of them.
-template <typename Operands>
-void execute(Operands& own, Site site) {
-  Block::current().execute([](auto operands) { Operands::execute(Lanes<Operands>(operands)); }, &own, site);
-}
+using emulator::Lanes;
 
 int row_of_lane(int lane) { return lane / 4; }
 int column_of_lane(int lane) { return lane % 4 * 2; }
@@ -74,8 +59,7 @@ struct LoadMatrices {
 template <bool kTransposed>
 void load_four(Pair (&to)[4], const void* row, Site site) {
   Block::current().check_shared(row, 16, 16, site);
-  LoadMatrices<kTransposed> own{to, static_cast<const uint16_t*>(row)};
-  execute(own, site);
+  Block::current().execute(LoadMatrices<kTransposed>{to, static_cast<const uint16_t*>(row)}, site);
 }
 
 struct Transpose {
@@ -128,29 +112,18 @@ struct MultiplyAdd {
 }  // namespace
 
 uint32_t shuffle_bits(uint32_t bits, int from_lane, Site site) {
-  Shuffle own{bits, from_lane};
-  execute(own, site);
-  return own.taken;
+  return Block::current().execute(Shuffle{bits, from_lane}, site).taken;
 }
 
-uint32_t ballot(bool vote, Site site) {
-  Ballot own{vote};
-  execute(own, site);
-  return own.votes;
-}
+uint32_t ballot(bool vote, Site site) { return Block::current().execute(Ballot{vote}, site).votes; }
 
 void load_matrices(Pair (&to)[4], const void* row, Site site) { load_four<false>(to, row, site); }
 void load_matrices_transposed(Pair (&to)[4], const void* row, Site site) { load_four<true>(to, row, site); }
 
-Pair transpose_matrix(Pair part, Site site) {
-  Transpose own{part};
-  execute(own, site);
-  return own.taken;
-}
+Pair transpose_matrix(Pair part, Site site) { return Block::current().execute(Transpose{part}, site).taken; }
 
 void multiply_add(float (&sums)[4], const Pair (&left)[4], Pair right_low, Pair right_high, Site site) {
-  MultiplyAdd own{sums, left, {right_low, right_high}};
-  execute(own, site);
+  Block::current().execute(MultiplyAdd{sums, left, {right_low, right_high}}, site);
 }
 
 }  // namespace gloam::kernels::cuda

@@ -5,11 +5,6 @@
 namespace gloam::test {
 namespace {
 
-int64_t launches_of(std::string_view problem) {
-  const auto found = gpu()->launches().find(problem);
-  return found == gpu()->launches().end() ? 0 : found->second;
-}
-
 int64_t host_waits() { return on_real_card() ? 0 : mock_gpu()->host_waits(); }
 
 }  // namespace
@@ -23,6 +18,11 @@ Tensor gpu_noise(const Shape& shape, at::ScalarType type, double deviation) {
   Shape padded = shape;
   padded.back() += 2 * kMargin;
   return to_gpu(at::full(padded, NAN, type)).narrow(-1, kMargin, shape.back()).copy_(at::randn(shape).mul_(deviation));
+}
+
+int64_t launches_of(std::string_view problem) {
+  const auto found = gpu()->launches().find(problem);
+  return found == gpu()->launches().end() ? 0 : found->second;
 }
 
 void expect_launches(const std::vector<std::string_view>& problems, const std::function<void()>& work) {
