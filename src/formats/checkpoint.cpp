@@ -59,7 +59,7 @@ Weights::Weights(MappedTensors tensors, std::string where, std::optional<std::ar
     require(block.has_value(), where_, ": ", info.name, " is FP8, but the config has no quantization_config.");
     require(!scales.empty(), where_, ": ", info.name, " is FP8, but ", info.name, kScaleSuffix, " is missing.");
     require(info.shape.size() == 2, where_, ": ", info.name, " is FP8, but is not a matrix.");
-    const Shape blocks{ceil_div(info.shape[0], block_[0]), ceil_div(info.shape[1], block_[1])};
+    const Shape blocks = block_counts(info.shape, block_);
     require(scales.mapped().info().shape == blocks, where_, ": ", scales.key(), " has shape ",
             at::IntArrayRef(scales.mapped().info().shape), ", but the config's block size gives ",
             at::IntArrayRef(blocks), ".");

@@ -22,6 +22,7 @@ class Weights {
   Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block = std::nullopt);
 
   const std::string& where() const { return where_; }
+  std::array<int64_t, 2> block() const { return block_; }
 
   // In the order of their names, and without the scales.
   std::vector<TensorInfo> list() const;

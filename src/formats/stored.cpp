@@ -1,7 +1,11 @@
 #include "formats/stored.h"
 
+#include <limits>
+
 namespace gloam {
 namespace {
+
+constexpr double kLargestCode = 448;
 
 // A scale for every element of `matrix`.
 Tensor spread_scales(const Stored& matrix) {
@@ -36,12 +40,20 @@ Tensor Stored::to_float32() const {
   return scales.defined() ? widened.mul_(spread_scales(*this)) : widened;
 }
 
+Shape block_counts(at::IntArrayRef shape, std::array<int64_t, 2> block) {
+  return {ceil_div(shape[0], block[0]), ceil_div(shape[1], block[1])};
+}
+
+Tensor scales_for(const Tensor& peaks, bool powers_of_two) {
+  const Tensor least = at::where(peaks > 0, (peaks / kLargestCode).clamp_min(std::numeric_limits<float>::min()), 1.0);
+  return powers_of_two ? least.to(at::kDouble).log2().ceil().exp2().to(at::kFloat) : least;
+}
+
 Stored quantize(const Tensor& matrix, std::array<int64_t, 2> block) {
-  constexpr double kLargestCode = 448;
   const Tensor peaks = at::max_pool2d(matrix.abs().unsqueeze(0), block, block, 0, 1, /*ceil_mode=*/true).squeeze(0);
   Stored result(matrix);
   result.block = block;
-  result.scales = at::where(peaks > 0, peaks / kLargestCode, 1.0);
+  result.scales = scales_for(peaks);
   result.values = (matrix / spread_scales(result)).clamp_(-kLargestCode, kLargestCode).to(at::kFloat8_e4m3fn);
   return result;
 }

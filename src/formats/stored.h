@@ -24,6 +24,12 @@ struct Stored {
   Tensor to_float32() const;
 };
 
+// The shape of a matrix's scales.
+Shape block_counts(at::IntArrayRef shape, std::array<int64_t, 2> block);
+
+// The least scales, or the least powers of two, under which FP8 codes reach their blocks' largest magnitudes.
+Tensor scales_for(const Tensor& peaks, bool powers_of_two = false);
+
 // A float32 matrix as FP8 (e4m3) blocks, each scaled to use the codes' whole range.
 Stored quantize(const Tensor& matrix, std::array<int64_t, 2> block);
 

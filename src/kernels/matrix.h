@@ -21,6 +21,19 @@ struct ScaleAxis {
   int64_t block = 1;   // elements that share a scale
   int64_t origin = 0;  // the view's first element, counted from the start of the first block
   int64_t stride = 0;  // between the scales of neighbouring blocks
+
+  // Of the scale of the view's element `index`.
+  int64_t offset(int64_t index) const { return (origin + index) / block * stride; }
+  // Where that element's block ends, in a view of `size` elements.
+  int64_t block_end(int64_t index, int64_t size) const {
+    return std::min(size, index + block - (origin + index) % block);
+  }
+  // Such a view, cut at the borders of the blocks.
+  std::vector<Range> cut(int64_t size) const {
+    std::vector<Range> parts;
+    for (int64_t at = 0; at < size; at = parts.back().end) parts.push_back({at, block_end(at, size)});
+    return parts;
+  }
 };
 
 // One of the two strides is 1.

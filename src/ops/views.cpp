@@ -37,8 +37,8 @@ kernels::Matrix matrix_view(const Stored& matrix) {
     view.row_stride = 1;
     view.column_stride = values.stride(1);
   }
-  if (view.element == kernels::Element::kFloat8) {
-    require(matrix.scales.defined(), "an FP8 matrix has no scales");
+  require(view.element != kernels::Element::kFloat8 || matrix.scales.defined(), "an FP8 matrix has no scales");
+  if (matrix.scales.defined()) {
     view.scales = matrix.scales.const_data_ptr<float>();
     view.row_blocks = {matrix.block[0], matrix.origin[0], matrix.scales.stride(0)};
     view.column_blocks = {matrix.block[1], matrix.origin[1], matrix.scales.stride(1)};

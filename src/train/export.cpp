@@ -3,8 +3,8 @@
 #include <ranges>
 
 #include "base/log.h"
-#include "model/loading.h"
-#include "model/saving.h"
+#include "model/checkpoint_writer.h"
+#include "ops/float8.h"
 #include "ops/multiply.h"
 #include "train/loaded_model.h"
 
@@ -60,23 +60,45 @@ at::ScalarType declared_type(const Config& config) {
   return name == "bfloat16" ? at::kBFloat16 : at::kHalf;
 }
 
-// How much of the adapters' change survives in the saved precision.
-struct MergeLoss {
-  double change = 0;  // both are sums of squares
-  double rounding = 0;
-};
+// Adds an adapter to its base, one matrix at a time, and follows how much of it the saved precision keeps.
+class Merger {
+ public:
+  Merger(const Weights& base, const PeftAdapter& adapter) : base_(&base), adapter_(&adapter) {}
 
-Tensor merged(const Weights& base, const std::string& name, const Weights& factors, const std::string& module,
-              double scale, at::ScalarType saved_type, MergeLoss& loss) {
-  const Stored weight = base.view(name);
-  const Tensor change = at::empty(weight.values.sizes(), at::kFloat);
-  ops::multiply({{change, {{factors.view(factor_name(module, 'B')), factors.view(factor_name(module, 'A'))}}}});
-  const Tensor sum = weight.to_float32() + change.mul_(scale);
-  base.release(name);
-  loss.change += change.square().sum().item<double>();
-  loss.rounding += (sum.to(saved_type) - sum).square().sum().item<double>();
-  return sum;
-}
+  Tensor merge(const std::string& weight, const std::string& module) {
+    const Stored stored = base_->view(weight);
+    const Weights& factors = adapter_->factors;
+    change_ = at::empty(stored.values.sizes(), at::kFloat);
+    ops::multiply({{change_, {{factors.view(factor_name(module, 'B')), factors.view(factor_name(module, 'A'))}}}});
+    merged_ = ops::converted(stored, at::kFloat) + change_.mul_(adapter_->config.scale(module));
+    base_->release(weight);
+    return merged_;
+  }
+
+  // Of the matrix that was merged last.
+  void witness(Range rows, const Stored& saved) {
+    const auto dot = [](const Tensor& a, const Tensor& b) { return (a * b).sum(at::kDouble).item<double>(); };
+    const Tensor change = rows_of(change_, rows);
+    const Tensor error = ops::converted(saved, at::kFloat) - rows_of(merged_, rows);
+    squared_change_ += dot(change, change);
+    squared_error_ += dot(error, error);
+    error_along_change_ += dot(error, change);
+  }
+
+  MergeLoss loss() const {
+    if (squared_change_ == 0) return {};
+    return {std::max(0.0, -error_along_change_ / squared_change_), std::sqrt(squared_error_ / squared_change_)};
+  }
+
+ private:
+  const Weights* base_;
+  const PeftAdapter* adapter_;
+  Tensor change_;
+  Tensor merged_;
+  double squared_change_ = 0;
+  double squared_error_ = 0;
+  double error_along_change_ = 0;
+};
 
 }  // namespace
 
@@ -89,13 +111,13 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   // Only a config.json is part of a checkpoint folder, whose tokenizer belongs with it.
   const bool in_checkpoint = file.filename() == "config.json";
   require_room(settings, in_checkpoint ? beside : file);
-  if (model.file_config().has("quantization_config")) {
-    log::warning("the config's quantization_config is left out: init writes plain weights.");
+  if (model.file_config().has("quantization_config") && !settings.type) {
+    log::warning("the config's quantization_config is left out. --save-dtype fp8 writes the published FP8 form.");
   }
 
   World world;
   CheckpointWriter writer(model.own_config(), settings.type, world);
-  const at::ScalarType type = settings.type ? *settings.type : declared_type(model.config());
+  const at::ScalarType type = settings.type ? at::kFloat : declared_type(model.config());
   for (const Parameter& parameter : model.registry().parameters) {
     writer.add_computed({parameter.name, type, parameter.shape},
                         [&parameter, seed] { return parameter.initial_values(seed); });
@@ -103,7 +125,7 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   write_into_place(writer, in_checkpoint ? beside : file, settings);
 }
 
-void export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings) {
+std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings) {
   World world;
   TextWorker worker;
   const Mesh mesh;
@@ -128,24 +150,19 @@ void export_model(const Sources& sources, const ModelSettings& model_settings, c
     return layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
   };
 
-  MergeLoss loss;
+  std::optional<Merger> merger;
+  if (adapter) merger.emplace(loaded.weights(), *adapter);
   CheckpointWriter writer(model.own_config(), settings.type, world);
   for (const TensorInfo& tensor : loaded.weights().list()) {
-    if (const auto module = adapted.find(tensor.name); adapter && module != adapted.end()) {
-      const at::ScalarType saved_type =
-          settings.type.value_or(tensor.type == at::kFloat8_e4m3fn ? at::kBFloat16 : tensor.type);
-      writer.add_computed(tensor, [&, name = tensor.name, path = module->second, saved_type] {
-        return merged(loaded.weights(), name, adapter->factors, path, adapter->config.scale(path), saved_type, loss);
-      });
+    if (const auto module = adapted.find(tensor.name); merger && module != adapted.end()) {
+      writer.add_computed(tensor, std::bind_front(&Merger::merge, &*merger, tensor.name, module->second),
+                          std::bind_front(&Merger::witness, &*merger));
     } else if (!is_left_out(tensor.name)) {
       writer.add_unchanged(loaded.weights(), tensor);
     }
   }
   write_into_place(writer, folders.model, settings);
-  if (loss.rounding > 0) {
-    log::info("Rounding the merged weights added an error of ", fixed(100 * std::sqrt(loss.rounding / loss.change), 1),
-              "% of the adapter's change. --save-dtype float32 keeps all of it.");
-  }
+  return merger ? std::optional(merger->loss()) : std::nullopt;
 }
 
 }  // namespace gloam

@@ -16,7 +16,13 @@ struct ExportSettings {
 void write_new_model(const fs::path& config_file, const ModelSettings& model_settings, uint64_t seed,
                      const ExportSettings& settings);
 
+// What rounding to the saved precision did to a merged adapter, relative to the norm of the adapter's change.
+struct MergeLoss {
+  double lost = 0;   // the part of the error that runs against the change: 1 if the weights round back to the base's
+  double error = 0;  // all of it
+};
+
 // Leaves out the layers that --layers cuts, and the indexers of shared layers.
-void export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings);
+std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings);
 
 }  // namespace gloam

@@ -2,8 +2,8 @@
 
 #include "base/random.h"
 #include "model/adapters.h"
+#include "model/checkpoint_writer.h"
 #include "model/loading.h"
-#include "model/saving.h"
 
 namespace gloam {
 namespace {

@@ -89,6 +89,10 @@ struct Simd {
   void (*widen_float16)(const Copy&);
   void (*widen_float8)(const Copy&, float scale);
   void (*round_to_bfloat16)(const Copy&);
+  void (*float8_to_bfloat16)(const Copy&, float scale);
+  void (*round_to_float8)(const Copy&, float scale);
+  // Of the float32 values that would be copied. NaN counts as the largest.
+  float (*largest_magnitude)(const Copy&);
 
   // Sets score (key, column) to -inf unless bit `column` of visible[key] is set.
   void (*mask_scores)(Scores, const uint64_t* visible);

@@ -9,20 +9,14 @@ namespace {
 
 // Block by block, each with its own scale.
 void read_float8(const Matrix& from, float* to, int64_t stride) {
-  const auto block_end = [](const ScaleAxis& axis, int64_t at, int64_t size) {
-    return std::min(size, at + axis.block - (axis.origin + at) % axis.block);
-  };
-  const auto scale_offset = [](const ScaleAxis& axis, int64_t at) {
-    return (axis.origin + at) / axis.block * axis.stride;
-  };
   for (int64_t row = 0, row_end = 0; row < from.rows; row = row_end) {
-    row_end = block_end(from.row_blocks, row, from.rows);
-    const float* scales = from.scales + scale_offset(from.row_blocks, row);
+    row_end = from.row_blocks.block_end(row, from.rows);
+    const float* scales = from.scales + from.row_blocks.offset(row);
     for (int64_t column = 0, column_end = 0; column < from.columns; column = column_end) {
-      column_end = block_end(from.column_blocks, column, from.columns);
+      column_end = from.column_blocks.block_end(column, from.columns);
       simd().widen_float8({from.address(row, column), from.row_stride, to + row * stride + column, stride,
                            row_end - row, column_end - column},
-                          scales[scale_offset(from.column_blocks, column)]);
+                          scales[from.column_blocks.offset(column)]);
     }
   }
 }

@@ -7,6 +7,9 @@
 namespace gloam::kernels {
 namespace {
 
+using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
+using SignedHalfWords = int16_t __attribute__((vector_size(2 * kLanes)));
+
 // Blocks are cut from wide matrices, and the processor's own prefetcher cannot guess where their next rows start.
 constexpr int64_t kPrefetchRows = 8;
 
@@ -23,20 +26,31 @@ GLOAM_INLINE void convert_rows(const Copy& copy, const Convert& convert) {
   }
 }
 
-// The value of a small float. It never forms a subnormal float32, which many processors take a slow path for.
-// Magnitudes from `FirstSpecial` on are infinite or NaN.
-template <unsigned ExponentBits, unsigned MantissaBits, int32_t FirstSpecial>
-GLOAM_INLINE Floats decode(Words code) {
-  constexpr unsigned kBits = ExponentBits + MantissaBits;
-  constexpr int32_t kBias = (1U << (ExponentBits - 1)) - 1;
-  constexpr float kSmallest = 1.0F / (1U << (kBias - 1 + MantissaBits));
-  const auto magnitude = same_bits<Ints>(code & ((1U << kBits) - 1));
-  const Ints normal = (magnitude << (23 - MantissaBits)) + (127 - kBias) * (1 << 23);
-  const auto subnormal = same_bits<Ints>(__builtin_convertvector(magnitude, Floats) * kSmallest);
-  const Ints finite = magnitude < (1 << MantissaBits) ? subnormal : normal;
-  const Ints value = finite | ((magnitude >= FirstSpecial) & 0x7f800000);
-  return same_bits<Floats>(same_bits<Words>(value) | (code >> kBits << 31U));
+// Neither of the next two forms a subnormal float32, which many processors take a slow path for.
+GLOAM_INLINE Floats decode_float16(Words code) {
+  const auto magnitude = same_bits<Ints>(code & 0x7fffU);
+  const Ints normal = (magnitude << 13U) + (127 - 15) * (1 << 23);
+  const auto subnormal = same_bits<Ints>(__builtin_convertvector(magnitude, Floats) * 0x1p-24F);
+  const Ints finite = magnitude < 0x400 ? subnormal : normal;
+  const Ints value = finite | ((magnitude >= 0x7c00) & 0x7f800000);
+  return same_bits<Floats>(same_bits<Words>(value) | (code >> 15U << 31U));
 }
+
+// Read as if it were normal, a code below 2^-6 gives n = 2^-7 + value / 2. So the value is the lesser of n and
+// 2n - 2^-6, for every code.
+GLOAM_INLINE Floats decode_float8(SignedBytes codes) {
+  const auto halfway = __builtin_convertvector(codes, SignedHalfWords);  // in one step, GCC goes lane by lane
+  const Words shifted = same_bits<Words>(__builtin_convertvector(halfway, Ints)) << 20U;
+  const Words magnitude = shifted & (0x7fU << 20U);
+  const auto normal = same_bits<Floats>(magnitude + ((127U - 7U) << 23U));
+  const Floats subnormal = normal * 2 - 0x1p-6F;
+  const auto finite = same_bits<Words>(normal < subnormal ? normal : subnormal);
+  const auto not_a_number = same_bits<Words>(magnitude == (0x7fU << 20U)) << 22U;
+  return same_bits<Floats>(finite | not_a_number | (shifted & (1U << 31U)));
+}
+
+// To the nearest, ties to even. A NaN stays one only if its low half is below 0x8000.
+GLOAM_INLINE Words nearest_bfloat16(Words bits) { return (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U; }
 
 inline void copy_float32(const Copy& copy) {
   convert_rows<Floats, float, float>(copy, [](Floats values) { return values; });
@@ -49,23 +63,55 @@ inline void widen_bfloat16(const Copy& copy) {
 
 inline void widen_float16(const Copy& copy) {
   convert_rows<HalfWords, uint16_t, float>(
-      copy, [](HalfWords codes) { return decode<5, 10, 0x7c00>(__builtin_convertvector(codes, Words)); });
+      copy, [](HalfWords codes) { return decode_float16(__builtin_convertvector(codes, Words)); });
 }
 
 inline void widen_float8(const Copy& copy, float scale) {
-  convert_rows<Bytes, uint8_t, float>(copy, [scale](Bytes codes) {
-    const auto halfway = __builtin_convertvector(codes, HalfWords);  // in one step, GCC goes lane by lane
-    return decode<4, 3, 0x7f>(__builtin_convertvector(halfway, Words)) * scale;
+  convert_rows<SignedBytes, uint8_t, float>(copy, [scale](SignedBytes codes) { return decode_float8(codes) * scale; });
+}
+
+inline void round_to_bfloat16(const Copy& copy) {
+  convert_rows<Words, float, uint16_t>(copy, [](Words bits) {
+    const Ints is_nan = same_bits<Ints>(bits & 0x7fffffffU) > 0x7f800000;
+    return __builtin_convertvector(is_nan ? Words{} + 0x7fc0U : nearest_bfloat16(bits), HalfWords);
   });
 }
 
-// To the nearest, ties to even.
-inline void round_to_bfloat16(const Copy& copy) {
-  convert_rows<Words, float, uint16_t>(copy, [](Words bits) {
-    const Words rounded = (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
-    const Ints is_nan = same_bits<Ints>(bits & 0x7fffffffU) > 0x7f800000;
-    return __builtin_convertvector(is_nan ? Words{} + 0x7fc0U : rounded, HalfWords);
+inline void float8_to_bfloat16(const Copy& copy, float scale) {
+  if (__builtin_isnan(scale) != 0) scale = __builtin_nanf("");  // one whose low half is empty
+  convert_rows<SignedBytes, uint8_t, uint16_t>(copy, [scale](SignedBytes codes) {
+    return __builtin_convertvector(nearest_bfloat16(same_bits<Words>(decode_float8(codes) * scale)), HalfWords);
   });
+}
+
+// For finite values.
+inline void round_to_float8(const Copy& copy, float scale) {
+  convert_rows<Floats, float, uint8_t>(copy, [scale](Floats values) {
+    const auto bits = same_bits<Words>(values / scale);
+    const auto unbounded = same_bits<Floats>(bits & 0x7fffffffU);
+    const Floats magnitude = unbounded < 448.0F ? unbounded : splat(448.0F);
+    const auto word = same_bits<Words>(magnitude);
+    const Words normal = ((word + 0x7ffffU + ((word >> 20U) & 1U)) >> 20U) - ((127U - 7U) << 3U);
+    const Words subnormal = same_bits<Words>(magnitude + 0x1p14F) & 0xfU;  // that sum's last bit is worth 2^-9
+    const Words code = (magnitude < 0x1p-6F ? subnormal : normal) | (bits >> 31U << 7U);
+    return __builtin_convertvector(__builtin_convertvector(code, HalfWords), Bytes);
+  });
+}
+
+// As integers, magnitudes keep their order, and NaN comes last.
+inline float largest_magnitude(const Copy& copy) {
+  Ints largest{};
+  for (int64_t row = 0; row < copy.rows; ++row) {
+    const float* from = static_cast<const float*>(copy.from) + row * copy.from_stride;
+    for_vectors(copy.columns, [&](int64_t at, int64_t lanes) {
+      prefetch(from, kPrefetchRows * copy.from_stride + at);
+      const auto magnitudes = same_bits<Ints>(load<Words>(from + at, lanes) & 0x7fffffffU);
+      largest = magnitudes > largest ? magnitudes : largest;
+    });
+  }
+  int32_t peak = 0;
+  for (int lane = 0; lane < kLanes; ++lane) peak = largest[lane] > peak ? largest[lane] : peak;
+  return same_bits<float>(peak);
 }
 
 // Four rows of eight columns become eight rows of four. Every shuffle stays within a 128-bit half.
