@@ -1,5 +1,7 @@
 #include "formats/checkpoint.h"
 
+#include <charconv>
+
 #include "base/random.h"
 
 namespace gloam {
@@ -21,6 +23,8 @@ constexpr std::array<std::string_view, 13> kTextFiles = {"tokenizer.json",
 
 constexpr std::string_view kTemplateFolder = "additional_chat_templates";
 
+}  // namespace
+
 std::optional<std::array<int64_t, 2>> read_block_size(const Config& config) {
   if (!config.has("quantization_config")) return std::nullopt;
   const Config scheme = config.section("quantization_config");
@@ -34,7 +38,20 @@ std::optional<std::array<int64_t, 2>> read_block_size(const Config& config) {
   return std::array{block.size("rows"), block.size("columns")};
 }
 
-}  // namespace
+std::optional<int64_t> layer_of(std::string_view name) {
+  constexpr std::string_view kLayers = ".layers.";
+  const size_t at = name.find(kLayers);
+  if (at == std::string_view::npos) return std::nullopt;
+  const std::string_view rest = name.substr(at + kLayers.size());
+  int64_t layer = 0;
+  const std::errc status = std::from_chars(rest.begin(), rest.end(), layer).ec;
+  return status == std::errc() ? std::optional(layer) : std::nullopt;
+}
+
+TensorFilter in_first_layers(std::optional<int64_t> layers) {
+  if (!layers) return nullptr;
+  return [count = *layers](const std::string& name) { return layer_of(name).value_or(0) < count; };
+}
 
 Config read_model_config(const fs::path& folder) {
   require(fs::exists(folder / "config.json"), folder.string(), " has no config.json.",
@@ -113,9 +130,9 @@ uint64_t Weights::fingerprint() const {
   return hash;
 }
 
-Weights read_model_weights(const fs::path& folder, const Config& config) {
+Weights read_model_weights(const fs::path& folder, const Config& config, const TensorFilter& wanted) {
   const auto block = read_block_size(config);
-  return {read_tensor_files(folder, "model"), folder.string(), block};
+  return {read_tensor_files(folder, "model", wanted), folder.string(), block};
 }
 
 std::vector<fs::path> text_files(const fs::path& folder) {

@@ -44,7 +44,16 @@ class Weights {
   std::array<int64_t, 2> block_{1, 1};
 };
 
-Weights read_model_weights(const fs::path& folder, const Config& config);
+Weights read_model_weights(const fs::path& folder, const Config& config, const TensorFilter& wanted = nullptr);
+
+// The extent of the FP8 blocks, or nothing for a config with no quantization_config. Other schemes are refused.
+std::optional<std::array<int64_t, 2>> read_block_size(const Config& config);
+
+// The decoder layer that a tensor or a module belongs to.
+std::optional<int64_t> layer_of(std::string_view name);
+
+// Leaves out the tensors of later layers.
+TensorFilter in_first_layers(std::optional<int64_t> layers);
 
 // The files of a folder that describe its text, relative to it: tokenizer, chat templates and generation settings.
 std::vector<fs::path> text_files(const fs::path& folder);

@@ -39,8 +39,7 @@ bool is_fp8_elsewhere(const Path& path) {
 bool is_float32(const std::string& model_type, const Path& path) {
   if (is_router_bias(path.whole)) return true;
   if (model_type == "deepseek_v32") return path.last.ends_with("norm") || path.parent.ends_with("norm.");
-  return is_among(path.last,
-                  {"A_log", "dt_bias", "hc_attn_base", "hc_attn_scale", "hc_ffn_base", "hc_ffn_scale"});
+  return is_among(path.last, {"A_log", "dt_bias", "hc_attn_base", "hc_attn_scale", "hc_ffn_base", "hc_ffn_scale"});
 }
 
 // The names under which loaders look a tensor up among the modules that are not FP8.
@@ -84,7 +83,8 @@ void choose_published_types(const Config& config, std::span<TensorInfo> tensors)
     const Path path(tensor.name);
     const bool is_projection = tensor.shape.size() == 2 && tensor.name.ends_with(".weight") &&
                                contains(tensor.name, ".layers.") && !contains(tensor.name, "visual.");
-    if (is_projection && (model_type == "glm5_next" ? is_fp8_in_flash(path, latent_attention) : is_fp8_elsewhere(path))) {
+    if (is_projection &&
+        (model_type == "glm5_next" ? is_fp8_in_flash(path, latent_attention) : is_fp8_elsewhere(path))) {
       tensor.type = at::kFloat8_e4m3fn;
     } else {
       tensor.type = is_float32(model_type, path) ? at::kFloat : at::kBFloat16;

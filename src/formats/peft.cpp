@@ -4,6 +4,8 @@
 #include <regex>
 #include <set>
 
+#include "formats/fused_experts.h"
+
 namespace gloam {
 namespace {
 
@@ -17,7 +19,7 @@ const std::set<std::string> kUnderstoodKeys = {"peft_type",      "task_type",   
                                                "revision",       "inference_mode",    "peft_version",
                                                "auto_mapping",   "megatron_core",     "qalora_group_size",
                                                "eva_config",     "runtime_config",    "lora_dtype",
-                                               "lorap_lr_ratio", "lorap_emb_lr"};
+                                               "lorap_lr_ratio", "lorap_emb_lr",      "target_parameters"};
 
 // Other initialisations, such as PiSSA, also change the base weights when PEFT loads the adapter.
 const std::set<std::string> kPlainInitialisations = {"gaussian", "eva", "orthogonal"};
@@ -52,7 +54,16 @@ LoraConfig::LoraConfig(Config config) : config_(std::move(config)) {
   config_.expect("peft_type", "LORA");
   config_.expect("task_type", "CAUSAL_LM");
   config_.expect("bias", "none");
-  config_.check(config_.has("target_modules"), "target_modules is missing.");
+  config_.check(config_.has("target_modules") || config_.has("target_parameters"), "target_modules is missing.");
+  for (const std::string key : {"target_modules", "exclude_modules", "target_parameters"}) {
+    if (!config_.has(key) || (config_.value(key).is_string() && key != "target_parameters")) continue;
+    const std::vector<std::string> names = config_.texts(key);
+    lists_[key].insert(names.begin(), names.end());
+  }
+  for (const std::string& name : lists_["target_parameters"]) {
+    config_.check(matches_target(name, "gate_up_proj") || matches_target(name, "down_proj"), "target_parameters has ",
+                  name, ". gloam implements it only for the experts' gate_up_proj and down_proj.");
+  }
   const Json& initialisation = config_.value("init_lora_weights");
   config_.check(!initialisation.is_string() || kPlainInitialisations.contains(initialisation.get<std::string>()),
                 "init_lora_weights is ", excerpt(initialisation),
@@ -80,30 +91,47 @@ LoraConfig LoraConfig::create(int64_t rank, double alpha, const std::vector<std:
 bool LoraConfig::matches(const std::string& key, const std::string& module) const {
   const Json& value = config_.value(key);
   if (value.is_string()) return matches_whole(module, value.get<std::string>(), config_);
-  return std::ranges::any_of(value, [&](const Json& target) {
-    config_.check(target.is_string(), key, " must be a pattern or a list of strings.");
-    return matches_target(module, target.get_ref<const std::string&>());
-  });
+  const auto list = lists_.find(key);
+  if (list == lists_.end()) return false;
+  for (size_t start = 0; !list->second.contains(module.substr(start));) {
+    start = module.find('.', start) + 1;
+    if (start == 0) return false;
+  }
+  return true;
 }
 
 bool LoraConfig::in_chosen_layers(const std::string& module) const {
   const Json layers = as_list(config_.value("layers_to_transform"));
-  return layers.empty() || std::ranges::any_of(layers, [&](const Json& layer) {
-           return module.find(concat(".layers.", layer.dump(), ".")) != std::string::npos;
-         });
+  if (layers.empty()) return true;
+  Json containers = as_list(config_.value("layers_pattern"));
+  if (containers.empty() || containers.front().empty()) containers = Json::array({"layers"});
+  return std::ranges::any_of(containers, [&](const Json& container) {
+    config_.check(container.is_string(), "layers_pattern must be a pattern or a list of them.");
+    return std::ranges::any_of(layers, [&](const Json& layer) {
+      return matches_whole(module, concat(".*\\.", container.get<std::string>(), "\\.", layer.dump(), "\\..*"),
+                           config_);
+    });
+  });
+}
+
+bool LoraConfig::targets_stacked(const std::string& module) const {
+  const std::optional<std::string> parameter = stacked_parameter(module);
+  return parameter && matches("target_parameters", *parameter);
 }
 
 bool LoraConfig::targets(const std::string& module, bool in_all_linear) const {
+  if (targets_stacked(module)) return true;
   const bool named =
       config_.value("target_modules") == "all-linear" ? in_all_linear : matches("target_modules", module);
   return named && !matches("exclude_modules", module) && in_chosen_layers(module);
 }
 
 std::optional<std::string> LoraConfig::pattern_for(const std::string& key, const std::string& module) const {
-  if (!config_.has(key)) return std::nullopt;
+  if (config_.value(key).empty()) return std::nullopt;
+  const std::string name = targets_stacked(module) ? stacked_parameter(module).value_or(module) : module;
   const Config patterns = config_.section(key);
   for (const auto& item : patterns.values().items()) {
-    if (matches_whole(module, concat("(.*\\.)?(", item.key(), ")"), config_)) return item.key();
+    if (matches_whole(name, concat("(.*\\.)?(", item.key(), ")"), config_)) return item.key();
   }
   return std::nullopt;
 }
@@ -113,19 +141,55 @@ int64_t LoraConfig::rank(const std::string& module) const {
   return pattern ? config_.section("rank_pattern").size(*pattern) : config_.size("r", 8);
 }
 
-double LoraConfig::scale(const std::string& module) const {
+double LoraConfig::alpha(const std::string& module) const {
   const auto pattern = pattern_for("alpha_pattern", module);
-  const double alpha = pattern ? config_.section("alpha_pattern").number(*pattern) : config_.number("lora_alpha", 8);
-  const auto r = static_cast<double>(rank(module));
-  return alpha / (config_.flag("use_rslora", false) ? std::sqrt(r) : r);
+  return pattern ? config_.section("alpha_pattern").number(*pattern) : config_.number("lora_alpha", 8);
 }
 
-PeftAdapter PeftAdapter::read(const fs::path& folder) {
+double LoraConfig::scale(const std::string& module) const {
+  const auto r = static_cast<double>(rank(module));
+  return alpha(module) / (config_.flag("use_rslora", false) ? std::sqrt(r) : r);
+}
+
+LoraConfig LoraConfig::for_saving(const std::vector<std::string>& modules, const std::string& base_model) const {
+  Json values = config_.values();
+  values["lora_dropout"] = 0.0;
+  values["target_modules"] = modules;
+  values["base_model_name_or_path"] = base_model;
+  for (const char* key : {"exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"}) {
+    values.erase(key);
+  }
+  // What applied to a stacked parameter now applies to each expert. The first pattern that matches counts.
+  const bool has_patterns = !config_.value("rank_pattern").empty() || !config_.value("alpha_pattern").empty();
+  Json ranks = Json::object();
+  Json alphas = Json::object();
+  for (const std::string& module : modules) {
+    const size_t first_expert = module.find(".experts.0.");
+    if (!has_patterns || first_expert == std::string::npos || !targets_stacked(module)) continue;
+    const std::string pattern = concat(module.substr(0, first_expert), R"(.experts.\d+.)", split(module, '.').back());
+    ranks[pattern] = rank(module);
+    alphas[pattern] = alpha(module);
+  }
+  for (auto [key, patterns] : {std::pair("rank_pattern", ranks), std::pair("alpha_pattern", alphas)}) {
+    if (patterns.empty()) continue;
+    if (config_.has(key)) patterns.update(config_.value(key));
+    values[key] = patterns;
+  }
+  return LoraConfig(Config(values, config_.where()));
+}
+
+LoraConfig LoraConfig::read(const fs::path& folder) {
   require(fs::exists(folder / kAdapterConfigFile), folder.string(), " has no ", kAdapterConfigFile, ".",
           fs::exists(folder / "final" / kAdapterConfigFile) ? concat(" Did you mean ", (folder / "final").string(), "?")
                                                             : " --adapter wants a PEFT adapter folder.");
-  LoraConfig config(Config::read(folder / kAdapterConfigFile));
-  return {std::move(config), Weights(read_tensor_files(folder, kAdapterStem), folder.string())};
+  return LoraConfig(Config::read(folder / kAdapterConfigFile));
+}
+
+PeftAdapter PeftAdapter::read(const fs::path& folder, const Config& model) {
+  LoraConfig config = LoraConfig::read(folder);
+  MappedTensors factors =
+      split_fused_experts(read_tensor_files(folder, kAdapterStem), config, model.size("hidden_size"), folder.string());
+  return {std::move(config), Weights(std::move(factors), folder.string())};
 }
 
 }  // namespace gloam

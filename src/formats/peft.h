@@ -1,6 +1,8 @@
 // LoRA adapters as PEFT stores them.
 #pragma once
 
+#include <unordered_set>
+
 #include "formats/checkpoint.h"
 
 namespace gloam {
@@ -20,6 +22,7 @@ class LoraConfig {
  public:
   explicit LoraConfig(Config config);
 
+  static LoraConfig read(const fs::path& folder);
   static LoraConfig create(int64_t rank, double alpha, const std::vector<std::string>& modules,
                            const std::string& base_model);
 
@@ -28,23 +31,31 @@ class LoraConfig {
 
   // Whether the config asks for an adapter on `module`, given whether "all-linear" would.
   bool targets(const std::string& module, bool in_all_linear) const;
+  // Whether it does so by way of target_parameters: see formats/fused_experts.h.
+  bool targets_stacked(const std::string& module) const;
   int64_t rank(const std::string& module) const;
   double scale(const std::string& module) const;
 
+  // The config under which gloam saves this adapter: with no dropout, and with its modules listed one by one.
+  LoraConfig for_saving(const std::vector<std::string>& modules, const std::string& base_model) const;
+
  private:
   bool matches(const std::string& key, const std::string& module) const;
+  double alpha(const std::string& module) const;
   bool in_chosen_layers(const std::string& module) const;
   // The entry of rank_pattern or alpha_pattern that applies to the module, if any.
   std::optional<std::string> pattern_for(const std::string& key, const std::string& module) const;
 
   Config config_;
+  std::map<std::string, std::unordered_set<std::string>> lists_;  // of modules or parameters, by their keys
 };
 
 struct PeftAdapter {
   LoraConfig config;
   Weights factors;
 
-  static PeftAdapter read(const fs::path& folder);
+  // `model` is the config of the language model that it is for.
+  static PeftAdapter read(const fs::path& folder, const Config& model);
 };
 
 }  // namespace gloam

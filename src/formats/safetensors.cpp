@@ -60,12 +60,22 @@ std::pair<TensorInfo, Range> read_entry(const std::string& name, const nlohmann:
 
 Tensor MappedTensor::view() const {
   void* data = const_cast<char*>(bytes_.data());  // ATen has no constant tensors
-  if (reinterpret_cast<uintptr_t>(data) % at::elementSize(info_.type) == 0) {
-    return at::from_blob(data, info_.shape, [keep = file_](void*) {}, at::dtype(info_.type));
+  const size_t element_bytes = at::elementSize(info_.type);
+  const Shape shape = part_ ? Shape{static_cast<int64_t>(bytes_.size() / element_bytes)} : info_.shape;
+  Tensor whole;
+  if (reinterpret_cast<uintptr_t>(data) % element_bytes == 0) {
+    whole = at::from_blob(data, shape, [keep = file_](void*) {}, at::dtype(info_.type));
+  } else {  // early writers did not pad the header
+    whole = at::empty(shape, info_.type);
+    if (!bytes_.empty()) std::memcpy(whole.data_ptr(), data, bytes_.size());
   }
-  const Tensor aligned = at::empty(info_.shape, info_.type);  // early writers did not pad the header
-  if (!bytes_.empty()) std::memcpy(aligned.data_ptr(), data, bytes_.size());
-  return aligned;
+  return part_ ? whole.as_strided(info_.shape, part_->strides, part_->offset).contiguous() : whole;
+}
+
+MappedTensor MappedTensor::part(std::string name, Shape shape, Strided elements) const {
+  MappedTensor result({std::move(name), info_.type, std::move(shape)}, file_, bytes_);
+  result.part_ = std::move(elements);
+  return result;
 }
 
 MappedTensors read_safetensors(const fs::path& path) {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/files.h"
@@ -21,6 +22,12 @@ struct TensorInfo {
 // A tensor in a mapped file.
 class MappedTensor {
  public:
+  // Where a part's elements lie among the whole tensor's.
+  struct Strided {
+    Shape strides;
+    int64_t offset;
+  };
+
   MappedTensor(TensorInfo info, std::shared_ptr<const MappedFile> file, std::string_view bytes)
       : info_(std::move(info)), file_(std::move(file)), bytes_(bytes) {}
 
@@ -30,13 +37,19 @@ class MappedTensor {
   // Reads nothing yet. The pages are read-only, so the file cannot change through the tensor.
   Tensor view() const;
 
+  // Some of its elements, as a tensor of their own. A view of that is a copy, unless they are contiguous.
+  MappedTensor part(std::string name, Shape shape, Strided elements) const;
+
   // For a tensor that has been copied elsewhere: its pages need not stay resident.
-  void release() const { file_->release(bytes_); }
+  void release() const {
+    if (!part_) file_->release(bytes_);
+  }
 
  private:
   TensorInfo info_;
   std::shared_ptr<const MappedFile> file_;
   std::string_view bytes_;
+  std::optional<Strided> part_;
 };
 
 using MappedTensors = std::map<std::string, MappedTensor>;

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <iomanip>
-#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -11,18 +10,35 @@
 namespace gloam {
 namespace {
 
-MappedTensors read_shards(const fs::path& index_file) {
-  const std::string where = index_file.string();
-  const nlohmann::json index = parse_table(read_file(index_file), where);
-  require(index.contains("weight_map") && index["weight_map"].is_object(), where, " has no weight_map.");
-  const nlohmann::json& files_by_tensor = index["weight_map"];
+fs::path single_file_of(const fs::path& folder, const std::string& stem) { return folder / (stem + ".safetensors"); }
+fs::path index_of(const fs::path& folder, const std::string& stem) {
+  return folder / (stem + ".safetensors.index.json");
+}
 
-  std::set<std::string> file_names;
-  for (const auto& item : files_by_tensor.items()) {
+// The file of each tensor.
+nlohmann::json read_index(const fs::path& index_file) {
+  const std::string where = index_file.string();
+  nlohmann::json index = parse_table(read_file(index_file), where);
+  require(index.contains("weight_map") && index["weight_map"].is_object(), where, " has no weight_map.");
+  for (const auto& item : index["weight_map"].items()) {
     require(item.value().is_string() && item.value().get<std::string>().find('/') == std::string::npos, where,
             ": the shard of ", item.key(), " must be a file in the same folder.");
-    file_names.insert(item.value().get<std::string>());
   }
+  return std::move(index["weight_map"]);
+}
+
+std::set<std::string> shards_of(const nlohmann::json& files_by_tensor, const TensorFilter& wanted) {
+  std::set<std::string> file_names;
+  for (const auto& item : files_by_tensor.items()) {
+    if (!wanted || wanted(item.key())) file_names.insert(item.value().get<std::string>());
+  }
+  return file_names;
+}
+
+MappedTensors read_shards(const fs::path& index_file, const TensorFilter& wanted) {
+  const std::string where = index_file.string();
+  const nlohmann::json files_by_tensor = read_index(index_file);
+  const std::set<std::string> file_names = shards_of(files_by_tensor, wanted);
   MappedTensors tensors;
   for (const std::string& file_name : file_names) {
     const fs::path file = index_file.parent_path() / file_name;
@@ -34,6 +50,7 @@ MappedTensors read_shards(const fs::path& index_file) {
     }
   }
   for (const auto& item : files_by_tensor.items()) {
+    if (!file_names.contains(item.value().get_ref<const std::string&>())) continue;
     require(tensors.contains(item.key()), where, " places ", item.key(), " in ", item.value().get<std::string>(),
             ", which does not hold it. The folder may mix files of two checkpoints.");
   }
@@ -44,14 +61,25 @@ std::string five_digits(size_t number) { return concat(std::setfill('0'), std::s
 
 }  // namespace
 
-MappedTensors read_tensor_files(const fs::path& folder, const std::string& stem) {
-  const fs::path single = folder / (stem + ".safetensors");
-  const fs::path index = folder / (stem + ".safetensors.index.json");
-  require(fs::exists(single) || fs::exists(index), folder.string(), " has no ", single.filename().string(), " and no ",
+MappedTensors read_tensor_files(const fs::path& folder, const std::string& stem, const TensorFilter& wanted) {
+  const fs::path single = single_file_of(folder, stem);
+  const fs::path index = index_of(folder, stem);
+  require(has_tensor_files(folder, stem), folder.string(), " has no ", single.filename().string(), " and no ",
           index.filename().string(), ". gloam reads only safetensors files.");
   require(!fs::exists(single) || !fs::exists(index), folder.string(), " has both ", single.filename().string(), " and ",
           index.filename().string(), ". Remove the one that an earlier save left behind.");
-  return fs::exists(single) ? read_safetensors(single) : read_shards(index);
+  MappedTensors tensors = fs::exists(single) ? read_safetensors(single) : read_shards(index, wanted);
+  if (wanted) std::erase_if(tensors, [&](const auto& entry) { return !wanted(entry.first); });
+  return tensors;
+}
+
+std::set<std::string> list_shards(const fs::path& folder, const std::string& stem, const TensorFilter& wanted) {
+  const fs::path index = index_of(folder, stem);
+  return fs::exists(index) ? shards_of(read_index(index), wanted) : std::set<std::string>();
+}
+
+bool has_tensor_files(const fs::path& folder, const std::string& stem) {
+  return fs::exists(single_file_of(folder, stem)) || fs::exists(index_of(folder, stem));
 }
 
 TensorFileWriter::TensorFileWriter(fs::path folder, std::string stem, const std::vector<TensorInfo>& tensors,
@@ -95,7 +123,7 @@ void TensorFileWriter::create() const {
   }
   if (shards_.size() == 1) return;
   const nlohmann::json index{{"metadata", {{"total_size", total}}}, {"weight_map", files_by_tensor}};
-  write_file(folder_ / (stem_ + ".safetensors.index.json"), index.dump(2) + "\n");
+  write_file(index_of(folder_, stem_), index.dump(2) + "\n");
 }
 
 void TensorFileWriter::write(const std::string& name, const Box& box, const Tensor& values) {

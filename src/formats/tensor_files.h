@@ -1,6 +1,7 @@
 // A set of tensors in a folder: STEM.safetensors, or shards listed in STEM.safetensors.index.json.
 #pragma once
 
+#include <set>
 #include <unordered_map>
 
 #include "formats/box.h"
@@ -8,8 +9,16 @@
 
 namespace gloam {
 
-// Checks that the index and its shards agree, and reads no data.
-MappedTensors read_tensor_files(const fs::path& folder, const std::string& stem);
+// Picks tensors by their names. An empty one picks all.
+using TensorFilter = std::function<bool(const std::string& name)>;
+
+// Checks that the index and its shards agree, and reads no data. A shard with no wanted tensor need not be there.
+MappedTensors read_tensor_files(const fs::path& folder, const std::string& stem, const TensorFilter& wanted = nullptr);
+
+// The files that the index places the wanted tensors in. None if there is no index.
+std::set<std::string> list_shards(const fs::path& folder, const std::string& stem, const TensorFilter& wanted);
+
+bool has_tensor_files(const fs::path& folder, const std::string& stem);
 
 // Lays the files out before any data exists. Every rank makes the same plan, and then writes its own boxes in place.
 class TensorFileWriter {

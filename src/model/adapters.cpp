@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "model/loading.h"
+#include "model/serving.h"
 
 namespace gloam {
 namespace {
@@ -12,7 +13,8 @@ bool is_routed(const std::string& name) {
   return name.starts_with("experts.") || name.find(".experts.") != std::string::npos;
 }
 
-bool means(const std::string& target, const Projection& projection) {
+bool means(const std::string& target, const Model& model, const Projection& projection) {
+  if (target == "vllm") return projection.in_all_linear() && !why_vllm_ignores(model, projection);
   if (target == "all-linear") return projection.in_all_linear();
   if (target == "experts") return is_routed(projection.name());
   return matches_target(projection.name(), target) && is_routed(projection.name()) == is_routed(target);
@@ -29,7 +31,7 @@ bool is_inert(const Weights& stored, const std::string& module) {
 }
 
 std::vector<std::string> short_names(const Model& model) {
-  std::set<std::string> names{"all-linear"};
+  std::set<std::string> names{"all-linear", "vllm"};
   for (const Projection& projection : model.registry().projections) {
     if (projection.can_adapt()) {
       names.insert(is_routed(projection.name()) ? "experts" : split(projection.name(), '.').back());
@@ -61,7 +63,7 @@ std::vector<std::string> resolve_targets(const Model& model, const std::vector<s
   std::set<std::string> matched;
   for (const Projection& projection : model.registry().projections) {
     for (const std::string& target : targets) {
-      if (!means(target, projection)) continue;
+      if (!means(target, model, projection)) continue;
       require(projection.can_adapt(), "--target-modules names ", projection.name(), kWhyNotAdaptable);
       matched.insert(target);
       if (modules.empty() || modules.back() != projection.name()) modules.push_back(projection.name());
@@ -101,7 +103,8 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights&
     const std::string& module = projection.name();
     const bool present =
         stored.find(factor_name(module, 'A')) != nullptr || stored.find(factor_name(module, 'B')) != nullptr;
-    if (!present && !projection.in_all_linear()) return false;  // transformers has no module for a router or one expert
+    // transformers has no module for a router or one expert, so target_modules may match those in vain.
+    if (!present && !projection.in_all_linear() && !adapter.config.targets_stacked(module)) return false;
     if (!projection.can_adapt()) {
       require(is_inert(stored, module), stored.where(), " changes ", module, kWhyNotAdaptable);
       used.insert({factor_name(module, 'A'), factor_name(module, 'B')});
@@ -137,6 +140,9 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights&
   require(strangers.empty(), stored.where(), ": the model in use has no place for ", list_some(strangers),
           ". Check that the adapter was made for this model, with the same --layers.");
   require(!used.empty(), stored.where(), ": the adapter has no tensor for the layers in use.");
+  if (trainable && !adapter.config.config().value("target_parameters").empty()) {
+    log::info("The adapter's stacked experts are trained and saved one by one, each projection with an A of its own.");
+  }
   if (!inert.empty()) {
     log::warning("the adapter's factors for ", list_some(inert), " are zero and cannot learn, so they are left out.");
   }

@@ -7,7 +7,8 @@
 namespace gloam {
 
 // The modules that --target-modules means. A name matches as in PEFT, but only the word "experts" or a name with
-// "experts." in it reaches the routed experts. A target that matches nothing is an error.
+// "experts." in it reaches the routed experts. "vllm" is the part of "all-linear" that vLLM applies.
+// A target that matches nothing is an error.
 std::vector<std::string> resolve_targets(const Model& model, const std::vector<std::string>& targets);
 
 // Adds a trainable adapter that changes nothing yet.

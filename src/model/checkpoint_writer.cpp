@@ -82,7 +82,8 @@ Tensor CheckpointWriter::new_scales(const TensorInfo& saved) const {
 }
 
 void CheckpointWriter::turn_peaks_into_scales(const std::string& name, const Tensor& peaks) const {
-  require(peaks.isfinite().all().item<bool>(), name, " has values that are not finite, and FP8 blocks cannot hold them.");
+  require(peaks.isfinite().all().item<bool>(), name,
+          " has values that are not finite, and FP8 blocks cannot hold them.");
   peaks.copy_(scales_for(peaks, power_of_two_scales_));
 }
 
@@ -155,7 +156,8 @@ Json CheckpointWriter::saved_config(const std::vector<TensorInfo>& saved) const 
     const char* name = *type_ == at::kFloat ? "float32" : "bfloat16";
     if (config.contains("torch_dtype")) config["torch_dtype"] = name;
     if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = name;
-    if (config.contains("text_config") && config["text_config"].contains("dtype")) config["text_config"]["dtype"] = name;
+    if (config.contains("text_config") && config["text_config"].contains("dtype"))
+      config["text_config"]["dtype"] = name;
   }
   describe_fp8(config, saved, block_, [&](size_t index) { return type_ == kFp8 || entries_[index].came_as_fp8(); });
   return config;

@@ -125,16 +125,17 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   write_into_place(writer, in_checkpoint ? beside : file, settings);
 }
 
-std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings) {
+std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings,
+                                      const ExportSettings& settings) {
   World world;
   TextWorker worker;
   const Mesh mesh;
-  const Folders folders = find_folders(sources, /*with_weights=*/true, worker, world);
+  const Folders folders = find_folders(sources, /*with_weights=*/true, worker, world, model_settings.layers);
   require_room(settings, folders.model);
   LoadedModel loaded(folders, model_settings, {}, mesh);
   const Model& model = loaded.model();
   const std::optional<PeftAdapter> adapter =
-      folders.adapter ? std::optional(PeftAdapter::read(*folders.adapter)) : std::nullopt;
+      folders.adapter ? std::optional(PeftAdapter::read(*folders.adapter, model.config())) : std::nullopt;
 
   std::unordered_map<std::string, std::string> adapted;  // a weight's module
   for (const Projection& projection : model.registry().projections) {
@@ -144,10 +145,10 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
     adapted.emplace(projection.weight_name(), projection.name());
   }
   const auto is_left_out = [&](const std::string& name) {
-    if (!model.registry().carries(name) || name.find(".layers.") == std::string::npos) return false;
-    const int64_t layer = std::stoll(name.substr(name.find_first_of("0123456789")));
+    const std::optional<int64_t> layer = layer_of(name);
+    if (!layer || !model.registry().carries(name)) return false;
     const bool cut = model.layers() < model.config().size("num_hidden_layers");
-    return layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
+    return *layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
   };
 
   std::optional<Merger> merger;

@@ -23,6 +23,7 @@ struct MergeLoss {
 };
 
 // Leaves out the layers that --layers cuts, and the indexers of shared layers.
-std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings);
+std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings,
+                                      const ExportSettings& settings);
 
 }  // namespace gloam

@@ -6,7 +6,10 @@ namespace gloam {
 
 Job::Job(const JobSettings& settings, const TuningSettings& tuning, World& world) : mesh_(settings.mesh, world) {
   TextWorker worker;
-  loaded_ = std::make_unique<LoadedModel>(find_folders(settings.sources, /*with_weights=*/true, worker, world),
+  // A saved checkpoint carries the layers that --layers leaves out.
+  const bool saves_all_layers = tuning.tuner != Tuner::kNone && tuning.tuner != Tuner::kLora;
+  loaded_ = std::make_unique<LoadedModel>(find_folders(settings.sources, /*with_weights=*/true, worker, world,
+                                                       saves_all_layers ? std::nullopt : settings.model.layers),
                                           settings.model, tuning, mesh_);
   check_attention_form(model(), settings.execution.attention);
   const Config& config = model().config();

@@ -8,28 +8,6 @@
 namespace gloam {
 namespace {
 
-fs::path find_folder(const std::string& name, const char* kind, bool with_weights, TextWorker& worker, World& world) {
-  const auto fetch = [&](const Json& revision) {
-    const Json request{
-        {"op", "resolve"}, {"id", name}, {"kind", kind}, {"weights", with_weights}, {"revision", revision}};
-    return fs::path(worker.request(request).at("folder").get<std::string>());
-  };
-  fs::path folder = name;
-  const Json revision = world.from_leader([&]() -> Json {
-    if (fs::is_directory(folder)) return nullptr;
-    require(!fs::exists(folder), "--", kind, " ", name, " is a file, but must be a folder or a hub id.");
-    require(!name.starts_with('/') && !name.starts_with('.') && std::ranges::count(name, '/') <= 1, "--", kind, " ",
-            name, ": there is no such folder.");
-    folder = fetch(nullptr);
-    return folder.filename().string();  // the hub's cache names a snapshot for its commit
-  });
-  if (revision.is_null()) return folder;
-
-  if (world.leads_machine() && !world.leads()) folder = fetch(revision);
-  world.meet();
-  return world.all().all_gather(folder.string()).at(world.machine_leader());
-}
-
 // Options that a stored adapter would overrule in silence.
 void require_confirmation(const Model& model, const LoraConfig& stored, const TuningSettings& tuning) {
   const auto confirm = [](bool agrees, const char* option) {
@@ -43,17 +21,10 @@ void require_confirmation(const Model& model, const LoraConfig& stored, const Tu
 
 }  // namespace
 
-Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world) {
-  Folders folders{find_folder(sources.model, "model", with_weights, worker, world), std::nullopt, sources.model};
-  if (fs::is_directory(sources.model)) folders.model_name = fs::canonical(sources.model);
-  if (sources.adapter) folders.adapter = find_folder(*sources.adapter, "adapter", with_weights, worker, world);
-  return folders;
-}
-
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh)
     : folders_(std::move(folders)),
       model_(read_model_config(folders_.model), settings, mesh),
-      weights_(read_model_weights(folders_.model, model_.file_config())),
+      weights_(read_model_weights(folders_.model, model_.file_config(), in_first_layers(folders_.fetched_layers))),
       fingerprint_(derive(weights_.fingerprint(), to_line(model_.file_config().values()))) {
   check_weights(model_, weights_);
   for (Parameter& parameter : model_.registry().parameters) {
@@ -68,7 +39,7 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
 }
 
 void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tuning) {
-  const PeftAdapter adapter = PeftAdapter::read(folder);
+  const PeftAdapter adapter = PeftAdapter::read(folder, model_.config());
   const bool trains = tuning.tuner == Tuner::kLora;
   adapter.config.config().check(!trains || tuning.drop_dropout || adapter.config.dropout() == 0, "lora_dropout is ",
                                 adapter.config.dropout(),
@@ -76,13 +47,8 @@ void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tunin
                                 "Pass --lora-dropout 0 to go on without it.");
   add_stored_adapter(model_, adapter, weights_, trains);
   require_confirmation(model_, adapter.config, tuning);
-  Json config = adapter.config.config().values();
-  fingerprint_ = derive(derive(fingerprint_, adapter.factors.fingerprint()), to_line(config));
-  config["lora_dropout"] = 0.0;
-  config["target_modules"] = adapted_modules(model_);
-  for (const char* narrowing : {"exclude_modules", "layers_to_transform", "layers_pattern"}) config.erase(narrowing);
-  config["base_model_name_or_path"] = folders_.model_name;
-  lora_.emplace(Config(config, folder.string()));
+  fingerprint_ = derive(derive(fingerprint_, adapter.factors.fingerprint()), to_line(adapter.config.config().values()));
+  lora_ = adapter.config.for_saving(adapted_modules(model_), folders_.model_name);
 }
 
 void LoadedModel::add_fresh(const TuningSettings& tuning) {
@@ -110,8 +76,8 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
 }
 
 void LoadedModel::restore(const fs::path& folder) {
-  const Weights saved =
-      lora_ ? PeftAdapter::read(folder).factors : read_model_weights(folder, read_model_config(folder));
+  const Weights saved = lora_ ? PeftAdapter::read(folder, model_.config()).factors
+                              : read_model_weights(folder, read_model_config(folder));
   for (Parameter* parameter : model_.trained_parameters()) load(*parameter, saved);
 }
 

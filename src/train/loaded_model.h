@@ -2,18 +2,9 @@
 #pragma once
 
 #include "formats/peft.h"
-#include "train/settings.h"
+#include "train/sources.h"
 
 namespace gloam {
-
-struct Folders {
-  fs::path model;
-  std::optional<fs::path> adapter;
-  std::string model_name;  // as an adapter's config records it
-};
-
-// A hub id is resolved by rank 0, and that revision is fetched once on each machine. A folder starts no worker.
-Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world);
 
 class LoadedModel {
  public:

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/progress.h"
+#include "model/serving.h"
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/liveness.h"
@@ -40,6 +41,7 @@ class Trainer {
     require(job_.dataset().has_labels(),
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
     identity_.update(job_.identity());
+    warn_about_serving(job_.model());
   }
 
   TrainResult run() {

@@ -34,6 +34,16 @@ def test_fp8_dequantizes_bit_for_bit(tmp_path, fp8):
     assert "quantization_config" not in tiny.read_config(tmp_path / "out")
 
 
+def test_fp8_export_stays_within_its_rounding(tmp_path, fp8):
+    product.run("export --save-dtype fp8 --model", fp8[1], "--output-dir", tmp_path / "out")
+    packed, plain = tiny.read_weights(tmp_path / "out"), tiny.read_weights(fp8[1])
+    assert packed["model.layers.1.self_attn.kv_b_proj.weight"].dtype == torch.float8_e4m3fn
+    assert tiny.read_config(tmp_path / "out")["quantization_config"]["weight_block_size"] == [128, 128]
+    restored = tiny.dequantize(packed)
+    for name, tensor in plain.items():
+        assert (restored[name].float() - tensor).norm() <= 0.04 * tensor.norm(), name
+
+
 def test_head_dim_does_not_override_the_rotary_width(tmp_path, glm):
     config = tiny.read_config(glm)
     config["head_dim"] = config["qk_nope_head_dim"]  # as GLM-5.2 publishes it

@@ -6,7 +6,7 @@ huggingface_hub is imported inside functions, so that other requests do not wait
 import fnmatch
 import glob
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -38,6 +38,7 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 class FileSet:
     patterns: tuple[str, ...]  # What to download. A `*` does not reach into folders.
     required: tuple[str, ...]  # The first is the config.
+    shards: tuple[str, ...] | None = None  # Of a checkpoint that has an index, those that are needed. Else all are.
 
     def includes(self, name: str) -> bool:
         folder = PurePosixPath(name).parent
@@ -49,13 +50,24 @@ class FileSet:
         names = set(self.required)
         if _WEIGHTS in names and (folder / _WEIGHTS_INDEX).is_file():
             names.remove(_WEIGHTS)
-            names.update(json.loads((folder / _WEIGHTS_INDEX).read_bytes())["weight_map"].values())
+            names.update(_all_shards(folder) if self.shards is None else self.shards)
         return sorted(name for name in names if not (folder / name).is_file())
+
+
+def _all_shards(folder: Path) -> set[str]:
+    return set(json.loads((folder / _WEIGHTS_INDEX).read_bytes())["weight_map"].values())
 
 
 MODEL = FileSet((*_TEXT_FILES, "*.safetensors", _WEIGHTS_INDEX), required=("config.json", _WEIGHTS))
 MODEL_WITHOUT_WEIGHTS = FileSet(_TEXT_FILES, required=("config.json",))
 ADAPTER = FileSet(_ADAPTER_FILES, required=_ADAPTER_FILES)
+ADAPTER_WITHOUT_WEIGHTS = FileSet(_ADAPTER_FILES[:1], required=_ADAPTER_FILES[:1])
+
+
+def model_with_shards(shards: Iterable[object]) -> FileSet:
+    """A checkpoint with its index and just these shards. One that is a single file comes whole."""
+    names = tuple(map(str, shards))
+    return FileSet((*_TEXT_FILES, _WEIGHTS, _WEIGHTS_INDEX, *map(glob.escape, names)), MODEL.required, names)
 
 
 class _HubUnavailableError(Exception):

@@ -22,7 +22,8 @@ constexpr auto kOutput = std::to_array<Option>({
 
 std::optional<at::ScalarType> precision(const Options& options, const std::string& name) {
   if (!options.find<std::string>(name)) return std::nullopt;
-  return options.choose<at::ScalarType>(name, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"fp8", at::kFloat8_e4m3fn}});
+  return options.choose<at::ScalarType>(
+      name, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"fp8", at::kFloat8_e4m3fn}});
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ constexpr auto kTuning = std::to_array<Option>({
     {"lora-rank", kInteger, "N", "", kTraining, "the rank of a new adapter (default: 16)", 1, 65536},
     {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank)", 1e-9},
     {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
-    {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; experts adds the routed experts (default: all-linear, which leaves out indexers, routers, routed experts and the head)"},
+    {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: all-linear, which leaves out indexers, routers, routed experts and the head)"},
     {"batch-size", kInteger, "N", "8", kTraining, "samples in one optimizer step, over all ranks together", 1},
     {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
     {"optimizer", kChoice, "adamw|sgd", "adamw", kTraining, "AdamW as in torch, or SGD with no momentum"},

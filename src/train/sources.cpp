@@ -1,0 +1,62 @@
+#include "train/sources.h"
+
+#include "formats/checkpoint.h"
+
+namespace gloam {
+namespace {
+
+// `request` says which of the repository's files are wanted.
+fs::path find_folder(const std::string& name, Json request, TextWorker& worker, World& world) {
+  const auto fetch = [&](const Json& revision) {
+    request.update({{"op", "resolve"}, {"id", name}});
+    if (!revision.is_null()) request["revision"] = revision;
+    return fs::path(worker.request(request).at("folder").get<std::string>());
+  };
+  fs::path folder = name;
+  const Json revision = world.from_leader([&]() -> Json {
+    if (fs::is_directory(folder)) return nullptr;
+    const auto option = concat("--", request.at("kind").get<std::string>(), " ", name);
+    require(!fs::exists(folder), option, " is a file, but must be a folder or a hub id.");
+    require(!name.starts_with('/') && !name.starts_with('.') && std::ranges::count(name, '/') <= 1, option,
+            ": there is no such folder.");
+    folder = fetch(nullptr);
+    return folder.filename().string();  // the hub's cache names a snapshot for its commit
+  });
+  if (revision.is_null()) return folder;
+
+  if (world.leads_machine() && !world.leads()) folder = fetch(revision);
+  world.meet();
+  return world.all().all_gather(folder.string()).at(world.machine_leader());
+}
+
+// First the index, which says what the shards hold, and then those that are needed.
+void fetch_first_layers(Folders& folders, int64_t layers, TextWorker& worker, World& world) {
+  Json request{{"kind", "model"}, {"weights", true}, {"shards", Json::array()}};
+  folders.model = find_folder(folders.model_name, request, worker, world);
+  if (layers < text_config(read_model_config(folders.model)).size("num_hidden_layers")) folders.fetched_layers = layers;
+  request["revision"] = folders.model.filename().string();
+  request["shards"] = list_shards(folders.model, "model", in_first_layers(folders.fetched_layers));
+  find_folder(folders.model_name, request, worker, world);
+}
+
+}  // namespace
+
+Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world,
+                     std::optional<int64_t> first_layers) {
+  Folders folders{{}, std::nullopt, sources.model};
+  const bool local = world.from_leader([&] { return fs::is_directory(sources.model); });
+  if (with_weights && first_layers && !local) {
+    fetch_first_layers(folders, *first_layers, worker, world);
+  } else {
+    folders.model = find_folder(sources.model, {{"kind", "model"}, {"weights", with_weights}}, worker, world);
+  }
+  if (fs::is_directory(sources.model)) folders.model_name = fs::canonical(sources.model);
+  if (sources.adapter) folders.adapter = find_adapter(*sources.adapter, with_weights, worker, world);
+  return folders;
+}
+
+fs::path find_adapter(const std::string& name, bool with_weights, TextWorker& worker, World& world) {
+  return find_folder(name, {{"kind", "adapter"}, {"weights", with_weights}}, worker, world);
+}
+
+}  // namespace gloam

@@ -1,0 +1,23 @@
+// From --model and --adapter to folders on this machine.
+#pragma once
+
+#include "train/settings.h"
+
+namespace gloam {
+
+struct Folders {
+  fs::path model;
+  std::optional<fs::path> adapter;
+  std::string model_name;  // as an adapter's config records it
+  // If the weights of later layers have not been fetched: how many layers have.
+  std::optional<int64_t> fetched_layers = std::nullopt;
+};
+
+// A hub id is resolved by rank 0, and that revision is fetched once on each machine. A folder starts no worker. With
+// `first_layers`, the shards that hold only later layers stay on the hub.
+Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world,
+                     std::optional<int64_t> first_layers = std::nullopt);
+
+fs::path find_adapter(const std::string& name, bool with_weights, TextWorker& worker, World& world);
+
+}  // namespace gloam
