@@ -238,7 +238,7 @@ void print_line(std::string_view name, const std::array<std::string, 3>& cells) 
 void run(int64_t threads, std::string_view word) {
   ops::prepare_cpu(threads);
   const double peak = peak_gigaflops();
-  std::cout << ops::describe_cpu() << ", a peak of " << fixed(peak, 0) << " GFLOP/s\n\n";
+  std::cout << ops::describe_device() << ", a peak of " << fixed(peak, 0) << " GFLOP/s\n\n";
   print_line("kernel", {"GFLOP/s", "of peak", "twin"});
   print_line("---", {"---:", "---:", "---:"});
   for (const Row& row : all_rows()) {

@@ -34,9 +34,9 @@ else()
   add_instruction_set(neon kSimdBaseline 4 32)
 endif()
 
-folder_sources(engine_sources formats data parallel ops model model/families optim train cli cli/settings)
+folder_sources(engine_sources formats data device parallel ops ops/gpu model model/families optim train cli cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
-target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch yaml-cpp)
+target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch yaml-cpp ${CMAKE_DL_LIBS})
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)
 # This code only steers the kernels, so it is optimised for the time that it takes to build.
 target_compile_options(gloam_engine PUBLIC $<$<CONFIG:Release>:-O1>)
@@ -50,3 +50,17 @@ target_include_directories(gloam_engine PUBLIC "${PROJECT_BINARY_DIR}/generated"
 add_executable(gloam main.cpp)
 target_link_libraries(gloam PRIVATE gloam_engine)
 set_target_properties(gloam PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
+# The program loads this module from its own folder, and only to compute on a GPU.
+if(GLOAM_HAS_CUDA)
+  folder_sources(module_sources device/cuda)
+  file(GLOB cuda_kernel_sources CONFIGURE_DEPENDS kernels/cuda/*.cu device/cuda/*.cu)
+  add_library(gloam_cuda MODULE ${module_sources} ${cuda_kernel_sources})
+  target_include_directories(gloam_cuda PRIVATE .)
+  target_link_libraries(gloam_cuda PRIVATE gloam_libtorch_cuda)
+  # Warning 177 is for the constants of a kernel whose version for this architecture is empty.
+  set(nvcc_options --expt-relaxed-constexpr -diag-suppress=177 -Xptxas=-warn-spills)
+  target_compile_options(gloam_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1> "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
+  set_target_properties(gloam_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" LINKER_LANGUAGE CXX)
+  add_dependencies(gloam gloam_cuda)
+endif()

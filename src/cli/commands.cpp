@@ -10,6 +10,7 @@
 #include "base/version.h"
 #include "cli/help.h"
 #include "cli/settings.h"
+#include "device/gpu.h"
 
 namespace gloam::cli {
 namespace {
@@ -38,10 +39,16 @@ int64_t default_threads(const World& world) {
   return std::clamp<int64_t>(cores / world.ranks_on_machine(), 1, bound_to);
 }
 
+bool wants_gpu(const Options& options) {
+  const std::string device = options.find<std::string>("device").value_or("cpu");
+  return device == "cuda" || (device == "auto" && machine_has_gpu());
+}
+
 // Machines may differ in their cores, and in where they keep their inputs, whose content is compared instead.
 Json shared_options(const Command& command, const Options& options) {
   Json facts = options.all();
   for (const char* local : {"--threads", "--model", "--adapter", "--dataset"}) facts.erase(local);
+  facts["the use of a GPU"] = wants_gpu(options);
   facts["the command"] = command.name;
   facts["gloam's version"] = kVersion;
   return facts;
@@ -83,6 +90,7 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   }
   world->require_agreement(shared_options(command, options));
   ops::prepare_cpu(options.find<int64_t>("threads").value_or(default_threads(*world)));
+  if (wants_gpu(options)) world->open_gpus();
   command.action(options, *world);
   require_system(std::cout.flush().good(), "cannot write to stdout");
   world->leave();

@@ -21,7 +21,7 @@ Json or_null(const std::optional<Value>& value) {
 void run_generate(const Options& options, World& world) {
   const auto text = options.get<std::string>("prompt");
   const ExecutionSettings execution = execution_settings(options);
-  const ops::KernelScope kernels(execution.kernels);
+  const ops::KernelScope kernels(execution.kernels, execution.type);
   TextWorker worker;
   const Mesh mesh;
   LoadedModel loaded(find_folders(sources(options), /*with_weights=*/true, worker, world), model_settings(options), {},

@@ -11,6 +11,7 @@ Sources sources(const Options& options);
 ModelSettings model_settings(const Options& options);
 DataSettings data_settings(const Options& options);
 MeshSettings mesh_settings(const Options& options);
+Offload offload_settings(const Options& options);
 ExecutionSettings execution_settings(const Options& options);
 JobSettings job_settings(const Options& options);
 TrainSettings train_settings(const Options& options);

@@ -1,6 +1,7 @@
 // The GPU of this process, if it has one.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "device/gpu_module.h"
@@ -9,6 +10,8 @@ namespace gloam {
 
 class Gpu {
  public:
+  using Launches = std::map<std::string_view, int64_t>;  // by the name of the problem
+
   Gpu(GpuModule& module, int index) : module_(module), facts_(module.open(index)) {}
 
   GpuModule& module() const { return module_; }
@@ -26,8 +29,8 @@ class Gpu {
     launch(Problem::kName, &problem);
   }
 
-  // By the name of the problem.
-  const std::map<std::string_view, int64_t>& launches() const { return launches_; }
+  const Launches& launches() const { return launches_; }
+  void without_counting(const std::function<void()>& work);
 
  private:
   const kernels::cuda::KernelEntry* find(std::string_view name, const void* problem) const;
@@ -35,7 +38,7 @@ class Gpu {
 
   GpuModule& module_;
   GpuModule::Facts facts_;
-  std::map<std::string_view, int64_t> launches_;
+  Launches launches_;
 };
 
 // Whether this machine shows the process a GPU. It loads nothing.

@@ -36,7 +36,8 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
   const Tensor mapped =
       map_->apply(flat, at::kFloat).t().contiguous() * (lengths.square() / flat.size(1) + norm_epsilon_).rsqrt();
   const Shape sizes{streams_, streams_, streams_ * streams_};
-  const Tensor scales = scales_->working.to_float32().repeat_interleave(index_tensor(sizes));
+  const Tensor scales =
+      scales_->working.to_float32().repeat_interleave(index_tensor(sizes, flat.device()), 0, mapped.size(0));
   const Tensors logits =
       (mapped * scales.unsqueeze(1) + offsets_->working.to_float32().unsqueeze(1)).split_with_sizes(sizes);
 

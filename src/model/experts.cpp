@@ -35,8 +35,9 @@ State Experts::forward(const State& input, const Pass& pass, Choices& choices) c
   const Tensor x = pass.layout.resident_to_own(input.hidden);
   const Tensor weights = router_.route(x, choices);
   const ops::Dispatch dispatch(choices.experts);
-  const Tensor loads = at::bincount(choices.experts.flatten(), {}, router_.experts());
-  const Tensor answers = run_on_ranks(dispatch.spread(x), dispatch.by_slot(weights), loads);
+  const Tensor loads = dispatch.loads(router_.experts());
+  // Products are sized on the host, so here a GPU is waited for: the one time in a layer.
+  const Tensor answers = run_on_ranks(dispatch.spread(x), dispatch.by_slot(weights), loads.cpu());
   const Tensor routed = pass.layout.own_to_resident(dispatch.collect(answers));
   return {shared_ ? routed + shared_->forward(input, pass, choices).hidden : routed, input.selection};
 }
@@ -51,7 +52,8 @@ Tensor Experts::run_on_ranks(const Tensor& x, const Tensor& weights, const Tenso
   for (const Tensor& part : loads.split_with_sizes(experts_of_rank)) outbound.push_back(part.sum().item<int64_t>());
   const Counts inbound = to_vector(incoming.view({-1, held}).sum(1));
 
-  const ops::Dispatch by_expert(at::repeat_interleave(incoming).remainder(held).unsqueeze(1));
+  const ops::Dispatch by_expert(
+      at::repeat_interleave(incoming).remainder(held).unsqueeze(1).to(x.device(), at::kLong, /*non_blocking=*/true));
   const Tensor rows = collectives::all_to_all(x, *ranks_, outbound, inbound);
   const Tensor row_weights = collectives::all_to_all(weights, *ranks_, outbound, inbound);
   const Tensor answers =

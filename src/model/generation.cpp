@@ -38,7 +38,7 @@ Tensor Continuation::run(const std::vector<int64_t>& ids) {
     Choices choices;
     state = layer.forward(state, pass, choices);
   }
-  return decoder.head.logits(state.hidden.narrow(0, -1, 1)).squeeze(0);
+  return decoder.head.logits(state.hidden.narrow(0, -1, 1)).squeeze(0).cpu();
 }
 
 int64_t Continuation::sample(const Tensor& logits) {

@@ -74,7 +74,7 @@ Tensor Indexer::select_tokens(const ops::IndexerInputs& inputs, const ops::Runs&
 // A pool's key is a mean of its tokens' keys, weighted channel by channel by a softmax of their gates.
 Tensor Indexer::select_pools(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
                              double& regret) const {
-  const KeyPools pools(runs, pool_size_);
+  const KeyPools pools(runs, pool_size_, inputs.keys.device());
   const Tensors members =
       inputs.keys.index_select(0, pools.members().flatten()).unflatten(0, pools.members().sizes()).chunk(2, 2);
   const ops::IndexerInputs pooled{inputs.queries.index_select(0, pools.query_rows()),

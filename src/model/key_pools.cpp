@@ -4,8 +4,8 @@
 
 namespace gloam {
 
-KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size)
-    : size_(pool_size), seen_((index_tensor(positions_of(runs)) + 1).to(at::kInt).unsqueeze(1)) {
+KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device)
+    : size_(pool_size), seen_((index_tensor(positions_of(runs), device) + 1).to(at::kInt).unsqueeze(1)) {
   std::map<int64_t, int64_t> reach_of_sample;
   for (const ops::Run& run : runs) {
     reach_of_sample[run.first_key] = std::max(reach_of_sample[run.first_key], run.reach());
@@ -16,7 +16,7 @@ KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size)
     first_pool[first_key] = std::ssize(members) / size_;
     for (int64_t position = 0; position < reach / size_ * size_; ++position) members.push_back(first_key + position);
   }
-  members_ = index_tensor(members).view({std::ssize(members) / size_, size_});
+  members_ = index_tensor(members, device).view({std::ssize(members) / size_, size_});
 
   std::vector<int64_t> rows;
   for (const ops::Run& run : runs) {
@@ -27,7 +27,7 @@ KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size)
       runs_.push_back({{begin, std::ssize(rows)}, (run.position_of(start) + 1) / size_ - 1, first_pool[run.first_key]});
     }
   }
-  query_rows_ = index_tensor(rows);
+  query_rows_ = index_tensor(rows, device);
 }
 
 Tensor KeyPools::to_tokens(const Tensor& pools) const {

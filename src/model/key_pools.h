@@ -10,7 +10,7 @@ namespace gloam {
 // positions differ by the pool size see one more pool each, just as the queries of a run see one more key each.
 class KeyPools {
  public:
-  KeyPools(const ops::Runs& runs, int64_t pool_size);
+  KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device);
 
   // [pools, pool size], int64: the keys of each pool that some query sees.
   const Tensor& members() const { return members_; }

@@ -11,7 +11,7 @@ constexpr int64_t kNever = std::numeric_limits<int32_t>::max();
 
 // `rows` is ascending, so if it is as long as `x` it is all of it.
 Tensor take(const Tensor& x, const std::vector<int64_t>& rows) {
-  return !x.defined() || x.size(0) == std::ssize(rows) ? x : x.index_select(0, index_tensor(rows));
+  return !x.defined() || x.size(0) == std::ssize(rows) ? x : x.index_select(0, index_tensor(rows, x.device()));
 }
 
 }  // namespace
@@ -78,7 +78,9 @@ State LatentAttention::forward(const State& input, const Pass& pass, Choices& ch
   if (plan.expanded.rows.empty()) return {layout.leave(attend_absorbed(queries(plan.absorbed), keys)), selection};
   Tensor out = attend_expanded(queries(plan.expanded), take(keys, plan.key_rows));
   if (!plan.absorbed.rows.empty()) {
-    const Tensor order = at::cat({index_tensor(plan.expanded.rows), index_tensor(plan.absorbed.rows)}).argsort();
+    const Tensor order =
+        at::cat({index_tensor(plan.expanded.rows, out.device()), index_tensor(plan.absorbed.rows, out.device())})
+            .argsort();
     out = at::cat({out, attend_absorbed(queries(plan.absorbed), keys)}).index_select(0, order);
   }
   return {layout.leave(out), selection};

@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include "device/gpu.h"
 #include "formats/checkpoint.h"
 #include "model/families/families.h"
 #include "model/index_pattern.h"
@@ -63,6 +64,9 @@ Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
                       "--expert-parallel has nothing to act on: these layers have no experts.");
   require(!inherits_selection(0), "the IndexShare pattern ", index_pattern_,
           " must have an F at the first layer with sparse attention.");
+  for (Parameter& parameter : registry_.parameters) {
+    parameter.offloaded = mesh.settings.offload_base && parameter.shape.size() == 2 && !parameter.tied;
+  }
 }
 
 bool Model::inherits_selection(int64_t layer) const {
@@ -110,8 +114,8 @@ std::vector<Parameter*> Model::trained_parameters() {
 }
 
 Pass Model::make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const {
-  const ops::Angles angles = decoder_.rotary.at(index_tensor(positions_of(layout.runs())));
-  return {std::move(layout), index_tensor(ids), angles, attention};
+  const ops::Angles angles = decoder_.rotary.at(index_tensor(positions_of(layout.runs()), compute_device()));
+  return {std::move(layout), index_tensor(ids, compute_device()), angles, attention};
 }
 
 }  // namespace gloam

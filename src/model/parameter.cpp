@@ -3,20 +3,26 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "base/random.h"
+#include "device/gpu.h"
 
 namespace gloam {
 
 void Parameter::assign(const Stored& whole) {
+  offloaded = offloaded && !trainable;
+  if (offloaded) placement.sharding = Sharding::kNothing;  // a machine's ranks share the mapped files anyway
+  const at::Device device = compute_device();
   const auto take = [&](const Box& box) {
     const Stored part = box.cut(whole);
-    return trainable ? Stored(at::empty(box.shape(), at::kFloat).copy_(part.to_float32())) : part;
+    if (!trainable) return offloaded ? part.values : part.values.to(device);
+    return at::empty(box.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
   };
-  if (placement.sharding == Sharding::kWeights) {
-    shard = take(placement.shard()).values;
-    working = trainable ? Stored() : take(placement.slice);  // FP8 scales are small, and every replica keeps them
-    working.values = at::empty({0}, shard.options());
+  working = trainable ? Stored() : placement.slice.cut(whole);
+  if (working.scales.defined()) working.scales = working.scales.to(device);  // they are small, and always whole
+  if (offloaded || placement.sharding == Sharding::kWeights) {
+    shard = take(placement.shard());
+    working.values = at::empty({0}, shard.options().device(device));
   } else {
-    working = take(placement.slice);
+    working.values = take(placement.slice);
     shard = rows_of(working.values.detach(), placement.shard_rows());
   }
   if (trainable) working.values.requires_grad_();
@@ -41,7 +47,8 @@ std::string kind_of(const std::string& name) {
 
 Tensor band_rows(const Tensor& part, int64_t first_row, int64_t block, Range band) {
   const Tensor within_block = at::arange(first_row, first_row + part.size(0), at::kLong).remainder(block);
-  return part.index_select(0, ((within_block >= band.begin) & (within_block < band.end)).nonzero().flatten());
+  const Tensor rows = ((within_block >= band.begin) & (within_block < band.end)).nonzero().flatten();
+  return part.index_select(0, rows.to(part.device()));
 }
 
 }  // namespace gloam

@@ -39,9 +39,10 @@ struct Parameter {
   bool routed;   // it belongs to a routed expert, which a step may leave idle
   Bands bands{};
   bool trainable = false;
+  bool offloaded = false;  // if frozen, it stays on the host as its `shard`: see train/weight_stream.h
 
-  // The slice that layers compute with. Frozen, it is a view of the mapped file; trainable, it is a float32 leaf.
-  // Under Sharding::kWeights it has data only while its unit runs.
+  // The slice that layers compute with. Frozen, it is a view of the mapped file or a copy on the GPU; trainable, it is
+  // a float32 leaf. Offloaded or under Sharding::kWeights, it has data only while its unit runs.
   Stored working{};
   Tensor shard{};     // the rows that this rank updates. Unless the weights are sharded, a view of `working`.
   Tensor gradient{};  // of `shard`, summed over all ranks

@@ -77,7 +77,8 @@ Rotary::Rotary(const Config& config, int64_t width) {
 }
 
 ops::Angles Rotary::at(const Tensor& positions) const {
-  const Tensor angles = at::outer(positions.to(at::kFloat), frequencies_);
+  const Tensor angles =
+      at::outer(positions.to(at::kFloat), frequencies_.to(positions.device(), at::kFloat, /*non_blocking=*/true));
   return {angles.cos() * magnitude_, angles.sin() * magnitude_};
 }
 

@@ -38,7 +38,7 @@ void check_visibility(const char* operation, const Visibility& visibility, int64
 }
 
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
-enum Saved : uint8_t { kQueries, kSecond, kThird, kSelection, kOut, kLogSums };
+enum Saved : uint8_t { kQueries, kSecond, kThird, kSelection, kOut, kStatistics };
 
 Tensors save(const Tensor& queries, const Tensor& second, const Tensor& third, const Tensor& selection,
              int64_t out_width) {
@@ -47,7 +47,7 @@ Tensors save(const Tensor& queries, const Tensor& second, const Tensor& third, c
           with_contiguous_rows(third),
           selection,
           at::empty(resized(queries.sizes(), 2, out_width), queries.options()),
-          at::empty(resized(queries.sizes(), 2, 1), float32_like(queries))};
+          at::empty(resized(queries.sizes(), 2, 2), float32_like(queries))};
 }
 
 kernels::Visibility visibility_view(const Runs& runs, const Tensor& selection) {
@@ -62,7 +62,7 @@ kernels::FlashAttention flash_problem(const Tensors& saved, const Runs& runs, do
           .visibility = visibility_view(runs, saved[kSelection]),
           .scale = static_cast<float>(scale),
           .out = heads_view(saved[kOut]),
-          .log_sums = heads_view(saved[kLogSums])};
+          .statistics = heads_view(saved[kStatistics])};
 }
 
 Tensors flash_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
@@ -91,7 +91,7 @@ kernels::SparseAttention sparse_problem(const Tensors& saved, const Runs& runs, 
           .visibility = visibility_view(runs, saved[kSelection]),
           .scale = static_cast<float>(scale),
           .out = heads_view(saved[kOut]),
-          .log_sums = heads_view(saved[kLogSums])};
+          .statistics = heads_view(saved[kStatistics])};
 }
 
 Tensors sparse_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
@@ -105,6 +105,10 @@ Tensors sparse_backward(const Tensors& saved, const Tensor& gradient, const Runs
 }
 
 }  // namespace
+
+void raise_peaks(const Tensor& peaks, const Tensor& logits) {
+  if (peaks.defined() && logits.numel() > 0) peaks.copy_(at::maximum(peaks, logits.amax(0)));
+}
 
 void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_t keys) {
   int64_t row = 0;
@@ -121,17 +125,18 @@ void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_
 Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
 Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
-                       double scale) {
+                       double scale, const Tensor& peaks) {
   require(queries.dim() == 3 && keys.dim() == 3 && values.dim() == 3 && queries.size(2) == keys.size(2) &&
               keys.sizes().slice(0, 2) == values.sizes().slice(0, 2) && queries.size(1) % keys.size(1) == 0,
           "flash_attention: queries ", queries.sizes(), ", keys ", keys.sizes(), " and values ", values.sizes(),
           " do not fit");
   check_visibility("flash_attention", visibility, queries.size(0), keys.size(0));
-  if (!uses_cpu_kernel(queries)) return flash_attention_twin(queries, keys, values, visibility, scale);
+  if (!uses_cpu_kernel(queries)) return flash_attention_twin(queries, keys, values, visibility, scale, peaks);
 
   return differentiable({queries, keys, values}, [&](const Wanted&) {
     const Tensors tensors = save(queries, keys, values, visibility.selection, values.size(2));
     kernels::flash_attention(flash_problem(tensors, visibility.runs, scale));
+    raise_peaks(peaks, tensors[kStatistics].select(2, 1));
     return Recorded{tensors[kOut], tensors,
                     [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
                       return flash_backward(saved, gradient, runs, scale);
@@ -140,20 +145,21 @@ Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& 
 }
 
 Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                        const Visibility& visibility, double scale) {
+                        const Visibility& visibility, double scale, const Tensor& peaks) {
   require(queries.dim() == 3 && query_tails.dim() == 3 && keys.dim() == 2 &&
               queries.sizes().slice(0, 2) == query_tails.sizes().slice(0, 2) &&
               keys.size(1) == queries.size(2) + query_tails.size(2),
           "sparse_attention: queries ", queries.sizes(), ", tails ", query_tails.sizes(), " and keys ", keys.sizes(),
           " do not fit");
   check_visibility("sparse_attention", visibility, queries.size(0), keys.size(0));
-  if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale);
+  if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale, peaks);
 
   return differentiable({queries, query_tails, keys}, [&](const Wanted&) {
     const Tensor table = at::zeros({keys.size(0), kernels::sparse_key_stride(keys.size(1))}, float32_like(keys));
     table.narrow(1, 0, keys.size(1)).copy_(keys);
     const Tensors tensors = save(queries, query_tails, table, visibility.selection, queries.size(2));
     kernels::sparse_attention(sparse_problem(tensors, visibility.runs, scale));
+    raise_peaks(peaks, tensors[kStatistics].select(2, 1));
     return Recorded{tensors[kOut], tensors,
                     [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
                       return sparse_backward(saved, gradient, runs, scale);

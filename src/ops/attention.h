@@ -14,15 +14,21 @@ struct Visibility {
   Tensor selection{};  // [queries, slots], int32, as in kernels::Selection; undefined for plain causal attention
 };
 
+// Both forms take `peaks`: [heads], float32. If it is defined, each element is raised to the largest scaled logit
+// that its head gives a key that is attended to. Repeating a call therefore changes nothing.
+
 // queries: [queries, heads, key width]. keys: [keys, key heads, key width]. values: [keys, key heads, value width].
 // Returns [queries, heads, value width].
 Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
-                       double scale);
+                       double scale, const Tensor& peaks = {});
 
 // queries: [queries, heads, latent]. query_tails: [queries, heads, tail]. keys: [keys, latent + tail], whose latents
 // are also the values. Returns [queries, heads, latent].
 Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                        const Visibility& visibility, double scale);
+                        const Visibility& visibility, double scale, const Tensor& peaks = {});
+
+// logits: [queries, heads], each the largest of a query and a head.
+void raise_peaks(const Tensor& peaks, const Tensor& logits);
 
 // Refuses runs that do not cover `queries` rows in order, or that reach past `keys` rows.
 void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_t keys);

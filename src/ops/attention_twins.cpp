@@ -49,9 +49,11 @@ Tensor by_blocks(const Tensors& inputs, size_t per_query, const Runs& runs, int6
 }
 
 // scores: [queries, heads, keys]. attended: [queries, keys]. A query that attends to nothing gets zeros.
-Tensor masked_softmax(const Tensor& scores, const Tensor& attended) {
+Tensor masked_softmax(const Tensor& scores, const Tensor& attended, const Tensor& peaks) {
   const Tensor hidden = attended.logical_not().unsqueeze(1);
-  return scores.masked_fill(hidden, std::numeric_limits<float>::lowest()).softmax(-1).masked_fill(hidden, 0);
+  const Tensor logits = scores.masked_fill(hidden, std::numeric_limits<float>::lowest());
+  if (peaks.defined() && !logits.requires_grad()) raise_peaks(peaks, logits.amax(-1));  // in the forward pass
+  return logits.softmax(-1).masked_fill(hidden, 0);
 }
 
 }  // namespace
@@ -67,20 +69,22 @@ Tensor attended_keys(const Run& block, const Tensor& selection, at::Device devic
 }
 
 Tensor flash_attention_twin(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                            const Visibility& visibility, double scale) {
-  const BlockAttention attend = [selection = visibility.selection, scale](const Run& block, const Tensors& slices) {
+                            const Visibility& visibility, double scale, const Tensor& peaks) {
+  const BlockAttention attend = [selection = visibility.selection, scale, peaks](const Run& block,
+                                                                                 const Tensors& slices) {
     const int64_t key_heads = slices[1].size(1);
     const Tensor scores =
         at::einsum("qgid,kgd->qgik", {slices[0].unflatten(1, {key_heads, -1}), slices[1]}).flatten(1, 2);
-    const Tensor weights = masked_softmax(scores * scale, attended_keys(block, selection, scores.device()));
+    const Tensor weights = masked_softmax(scores * scale, attended_keys(block, selection, scores.device()), peaks);
     return at::einsum("qgik,kgd->qgid", {weights.unflatten(1, {key_heads, -1}), slices[2]}).flatten(1, 2);
   };
   return by_blocks({queries, keys, values}, 1, visibility.runs, values.size(2), attend);
 }
 
 Tensor sparse_attention_twin(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                             const Visibility& visibility, double scale) {
-  const BlockAttention attend = [selection = visibility.selection, scale](const Run& block, const Tensors& slices) {
+                             const Visibility& visibility, double scale, const Tensor& peaks) {
+  const BlockAttention attend = [selection = visibility.selection, scale, peaks](const Run& block,
+                                                                                 const Tensors& slices) {
     Tensor latents = slices[2];  // [keys, width] for all queries, or [queries, slots, width] once gathered
     Tensor attended;
     if (selection.defined()) {
@@ -92,7 +96,7 @@ Tensor sparse_attention_twin(const Tensor& queries, const Tensor& query_tails, c
       attended = attended_keys(block, selection, latents.device());
     }
     const Tensor scores = at::cat({slices[0], slices[1]}, 2).matmul(latents.mT());
-    return masked_softmax(scores * scale, attended).matmul(latents.narrow(-1, 0, slices[0].size(2)));
+    return masked_softmax(scores * scale, attended, peaks).matmul(latents.narrow(-1, 0, slices[0].size(2)));
   };
   return by_blocks({queries, query_tails, keys}, 2, visibility.runs, queries.size(2), attend);
 }

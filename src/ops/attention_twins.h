@@ -7,10 +7,10 @@
 namespace gloam::ops {
 
 Tensor flash_attention_twin(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                            const Visibility& visibility, double scale);
+                            const Visibility& visibility, double scale, const Tensor& peaks);
 
 Tensor sparse_attention_twin(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                             const Visibility& visibility, double scale);
+                             const Visibility& visibility, double scale, const Tensor& peaks);
 
 // [block, block.reach()], boolean: the keys that each query of the block attends to.
 Tensor attended_keys(const Run& block, const Tensor& selection, at::Device device);

@@ -3,8 +3,11 @@
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <set>
+
 #include "base/arena.h"
-#include "base/text.h"
+#include "base/log.h"
+#include "device/gpu.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/threads.h"
 
@@ -12,6 +15,7 @@ namespace gloam::ops {
 namespace {
 
 Kernels chosen_kernels = Kernels::kFast;
+at::ScalarType chosen_type = at::kFloat;
 
 // Never destroyed, since tensors may be freed while the process ends.
 Arena& arena() {
@@ -33,11 +37,26 @@ class ArenaAllocator final : public c10::Allocator {
 
 }  // namespace
 
-KernelScope::KernelScope(Kernels kernels) : previous_(std::exchange(chosen_kernels, kernels)) {}
+KernelScope::KernelScope(Kernels kernels, at::ScalarType type)
+    : previous_(std::exchange(chosen_kernels, kernels)), previous_type_(std::exchange(chosen_type, type)) {}
 
-KernelScope::~KernelScope() { chosen_kernels = previous_; }
+KernelScope::~KernelScope() {
+  chosen_kernels = previous_;
+  chosen_type = previous_type_;
+}
 
 bool uses_cpu_kernel(const Tensor& tensor) { return chosen_kernels == Kernels::kFast && tensor.is_cpu(); }
+
+bool uses_gpu_kernel(const Tensor& tensor) {
+  return chosen_kernels == Kernels::kFast && gpu() != nullptr && !tensor.is_cpu() &&
+         (chosen_type == at::kBFloat16 || tensor.scalar_type() == at::kBFloat16);
+}
+
+void note_twin(const std::string& what) {
+  static std::set<std::string> noted;
+  if (noted.insert(what).second)
+    log::warning(what, " has no kernel for ", gpu()->facts().name, ", and runs on its slower twin.");
+}
 
 void prepare_cpu(int64_t threads) {
   static auto* const kAllocator = new ArenaAllocator;
@@ -45,7 +64,13 @@ void prepare_cpu(int64_t threads) {
   at::set_num_threads(static_cast<int>(threads));
 }
 
-std::string describe_cpu() {
+std::string describe_device() {
+  if (gpu() != nullptr) {
+    if (chosen_kernels == Kernels::kReference) return gpu()->facts().name + ", reference kernels";
+    return gpu()->facts().name + (chosen_type == at::kBFloat16
+                                      ? ", CUDA kernels"
+                                      : ", reference kernels: the CUDA ones need --dtype bfloat16");
+  }
   return concat(counted(kernels::thread_count(), "thread"), ", ",
                 chosen_kernels == Kernels::kFast ? kernels::simd().name : "reference kernels");
 }

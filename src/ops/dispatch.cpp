@@ -8,8 +8,14 @@
 namespace gloam::ops {
 
 Dispatch::Dispatch(const Tensor& experts)
-    : choice_of_slot_(experts.flatten().argsort(/*stable=*/true, /*dim=*/0, /*descending=*/false)),
+    : experts_(experts),
+      choice_of_slot_(experts.flatten().argsort(/*stable=*/true, /*dim=*/0, /*descending=*/false)),
       slot_of_choice_(choice_of_slot_.argsort().view(experts.sizes())) {}
+
+// Unlike bincount, this does not read its input's maximum on the host.
+Tensor Dispatch::loads(int64_t experts) const {
+  return at::searchsorted(by_slot(experts_), at::arange(experts + 1, experts_.options())).diff();
+}
 
 Tensor Dispatch::spread(const Tensor& x) const {
   return with_adjoint(x, std::bind_front(&Dispatch::copy_to_slots, this),

@@ -11,6 +11,9 @@ class Dispatch {
   // experts: [tokens, choices], int64
   explicit Dispatch(const Tensor& experts);
 
+  // [experts], int64: the slots of each
+  Tensor loads(int64_t experts) const;
+
   // [tokens, width] to [slots, width]
   Tensor spread(const Tensor& x) const;
   // [tokens, choices] to [slots]
@@ -22,6 +25,7 @@ class Dispatch {
   Tensor copy_to_slots(const Tensor& x) const;
   Tensor sum_over_slots(const Tensor& x) const;
 
+  Tensor experts_;
   Tensor choice_of_slot_;  // [slots], counting through all tokens' choices
   Tensor slot_of_choice_;  // [tokens, choices]
 };

@@ -30,6 +30,14 @@ Tensor bytes_of(const Tensor& contiguous) {
                                  : contiguous.detach().view({-1}).view(at::kByte);
 }
 
+// Finishes an exchange into a stand-in on the host, and then copies it to the device.
+Pending then_copy(Pending exchange, const Tensor& stand_in, const Tensor& into) {
+  return Pending([=]() mutable {
+    exchange.wait();
+    into.detach().copy_(stand_in);
+  });
+}
+
 int64_t total(const Counts& counts) { return std::reduce(counts.begin(), counts.end()); }
 
 }  // namespace
@@ -52,12 +60,23 @@ Counts even_counts(int64_t size, int64_t ranks) {
 Group::Group(std::shared_ptr<c10d::Backend> backend)
     : backend_(std::move(backend)), rank_(backend_->getRank()), size_(backend_->getSize()) {}
 
+c10d::Backend& Group::backend_for(const Tensor& tensor) const {
+  return tensor.is_cpu() ? *backend_ : *device_.collectives;
+}
+
+c10d::Backend& Group::backend_for(const Tensor& message, int64_t from, int64_t to) const {
+  if (message.is_cpu()) return *backend_;
+  return from < to ? *device_.upward : *device_.downward;
+}
+
 Pending Group::start_all_reduce(const Tensor& tensor, Reduction reduction) const {
   if (alone() || tensor.numel() == 0) return {};
   c10d::AllreduceOptions options;
   options.reduceOp = reduction == Reduction::kSum ? c10d::ReduceOp::SUM : c10d::ReduceOp::MAX;
-  Tensors tensors{tensor.detach()};
-  return start([&] { return backend_->allreduce(tensors, options); });
+  const bool staged = goes_through_host(tensor);
+  Tensors tensors{staged ? tensor.detach().cpu() : tensor.detach()};
+  const Pending exchange = start([&] { return backend_for(tensors[0]).allreduce(tensors, options); });
+  return staged ? then_copy(exchange, tensors[0], tensor) : exchange;
 }
 
 Tensor Group::all_reduce(const Tensor& tensor, Reduction reduction) const {
@@ -78,11 +97,14 @@ Pending Group::start_all_to_all(const Tensor& rows, const Counts& sent, const Te
     for (int64_t& count : counts) count *= row_bytes;
     return counts;
   };
-  Tensor input = bytes_of(rows.contiguous());
-  Tensor output = bytes_of(into);
+  const bool staged = goes_through_host(rows);
+  Tensor input = bytes_of((staged ? rows.cpu() : rows).contiguous());
+  Tensor output = staged ? at::empty({static_cast<int64_t>(into.nbytes())}, at::kByte) : bytes_of(into);
   Counts input_bytes = in_bytes(sent);
   Counts output_bytes = in_bytes(received);
-  return start([&] { return backend_->alltoall_base(output, input, output_bytes, input_bytes); });
+  const Pending exchange =
+      start([&] { return backend_for(input).alltoall_base(output, input, output_bytes, input_bytes); });
+  return staged ? then_copy(exchange, output, bytes_of(into)) : exchange;
 }
 
 Tensor Group::all_to_all(const Tensor& rows, const Counts& sent, const Counts& received) const {
@@ -120,14 +142,16 @@ Tensor Group::reduce_scatter(const Tensor& rows, const Counts& counts) const {
 
 Pending Group::start_send(const Tensor& tensor, int64_t to, int tag) const {
   if (tensor.numel() == 0) return {};
-  Tensors tensors{bytes_of(tensor.contiguous())};
-  return start([&] { return backend_->send(tensors, static_cast<int>(to), tag); });
+  Tensors tensors{bytes_of((goes_through_host(tensor) ? tensor.cpu() : tensor).contiguous())};
+  return start([&] { return backend_for(tensors[0], rank_, to).send(tensors, static_cast<int>(to), tag); });
 }
 
 void Group::receive(const Tensor& into, int64_t from, int tag) const {
   if (into.numel() == 0) return;
-  Tensors tensors{bytes_of(into)};
-  start([&] { return backend_->recv(tensors, static_cast<int>(from), tag); }).wait();
+  const bool staged = goes_through_host(into);
+  Tensors tensors{staged ? at::empty({static_cast<int64_t>(into.nbytes())}, at::kByte) : bytes_of(into)};
+  start([&] { return backend_for(tensors[0], from, rank_).recv(tensors, static_cast<int>(from), tag); }).wait();
+  if (staged) bytes_of(into).copy_(tensors[0]);
 }
 
 }  // namespace gloam

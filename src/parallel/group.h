@@ -44,10 +44,22 @@ Counts even_counts(int64_t size, int64_t ranks);
 
 enum class Reduction : uint8_t { kSum, kMax };
 
+// How a group's tensors travel between GPUs. NCCL has no tags, and a send holds up what is queued behind it, so
+// messages to higher and to lower ranks each have a backend of their own.
+struct DeviceBackends {
+  std::shared_ptr<c10d::Backend> collectives;
+  std::shared_ptr<c10d::Backend> upward;
+  std::shared_ptr<c10d::Backend> downward;
+};
+
+// Tensors may be on the host or on the GPU, but on the same for all ranks of one exchange.
 class Group {
  public:
   Group() = default;
   explicit Group(std::shared_ptr<c10d::Backend> backend);
+
+  // Without them, tensors on a GPU go through the host.
+  void set_device_backends(DeviceBackends backends) { device_ = std::move(backends); }
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return size_; }
@@ -76,7 +88,12 @@ class Group {
   void receive(const Tensor& into, int64_t from, int tag) const;
 
  private:
+  bool goes_through_host(const Tensor& tensor) const { return !tensor.is_cpu() && !device_.collectives; }
+  c10d::Backend& backend_for(const Tensor& tensor) const;
+  c10d::Backend& backend_for(const Tensor& message, int64_t from, int64_t to) const;
+
   std::shared_ptr<c10d::Backend> backend_;
+  DeviceBackends device_;
   int64_t rank_ = 0;
   int64_t size_ = 1;
 };

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "device/gpu.h"
 #include "parallel/collectives.h"
 
 namespace gloam {
@@ -83,7 +84,7 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
     parts.push_back(index_tensor(rows_in_pass(runs)));
     context_counts_.push_back(parts.back().size(0));
   }
-  gathered_row_of_ = at::cat(parts).argsort();
+  gathered_row_of_ = at::cat(parts).argsort().to(compute_device(), at::kLong, /*non_blocking=*/true);
 }
 
 TokenLayout::TokenLayout(Range positions, const Mesh& mesh)

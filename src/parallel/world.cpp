@@ -4,12 +4,16 @@
 
 #include <map>
 #include <numeric>
+#include <set>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/machine.h"
 #include "base/random.h"
+#include "device/gpu.h"
 #include "parallel/gloo.h"
 #include "parallel/watchdog.h"
 
@@ -88,6 +92,22 @@ std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, 
   return hosts;
 }
 
+// They are never destroyed: NCCL's destructor waits for ranks that may be gone.
+DeviceBackends connect_gpus(const Store& store, const Group& group, std::chrono::milliseconds timeout) {
+  const auto connect = [&](const char* name) {
+    c10d::Backend* backend = gpu()
+                                 ->module()
+                                 .make_backend(c10::make_intrusive<c10d::PrefixStore>(name, store),
+                                               static_cast<int>(group.rank()), static_cast<int>(group.size()), timeout)
+                                 .release();
+    return std::shared_ptr<c10d::Backend>(backend, [](c10d::Backend*) {});
+  };
+  DeviceBackends backends{connect("collectives"), nullptr, nullptr};
+  backends.upward = connect("upward");
+  backends.downward = connect("downward");
+  return backends;
+}
+
 }  // namespace
 
 struct World::Connection {
@@ -97,6 +117,8 @@ struct World::Connection {
   std::unique_ptr<Watchdog> watchdog;
   std::map<std::vector<int64_t>, Group> groups;
   int64_t meetings = 0;
+  std::chrono::milliseconds timeout{};
+  bool connects_gpus = false;
 };
 
 World::World() = default;
@@ -105,6 +127,7 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
   const std::chrono::milliseconds timeout(std::llround(timeout_seconds * 1000));
   Connection& link = *connection_;
   link.rank = launch.rank;
+  link.timeout = timeout;
   silence_torch();
   const Store store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
   const std::string prefix = prefix_of_run(*store, launch);
@@ -119,6 +142,7 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
     const std::vector<std::string> hosts = gather_hosts(*link.store, launch, *link.watchdog, timeout_seconds);
     machine_leader_ = std::ranges::find(hosts, hosts[launch.rank]) - hosts.begin();
     ranks_on_machine_ = std::ranges::count(hosts, hosts[launch.rank]);
+    rank_on_machine_ = std::count(hosts.begin(), hosts.begin() + launch.rank, hosts[launch.rank]);
     link.store->add("begun", 1);
     link.watchdog->start(hosts);
     link.connect = gloo_connector(launch.master, timeout);
@@ -130,6 +154,22 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
 
 World::~World() = default;
 
+void World::open_gpus() {
+  open_gpu(rank_on_machine_);
+  if (!connection_) return;
+  // NCCL refuses two ranks on one GPU. A launcher that shows each rank only its own GPU sets this variable apart.
+  const std::string own =
+      concat(machine_leader_, "/", environment("CUDA_VISIBLE_DEVICES").value_or(""), "/", gpu()->device().str());
+  const std::vector<std::string> gpus = all_.all_gather(own);
+  if (std::set(gpus.begin(), gpus.end()).size() < gpus.size()) {
+    log::warning("some ranks share a GPU, so their tensors travel through the host. Start one rank for each GPU.");
+    return;
+  }
+  Connection& link = *connection_;
+  link.connects_gpus = true;
+  all_.set_device_backends(connect_gpus(c10::make_intrusive<c10d::PrefixStore>("all", link.store), all_, link.timeout));
+}
+
 Group World::group_of(const std::vector<int64_t>& members) {
   if (members.size() == 1) return {};
   if (std::ssize(members) == size()) return all_;
@@ -137,7 +177,9 @@ Group World::group_of(const std::vector<int64_t>& members) {
   if (!link.groups.contains(members)) {
     const auto store = c10::make_intrusive<c10d::PrefixStore>(concat("group/", derive(0, join(members))), link.store);
     const auto own = std::ranges::find(members, rank()) - members.begin();
-    link.groups.emplace(members, link.connect(store, static_cast<int>(own), static_cast<int>(members.size())));
+    Group group = link.connect(store, static_cast<int>(own), static_cast<int>(members.size()));
+    if (link.connects_gpus) group.set_device_backends(connect_gpus(store, group, link.timeout));
+    link.groups.emplace(members, group);
   }
   return link.groups.at(members);
 }

@@ -29,6 +29,9 @@ class World {
   bool leads_machine() const { return rank() == machine_leader_; }
   int64_t ranks_on_machine() const { return ranks_on_machine_; }
 
+  // Gives each rank a GPU of its machine. It comes before any group is asked for.
+  void open_gpus();
+
   // The group of `members`, which are ascending and include this rank. They all ask for their groups in one order.
   Group group_of(const std::vector<int64_t>& members);
 
@@ -57,6 +60,7 @@ class World {
   Group all_;
   int64_t machine_leader_ = 0;
   int64_t ranks_on_machine_ = 1;
+  int64_t rank_on_machine_ = 0;
 };
 
 // The text of an exception, without the stack trace that torch appends to its own.

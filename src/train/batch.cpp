@@ -1,5 +1,6 @@
 #include "train/batch.h"
 
+#include "device/gpu.h"
 #include "ops/attention.h"
 
 namespace gloam {
@@ -41,9 +42,10 @@ PackedPass Batch::make_pass(const PassMembers& members, const Model& model, Atte
       batch_rows.push_back(starts_[member] + position);
     }
   }
+  const at::Device device = compute_device();
   return {model.make_pass(std::move(layout), ids, attention),
-          {index_tensor(target_rows), index_tensor(target_ids)},
-          index_tensor(batch_rows)};
+          {index_tensor(target_rows, device), index_tensor(target_ids, device)},
+          index_tensor(batch_rows, device)};
 }
 
 }  // namespace gloam

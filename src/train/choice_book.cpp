@@ -7,8 +7,8 @@ constexpr int64_t kUnrecorded = -1;  // no choice is below it, so a maximum over
 
 void record(Tensor& page, int64_t tokens, const Tensor& batch_rows, const Tensor& choice) {
   if (!choice.defined()) return;
-  if (!page.defined()) page = at::full({tokens, choice.size(1)}, kUnrecorded, choice.options());
-  page.index_copy_(0, batch_rows, choice);
+  if (!page.defined()) page = at::full({tokens, choice.size(1)}, kUnrecorded, choice.scalar_type());
+  page.index_copy_(0, batch_rows.cpu(), choice.cpu());
 }
 
 void join_ranks(Tensor& page, int64_t tokens, at::ScalarType type, const Group& ranks) {
@@ -39,11 +39,13 @@ ChoiceBook ChoiceRecorder::finish(const Group& all_ranks) {
 Choices ChoiceReplayer::before(int64_t layer, const PackedPass& packed) {
   const Choices& page = (*book_)[layer];
   Choices choices{.selection = {}, .experts = {}, .audit = true};
-  if (page.experts.defined()) choices.experts = page.experts.index_select(0, packed.batch_rows);
+  const at::Device device = packed.batch_rows.device();
+  const auto rows_of_pass = [&](const Tensor& all) { return all.index_select(0, packed.batch_rows.cpu()).to(device); };
+  if (page.experts.defined()) choices.experts = rows_of_pass(page.experts);
   if (page.selection.defined() && packed.pass.layout.longest_sample() > page.selection.size(1)) {
-    choices.selection = page.selection.index_select(0, packed.batch_rows);
+    choices.selection = rows_of_pass(page.selection);
     // A selection that looks ahead cannot be attended to. Those slots are dropped, which the audit then counts.
-    const Tensor ahead = choices.selection > index_tensor(positions_of(packed.pass.layout.runs())).unsqueeze(1);
+    const Tensor ahead = choices.selection > index_tensor(positions_of(packed.pass.layout.runs()), device).unsqueeze(1);
     choices.selection.masked_fill_(ahead, -1);
   }
   return choices;

@@ -1,6 +1,7 @@
 #include "train/memory.h"
 
 #include "base/machine.h"
+#include "device/gpu.h"
 
 namespace gloam {
 namespace {
@@ -14,7 +15,9 @@ double kept_activation_bytes(const TrainSettings& settings, const Model& model, 
   const auto step_tokens = static_cast<double>(ceil_div(settings.order.batch_size, mesh.data.size()) * longest_sample);
   const auto pass_tokens = static_cast<double>(std::max(execution.pass_tokens, longest_sample));
   const double in_flight =
-      std::min(step_tokens, pass_tokens * static_cast<double>(mesh.pipeline.size() - mesh.pipeline.rank()));
+      execution.offload.base
+          ? step_tokens
+          : std::min(step_tokens, pass_tokens * static_cast<double>(mesh.pipeline.size() - mesh.pipeline.rank()));
   const Range layers = model.held_units().shifted(-1).overlap({0, model.layers()});
   int64_t width = 0;
   for (int64_t layer = layers.begin; layer < layers.end; ++layer) width += model.decoder().layers[layer].saved_width();
@@ -24,7 +27,8 @@ double kept_activation_bytes(const TrainSettings& settings, const Model& model, 
 
 // Gradients and the optimizer's state, which do not exist yet.
 double coming_state_bytes(const TrainSettings& settings, Model& model) {
-  const int64_t moments = settings.optimizer.algorithm == Algorithm::kSgd ? 0 : 2;
+  const int64_t moments =
+      settings.optimizer.algorithm == Algorithm::kSgd || settings.job.execution.offload.optimizer ? 0 : 2;
   int64_t elements = 0;
   for (const Parameter* parameter : model.trained_parameters()) {
     elements +=
@@ -39,9 +43,11 @@ ExecutionSettings settle_recompute(const TrainSettings& settings, Model& model, 
                                    const World& world) {
   ExecutionSettings execution = settings.job.execution;
   if (execution.recompute != Recompute::kAuto) return execution;
-  const double room = static_cast<double>(available_memory_bytes()) / static_cast<double>(world.ranks_on_machine()) -
-                      coming_state_bytes(settings, model);
-  const bool tight = kept_activation_bytes(settings, model, longest_sample) > kShareForKeptActivations * room;
+  const int64_t available =
+      gpu() != nullptr ? gpu()->module().free_bytes() : available_memory_bytes() / world.ranks_on_machine();
+  const double room = static_cast<double>(available) - coming_state_bytes(settings, model);
+  const bool tight = execution.offload.activations ||
+                     kept_activation_bytes(settings, model, longest_sample) > kShareForKeptActivations * room;
   const bool tight_anywhere = world.all().all_reduce(index_tensor({tight ? 1 : 0}), Reduction::kMax).item<bool>();
   execution.recompute = tight_anywhere ? Recompute::kLayer : Recompute::kNone;
   return execution;

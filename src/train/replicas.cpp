@@ -19,11 +19,11 @@ void add_to_buckets(std::vector<Bucket>& buckets, Parameter& parameter) {
 // Zeros, if nothing reached the parameter.
 Tensor take_gradient(Parameter& parameter) {
   const Tensor gradient = std::exchange(parameter.working.values.mutable_grad(), Tensor());
-  return gradient.defined() ? gradient : at::zeros(parameter.placement.slice.shape(), at::kFloat);
+  return gradient.defined() ? gradient : at::zeros(parameter.placement.slice.shape(), parameter.shard.options());
 }
 
 Tensor as_bytes(const Tensor& tensor) {
-  return tensor.numel() == 0 ? at::empty({0}, at::kByte) : tensor.view(-1).view(at::kByte);
+  return tensor.numel() == 0 ? at::empty({0}, tensor.options().dtype(at::kByte)) : tensor.view(-1).view(at::kByte);
 }
 
 // Fills a slice for each parameter from the shards of all replicas. As bytes, since a bucket may mix types.
@@ -110,7 +110,7 @@ void Replicas::start_reducing(const Bucket& bucket) {
     return;
   }
   const int64_t own = counts[replicas.rank()];
-  const Tensor received = at::empty({replicas.size(), own}, at::kFloat);
+  const Tensor received = at::empty({replicas.size(), own}, outgoing.options());
   transfers_.push_back(
       {&bucket, received, replicas.start_all_to_all(outgoing, counts, received, Counts(replicas.size(), own))});
 }

@@ -16,6 +16,10 @@ struct Item {
 // Forward items only.
 std::vector<Item> inference_schedule(int64_t passes, Range units);
 
+// All passes go through a unit before any goes through the next, so that its weights are fetched once each way. If
+// `ends_with_head`, the last unit runs each pass forward and backward in turn, which keeps one pass's gradients of it.
+std::vector<Item> schedule_by_unit(int64_t passes, Range units, bool training, bool ends_with_head);
+
 // One forward, one backward (1F1B): a stage runs ahead by a pass for each of the `later_stages`, and then alternates.
 std::vector<Item> training_schedule(int64_t passes, Range units, int64_t later_stages);
 

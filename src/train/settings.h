@@ -37,6 +37,13 @@ struct TuningSettings {
 
 enum class Recompute : uint8_t { kAuto, kNone, kLayer };
 
+// What a run on a GPU keeps on the host.
+struct Offload {
+  bool base = false;         // frozen matrices
+  bool activations = false;  // what recomputation starts from
+  bool optimizer = false;    // its state
+};
+
 // How a result is computed. Only `type` changes it by more than rounding.
 struct ExecutionSettings {
   at::ScalarType type;
@@ -44,6 +51,7 @@ struct ExecutionSettings {
   ops::Kernels kernels;
   int64_t pass_tokens;
   Recompute recompute = Recompute::kNone;
+  Offload offload{};
 };
 
 // All that `eval` needs, and the start of what `train` does.

@@ -1,5 +1,7 @@
 #include "train/stage_link.h"
 
+#include "device/gpu.h"
+
 namespace gloam {
 namespace {
 
@@ -36,7 +38,8 @@ Tensors StageLink::receive(size_t count) const {
   for (size_t index = 0; index < count; ++index) {
     const Shape row = to_vector(header[static_cast<int64_t>(index)]);
     if (row[0] == kUndefined) continue;
-    tensors[index] = at::empty(at::IntArrayRef(row).slice(2, row[1]), static_cast<at::ScalarType>(row[0]));
+    tensors[index] = at::empty(at::IntArrayRef(row).slice(2, row[1]),
+                               at::device(compute_device()).dtype(static_cast<at::ScalarType>(row[0])));
     pipeline_->receive(tensors[index], from, tag(index + 1));
   }
   return tensors;

@@ -6,6 +6,7 @@
 #include "train/batch.h"
 #include "train/replicas.h"
 #include "train/settings.h"
+#include "train/weight_stream.h"
 
 namespace gloam {
 
@@ -32,7 +33,7 @@ class Stepper {
   // The mean loss over the batch's labelled tokens, on every rank. Leaves its gradient with each trained parameter.
   double differentiate(const Batch& batch, ChoiceObserver* observer = nullptr);
 
-  // [batch tokens], float32, on every rank: the log-probability of what each token predicts, or 0 if it predicts
+  // [batch tokens], float32, on every rank's host: the log-probability of what each token predicts, or 0 if it predicts
   // nothing.
   Tensor score(const Batch& batch, Predict predict);
 
@@ -45,6 +46,7 @@ class Stepper {
   Model* model_;
   ExecutionSettings settings_;
   Replicas replicas_;
+  WeightStream weight_stream_;
 };
 
 }  // namespace gloam

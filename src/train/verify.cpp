@@ -39,7 +39,9 @@ Tensor noise_for(const Parameter& parameter, uint64_t seed) {
 void make_adapters_nonzero(Model& model, uint64_t seed) {
   for (const Parameter* parameter : model.trained_parameters()) {
     if (!parameter->name.ends_with(".lora_B.weight")) continue;
-    parameter->shard.add_(parameter->placement.shard().cut(noise_for(*parameter, derive(seed, "adapter"))).values,
+    parameter->shard.add_(parameter->placement.shard()
+                              .cut(noise_for(*parameter, derive(seed, "adapter")))
+                              .values.to(parameter->shard.device()),
                           kAdapterNoise);
   }
 }
@@ -160,7 +162,8 @@ std::vector<std::string> list_unexercised(const Model& model, const TrainSetting
 
 Verification compare_with_plain(const Folders& folders, const TrainSettings& settings, const Batch& batch,
                                 const Outcome& asked, const ChoiceBook& book) {
-  const Mesh mesh;
+  Mesh mesh;
+  mesh.settings.offload_base = settings.job.mesh.offload_base;
   LoadedModel loaded(folders, settings.job.model, settings.tuning, mesh);
   Model& model = loaded.model();
   const std::vector<Parameter*> trained = model.trained_parameters();
@@ -177,7 +180,8 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   result.plain_loss = stepper.differentiate(batch, &audit);
   const NamedTensors right = gather_trained(model, &Parameter::gradient);
 
-  for (Parameter* parameter : trained) parameter->gradient = asked.gradients.at(parameter->name).clone();
+  for (Parameter* parameter : trained)
+    parameter->gradient = asked.gradients.at(parameter->name).to(parameter->shard.options(), false, /*copy=*/true);
   const double norm = update(model, stepper, settings);
   result.updates = compare_updates(before, asked.updated, gather_trained(model, &Parameter::shard));
   for (Finding& finding : result.updates) {

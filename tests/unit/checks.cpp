@@ -86,7 +86,7 @@ void expect_matches_float64(const Operation& operation, const Operation& referen
   const Tensors expected = output_and_gradients(reference, in_float64(inputs));
   for (const ops::Kernels kernels : {ops::Kernels::kFast, ops::Kernels::kReference}) {
     const ops::KernelScope scope(kernels);
-    SCOPED_TRACE(ops::describe_cpu());
+    SCOPED_TRACE(ops::describe_device());
     expect_close(output_and_gradients(operation, inputs), expected, gradients);
   }
 }
@@ -100,7 +100,7 @@ void expect_same_bits_on_any_threads(const std::function<Tensors()>& compute) {
     const Tensors shared = compute();
     for (size_t index = 0; index < alone.size(); ++index) {
       EXPECT_TRUE(is_close(shared[index], alone[index], kExact))
-          << "in " << result_name(index) << ", on " << ops::describe_cpu();
+          << "in " << result_name(index) << ", on " << ops::describe_device();
     }
   }
   at::set_num_threads(usual_threads);

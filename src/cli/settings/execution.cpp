@@ -1,5 +1,6 @@
 // Where and how a result is computed.
 #include "cli/settings.h"
+#include "device/gpu.h"
 
 namespace gloam::cli {
 namespace {
@@ -12,7 +13,8 @@ constexpr auto kExecution = std::to_array<Option>({
     {"recompute", kChoice, "auto|none|layer", "auto", kTraining, "rebuild each layer's activations in the backward pass; auto goes by the memory at hand"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
-    {"device", kChoice, "cpu", "cpu", kComputing, "where to compute"},
+    {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
+    {"offload", kList, "base,activations,optimizer", "", kJobs | kPlan, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments"},
     {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
 });
 
@@ -40,17 +42,38 @@ MeshSettings mesh_settings(const Options& options) {
           .pipeline = options.get<int64_t>("pipeline-parallel"),
           .expert = options.get<int64_t>("expert-parallel"),
           .sequence_parallel = options.get<bool>("sequence-parallel"),
-          .zero = std::stoi(options.get<std::string>("zero"))};
+          .zero = std::stoi(options.get<std::string>("zero")),
+          .offload_base = offload_settings(options).base};
+}
+
+Offload offload_settings(const Options& options) {
+  const std::vector<std::string> known{"base", "activations", "optimizer"};
+  const auto named = options.find<std::vector<std::string>>("offload").value_or(std::vector<std::string>());
+  for (const std::string& name : named) {
+    require<UsageError>(std::ranges::count(known, name) > 0, "--offload takes ", join(known), ", and not ", name, ".",
+                        suggestion(name, known));
+  }
+  const auto has = [&](const std::string& name) { return std::ranges::count(named, name) > 0; };
+  const Offload offload{has(known[0]), has(known[1]), has(known[2])};
+  require<UsageError>(!offload.base || options.find<std::string>("tuner") != "full",
+                      "--offload base has nothing to act on: --tuner full freezes no matrix.");
+  require<UsageError>(!offload.activations || options.find<std::string>("recompute") != "none",
+                      "--offload activations keeps only each layer's input, and so needs --recompute layer or auto.");
+  return offload;
 }
 
 ExecutionSettings execution_settings(const Options& options) {
+  const bool offloads =
+      options.find<std::string>("device") && options.given("offload") && !options.get<Json>("offload").empty();
+  require<UsageError>(!offloads || gpu() != nullptr, "--offload has nothing to act on: this run computes on the CPU.");
   return {.type = options.choose<at::ScalarType>("dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
           .attention = options.choose<AttentionForm>("attention", {{"auto", AttentionForm::kAuto},
                                                                    {"absorbed", AttentionForm::kAbsorbed},
                                                                    {"expanded", AttentionForm::kExpanded}}),
           .kernels = options.choose<ops::Kernels>(
               "kernels", {{"fast", ops::Kernels::kFast}, {"reference", ops::Kernels::kReference}}),
-          .pass_tokens = options.find<int64_t>("micro-batch-tokens").value_or(1)};
+          .pass_tokens = options.find<int64_t>("micro-batch-tokens").value_or(1),
+          .offload = offload_settings(options)};
 }
 
 }  // namespace gloam::cli

@@ -77,18 +77,20 @@ void AttentionForward::attend(KeyRows keys, const uint64_t* visible) {
   add_weighted(keys, layout_, layout_.value_offset, width, scores, queries_.count(), sums_.data());
 }
 
-void AttentionForward::finish(const Matrix& out, const Matrix& log_sums) {
+void AttentionForward::finish(const Matrix& out, const Matrix& statistics) {
   const int64_t width = layout_.value_width;
   for (int64_t vector = 0; vector < queries_.count(); ++vector) {
     const float total = totals_.data()[vector];
     if (total != 0) scale_row(sums_.data() + vector * width, width, 1 / total);
-    *static_cast<float*>(log_sums.address(vector, 0)) = total == 0 ? 0 : peaks_.data()[vector] + std::log(total);
+    auto* row = static_cast<float*>(statistics.address(vector, 0));
+    row[1] = peaks_.data()[vector];
+    row[0] = total == 0 ? 0 : row[1] + std::log(total);
   }
   write_rows(sums_.data(), width, out);
 }
 
 void AttentionBackward::begin(KeyLayout layout, Parts queries, float scale, const Matrix& out,
-                              const Matrix& out_gradient, const Matrix& log_sums, BlockInputs& inputs) {
+                              const Matrix& out_gradient, const Matrix& statistics, BlockInputs& inputs) {
   layout_ = layout;
   scale_ = scale;
   inputs_ = &inputs;
@@ -98,7 +100,7 @@ void AttentionBackward::begin(KeyLayout layout, Parts queries, float scale, cons
   gradient_columns_ = inputs.out_gradient.pack_columns(packed_gradient_);
 
   const int64_t padded = inputs.queries.padded_count();
-  read_rows(log_sums, filled(log_sums_, padded, 0), 1);
+  read_rows(statistics.column_block({0, 1}), filled(log_sums_, padded, 0), 1);
   float* deltas = filled(deltas_, padded, 0);
   read_rows(out, out_.reserve(out.rows * out.columns), out.columns);
   for (int64_t vector = 0; vector < out.rows; ++vector) {

@@ -58,8 +58,8 @@ class AttentionForward {
   void begin(KeyLayout layout, Parts queries, float scale);
   // With `visible`, vector v sees key k only if bit v of visible[k] is set.
   void attend(KeyRows keys, const uint64_t* visible = nullptr);
-  // A vector that saw no key gives zeros. `log_sums` is [vectors, 1].
-  void finish(const Matrix& out, const Matrix& log_sums);
+  // A vector that saw no key gives zeros. `statistics` is [vectors, 2]: the log of the sum, and the peak.
+  void finish(const Matrix& out, const Matrix& statistics);
 
  private:
   KeyLayout layout_{};
@@ -84,7 +84,7 @@ class AttentionBackward {
  public:
   // Fills `inputs`, which must outlive the calls that follow.
   void begin(KeyLayout layout, Parts queries, float scale, const Matrix& out, const Matrix& out_gradient,
-             const Matrix& log_sums, BlockInputs& inputs);
+             const Matrix& statistics, BlockInputs& inputs);
   // Adds the chunk's share to the queries' gradient, and fills `chunk` for `add_key_gradients`.
   void attend(KeyRows keys, ChunkGradients chunk, const uint64_t* visible = nullptr);
   void finish(Parts query_gradients);

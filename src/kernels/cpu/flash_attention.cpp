@@ -105,7 +105,7 @@ void run_forward(const FlashAttention& problem, const Task& task) {
     attention.begin(layout, {rows(problem.queries)}, problem.scale);
     head_keys.for_chunks(block, problem.visibility.selection,
                          [&](KeyRows keys, const uint64_t* visible) { attention.attend(keys, visible); });
-    attention.finish(rows(problem.out), rows(problem.log_sums));
+    attention.finish(rows(problem.out), rows(problem.statistics));
   }
 }
 
@@ -125,7 +125,7 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
   for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
     attention.begin(layout, {rows(problem.queries)}, problem.scale, rows(problem.out), rows(gradients.out),
-                    rows(problem.log_sums), inputs);
+                    rows(problem.statistics), inputs);
     head_keys.for_chunks(block, problem.visibility.selection, [&](KeyRows chunk_keys, const uint64_t* visible) {
       attention.attend(chunk_keys, chunk, visible);
       add_key_gradients(layout, inputs, chunk, {sums, chunk_keys.rows});

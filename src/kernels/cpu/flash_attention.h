@@ -13,8 +13,8 @@ struct FlashAttention {
   Heads values;   // [keys, key heads, value width]
   Visibility visibility;
   float scale = 1;
-  Heads out;       // [queries, heads, value width]
-  Heads log_sums;  // [queries, heads, 1], float32: the log of each softmax's denominator
+  Heads out;         // [queries, heads, value width]
+  Heads statistics;  // [queries, heads, 2], float32: the log of each softmax's denominator, and its largest logit
 };
 
 // The gradients of keys and values have a head for each query head, which the caller sums by group. Rows that no

@@ -62,7 +62,7 @@ void differentiate_query(const SparseAttention& problem, const SparseGradients& 
   thread_local AttentionBackward attention;
   const int64_t row = query.row;
   attention.begin(layout_of(problem), {problem.queries.token(row), problem.query_tails.token(row)}, problem.scale,
-                  problem.out.token(row), gradients.out.token(row), problem.log_sums.token(row), kept.inputs);
+                  problem.out.token(row), gradients.out.token(row), problem.statistics.token(row), kept.inputs);
   const int64_t slots = std::ssize(query.positions);
   const int64_t room = round_up(slots, kChunkKeys) * kept.inputs.queries.padded_count();
   kept.probabilities.reserve(room);
@@ -108,7 +108,7 @@ void sparse_attention(const SparseAttention& problem) {
     for (const Range chunk : pieces({0, std::ssize(query.positions)}, kChunkKeys)) {
       attention.attend(keys_of(problem, query, chunk));
     }
-    attention.finish(problem.out.token(query.row), problem.log_sums.token(query.row));
+    attention.finish(problem.out.token(query.row), problem.statistics.token(query.row));
   });
 }
 

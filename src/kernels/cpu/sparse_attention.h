@@ -13,8 +13,8 @@ struct SparseAttention {
   Matrix keys;        // [keys, sparse_key_stride], float32, with zeros after the tail
   Visibility visibility;
   float scale = 1;
-  Heads out;       // [queries, heads, latent]
-  Heads log_sums;  // [queries, heads, 1], float32: the log of each softmax's denominator
+  Heads out;         // [queries, heads, latent]
+  Heads statistics;  // [queries, heads, 2], float32: the log of each softmax's denominator, and its largest logit
 };
 
 struct SparseGradients {

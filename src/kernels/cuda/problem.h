@@ -34,7 +34,7 @@ struct KeySpan {
 };
 
 struct Card {
-  int capability = 0;        // 90 for sm_90
+  int capability = 0;        // of the code that it runs: 80 for sm_80, and 90 for sm_90a alone
   int64_t shared_bytes = 0;  // that one block may have
 };
 

@@ -1,0 +1,20 @@
+// FP8 (e4m3) blocks to bfloat16: each value is code times scale in float32, rounded once.
+#pragma once
+
+#include "kernels/cuda/problem.h"
+#include "kernels/matrix.h"
+
+namespace gloam::kernels::cuda {
+
+struct Dequantize {
+  static constexpr std::string_view kName = "FP8 dequantisation";
+  RowsOf<const uint8_t> codes;
+  int32_t rows = 0;
+  int32_t columns = 0;
+  const float* scales = nullptr;
+  ScaleAxis row_blocks;
+  ScaleAxis column_blocks;
+  RowsOf<BFloat16> out;
+};
+
+}  // namespace gloam::kernels::cuda

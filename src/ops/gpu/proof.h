@@ -1,0 +1,24 @@
+// A kernel proves itself on the user's card, at the run's own sizes, before its first result is used.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "formats/tensor.h"
+
+namespace gloam::ops {
+
+// Bfloat16 operands and a bfloat16 result leave errors of a few 2^-9.
+inline constexpr double kProofTolerance = 0.02;
+
+// The first time that it is given `what` ("sparse attention with 64 heads"), measures the error, and stops the run
+// if it is too large. The operation may call this itself: the calls that the measurement causes return at once.
+void prove_once(const std::string& what, const std::function<double()>& error, double tolerance = kProofTolerance);
+
+// Normal values on the GPU, the same every time for one shape and seed.
+Tensor proof_noise(const Shape& shape, at::ScalarType type, uint64_t seed);
+
+// The largest relative error, in the 2-norm, of an operation's result and of its gradients, against its twin's.
+double error_against_twin(const std::function<Tensor(const Tensors&)>& operation, const Tensors& inputs);
+
+}  // namespace gloam::ops
