@@ -7,6 +7,7 @@ namespace {
 
 // Copying and printing a value recurse, so nesting without a bound could overflow the stack.
 constexpr int kMaxNesting = 100;
+constexpr uintmax_t kLargestFile = uintmax_t{1} << 24U;
 
 void check_nesting(std::string_view text, std::string_view where) {
   int depth = 0;
@@ -45,7 +46,11 @@ Json parse_object(std::string_view text, std::string_view where) { return parse<
 
 nlohmann::json parse_table(std::string_view text, std::string_view where) { return parse<nlohmann::json>(text, where); }
 
-Json read_json(const fs::path& path) { return parse_object(read_file(path), path.string()); }
+Json read_json(const fs::path& path) {
+  require(!fs::is_regular_file(path) || fs::file_size(path) <= kLargestFile, path.string(),
+          " is larger than a configuration may be (16 MiB). Check that it is the right file.");
+  return parse_object(read_file(path), path.string());
+}
 
 void write_json(const fs::path& path, const Json& value) {
   write_file(path, value.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");

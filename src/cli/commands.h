@@ -10,7 +10,7 @@ namespace gloam::cli {
 
 using Action = void(const Options& options, World& world);
 
-Action run_train, run_eval, run_generate, run_preview, run_init, run_export, run_verify;
+Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_verify;
 
 struct Command {
   std::string_view name;
@@ -29,6 +29,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
      "Try a model, through its chat template"},
     {"preview", kPreview, run_preview, "--model M --dataset D",
      "Show samples as the model sees them, and which tokens carry loss"},
+    {"prepare", kPrepare, run_prepare, "[RECIPE.yaml] --model M --dataset D",
+     "Fill the token cache ahead of a job, and report the samples' lengths"},
     {"verify", kVerify, run_verify, "[RECIPE.yaml] --model M --dataset D",
      "Prove a training set-up against the plain one, gradient by gradient"},
     {"export", kExport, run_export, "--model M [--adapter A] --output-dir O",

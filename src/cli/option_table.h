@@ -21,14 +21,15 @@ enum Commands : uint16_t {
   kInspect = 1U << 7U,
   kPlan = 1U << 8U,
   kIndexSearch = 1U << 9U,
+  kPrepare = 1U << 10U,
 };
 
 inline constexpr unsigned kTraining = kTrain | kVerify | kPlan;
 inline constexpr unsigned kJobs = kTraining | kEval | kIndexSearch;
 inline constexpr unsigned kComputing = kJobs | kGenerate;
-inline constexpr unsigned kReadingData = kJobs | kPreview;
+inline constexpr unsigned kReadingData = kJobs | kPreview | kPrepare;
 inline constexpr unsigned kConverting = kInit | kExport;
-inline constexpr unsigned kAll = kComputing | kPreview | kConverting | kInspect;
+inline constexpr unsigned kAll = kComputing | kReadingData | kConverting | kInspect;
 
 enum class Kind : uint8_t {
   kFlag,  // --name, --no-name, or --name true|false
@@ -38,6 +39,7 @@ enum class Kind : uint8_t {
   kNumber,
   kBytes,     // 5GB, 200KB, 2GiB
   kList,      // a,b,c
+  kPairs,     // a=1,b=x, or a JSON object; in a recipe also a mapping
   kRepeated,  // each use adds a value
 };
 
@@ -60,13 +62,13 @@ struct Section {
   std::span<const Option> options;
 };
 
-extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kLengthSection, kGenerationSection,
-    kOutputSection, kExecutionSection, kRanksSection;
+extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kLengthSection, kCareSection,
+    kGenerationSection, kOutputSection, kExecutionSection, kRanksSection;
 
 // In the order of the help.
 inline auto option_sections() {
-  return std::array{kInputsSection,     kModelSection,  kDataSection,      kTuningSection, kLengthSection,
-                    kGenerationSection, kOutputSection, kExecutionSection, kRanksSection};
+  return std::array{kInputsSection, kModelSection,      kDataSection,   kTuningSection,    kLengthSection,
+                    kCareSection,   kGenerationSection, kOutputSection, kExecutionSection, kRanksSection};
 }
 
 }  // namespace gloam::cli

@@ -11,6 +11,8 @@
 namespace gloam::cli {
 namespace {
 
+constexpr uintmax_t kLargestRecipe = uintmax_t{1} << 20U;
+
 // What other trainers call our options, where the spelling alone would suggest a wrong one.
 std::string our_word_for(const std::string& name) {
   static const std::map<std::string, std::string> kOurs = {{"lr", "learning-rate"},
@@ -40,11 +42,53 @@ void set(Json& values, const Option& option, const std::string& text, const std:
   value = parse_value(option, text, where);
 }
 
+// Text that was pasted from a page may hold spaces that YAML takes for letters, and old Macs end lines with CR.
+std::string with_plain_spacing(std::string text, const fs::path& file) {
+  if (text.find('\0') != std::string::npos) return text;  // UTF-16, which the parser decodes
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  if (const size_t at = text.find(":\u00A0"); at != std::string::npos) {
+    fail<UsageError>(file.string(), ":", std::ranges::count(text.substr(0, at), '\n') + 1,
+                     ": a no-break space follows the colon. Type an ordinary space there.");
+  }
+  return text;
+}
+
+// A quoted scalar is a text, whatever it spells.
+std::string pairs_as_json(const YAML::Node& mapping, const std::string& where) {
+  Json pairs = Json::object();
+  for (const auto& pair : mapping) {
+    const YAML::Node& value = pair.second;
+    require<UsageError>(value.IsScalar() || value.IsNull(), where, ": ", pair.first.Scalar(),
+                        " needs one value. For nested values, write the whole option as a quoted JSON object.");
+    const Json scalar = value.Tag() == "!" ? Json(value.Scalar()) : parse_scalar(value.Scalar());
+    pairs[pair.first.Scalar()] = value.IsNull() ? Json() : scalar;
+  }
+  return to_line(pairs);
+}
+
+// What the same option would be given on the command line, once for each use.
+std::vector<std::string> as_flag_values(const Option& option, const YAML::Node& value, const std::string& where) {
+  if (value.IsScalar()) return {value.Scalar()};
+  if (value.IsMap() && option.kind == Kind::kPairs) return {pairs_as_json(value, where)};
+  const bool takes_list = option.kind == Kind::kList || option.kind == Kind::kRepeated;
+  require<UsageError>(takes_list && value.IsSequence() && value.size() > 0, where,
+                      takes_list ? " needs a value or a list of them." : " needs one value.");
+  std::vector<std::string> texts;
+  texts.reserve(value.size());
+  for (const YAML::Node& item : value) {
+    require<UsageError>(item.IsScalar(), where, " needs a list of plain values.");
+    texts.push_back(item.Scalar());
+  }
+  return option.kind == Kind::kList ? std::vector{join(texts, ",")} : texts;
+}
+
 YAML::Node load_recipe(const fs::path& file) {
   require<UsageError>(fs::exists(file) && !fs::is_directory(file), file.string(),
                       " is neither an option nor a recipe file. A value with spaces needs quotes.");
+  require<UsageError>(!fs::is_regular_file(file) || fs::file_size(file) <= kLargestRecipe, file.string(),
+                      " is larger than a recipe may be (1 MiB). Data goes after --dataset.");
   try {
-    const std::vector<YAML::Node> documents = YAML::LoadAll(read_file(file));
+    const std::vector<YAML::Node> documents = YAML::LoadAll(with_plain_spacing(read_file(file), file));
     require<UsageError>(documents.size() == 1 && documents[0].IsMap(), file.string(),
                         ": a recipe is one YAML mapping, with lines such as `learning-rate: 1e-4`.");
     return documents[0];
@@ -123,7 +167,7 @@ Json Options::read_recipe(const fs::path& file) const {
   Json values = Json::object();
   std::vector<std::string> for_training;
   for (const auto& entry : load_recipe(file)) {
-    const std::string name = with_hyphens(entry.first.Scalar());
+    const std::string name = with_hyphens(lower_case(entry.first.Scalar()));
     const std::string where = concat(file.string(), ":", entry.first.Mark().line + 1, ": ", entry.first.Scalar());
     const Option* option = find_option(name, command_);
     // A training recipe also says which model and data to preview or evaluate.
@@ -133,17 +177,7 @@ Json Options::read_recipe(const fs::path& file) const {
     }
     if (option == nullptr) refuse_unknown(name, where);
     require<UsageError>(!values.contains(name), where, " is set twice.");
-
-    const YAML::Node& value = entry.second;
-    const bool takes_list = option->kind == Kind::kList || option->kind == Kind::kRepeated;
-    std::vector<std::string> texts;
-    if (value.IsScalar()) texts.push_back(value.Scalar());
-    if (value.IsSequence() && takes_list) {
-      for (const YAML::Node& item : value) texts.push_back(item.Scalar());
-    }
-    require<UsageError>(!texts.empty(), where, takes_list ? " needs a value or a list of them." : " needs one value.");
-    if (option->kind == Kind::kList) texts = {join(texts, ",")};
-    for (const std::string& text : texts) set(values, *option, text, where);
+    for (const std::string& text : as_flag_values(*option, entry.second, where)) set(values, *option, text, where);
   }
   if (!for_training.empty()) {
     log::info(file.string(), ": these keys have no bearing on `gloam ", command_name_, "`: ", join(for_training), ".");
@@ -162,6 +196,22 @@ Json Options::select(bool only_defining) const {
     }
   }
   return selected;
+}
+
+// JSON is YAML, so every value is written as JSON.
+std::string Options::as_recipe(const Json& instead) const {
+  std::string text;
+  for (const Section& section : option_sections()) {
+    std::string lines;
+    for (const Option& option : section.options) {
+      const std::string name(option.name);
+      Json value = instead.value("--" + name, values_.value(name, Json()));
+      if (value.is_object()) value = to_line(value);
+      if (!value.is_null()) lines += concat(name, ": ", to_line(value), "\n");
+    }
+    if (!lines.empty()) text += concat(text.empty() ? "" : "\n", "# ", section.title, "\n", lines);
+  }
+  return text;
 }
 
 void Options::warn_unused(std::initializer_list<const char*> names, const char* reason) const {

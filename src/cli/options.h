@@ -15,6 +15,8 @@ class Options {
   // Every value is checked here, and a wrong one is a UsageError.
   Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments);
 
+  Commands command() const { return command_; }
+
   // Whether the user set it, as opposed to the default.
   bool given(const std::string& name) const { return given_.contains(name); }
 
@@ -42,6 +44,10 @@ class Options {
   // By flag, with null for those that have no value.
   Json defining_result() const { return select(true); }
   Json all() const { return select(false); }
+
+  // Every option that has a value, defaults included, as a recipe that gives the same run. `instead` holds values
+  // that depend on others, by flag, or null for an option to leave out.
+  std::string as_recipe(const Json& instead) const;
 
  private:
   [[noreturn]] void refuse_unknown(const std::string& name, const std::string& shown) const;

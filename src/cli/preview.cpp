@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "cli/commands.h"
 #include "cli/settings.h"
+#include "data/statistics.h"
 #include "train/loaded_model.h"
 
 namespace gloam::cli {
@@ -75,6 +76,7 @@ void run_preview(const Options& options, World& world) {
     }
     std::cout << '\n';
   }
+  if (!json) std::cout << '\n' << DataStatistics(dataset).table() << '\n';
 }
 
 }  // namespace gloam::cli

@@ -10,11 +10,6 @@
 namespace gloam::cli {
 namespace {
 
-std::string lower_case(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return text;
-}
-
 std::string trimmed(const std::string& text) {
   const size_t first = text.find_first_not_of(' ');
   return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(' ') + 1 - first);
@@ -49,7 +44,38 @@ Json parse_bytes(const std::string& text, const std::string& where) {
   return static_cast<int64_t>(bytes);
 }
 
+Json parse_pairs(const std::string& text, const std::string& where) {
+  if (text.starts_with('{')) {
+    try {
+      return parse_object(text, where);
+    } catch (const Error& error) {
+      fail<UsageError>(error.what());
+    }
+  }
+  Json pairs = Json::object();
+  for (const std::string& pair : split(text, ',')) {
+    const size_t equals = pair.find('=');
+    const std::string name = trimmed(pair.substr(0, equals));
+    require<UsageError>(equals != std::string::npos && !name.empty(), where, " has \"", pair,
+                        "\", but must be NAME=VALUE pairs with commas between them, or a JSON object.");
+    require<UsageError>(!pairs.contains(name), where, " sets ", name, " twice.");
+    pairs[name] = parse_scalar(trimmed(pair.substr(equals + 1)));
+  }
+  return pairs;
+}
+
 }  // namespace
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
+Json parse_scalar(const std::string& text) {
+  if (const std::string word = lower_case(text); word == "true" || word == "false") return word == "true";
+  const Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return value.is_number() || value.is_null() ? value : Json(text);
+}
 
 std::optional<bool> parse_truth(std::string text) {
   text = lower_case(text);
@@ -68,9 +94,9 @@ Json parse_value(const Option& option, const std::string& text, const std::strin
     }
     case Kind::kChoice: {
       const std::vector<std::string> choices = split(option.placeholder, '|');
-      require<UsageError>(std::ranges::count(choices, text) > 0, where, " is \"", text, "\", but must be ",
+      require<UsageError>(std::ranges::count(choices, lower_case(text)) > 0, where, " is \"", text, "\", but must be ",
                           choices.size() > 1 ? "one of " : "", join(choices), ".");
-      return text;
+      return lower_case(text);
     }
     case Kind::kList: {
       std::vector<std::string> items = split(text, ',');
@@ -78,6 +104,7 @@ Json parse_value(const Option& option, const std::string& text, const std::strin
       require<UsageError>(std::ranges::count(items, "") == 0, where, " is \"", text, "\", which has an empty name.");
       return items;
     }
+    case Kind::kPairs: return parse_pairs(text, where);
     case Kind::kInteger:
     case Kind::kNumber: return parse_number(option, text, where);
     case Kind::kBytes: return parse_bytes(text, where);

@@ -3,73 +3,175 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "data/held_out.h"
+#include "data/sources.h"
 
 namespace gloam {
+namespace {
 
-Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker)
-    : files_(settings.files), max_length_(settings.max_length) {
-  for (const fs::path& file : files_) {
-    add_file(tokenize(file, {model, vocabulary, settings.earlier_reasoning}, worker), settings);
-  }
-  require(size() > 0, "no sample is left: all are longer than --max-length ", max_length_,
-          ". Raise it, or use --overlong truncate.");
-}
+// Text for pretraining, as opposed to an answer that needs its question.
+bool is_all_labelled(const TokenStore::Row& row) { return row.labelled == row.length - 1; }
 
-void Dataset::add_file(const TokenStore& store, const DataSettings& settings) {
-  const std::string name = files_[stores_.size()].string();
-  const int64_t rows = std::ssize(store.rows());
-  require(rows > 0, name, " has no rows.");
+}  // namespace
+
+// What became of one source's rows.
+struct Dataset::Census {
+  int64_t rows = 0;
+  int64_t samples = 0;
   int64_t tokens = 0;
-  int64_t overlong = 0;
   int64_t longest_row = 0;
+  int64_t overlong = 0;
+  int64_t overlong_texts = 0;
+  int64_t windowed = 0;
   int64_t unlabelled = 0;
   int64_t labels_cut_off = 0;
-  const int64_t first_entry = size();
-  for (int64_t index = 0; index < rows; ++index) {
-    const TokenStore::Row& row = store.rows()[index];
-    longest_row = std::max(longest_row, row.length);
-    if (row.length > max_length_) {
-      require(settings.overlong != Overlong::kError, name, ":", row.line, ": the sample has ", row.length,
-              " tokens, more than --max-length ", max_length_, ". Raise it, or use --overlong truncate or drop.");
-      ++overlong;
-      if (settings.overlong == Overlong::kDrop) continue;
-    }
-    const int64_t length = std::min(row.length, max_length_);
-    entries_.push_back({stores_.size(), index});
-    tokens += length;
-    longest_ = std::max(longest_, length);
-    if (row.first_labelled >= length) ++unlabelled;
-    if (row.first_labelled >= length && row.first_labelled < row.length) ++labels_cut_off;
-  }
-  unlabelled_ += unlabelled;
-  fingerprint_ = derive(fingerprint_, store.fingerprint());
-  stores_.push_back(store);
+};
 
-  log::info(name, ": ", counted(size() - first_entry, "sample"), ", ", counted(tokens, "token"));
-  for (const std::string& note : store.notes()) log::warning(note);
-  const auto share_of_rows = [&](int64_t count) {
-    return concat(name, ": ", grouped_digits(count), " of ", counted(rows, "sample"), " (",
-                  fixed(100.0 * static_cast<double>(count) / static_cast<double>(rows), 1), "%)");
+DataSettings DataSettings::applied_to(const fs::path& source) const {
+  DataSettings other = *this;
+  other.sources = {source};
+  other.weights.clear();
+  other.held_out_share = 0;
+  return other;
+}
+
+Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker)
+    : settings_(settings) {
+  TokenCache cache({model, vocabulary, settings.text_options, settings.processes}, worker);
+  for (size_t source = 0; source < settings.sources.size(); ++source) {
+    Census census;
+    for (const fs::path& path : find_data_files(settings.sources[source], worker)) {
+      const TokenStore store = cache.tokens_of(path);
+      for (const std::string& note : store.notes()) log::warning(path.string(), ": ", note);
+      require(!store.rows().empty(), path.string(), " has no rows.");
+      const auto file = static_cast<int32_t>(files_.size());
+      files_.push_back({path, source, store});
+      fingerprint_ = derive(fingerprint_, store.fingerprint());
+      for (int64_t row = 0; row < std::ssize(store.rows()); ++row) add_row({row, file, 0}, census);
+    }
+    report(settings.sources[source], census);
+  }
+  require(size() > 0, "no sample is left: all are longer than --max-length ", settings.max_length,
+          ". Raise it, or use --overlong truncate.");
+  if (settings.held_out_share > 0) set_share_aside();
+  measure();
+}
+
+void Dataset::add_row(Entry entry, Census& census) {
+  const TokenStore::Row& row = row_of(entry);
+  const int64_t most = settings_.max_length;
+  const auto add = [&] {
+    entries_.push_back(entry);
+    ++census.samples;
+    census.tokens += std::min<int64_t>(row.length - entry.start, most);
   };
-  if (overlong > 0) {
-    log::warning(share_of_rows(overlong), settings.overlong == Overlong::kDrop ? " dropped" : " truncated",
-                 " for being longer than --max-length ", max_length_, ". The longest has ", longest_row, " tokens.");
+  ++census.rows;
+  if (row.length > most && settings_.text_windows && is_all_labelled(row)) {
+    // Nothing predicts a window's first token, so that is the last of the window before.
+    for (; entry.start + 1 < row.length; entry.start += static_cast<int32_t>(most - 1)) add();
+    ++census.windowed;
+    return;
   }
-  if (unlabelled > 0) {
-    log::warning(share_of_rows(unlabelled), " without a token that carries loss",
-                 labels_cut_off > 0 ? concat(", ", labels_cut_off, " of them because of --max-length.") : ".");
+  if (row.length > most) {
+    if (settings_.overlong == Overlong::kError) {
+      fail(origin_of(entry), ": the sample has ", row.length, " tokens, more than --max-length ", most,
+           ". Raise it, or use --overlong truncate or drop.");
+    }
+    ++census.overlong;
+    census.overlong_texts += is_all_labelled(row) ? 1 : 0;
+    census.longest_row = std::max<int64_t>(census.longest_row, row.length);
+    if (settings_.overlong == Overlong::kDrop) return;
   }
+  add();
+  if (row.first_labelled < std::min<int64_t>(row.length, most)) return;
+  ++census.unlabelled;
+  census.labels_cut_off += row.labelled > 0 ? 1 : 0;
+}
+
+void Dataset::report(const fs::path& source, const Census& census) const {
+  log::info(source.string(), ": ", counted(census.samples, "sample"), ", ", counted(census.tokens, "token"),
+            census.windowed > 0 ? concat("; ", counted(census.windowed, "long text"), " cut into windows") : "");
+  const auto share_of_rows = [&](int64_t count) {
+    return concat(source.string(), ": ", grouped_digits(count), " of ", counted(census.rows, "sample"), " (",
+                  fixed(100.0 * static_cast<double>(count) / static_cast<double>(census.rows), 1), "%)");
+  };
+  if (census.overlong > 0) {
+    log::warning(share_of_rows(census.overlong), settings_.overlong == Overlong::kDrop ? " dropped" : " truncated",
+                 " for being longer than --max-length ", settings_.max_length, ". The longest has ", census.longest_row,
+                 " tokens.", census.overlong_texts > 0 ? " --text-windows keeps all of a long text." : "");
+  }
+  if (census.unlabelled > 0) {
+    log::warning(
+        share_of_rows(census.unlabelled), " without a token that carries loss",
+        census.labels_cut_off > 0 ? concat(", ", census.labels_cut_off, " of them because of --max-length.") : ".");
+  }
+}
+
+// The samples of one row share their text, and so stay together.
+void Dataset::set_share_aside() {
+  std::vector<HeldOutRows> rows;
+  rows.reserve(files_.size());
+  for (const DataFile& file : files_) {
+    rows.emplace_back(file.path, settings_.held_out_share);
+    fingerprint_ = derive(fingerprint_, rows.back().start);  // under another name, other rows are held out
+  }
+  const auto is_held_out = [&](const Entry& entry) { return rows[entry.file].include(row_of(entry).place.number); };
+  std::ranges::copy_if(entries_, std::back_inserter(set_aside_), is_held_out);
+  std::erase_if(entries_, is_held_out);
+  require(!entries_.empty() && !set_aside_.empty(), "--eval-share ", settings_.held_out_share, " leaves no sample to ",
+          entries_.empty() ? "train" : "evaluate", " on. Change it, or use more data.");
+  log::info("--eval-share holds out ", counted(std::ssize(set_aside_), "sample"),
+            settings_.wants_held_out ? ", and only those are used." : ".");
+  if (settings_.wants_held_out) std::swap(entries_, set_aside_);
+}
+
+void Dataset::measure() {
+  longest_ = 0;
+  for (int64_t index = 0; index < size(); ++index) longest_ = std::max(longest_, sample(index).size());
+}
+
+Dataset Dataset::held_out() const {
+  Dataset other = *this;
+  other.entries_ = std::exchange(other.set_aside_, {});
+  other.measure();
+  return other;
 }
 
 Sample Dataset::sample(int64_t index) const {
   const Entry entry = entries_.at(index);
-  const Sample whole = stores_[entry.file].sample(entry.row);
-  return whole.first(std::min(whole.size(), max_length_));
+  const Sample whole = files_[entry.file].store.sample(entry.row);
+  return whole.part(entry.start, std::min(whole.size() - entry.start, settings_.max_length));
 }
 
-std::string Dataset::origin(int64_t index) const {
-  const Entry entry = entries_.at(index);
-  return concat(files_[entry.file].string(), ":", stores_[entry.file].rows()[entry.row].line);
+int64_t Dataset::labelled(int64_t index) const {
+  const TokenStore::Row& row = row_of(entries_[index]);
+  const Sample used = sample(index);
+  if (is_all_labelled(row)) return used.size() - 1;
+  return used.size() == row.length ? row.labelled : used.labelled();
+}
+
+bool Dataset::has_labels() const {
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    const TokenStore::Row& row = row_of(entry);
+    return row.first_labelled < std::min<int64_t>(row.length, settings_.max_length);
+  });
+}
+
+std::string Dataset::origin(int64_t index) const { return origin_of(entries_.at(index)); }
+
+std::string Dataset::origin_of(const Entry& entry) const { return row_of(entry).place.in(files_[entry.file].path); }
+
+std::vector<MixturePart> Dataset::parts() const {
+  if (settings_.weights.empty()) return {{size(), 1}};
+  std::vector<MixturePart> parts;
+  parts.reserve(settings_.weights.size());
+  for (const double weight : settings_.weights) parts.push_back({0, weight});
+  for (const Entry& entry : entries_) ++parts[files_[entry.file].source].samples;
+  for (size_t source = 0; source < parts.size(); ++source) {
+    require(parts[source].samples > 0, settings_.sources[source].string(),
+            " has no sample left to train on, so it cannot have its share of --dataset-weights.");
+  }
+  return parts;
 }
 
 }  // namespace gloam

@@ -1,17 +1,32 @@
 // The samples of a run: its files' rows in order, held to the longest length allowed.
 #pragma once
 
-#include "data/tokenize.h"
+#include "data/sample_order.h"
+#include "data/token_cache.h"
 
 namespace gloam {
 
 enum class Overlong : uint8_t { kTruncate, kDrop, kError };
 
+struct NamedSource {
+  std::string name;
+  fs::path source;
+};
+
 struct DataSettings {
-  std::vector<fs::path> files;
-  int64_t max_length;
-  Overlong overlong;
-  std::string earlier_reasoning;
+  std::vector<fs::path> sources;  // each a file, a folder, a glob or a hub id
+  std::vector<double> weights;    // one for each source, or none
+  int64_t max_length = 0;
+  Overlong overlong = Overlong::kTruncate;
+  bool text_windows = false;
+  Json text_options;  // for the worker
+  int64_t processes = 1;
+  double held_out_share = 0;
+  bool wants_held_out = false;  // as opposed to the rest
+  std::vector<NamedSource> eval_sets;
+
+  // The same treatment for the whole of one other source.
+  DataSettings applied_to(const fs::path& source) const;
 };
 
 class Dataset {
@@ -19,30 +34,52 @@ class Dataset {
   // Tells the user what was cut, dropped or left without a label.
   Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker);
 
+  // The samples that --eval-share keeps out of this one.
+  Dataset held_out() const;
+
   int64_t size() const { return std::ssize(entries_); }
   Sample sample(int64_t index) const;
+
+  // Counted without touching the tokens, unless the sample was cut.
+  int64_t labelled(int64_t index) const;
 
   // FILE:LINE
   std::string origin(int64_t index) const;
 
+  // One for each source.
+  std::vector<MixturePart> parts() const;
+
   int64_t longest() const { return longest_; }
-  bool has_labels() const { return unlabelled_ < size(); }
+  bool has_labels() const;
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
-  struct Entry {
-    size_t file;
-    int64_t row;
+  struct DataFile {
+    fs::path path;
+    size_t source;
+    TokenStore store;
   };
 
-  void add_file(const TokenStore& store, const DataSettings& settings);
+  struct Entry {
+    int64_t row;
+    int32_t file;
+    int32_t start;  // of a window
+  };
 
-  std::vector<fs::path> files_;
-  std::vector<TokenStore> stores_;
+  struct Census;
+
+  const TokenStore::Row& row_of(const Entry& entry) const { return files_[entry.file].store.rows()[entry.row]; }
+  std::string origin_of(const Entry& entry) const;
+  void add_row(Entry entry, Census& census);
+  void report(const fs::path& source, const Census& census) const;
+  void set_share_aside();
+  void measure();
+
+  DataSettings settings_;
+  std::vector<DataFile> files_;
   std::vector<Entry> entries_;
-  int64_t max_length_;
+  std::vector<Entry> set_aside_;
   int64_t longest_ = 0;
-  int64_t unlabelled_ = 0;
   uint64_t fingerprint_ = 0;
 };
 

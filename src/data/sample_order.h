@@ -15,9 +15,21 @@ struct OrderSettings {
   uint64_t seed;
 };
 
+// Consecutive samples of a dataset, and their weight among the samples drawn.
+struct MixturePart {
+  int64_t samples;
+  double weight;
+};
+
+// An epoch has about as many draws as there are samples, and each part has its weight's share of them. A part is gone
+// through whole before any of its samples comes again, across epochs too.
 class SampleOrder {
  public:
-  SampleOrder(const OrderSettings& settings, int64_t dataset_size);
+  SampleOrder(const OrderSettings& settings, std::vector<MixturePart> parts);
+  SampleOrder(const OrderSettings& settings, int64_t samples) : SampleOrder(settings, {{samples, 1}}) {}
+
+  // How many samples an epoch draws from each part.
+  const std::vector<int64_t>& quotas() const { return quotas_; }
 
   int64_t steps() const;
 
@@ -26,11 +38,14 @@ class SampleOrder {
 
  private:
   void begin_epoch(int64_t epoch);
+  std::vector<int64_t> draws_from(size_t part) const;
 
   OrderSettings settings_;
-  int64_t total_;  // samples in the whole run
+  std::vector<MixturePart> parts_;
+  std::vector<int64_t> quotas_;
+  std::vector<int64_t> order_;  // of this epoch
+  int64_t total_;               // samples in the whole run
   int64_t epoch_ = -1;
-  std::vector<int64_t> order_;
 };
 
 }  // namespace gloam

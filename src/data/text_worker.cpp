@@ -42,9 +42,12 @@ std::vector<std::string> TextWorker::decode(const fs::path& model, const std::ve
 }
 
 uint64_t TextWorker::fingerprint() {
+  const fs::path package = fs::path(GLOAM_PYTHON_PATH) / "gloam" / "worker";
   uint64_t hash = 0;
-  for (const fs::path& entry : list_folder(fs::path(GLOAM_PYTHON_PATH) / "gloam" / "worker")) {
-    if (entry.extension() == ".py") hash = derive(hash, read_file(entry));
+  for (const fs::path& folder : {package, package / "files"}) {
+    for (const fs::path& entry : list_folder(folder)) {
+      if (entry.extension() == ".py") hash = derive(hash, read_file(entry));
+    }
   }
   return hash;
 }

@@ -1,7 +1,7 @@
 // The tokens of one data file, in a file of their own that is mapped and never loaded.
 //
-// Format 1, little-endian: for each row its int32 ids and then its labels; the table of rows; the notes, each ended
-// by a zero byte; and the trailer.
+// Format 2, little-endian: for each row its int32 ids and then its labels; the table of rows; a JSON object with the
+// notes and the libraries; and the trailer.
 #pragma once
 
 #include <memory>
@@ -21,27 +21,52 @@ struct Sample {
   std::span<const int32_t> labels;
 
   int64_t size() const { return std::ssize(ids); }
-  Sample first(int64_t count) const { return {ids.first(count), labels.first(count)}; }
+  Sample part(int64_t start, int64_t count) const { return {ids.subspan(start, count), labels.subspan(start, count)}; }
+  Sample first(int64_t count) const { return part(0, count); }
 
   // Nothing predicts the first token, so its label does not count.
   int64_t labelled() const;
+};
+
+// Where a sample came from. One row of a data file may give several samples, and one line may hold several rows.
+struct RowPlace {
+  int64_t line;
+  int64_t number;
+
+  // FILE:LINE
+  std::string in(const fs::path& file) const;
+};
+
+// Fingerprints of what a store was made from.
+struct Provenance {
+  uint64_t settings = 0;  // the tokenizer, the template, the options and gloam itself
+  uint64_t content = 0;   // the data file's bytes
+  uint64_t stamp = 0;     // its inode and times, if they vouch for `content`
 };
 
 class TokenStore {
  public:
   struct Row {
     int64_t offset;  // in tokens
-    int64_t length;
-    int64_t line;            // in the data file
-    int64_t first_labelled;  // the first position after 0 with a label, or `length`
+    RowPlace place;
+    int32_t length;
+    int32_t first_labelled;  // the first position after 0 with a label, or `length`
+    int64_t labelled;
   };
 
-  // Nothing, if the file is missing, damaged, of another format, or was made from something other than `source`.
-  static std::optional<TokenStore> open(const fs::path& path, uint64_t source);
+  // Nothing, if the file is missing, damaged or of another format.
+  static std::optional<TokenStore> open(const fs::path& path);
+
+  // Records another stamp in the store's file, if that can be written.
+  static void restamp(const fs::path& path, uint64_t stamp);
 
   std::span<const Row> rows() const { return rows_; }
   Sample sample(int64_t row) const;
+  const Provenance& provenance() const { return provenance_; }
   const std::vector<std::string>& notes() const { return notes_; }
+
+  // Paths that hold the versions of the libraries that made the tokens, and that an upgrade removes.
+  const std::vector<std::string>& libraries() const { return libraries_; }
 
   // Of the tokens and labels.
   uint64_t fingerprint() const { return fingerprint_; }
@@ -50,31 +75,35 @@ class TokenStore {
   std::shared_ptr<const MappedFile> file_;
   std::span<const int32_t> words_;
   std::span<const Row> rows_;
+  Provenance provenance_;
   std::vector<std::string> notes_;
+  std::vector<std::string> libraries_;
   uint64_t fingerprint_ = 0;
 };
 
-// The store appears under its name only when `finish` has run.
+// Its memory does not grow with the rows. The store appears under its name only when `finish` has run.
 class TokenStoreWriter {
  public:
-  TokenStoreWriter(fs::path path, uint64_t source);
+  explicit TokenStoreWriter(fs::path path);
   TokenStoreWriter(const TokenStoreWriter&) = delete;
   TokenStoreWriter& operator=(const TokenStoreWriter&) = delete;
   ~TokenStoreWriter();
 
-  void add(Sample sample, int64_t line);
+  void add(Sample sample, RowPlace place);
   void add_note(std::string note) { notes_.push_back(std::move(note)); }
-  TokenStore finish();
+  TokenStore finish(const Provenance& provenance, const std::vector<std::string>& libraries);
 
  private:
+  void flush();
+
   fs::path path_;
   fs::path draft_;
   File file_;
-  uint64_t source_;
+  File table_;  // has no name
   uint64_t fingerprint_ = 0;
   int64_t tokens_ = 0;
-  std::string buffer_;
-  std::vector<TokenStore::Row> rows_;
+  std::string unwritten_tokens_;
+  std::vector<TokenStore::Row> unwritten_rows_;
   std::vector<std::string> notes_;
 };
 

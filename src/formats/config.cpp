@@ -3,6 +3,16 @@
 #include <algorithm>
 
 namespace gloam {
+namespace {
+
+// Layers and experts are declared one by one before any tensor is read, so their numbers must be small.
+int64_t largest_value_of(const std::string& key) {
+  if (key == "num_hidden_layers" || key == "num_nextn_predict_layers") return 1024;
+  if (key == "n_routed_experts" || key == "num_local_experts") return 2048;
+  return Config::kLargestSize;
+}
+
+}  // namespace
 
 const Json& Config::value(const std::string& key) const {
   static const Json kAbsent;
@@ -18,9 +28,10 @@ void Config::check_kind(bool matches, const std::string& key, const std::string&
 int64_t Config::integer(const std::string& key, int64_t least, std::optional<int64_t> fallback) const {
   if (fallback && !has(key)) return *fallback;
   const Json& found = value(key);
+  const int64_t most = largest_value_of(key);
   check_kind(found.is_number_integer() && found.get<double>() >= static_cast<double>(least) &&
-                 found.get<double>() <= kLargestSize,
-             key, concat("a whole number from ", least, " to ", kLargestSize));
+                 found.get<double>() <= static_cast<double>(most),
+             key, concat("a whole number from ", least, " to ", most));
   return found.get<int64_t>();
 }
 

@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "base/progress.h"
+#include "data/sources.h"
 #include "train/job.h"
 #include "train/step.h"
 
@@ -17,9 +18,11 @@ class LogprobsFile {
       : path_(std::move(path)),
         draft_(fs::is_other(path_) ? path_ : staging_path(path_)) {  // a pipe is written directly
     require(!fs::is_directory(path_), "--logprobs ", path_.string(), " is a folder, but must be a file.");
-    for (const fs::path& dataset : datasets) {
-      require(draft_ == path_ || !lies_within(path_, dataset), "--logprobs would replace the dataset ",
-              dataset.string(), ".");
+    for (const fs::path& source : datasets) {
+      for (const fs::path& dataset : local_data_files(source)) {
+        require(draft_ == path_ || !lies_within(path_, dataset), "--logprobs would replace the dataset ",
+                dataset.string(), ".");
+      }
     }
     stream_.open(draft_);
     require_system(stream_.good(), "cannot write ", path_.string());
@@ -80,7 +83,7 @@ std::vector<int64_t> next_samples(const Dataset& dataset, int64_t first, int64_t
 
 Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world) {
   std::optional<LogprobsFile> file;
-  if (logprobs && world.leads()) file.emplace(*logprobs, settings.data.files);
+  if (logprobs && world.leads()) file.emplace(*logprobs, settings.data.sources);
   Job job(settings, {}, world);
   const Dataset& dataset = job.dataset();
   require(logprobs || dataset.has_labels(),

@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kMostFailuresInARow = 3;
 
 std::vector<fs::path> inputs_of(const JobSettings& job) {
-  std::vector<fs::path> inputs = job.data.files;
+  std::vector<fs::path> inputs = job.data.sources;
   inputs.emplace_back(job.sources.model);
   if (job.sources.adapter) inputs.emplace_back(*job.sources.adapter);
   return inputs;
@@ -32,7 +32,7 @@ class Trainer {
         world_(world),
         folder_(world.leads() ? std::make_unique<RunFolder>(output, inputs_of(settings.job)) : nullptr),
         job_(settings.job, settings.tuning, world),
-        order_(settings.order, job_.dataset().size()),
+        order_(settings.order, job_.dataset().parts()),
         execution_(settle_recompute(settings, job_.model(), job_.dataset().longest(), world)),
         stepper_(job_.model(), execution_),
         optimizer_(settings.optimizer, job_.model().trained_parameters()),

@@ -94,8 +94,12 @@ def test_deepseek_agent_trace(published, name):
     assert answer == f"A{END}"
 
 
-def test_deepseek_v3_never_ends_a_turn_with_one_call(published):
-    assert "no end token" in published("DeepSeek-V3").tokenize(chat(*agent_trace("", [{}]))).error
+@pytest.mark.parametrize("name", DEEPSEEK)
+def test_deepseek_turn_with_one_call_is_taught_and_a_missing_end_token_is_reported(published, name):
+    model, row = published(name), chat(*agent_trace("", [{}]))
+    calls, _ = learned(*model.preview(row))
+    assert calls.endswith(("<｜tool▁call▁end｜>", END))
+    assert any("no end token" in note for note in model.tokenize(row).notes) == (END not in calls)
 
 
 @pytest.mark.parametrize(("name", "ending"), [("GLM-5", "<|assistant|></think>"), ("DeepSeek-V3.1", "｜></think>")])

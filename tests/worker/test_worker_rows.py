@@ -2,7 +2,7 @@
 
 import pytest
 
-from worker_helpers import TOOLS, Model, ask, assistant, call, chat, system, tool, user
+from worker_helpers import TOOLS, Model, assistant, call, chat, system, tool, user
 
 GOOD = chat(user("Q"), assistant("A"))
 
@@ -24,7 +24,10 @@ def test_input_ids_pass_through_and_need_no_tokenizer(tmp_path):
     answer = Model(tmp_path, tmp_path / "data.jsonl").tokenize(
         {"input_ids": [1, 2]}, {"input_ids": "x", "labels": [-7]}
     )
-    assert answer.rows == [{"line": 1, "input_ids": [1, 2]}, {"line": 2, "input_ids": "x", "labels": [-7]}]
+    assert answer.rows == [
+        {"line": 1, "number": 1, "input_ids": [1, 2]},
+        {"line": 2, "number": 2, "input_ids": "x", "labels": [-7]},
+    ]
 
 
 def test_a_null_is_an_absent_key(glm):
@@ -48,7 +51,7 @@ def test_unknown_keys_are_counted(glm):
         (b'{"input_ids": [NaN]}', "not a finite number"),
         (b'{"input_ids": [1e999]}', "not a finite number"),
         (b'{"text": "\\ud83c"}', "surrogate"),
-        pytest.param(b"[" * 100_000, "not valid JSON", id="nested too deeply"),
+        pytest.param(b"[" * 100_000, "more than 100 levels", id="nested too deeply"),
     ],
 )
 def test_a_bad_line(glm, line, complaint):
@@ -61,7 +64,7 @@ def test_a_bad_line(glm, line, complaint):
     ("row", "complaint"),
     [
         ([GOOD], "one JSON object"),
-        ({"conversations": []}, 'but this has "conversations"'),
+        ({"dialogue": []}, 'but this has "dialogue"'),
         ({**GOOD, "text": "a"}, 'but this has "messages", "text"'),
         ({**GOOD, "labels": [1]}, '"labels" goes with "input_ids"'),
         ({"text": "a", "tools": TOOLS}, '"tools" goes with "messages"'),
@@ -83,22 +86,26 @@ def test_a_bad_row(glm, row, complaint):
     ("message", "complaint"),
     [
         ("Hi", "must be an object"),
-        ({"role": "human", "content": "Q"}, '"human" is not a role'),
-        ({"from": "gpt", "value": "A"}, 'no "role"'),
-        ({"role": "assistant", "value": "A"}, 'no "content"'),
+        ({"role": "narrator", "content": "Q"}, '"narrator" is not a role'),
+        ({"speaker": "gpt", "value": "A"}, 'no "role"'),
+        ({"role": "assistant", "text": "A"}, 'no "content"'),
+        (assistant("A", value="B"), '"content" and "value" both stand for "content"'),
+        ({"role": "tool_call", "content": "sunset()"}, "the tool calls: not valid JSON"),
+        ({"role": "tool_call", "content": ""}, "no call"),
         (assistant(None), 'no "content"'),
         (user([{"type": "image_url", "image_url": {"url": "dusk.png"}}]), '"image_url"'),
         (user([{"type": "text"}]), "must look like"),
         (tool({"time": "18:42"}), "must be a string"),
         (user("Q", tool_calls=[call({})]), "only an assistant"),
-        (assistant("A", weight=0), '"weight" is not supported'),
-        (assistant("A", loss=False), '"loss" is not supported'),
-        (assistant("A", reasoning="R"), 'give it as "reasoning_content"'),
+        (assistant("A", weight=0.5), "on or off"),
+        (assistant("A", loss="false"), "on or off"),
+        (assistant("A", mask=True), '"mask" is not supported'),
+        (user("Q", loss=True), "only the assistant"),
+        (assistant("A", reasoning="R", reasoning_content="S"), "keep one"),
         (assistant("A", reasoning_content=["R"]), "must be a string"),
         (assistant("<think>R</think>A", reasoning_content="R"), "keep one"),
         (assistant("<think>R"), "never closes"),
         (assistant("Lost<think>R</think>A"), "drops some or all of the content"),
-        (assistant("", tool_calls=call({})), "must be a list"),
         (assistant("", tool_calls=[{"function": {"name": "sunset"}}]), "must look like"),
         (assistant("", tool_calls=[call("{city: Oslo}")]), 'the arguments of "sunset": not valid JSON'),
         (assistant("", tool_calls=[call("[1]")]), "expected a JSON object"),
@@ -111,5 +118,5 @@ def test_a_bad_message(glm, message, complaint):
 
 
 def test_a_missing_dataset(glm):
-    error = ask(op="tokenize", model=str(glm.folder), dataset=str(glm.dataset), reasoning="template").error
+    error = glm.tokenize_file(glm.dataset).error
     assert error.startswith(f"cannot read the dataset {glm.dataset}: ")

@@ -86,12 +86,17 @@ class Model:
         self.folder = folder
         self.dataset = dataset
 
-    def tokenize(self, *rows, reasoning="template"):
-        return self.tokenize_bytes("".join(json.dumps(row) + "\n" for row in rows).encode(), reasoning)
+    def tokenize(self, *rows, **options):
+        return self.tokenize_bytes("".join(json.dumps(row) + "\n" for row in rows).encode(), **options)
 
-    def tokenize_bytes(self, data, reasoning="template"):
-        self.dataset.write_bytes(data)
-        return ask(op="tokenize", model=str(self.folder), dataset=str(self.dataset), reasoning=reasoning)
+    def tokenize_bytes(self, data, name=None, **options):
+        file = self.dataset.with_name(name) if name else self.dataset
+        file.write_bytes(data)
+        return self.tokenize_file(file, **options)
+
+    def tokenize_file(self, file, reasoning="template", **options):
+        flags = {"earlier-reasoning": reasoning} | {name.replace("_", "-"): value for name, value in options.items()}
+        return ask(op="tokenize", model=str(self.folder), dataset=str(file), options=flags, processes=1)
 
     def prompt(self, text, *, system=None, chat=True, thinking=None):
         return ask(op="prompt", model=str(self.folder), text=text, system=system, chat=chat, thinking=thinking)
@@ -99,10 +104,10 @@ class Model:
     def decode(self, ids):
         return ask(op="decode", model=str(self.folder), ids=[ids]).result["texts"][0]
 
-    def preview(self, *rows, reasoning="template"):
+    def preview(self, *rows, **options):
         """Each sample's text, with the tokens that carry loss in ⟦brackets⟧."""
-        answer = self.tokenize(*rows, reasoning=reasoning)
-        assert answer.result == {}
+        answer = self.tokenize(*rows, **options)
+        assert answer.result
         return [self._bracket(row["input_ids"], row["labels"]) for row in answer.rows]
 
     def _bracket(self, ids, labels):

@@ -20,6 +20,7 @@ def silence_libraries() -> None:
     logging.disable()
     warnings.simplefilter("ignore")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive the forks of `pool`.
 
 
 def claim_stdout() -> BinaryIO:

@@ -1,110 +1,134 @@
-"""Streams a JSON Lines dataset as rows of tokens."""
+"""Streams a data file as rows of tokens."""
 
-import codecs
-import collections
-from collections.abc import Iterator
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from gloam.worker import replies, strict_json
-from gloam.worker.conversation import parse_conversation
-from gloam.worker.errors import WorkerError, located
-from gloam.worker.labels import Labeler, ReasoningPolicy
-from gloam.worker.replies import Replies, counted
+from gloam.worker import files, pool, replies
+from gloam.worker.conversation import Conversation
+from gloam.worker.errors import SetupError, WorkerError
+from gloam.worker.files.rows import Row
+from gloam.worker.labels import NO_LOSS, Labeler
+from gloam.worker.layouts import Completion, Document, Example, Layouts, Tokens
+from gloam.worker.notes import Note, Notes
+from gloam.worker.options import BadRows, Options
+from gloam.worker.prompt import stop_ids, thinking_arguments
+from gloam.worker.replies import Replies, Reply
+from gloam.worker.template import ChatTemplate, spell_message
 from gloam.worker.tokenizer import load_tokenizer
 
-_KINDS = ("messages", "text", "input_ids")
-_KIND_OF_COMPANION = {"tools": "messages", "labels": "input_ids"}
-# These tie a result to its call. A template that has no use for them loses nothing.
-_TOOL_RESULT_KEYS = {"tool_call_id", "name", "id"}
-_KEYS_IN_A_NOTE = 8
+_LIBRARIES = ("transformers", "tokenizers", "jinja2")
+
+Fields: TypeAlias = dict[str, Any]
 
 
-def tokenize(path: str, model: Path, policy: ReasoningPolicy) -> Replies:
-    encoder = _RowEncoder(model, policy)
-    for number, line in _numbered_lines(path):
-        with located(f"{path}:{number}"):
-            for fields in encoder.encode(strict_json.parse(line)):
-                yield replies.row(number, **fields)
-    for text in encoder.notes():
-        yield replies.note(f"{path}: {text}")
-    yield replies.result()
+def tokenize(path: str, model: Path, options: Options, processes: int) -> Replies:
+    """Any number of samples for each row."""
+    yield from _convert_file(path, options, _Encoder(model, options).samples, processes)
+    yield replies.result(libraries=_library_records())
 
 
-def _numbered_lines(path: str) -> Iterator[tuple[int, bytes]]:
-    """The lines that are not blank. They are read as bytes, so that only a line feed ends one."""
-    try:
-        with Path(path).open("rb") as file:
-            for number, raw in enumerate(file, start=1):
-                if line := (raw.removeprefix(codecs.BOM_UTF8) if number == 1 else raw).rstrip():
-                    yield number, line
-    except OSError as error:
-        raise WorkerError(f"cannot read the dataset {path}: {error.strerror}") from error
+def prompts(path: str, model: Path, options: Options, thinking: bool | None, lots: list[int] | None) -> Replies:
+    """For each row, the prompt for its last answer, and that answer. `lots` picks rows: see src/data/held_out.h."""
+    tokenizer = load_tokenizer(model)
+    if thinking is not None:
+        switch = thinking_arguments(ChatTemplate.chosen(tokenizer, options), thinking)
+        options = dataclasses.replace(options, template_args=options.template_args | switch)
+    start, stride, below = lots or (0, 0, 1)
+    encoder = _Encoder(model, options)
+    yield from _convert_file(path, options, encoder.prompt, 1, lambda number: (start + number * stride) % 2**64 < below)
+    yield replies.result(stop_ids=stop_ids(tokenizer, options))
 
 
-class _RowEncoder:
+def _convert_file(
+    path: str,
+    options: Options,
+    convert: Callable[[Example, Notes], list[Fields]],
+    processes: int,
+    is_wanted: Callable[[int], bool] = lambda _: True,
+) -> Replies:
+    layouts = Layouts(options.columns)
+
+    def convert_rows(rows: Iterable[tuple[int, Row]]) -> tuple[list[Reply], Notes]:
+        converted, notes = [], Notes()
+        for number, (line, value) in rows:
+            try:
+                if isinstance(value, WorkerError):
+                    raise value
+                converted += [
+                    replies.row(line, number, **fields) for fields in convert(layouts.read(value, notes), notes)
+                ]
+            except WorkerError as error:
+                place = f"{line} (row {number})" if number > line else line  # An array may have no line breaks.
+                if options.bad_rows is BadRows.ERROR or isinstance(error, SetupError):
+                    raise WorkerError(f"{path}:{place}: {error}") from error
+                notes.add(Note.BAD_ROWS, f"line {place}: {error}")
+        return converted, notes
+
+    all_notes = Notes()
+    numbered = enumerate(files.read_rows(path, layouts.is_header, all_notes), start=1)
+    rows = ((number, row) for number, row in numbered if is_wanted(number))
+    for converted, notes in pool.in_order(convert_rows, rows, processes):
+        yield from converted
+        all_notes.merge(notes)
+    yield from map(replies.note, all_notes.texts())
+
+
+def _library_records() -> list[str]:
+    """Files whose paths hold the versions of the libraries. Cached tokens count only as long as these exist."""
+    distributions = map(importlib.metadata.distribution, _LIBRARIES)
+    folders = ((each.locate_file(""), f"{each.name.lower()}-{each.version}.dist-info") for each in distributions)
+    return [str(record) for folder, name in folders if (record := Path(str(folder), name)).exists()]
+
+
+class _Encoder:
     """Loads the tokenizer and the template only when a row needs them, as a model may have neither."""
 
-    def __init__(self, model: Path, policy: ReasoningPolicy) -> None:
+    def __init__(self, model: Path, options: Options) -> None:
         self._model = model
-        self._policy = policy
-        self._labeler: Labeler | None = None
-        self._unknown_row_keys: collections.Counter[str] = collections.Counter()
-        self._unknown_message_keys: collections.Counter[str] = collections.Counter()
+        self._options = options
 
-    def encode(self, row: object) -> Iterator[dict[str, Any]]:
-        if not isinstance(row, dict):
-            raise WorkerError("a row must be one JSON object on one line")
-        fields = strict_json.without_nulls(row)
-        kind = _kind_of(fields)
-        self._unknown_row_keys.update(key for key in fields if key != kind and key not in _KIND_OF_COMPANION)
-        if kind == "messages":
-            yield from self._encode_conversation(fields["messages"], fields.get("tools", []))
-        elif kind == "text":
-            ids = self._encode_text(fields["text"])
-            yield {"input_ids": ids, "labels": ids}
-        else:
-            yield {key: fields[key] for key in ("input_ids", "labels") if key in fields}
+    def samples(self, example: Example, notes: Notes) -> list[Fields]:
+        match example:
+            case Conversation():
+                return [vars(sample) for sample in self._labeler.samples(example, notes)]
+            case Document(text):
+                ids = self._closed(load_tokenizer(self._model).encode_text(text))
+                return [{"input_ids": ids, "labels": ids}]
+            case Completion(prompt, completion):
+                notes.add(Note.PLAIN_COMPLETIONS)
+                ids, start = load_tokenizer(self._model).encode_completion(prompt, completion)
+                ids = self._closed(ids)
+                return [{"input_ids": ids, "labels": [NO_LOSS] * start + ids[start:]}]
+            case Tokens(fields):
+                return [fields]
 
-    def notes(self) -> Iterator[str]:
-        if self._labeler:
-            yield from self._labeler.notes()
-        if self._unknown_row_keys:
-            yield f"ignored unknown keys: {_tally(self._unknown_row_keys, 'row')}"
-        if self._unknown_message_keys:
-            tally = _tally(self._unknown_message_keys, "message")
-            yield f"passed unknown message keys to the chat template, which may ignore them: {tally}"
+    def prompt(self, example: Example, notes: Notes) -> list[Fields]:
+        match example:
+            case Conversation(messages):
+                last = example.answers()[-1]
+                *context, reference = map(spell_message, messages[: last + 1])
+                shown = {"messages": context, **({"tools": example.tools} if example.tools else {})}
+                ids = self._labeler.prompt_for(example, last, notes)
+                return [{"ids": ids, "context": shown, "reference": reference}]
+            case Completion(prompt, completion):
+                ids = load_tokenizer(self._model).encode_text(prompt)
+                return [{"ids": ids, "context": {"prompt": prompt}, "reference": completion}]
+            case _:
+                raise WorkerError("the row has no answer to generate; use conversations, or prompts and completions")
 
-    def _encode_conversation(self, messages: object, tools: object) -> Iterator[dict[str, Any]]:
-        conversation = parse_conversation(messages, tools)
-        for message in conversation.messages:
-            known = _TOOL_RESULT_KEYS if message.role == "tool" else ()
-            self._unknown_message_keys.update(key for key in message.extras if key not in known)
-        self._labeler = self._labeler or Labeler(load_tokenizer(self._model), self._policy)
-        for sample in self._labeler.samples(conversation):
-            yield {"input_ids": sample.input_ids, "labels": sample.labels}
+    @functools.cached_property
+    def _labeler(self) -> Labeler:
+        try:
+            return Labeler(load_tokenizer(self._model), self._options)
+        except WorkerError as error:
+            raise SetupError(str(error)) from error
 
-    def _encode_text(self, text: object) -> list[int]:
-        if not isinstance(text, str) or not text:
-            raise WorkerError('"text" must be a string that is not empty')
-        tokenizer = load_tokenizer(self._model)
-        if not tokenizer.end_ids:
-            raise WorkerError(f"{self._model} has no end token to close a text with; set eos_token_id in config.json")
-        ids, end = tokenizer.encode_text(text), tokenizer.end_ids[0]
-        return ids if ids[-1:] == [end] else [*ids, end]
-
-
-def _kind_of(row: dict[str, Any]) -> str:
-    kinds = [kind for kind in _KINDS if kind in row]
-    if len(kinds) != 1:
-        found = ", ".join(f'"{key}"' for key in kinds or row) or "no keys"
-        raise WorkerError(f'a row needs exactly one of "messages", "text" and "input_ids", but this has {found}')
-    for companion, kind in _KIND_OF_COMPANION.items():
-        if companion in row and kind not in row:
-            raise WorkerError(f'"{companion}" goes with "{kind}", and would be ignored beside "{kinds[0]}"')
-    return kinds[0]
-
-
-def _tally(keys: collections.Counter[str], unit: str) -> str:
-    listed = ", ".join(f'"{key}" ({counted(count, unit)})' for key, count in keys.most_common(_KEYS_IN_A_NOTE))
-    return listed if len(keys) <= _KEYS_IN_A_NOTE else f"{listed} and {len(keys) - _KEYS_IN_A_NOTE:,} more"
+    def _closed(self, ids: list[int]) -> list[int]:
+        end_ids = load_tokenizer(self._model).end_ids
+        if not end_ids:
+            raise SetupError(f"{self._model} has no end token to close a text with; set eos_token_id in config.json")
+        return ids if ids[-1:] == end_ids[:1] else [*ids, end_ids[0]]

@@ -8,6 +8,10 @@ class WorkerError(Exception):
     """A failure that the user can act on. Its message is shown as it is."""
 
 
+class SetupError(WorkerError):
+    """A fault of the model's files or of the options. It may show at a row, but to skip that row would not help."""
+
+
 @contextlib.contextmanager
 def located(place: str) -> Iterator[None]:
     """Puts `place: ` before the message of a `WorkerError` raised inside."""

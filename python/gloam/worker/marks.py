@@ -75,14 +75,19 @@ class Trace:
         ending: str = _MARK.split(self._template.render_prompt(self._marked.first(message)))[-1]
         return ending
 
+    def ending_as_last(self, message: int) -> str:
+        """What the template writes after the last piece, if the conversation ends with message number `message`."""
+        ending: str = _MARK.split(self._template.render(self._marked.first(message + 1)))[-1]
+        return ending
+
 
 def _describe_dropped(piece: Piece, conversation: Conversation) -> str:
     if piece.message is None:
         return 'the chat template does not print all of "tools"; describe them in a system message instead'
-    role = conversation.messages[piece.message].role
+    message = conversation.messages[piece.message]
     return (
-        f"messages[{piece.message}]: the chat template drops some or all of the {piece.part.value} of this {role} "
-        "message; rewrite the row, or use a model whose template prints it"
+        f"{message.place}: the chat template drops some or all of the {piece.part.value} of this {message.role} "
+        "message; rewrite the row, or give a --chat-template that prints it"
     )
 
 
@@ -94,7 +99,7 @@ class _Marker:
 
     def mark_conversation(self, conversation: Conversation) -> Conversation:
         messages = tuple(self._mark_message(message, index) for index, message in enumerate(conversation.messages))
-        return Conversation(messages, tuple(map(self._mark_tool, conversation.tools)))
+        return Conversation(messages, tuple(map(self._mark_tool, conversation.tools)), conversation.arguments)
 
     def _mark_message(self, message: Message, index: int) -> Message:
         reasoning = message.reasoning and self._mark_unless_blank(message.reasoning, Piece(Part.REASONING, index))

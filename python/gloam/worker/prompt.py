@@ -1,36 +1,40 @@
 """The tokens that start a generation, and those that stop it."""
 
 from gloam.worker.conversation import Conversation, Message
-from gloam.worker.errors import WorkerError, located
+from gloam.worker.errors import WorkerError
 from gloam.worker.marks import Trace
+from gloam.worker.options import Options
 from gloam.worker.template import ChatTemplate
 from gloam.worker.tokenizer import Tokenizer
 from gloam.worker.turn_ends import learn_turn_ends
 
 
-def encode_chat(tokenizer: Tokenizer, text: str, system: str | None, thinking: bool | None) -> list[int]:
-    if not tokenizer.has_chat_template:
+def encode_chat(
+    tokenizer: Tokenizer, options: Options, text: str, system: str | None, thinking: bool | None
+) -> list[int]:
+    if not (options.chat_template or tokenizer.chat_templates):
         raise WorkerError(f"{tokenizer.folder} has no chat template; use --no-chat to continue the prompt as it is")
-    preamble = () if system is None else (Message("system", system),)
+    template = ChatTemplate.chosen(tokenizer, options)
+    preamble = () if system is None else (Message("system", system, place="the system prompt"),)
     conversation = Conversation((*preamble, Message("user", text)))
     if system is not None:
-        with located("the system prompt"):
-            Trace(ChatTemplate(tokenizer), conversation)  # Refuses a message that the template would drop.
+        Trace(template, conversation)  # Refuses a message that the template would drop.
 
-    if thinking is None:
-        prompt = ChatTemplate(tokenizer).render_prompt(conversation)
-    else:
-        # GLM and Qwen know the switch by the first name, DeepSeek by the second.
-        prompt, opposite = (
-            ChatTemplate(tokenizer, enable_thinking=on, thinking=on).render_prompt(conversation)
-            for on in (thinking, not thinking)
-        )
-        if prompt == opposite:
-            raise WorkerError(
-                f"the chat template of {tokenizer.folder} cannot turn thinking on or off; leave that option out"
-            )
-    ids, _ = tokenizer.encode_chat(prompt)
+    arguments = thinking_arguments(template, thinking)
+    ids, _ = tokenizer.encode_chat(template.with_arguments(**arguments).render_prompt(conversation))
     return ids
+
+
+def thinking_arguments(template: ChatTemplate, thinking: bool | None) -> dict[str, bool]:
+    """The template's variables that switch its reasoning on or off."""
+    if thinking is None:
+        return {}
+    names = ("enable_thinking", "thinking")  # GLM and Qwen know the switch by the first, DeepSeek by the second.
+    trial = Conversation((Message("user", "Go."),))
+    on, off = (template.with_arguments(**dict.fromkeys(names, state)).render_prompt(trial) for state in (True, False))
+    if on == off:
+        raise WorkerError(f"{template.name} cannot turn thinking on or off; leave that option out")
+    return {name: thinking for name in names if not template.unread([name])}
 
 
 def encode_plain(tokenizer: Tokenizer, text: str, system: str | None, thinking: bool | None) -> list[int]:
@@ -42,7 +46,8 @@ def encode_plain(tokenizer: Tokenizer, text: str, system: str | None, thinking: 
     return ids
 
 
-def stop_ids(tokenizer: Tokenizer) -> list[int]:
-    ends = learn_turn_ends(ChatTemplate(tokenizer), tokenizer) if tokenizer.has_chat_template else None
+def stop_ids(tokenizer: Tokenizer, options: Options) -> list[int]:
+    has_template = options.chat_template or tokenizer.chat_templates
+    ends = learn_turn_ends(ChatTemplate.chosen(tokenizer, options), tokenizer) if has_template else None
     turn_ends = (ends.after_answer, ends.after_calls) if ends else ()
     return sorted({*tokenizer.end_ids, *(tokenizer.control_tokens[token] for token in turn_ends)})

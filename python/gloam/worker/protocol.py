@@ -3,11 +3,12 @@
 A request is answered by any number of `{"row": …}` and `{"note": "text for the user"}` lines, and then by exactly one
 `{"result": {…}}` or `{"error": "message"}`. The worker outlives an error.
 
-    op        fields                               result
-    resolve   id, kind, weights, revision          folder
-    tokenize  model, dataset, reasoning            nothing; a row has line, input_ids and labels
-    prompt    model, text, system, chat, thinking  ids, stop_ids
-    decode    model, ids                           texts
+    op        fields                                        result
+    resolve   id, kind, weights, shards, revision           folder; for the kind "dataset", files
+    tokenize  model, dataset, options, processes            libraries; a row has line, number, input_ids and labels
+    prompts   model, dataset, options, thinking, lots       stop_ids; a row has line, number, ids, context and reference
+    prompt    model, text, system, chat, thinking, options  ids, stop_ids
+    decode    model, ids                                    texts
 """
 
 import json
@@ -15,9 +16,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from gloam.worker import dataset, hub, prompt, replies, strict_json
+from gloam.worker import dataset, hub, hub_datasets, prompt, replies, strict_json
 from gloam.worker.errors import WorkerError, located, summarize
-from gloam.worker.labels import ReasoningPolicy
+from gloam.worker.options import Options
 from gloam.worker.replies import Replies
 from gloam.worker.tokenizer import load_tokenizer
 
@@ -25,7 +26,7 @@ from gloam.worker.tokenizer import load_tokenizer
 def serve(requests: Iterable[bytes], output: BinaryIO) -> None:
     for request in requests:
         for reply in answer(request):
-            line = json.dumps(reply, ensure_ascii=False, separators=(",", ":")) + "\n"
+            line = json.dumps(reply, ensure_ascii=False, separators=(",", ":"), default=str) + "\n"
             output.write(line.encode(errors="replace"))  # An error may quote half a surrogate pair.
             output.flush()
 
@@ -46,14 +47,32 @@ def _revision(fields: Mapping[object, object]) -> str | None:
     return None if revision is None else str(revision)
 
 
+def _options(fields: Mapping[object, object]) -> Options:
+    values = fields.get("options")
+    return Options.read(values if isinstance(values, dict) else {})
+
+
 def _dispatch(request: object) -> Replies:
     match request:
+        case {"op": "resolve", "id": str(name), "kind": "model", "shards": list(shards), **rest}:
+            yield from hub.resolve(name, hub.model_with_shards(shards), _revision(rest))
         case {"op": "resolve", "id": str(name), "kind": "model", "weights": bool(weights), **rest}:
             yield from hub.resolve(name, hub.MODEL if weights else hub.MODEL_WITHOUT_WEIGHTS, _revision(rest))
-        case {"op": "resolve", "id": str(name), "kind": "adapter", **rest}:
-            yield from hub.resolve(name, hub.ADAPTER, _revision(rest))
-        case {"op": "tokenize", "model": str(model), "dataset": str(path), "reasoning": str(policy)}:
-            yield from dataset.tokenize(path, Path(model), ReasoningPolicy.named(policy))
+        case {"op": "resolve", "id": str(name), "kind": "adapter", "weights": bool(weights), **rest}:
+            yield from hub.resolve(name, hub.ADAPTER if weights else hub.ADAPTER_WITHOUT_WEIGHTS, _revision(rest))
+        case {"op": "resolve", "id": str(name), "kind": "dataset"}:
+            yield from hub_datasets.resolve(name)
+        case {"op": "tokenize", "model": str(model), "dataset": str(path), "processes": int(processes), **rest}:
+            yield from dataset.tokenize(path, Path(model), _options(rest), processes)
+        case {
+            "op": "prompts",
+            "model": str(model),
+            "dataset": str(path),
+            "thinking": bool() | None as thinking,
+            "lots": list() | None as lots,
+            **rest,
+        }:
+            yield from dataset.prompts(path, Path(model), _options(rest), thinking, lots)
         case {
             "op": "prompt",
             "model": str(model),
@@ -61,10 +80,14 @@ def _dispatch(request: object) -> Replies:
             "system": str() | None as system,
             "chat": bool(chat),
             "thinking": bool() | None as thinking,
+            **rest,
         }:
-            tokenizer = load_tokenizer(Path(model))
-            encode = prompt.encode_chat if chat else prompt.encode_plain
-            yield replies.result(ids=encode(tokenizer, text, system, thinking), stop_ids=prompt.stop_ids(tokenizer))
+            tokenizer, options = load_tokenizer(Path(model)), _options(rest)
+            if chat:
+                ids = prompt.encode_chat(tokenizer, options, text, system, thinking)
+            else:
+                ids = prompt.encode_plain(tokenizer, text, system, thinking)
+            yield replies.result(ids=ids, stop_ids=prompt.stop_ids(tokenizer, options))
         case {"op": "decode", "model": str(model), "ids": list(sequences)}:
             tokenizer = load_tokenizer(Path(model))
             yield replies.result(texts=[tokenizer.decode(ids) for ids in sequences])

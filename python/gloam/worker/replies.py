@@ -7,8 +7,8 @@ Reply: TypeAlias = dict[str, Any]
 Replies: TypeAlias = Iterator[Reply]
 
 
-def row(line: int, **fields: object) -> Reply:
-    return {"row": {"line": line, **fields}}
+def row(line: int, number: int, **fields: object) -> Reply:
+    return {"row": {"line": line, "number": number, **fields}}
 
 
 def note(text: str) -> Reply:

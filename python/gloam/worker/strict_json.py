@@ -6,22 +6,64 @@ from typing import Any
 
 from gloam.worker.errors import WorkerError
 
+DEEPEST_NESTING = 100  # As in src/base/json.cpp.
+_TOO_DEEP = f"the JSON is nested more than {DEEPEST_NESTING} levels deep, which is the limit"
+_SLIPS = {
+    ("//", "/*", "#"): "JSON has no comments",
+    ("```",): "remove the Markdown fence",
+    ("'", "“", "”"): "JSON strings need straight double quotes",
+    ("True", "False", "None"): "JSON spells these true, false and null",
+}
+
 
 def parse(source: str | bytes) -> object:
     try:
-        text = source if isinstance(source, str) else source.decode()
-        return json.loads(text, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+        text = source if isinstance(source, str) else source.decode("utf-8-sig")
+        value, end = parse_start(text, len(text) - len(text.lstrip()))
+        if rest := text[end:].lstrip():
+            raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
     except UnicodeDecodeError as error:
         raise WorkerError(f"byte {error.start + 1} is not UTF-8; convert the text to UTF-8") from error
     except json.JSONDecodeError as error:
-        raise WorkerError(f"not valid JSON at character {error.pos + 1} ({error.msg})") from error
-    except (ValueError, RecursionError) as error:
+        raise WorkerError(f"not valid JSON at character {error.pos + 1} ({explain(error)})") from error
+    return value
+
+
+def parse_start(text: str, start: int) -> tuple[object, int]:
+    """The value at `start`, and where it ends. A `JSONDecodeError` is let through: more text may mend it."""
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError:
+        raise
+    except ValueError as error:
         raise WorkerError(f"not valid JSON ({error})") from error
+    except RecursionError as error:
+        raise WorkerError(_TOO_DEEP) from error
+    if text.count("[", start, end) + text.count("{", start, end) > DEEPEST_NESTING:
+        _check_nesting(value)
+    return value, end
 
 
-def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """Tools that export tables give every object every key, so a null means the same as an absent key."""
-    return {key: value for key, value in fields.items() if value is not None}
+def explain(error: json.JSONDecodeError) -> str:
+    """The likely cause, in the user's terms where that is possible."""
+    before, found = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 8]
+    if (before == "," and found.startswith(("]", "}"))) or found.strip() == ",":
+        return "remove the trailing comma"
+    return next((cause for starts, cause in _SLIPS.items() if found.startswith(starts)), error.msg.removesuffix(" at"))
+
+
+def unwrap(value: object) -> object:
+    """Tables and some trainers keep a list or an object as a string of JSON."""
+    return parse(value) if isinstance(value, str) else value
+
+
+def _check_nesting(value: object) -> None:
+    level = [value]
+    for _ in range(DEEPEST_NESTING):
+        parents = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, list | dict))
+        level = [child for parent in parents for child in parent if isinstance(child, list | dict)]
+    if level:
+        raise WorkerError(_TOO_DEEP)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,3 +80,6 @@ def _finite(literal: str) -> float:
     if not math.isfinite(number):
         raise ValueError(f"{literal} is not a finite number")
     return number
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)

@@ -3,12 +3,15 @@
 import contextlib
 import functools
 import json
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from gloam.worker.conversation import Conversation, Message, ToolCall
 from gloam.worker.errors import WorkerError
-from gloam.worker.tokenizer import Tokenizer
+from gloam.worker.options import Options, ReasoningPolicy
+from gloam.worker.tokenizer import RESERVED_ARGUMENTS, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,31 @@ _CALL_FORMS = [_CallForm(string, null) for null in (False, True) for string in (
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, **options: bool) -> None:
-        """`options` are variables for the template, such as `clear_thinking`."""
+    def __init__(self, tokenizer: Tokenizer, source: str | None, arguments: dict[str, Any]) -> None:
+        """`source` replaces the checkpoint's template. `arguments` are its variables, such as `clear_thinking`."""
+        self.name = "the template of --chat-template" if source else f"the chat template of {tokenizer.folder}"
         self._tokenizer = tokenizer
-        self._options = options
+        self._source = source
+        self._arguments = arguments
+
+    @classmethod
+    def chosen(cls, tokenizer: Tokenizer, options: Options) -> "ChatTemplate":
+        if not (options.chat_template or tokenizer.chat_templates):
+            raise WorkerError(
+                f'{tokenizer.folder} has no chat template; give one with --chat-template, or use "text" rows'
+            )
+        keeping = {"clear_thinking": False} if options.earlier_reasoning is ReasoningPolicy.KEEP else {}
+        template = cls(tokenizer, options.chat_template, keeping | options.template_args)
+        for name in template.unread(options.template_args):
+            raise WorkerError(f'--template-args: {template.name} has no variable "{name}" to set')
+        return template
+
+    def with_arguments(self, **arguments: object) -> "ChatTemplate":
+        return ChatTemplate(self._tokenizer, self._source, self._arguments | arguments)
+
+    def unread(self, names: Iterable[str]) -> list[str]:
+        """Those that would have no effect as variables."""
+        return [name for name in names if name not in self._words or name in RESERVED_ARGUMENTS]
 
     def render(self, conversation: Conversation) -> str:
         return self._render(conversation, self._call_form, add_generation_prompt=False)
@@ -36,10 +60,14 @@ class ChatTemplate:
         return self._render(conversation, self._call_form, add_generation_prompt=True)
 
     def _render(self, conversation: Conversation, form: _CallForm, *, add_generation_prompt: bool) -> str:
-        messages = [_spell_message(message, form) for message in conversation.messages]
-        return self._tokenizer.render_chat(
-            messages, list(conversation.tools), add_generation_prompt=add_generation_prompt, **self._options
-        )
+        messages = [spell_message(message, form) for message in conversation.messages]
+        own = {name: value for name, value in conversation.arguments.items() if name not in RESERVED_ARGUMENTS}
+        arguments = self._arguments | own | {"add_generation_prompt": add_generation_prompt}
+        return self._tokenizer.render_chat(messages, list(conversation.tools), self._source, arguments)
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        return set(re.findall(r"\w+", self._source or "\n".join(self._tokenizer.chat_templates)))
 
     @functools.cached_property
     def _call_form(self) -> _CallForm:
@@ -57,7 +85,8 @@ class ChatTemplate:
         return _CALL_FORMS[0]  # The template knows no calls. A row that has some is refused when they go missing.
 
 
-def _spell_message(message: Message, form: _CallForm) -> dict[str, Any]:
+def spell_message(message: Message, form: _CallForm = _CALL_FORMS[0]) -> dict[str, Any]:
+    """In OpenAI's layout."""
     fields: dict[str, Any] = {"role": message.role, "content": message.content, **message.extras}
     if message.reasoning is not None:
         fields["reasoning_content"] = message.reasoning

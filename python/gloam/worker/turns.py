@@ -24,6 +24,7 @@ class Turn:
     start: int  # The characters from `start` up to `end` carry loss.
     end: int
     lost_reasoning: bool
+    ended: bool  # By an end token.
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class _Extent:
 
 def transcribe(conversation: Conversation, template: ChatTemplate, ends: TurnEnds) -> Transcript:
     trace = Trace(template, conversation)
-    answers = [index for index, message in enumerate(conversation.messages) if message.role == "assistant"]
+    answers = conversation.answers()
     extents = [extent for extent in _extents(trace) if extent.message in answers]
     if [extent.message for extent in extents] != answers:
         raise WorkerError("the chat template repeats or reorders assistant turns, so gloam cannot place the loss")
@@ -60,14 +61,18 @@ def transcribe(conversation: Conversation, template: ChatTemplate, ends: TurnEnd
     # Turns that the template leads into alike have like prompts. Rendering each would be quadratic in a long trace.
     prompt_endings: dict[str, str] = {}
     for message, extent in zip(answers, extents, strict=True):
-        with located(f"messages[{message}]"):
+        with located(conversation.messages[message].place):
             lead_in = trace.text[extent.before : extent.first]
             if lead_in not in prompt_endings:
                 prompt_endings[lead_in] = trace.prompt_ending(message)
             start = extent.before + _length_before_loss(lead_in, prompt_endings[lead_in])
             is_open = closing_token is not None and message == answers[-1]
-            end = len(trace.text) if is_open else extent.last + _length_through_end(trace.text, extent, ends)
-        turns.append(Turn(message, start, end, message in trace.messages_that_lost_reasoning))
+            lead_out = trace.text[extent.last : extent.after]
+            ending = len(lead_out) if is_open else _length_through_end(lead_out, ends)
+            ended = ending is not None
+            if ending is None:
+                ending = _length_of_unended_calls(lead_out, trace, conversation, message)
+        turns.append(Turn(message, start, extent.last + ending, message in trace.messages_that_lost_reasoning, ended))
     return Transcript(trace.text, turns, closing_token)
 
 
@@ -96,12 +101,16 @@ def _length_before_loss(lead_in: str, prompt_ending: str) -> int:
     return next(len(prefix) for prefix in supplied if lead_in.startswith(prefix) and prompt_ending.startswith(prefix))
 
 
-def _length_through_end(text: str, extent: _Extent, ends: TurnEnds) -> int:
-    lead_out = text[extent.last : extent.after]
+def _length_through_end(lead_out: str, ends: TurnEnds) -> int | None:
     token = min((token for token in ends.tokens if token in lead_out), key=lead_out.index, default=None)
-    if token is None:
-        raise WorkerError(
-            "the chat template writes no end token after this turn, so the model could not learn to stop; "
-            "drop the row, or correct the template"
-        )
-    return lead_out.index(token) + len(token)
+    return None if token is None else lead_out.index(token) + len(token)
+
+
+def _length_of_unended_calls(lead_out: str, trace: Trace, conversation: Conversation, message: int) -> int:
+    """DeepSeek-V3's template ends a turn of several calls, but not a turn of one. That turn is taught as it stands."""
+    if conversation.messages[message].calls and lead_out.startswith(ending := trace.ending_as_last(message)):
+        return len(ending)
+    raise WorkerError(
+        "the chat template writes no end token after this turn, so the model could not learn to stop; "
+        "drop the row, or correct the template"
+    )

@@ -1,30 +1,108 @@
 // How rows become samples.
+#include <thread>
+
 #include "cli/settings.h"
+#include "cli/values.h"
 
 namespace gloam::cli {
 namespace {
 
 using enum Kind;
 
+constexpr unsigned kReadingRows = kReadingData;
+constexpr int64_t kMostDefaultProcesses = 16;  // one process reads the rows, and cannot feed many more
+
 // clang-format off
 constexpr auto kData = std::to_array<Option>({
+    {"columns", kPairs, "OLD=NEW,...", "", kReadingRows, "rename the rows' keys; OLD= leaves one out"},
+    {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},
+    {"dataset-weights", kList, "X,Y", "", kTraining, "each --dataset's share of the samples drawn (default: by their sizes)"},
+    {"eval-share", kNumber, "X", "0", kTraining | kPrepare | kEval, "hold out this share of the rows: train evaluates on them, and eval and generate use only them", 0, 1 - 1e-12},
     {"max-length", kInteger, "N", "4096", kReadingData, "the most tokens in a sample", 1},
     {"overlong", kChoice, "truncate|drop|error", "truncate", kReadingData, "what happens to longer samples, which are counted aloud"},
-    {"earlier-reasoning", kChoice, "template|keep|mask|split", "template", kReadingData, "what to do with turns whose reasoning the chat template drops"},
+    {"text-windows", kFlag, "", "false", kReadingData, "cut a longer text into windows of --max-length instead, and lose none of it"},
+    {"chat-template", kText, "FILE", "", kReadingRows, "a Jinja template to use instead of the model's"},
+    {"template-args", kPairs, "NAME=VALUE,...", "", kReadingRows, "variables for the template, such as enable_thinking=false"},
+    {"loss-on", kChoice, "all-turns|last-round|last-turn", "all-turns", kReadingData, "which of the assistant's turns carry loss, where a message has no switch of its own"},
+    {"earlier-reasoning", kChoice, "template|keep|mask|split", "template", kReadingRows, "what to do with turns whose reasoning the chat template drops"},
+    {"spelled-markers", kChoice, "token|text|error", "token", kReadingRows, "what becomes of a role marker, such as <|user|>, that a message spells"},
 });
 // clang-format on
+
+std::string read_template(const fs::path& file) {
+  require<UsageError>(fs::is_regular_file(file), "--chat-template ", file.string(), " is not a file.");
+  std::string text = read_file(file);
+  if (text.starts_with("\uFEFF")) text.erase(0, std::string_view("\uFEFF").size());
+  const bool is_utf8 = Json::parse(to_line(text)) == text;
+  require<UsageError>(is_utf8 && text.find("messages") != std::string::npos, "--chat-template ", file.string(),
+                      " must be a Jinja template in UTF-8 that goes through `messages`.");
+  return text;
+}
+
+std::vector<double> read_weights(const Options& options, size_t datasets) {
+  const auto texts = options.find<std::vector<std::string>>("dataset-weights");
+  if (!texts) return {};
+  require<UsageError>(texts->size() == datasets, "--dataset-weights has ", counted(std::ssize(*texts), "weight"),
+                      " for ", counted(static_cast<int64_t>(datasets), "dataset"), ". Give one for each --dataset.");
+  constexpr Option kWeight{"", kNumber, "", "", 0, "", 1e-9};
+  std::vector<double> weights;
+  weights.reserve(datasets);
+  for (const std::string& text : *texts) weights.push_back(parse_value(kWeight, text, "one of --dataset-weights"));
+  return weights;
+}
+
+// NAME=SOURCE, or a source that is named for its file.
+std::vector<NamedSource> read_eval_sets(const Options& options) {
+  std::vector<NamedSource> sets;
+  const auto texts = options.find<std::vector<std::string>>("eval-dataset").value_or(std::vector<std::string>());
+  for (const std::string& text : texts) {
+    const size_t equals = text.find('=');
+    const bool named = equals != std::string::npos && equals > 0 && equals < text.find('/') && !fs::exists(text);
+    const fs::path source = named ? text.substr(equals + 1) : text;
+    const std::string file = (source.has_filename() ? source : source.parent_path()).filename();
+    const std::string name = named ? text.substr(0, equals) : file.substr(0, file.find('.', 1));
+    require<UsageError>(std::ranges::count(sets, name, &NamedSource::name) == 0 && name != "held-out",
+                        "--eval-dataset: the name ", name, " is taken. Give another, as in NAME=", source.string(),
+                        ".");
+    sets.push_back({name, source});
+  }
+  return sets;
+}
 
 }  // namespace
 
 constinit const Section kDataSection{"Data", true, kData};
 
+Json text_options(const Options& options) {
+  Json values = Json::object();
+  for (const char* name : {"columns", "bad-rows", "template-args", "loss-on", "earlier-reasoning", "spelled-markers"}) {
+    if (const auto value = options.find<Json>(name)) values[name] = *value;
+  }
+  if (values.contains("columns")) {
+    for (Json& name : values["columns"]) name = name.is_string() ? name : Json(name.is_null() ? "" : to_line(name));
+  }
+  if (const auto file = options.find<std::string>("chat-template")) values["chat-template"] = read_template(*file);
+  return values;
+}
+
 DataSettings data_settings(const Options& options) {
-  const auto files = options.get<std::vector<std::string>>("dataset");
-  return {{files.begin(), files.end()},
-          options.get<int64_t>("max-length"),
-          options.choose<Overlong>(
-              "overlong", {{"truncate", Overlong::kTruncate}, {"drop", Overlong::kDrop}, {"error", Overlong::kError}}),
-          options.get<std::string>("earlier-reasoning")};
+  const auto sources = options.get<std::vector<std::string>>("dataset");
+  const int64_t cores = std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMostDefaultProcesses);
+  const DataSettings settings{
+      .sources = {sources.begin(), sources.end()},
+      .weights = read_weights(options, sources.size()),
+      .max_length = options.get<int64_t>("max-length"),
+      .overlong = options.choose<Overlong>(
+          "overlong", {{"truncate", Overlong::kTruncate}, {"drop", Overlong::kDrop}, {"error", Overlong::kError}}),
+      .text_windows = options.get<bool>("text-windows"),
+      .text_options = text_options(options),
+      .processes = options.find<int64_t>("data-processes").value_or(cores),
+      .held_out_share = options.find<double>("eval-share").value_or(0),
+      .wants_held_out = options.command() == kEval,
+      .eval_sets = read_eval_sets(options)};
+  require<UsageError>(!settings.text_windows || settings.max_length > 1,
+                      "--text-windows needs a --max-length above 1.");
+  return settings;
 }
 
 }  // namespace gloam::cli

@@ -1,0 +1,34 @@
+// From a data file to its token store, which is kept until anything that went into it changes.
+#pragma once
+
+#include "data/text_worker.h"
+#include "data/token_store.h"
+
+namespace gloam {
+
+struct Tokenizing {
+  fs::path model;  // the folder with the tokenizer
+  int64_t vocabulary;
+  Json options;  // see python/gloam/worker/options.py
+  int64_t processes;
+};
+
+class TokenCache {
+ public:
+  TokenCache(Tokenizing settings, TextWorker& worker) : settings_(std::move(settings)), worker_(&worker) {}
+
+  // JSON Lines of `input_ids` are read without the worker, and cached only if there are many.
+  TokenStore tokens_of(const fs::path& file);
+
+ private:
+  fs::path path_for(const fs::path& file) const;
+  uint64_t settings_fingerprint();
+  std::optional<TokenStore> find(const fs::path& file, const fs::path& path);
+  TokenStore build(const fs::path& file, const fs::path& path, bool of_token_rows);
+
+  Tokenizing settings_;
+  TextWorker* worker_;
+  std::optional<uint64_t> settings_fingerprint_;
+};
+
+}  // namespace gloam

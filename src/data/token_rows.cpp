@@ -1,0 +1,107 @@
+#include "data/token_rows.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/error.h"
+
+namespace gloam {
+namespace {
+
+constexpr size_t kLongestRow = size_t{1} << 24U;  // as in python/gloam/worker/files/rows.py
+constexpr size_t kReleasedAtOnce = size_t{1} << 24U;
+constexpr size_t kMostKeysNamed = 100;
+
+std::vector<int32_t> read_tokens(const Json& row, const std::string& key, int64_t vocabulary, const fs::path& file,
+                                 int64_t line) {
+  const Json& list = row.at(key);
+  if (!list.is_array() || list.empty()) {
+    fail(file.string(), ":", line, ": ", key, " is ", excerpt(list), ", but must be a list of token ids.");
+  }
+  std::vector<int32_t> tokens;
+  tokens.reserve(list.size());
+  const bool are_labels = key == "labels";
+  for (const Json& token : list) {
+    const bool in_vocabulary = token.is_number_unsigned() && token.get<uint64_t>() < static_cast<uint64_t>(vocabulary);
+    if (!in_vocabulary && (!are_labels || token.is_number_unsigned() || token != kNoLabel)) {
+      fail(file.string(), ":", line, ": ", key, "[", tokens.size(), "] is ", excerpt(token),
+           ", but the model's ids are whole numbers from 0 to ", vocabulary - 1,
+           are_labels ? ", and -100 carries no loss." : ".");
+    }
+    tokens.push_back(token.get<int32_t>());
+  }
+  return tokens;
+}
+
+bool has(const Json& row, const char* key) { return row.contains(key) && !row[key].is_null(); }
+
+// The worker knows the other layouts, and the other spellings of keys.
+bool needs_worker(const Json& row) {
+  const auto is_plain = [](const auto& item) {
+    return item.key().find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos;
+  };
+  const auto holds_text = [&](const char* key) { return has(row, key); };
+  return !has(row, "input_ids") || row["input_ids"].is_string() || !std::ranges::all_of(row.items(), is_plain) ||
+         std::ranges::any_of(std::array{"messages", "conversations", "conversation", "text"}, holds_text);
+}
+
+// One character more than the limit, if the line is longer.
+std::string_view first_line(std::string_view content) {
+  content = content.substr(0, kLongestRow + 1);
+  return content.substr(0, content.find('\n'));
+}
+
+}  // namespace
+
+void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& file, RowPlace place, int64_t vocabulary) {
+  const std::vector<int32_t> ids = read_tokens(row, "input_ids", vocabulary, file, place.line);
+  const std::vector<int32_t> labels =
+      has(row, "labels") ? read_tokens(row, "labels", vocabulary, file, place.line) : ids;
+  require(labels.size() == ids.size(), file.native(), ":", place.line, ": there are ", ids.size(), " input_ids but ",
+          labels.size(), " labels. They must line up, as in transformers.");
+  require(!has(row, "attention_mask") || row["attention_mask"] == Json(std::vector<int>(ids.size(), 1)), file.native(),
+          ":", place.line,
+          ": attention_mask must be 1 for every token. gloam packs samples itself, so remove the padding.");
+  store.add({ids, labels}, place);
+}
+
+bool starts_with_token_row(const fs::path& file) {
+  const MappedFile mapped(file);
+  std::string_view content = mapped.bytes();
+  if (content.starts_with("\uFEFF")) content.remove_prefix(std::string_view("\uFEFF").size());
+  content.remove_prefix(std::min(content.find_first_not_of(" \t\r\n"), content.size()));
+  const std::string_view line = first_line(content);
+  return content.empty() || (line.starts_with('{') && line.size() <= kLongestRow &&
+                             line.find("\"input_ids\"") != std::string_view::npos && Json::accept(line));
+}
+
+bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary) {
+  const MappedFile mapped(file);
+  const std::string_view content = mapped.bytes();
+  std::set<std::string> unused_keys;
+  RowPlace place{0, 0};
+  for (size_t at = 0, released = 0; at < content.size();) {
+    const std::string_view text = first_line(content.substr(at));
+    const std::string where = concat(file.string(), ":", ++place.line);
+    require(text.size() <= kLongestRow, where, ": the row has more than ", grouped_digits(kLongestRow),
+            " characters, which is the limit. Cut it into several.");
+    if (at - released > kReleasedAtOnce) {
+      mapped.release(content.substr(released, at - released));
+      released = at;
+    }
+    at += text.size() + 1;
+    if (text.find_first_not_of(" \t\r\uFEFF") == std::string_view::npos) continue;
+    const Json row = parse_object(text, where);
+    if (needs_worker(row)) return false;
+    ++place.number;
+    add_token_row(store, row, file, place, vocabulary);
+    for (const auto& item : row.items()) {
+      if (unused_keys.size() < kMostKeysNamed) unused_keys.insert(item.key());
+    }
+  }
+  for (const char* key : {"input_ids", "labels", "attention_mask"}) unused_keys.erase(key);
+  if (!unused_keys.empty()) store.add_note(concat("these keys are not used: ", join(unused_keys), "."));
+  return true;
+}
+
+}  // namespace gloam

@@ -1,0 +1,17 @@
+// Rows of `input_ids`: the one check of them, whether they come from the user's file or from the worker.
+#pragma once
+
+#include "base/json.h"
+#include "data/token_store.h"
+
+namespace gloam {
+
+void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& file, RowPlace place, int64_t vocabulary);
+
+// Whether a file starts as JSON Lines of token rows, which need no worker.
+bool starts_with_token_row(const fs::path& file);
+
+// False, if some row needs the worker after all.
+bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary);
+
+}  // namespace gloam
