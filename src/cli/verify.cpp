@@ -4,6 +4,7 @@
 
 #include "cli/commands.h"
 #include "cli/settings.h"
+#include "device/gpu.h"
 #include "formats/peft.h"
 
 namespace gloam::cli {
@@ -104,12 +105,18 @@ void run_verify(const Options& options, World& world) {
     text += concat("\n... and ", failures.size() - kMostFailuresListed, " more, which --json lists");
   }
   for (const std::string& gap : result->not_exercised) text += concat("\nNot exercised: ", gap);
+  Json launches = Json::object();  // all by the step as asked, since the plain one runs on twins
+  for (const auto& [kernel, count] : gpu() != nullptr ? gpu()->launches() : Gpu::Launches()) {
+    launches[kernel] = count;
+    text += concat("\nRan on the GPU: ", kernel, ", ", counted(count, "time"));
+  }
   if (failures.empty()) text += concat("\nPassed: the step ", result->set_up, " equals the plain one within rounding.");
   print_result(options, world,
                {{"passed", failures.empty()},
                 {"loss", result->loss},
                 {"plain_loss", result->plain_loss},
                 {"checks", checks},
+{"gpu_kernels", launches},
                 {"not_exercised", result->not_exercised}},
                text);
   require(failures.empty(), "this set-up does not equal the plain one: ", counted(std::ssize(failures), "check"),

@@ -5,6 +5,7 @@
 #include "kernels/cpu/sparse_attention.h"
 #include "ops/attention_twins.h"
 #include "ops/backend.h"
+#include "ops/gpu/attention.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -35,6 +36,10 @@ void check_visibility(const char* operation, const Visibility& visibility, int64
           selection.scalar_type(), " ", selection.sizes());
   if (!selection.is_cpu()) return;
   check_positions(operation, visibility.runs, {selection.const_data_ptr<int32_t>(), selection.size(1)});
+}
+
+bool takes_gpu_kernel(const Tensor& queries) {
+  return uses_gpu_kernel(queries) && queries.scalar_type() == at::kBFloat16 && queries.numel() > 0;
 }
 
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
@@ -131,6 +136,9 @@ Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& 
           "flash_attention: queries ", queries.sizes(), ", keys ", keys.sizes(), " and values ", values.sizes(),
           " do not fit");
   check_visibility("flash_attention", visibility, queries.size(0), keys.size(0));
+  if (takes_gpu_kernel(queries)) {
+    if (Tensor out = flash_attention_on_gpu(queries, keys, values, visibility, scale, peaks); out.defined()) return out;
+  }
   if (!uses_cpu_kernel(queries)) return flash_attention_twin(queries, keys, values, visibility, scale, peaks);
 
   return differentiable({queries, keys, values}, [&](const Wanted&) {
@@ -152,6 +160,10 @@ Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const 
           "sparse_attention: queries ", queries.sizes(), ", tails ", query_tails.sizes(), " and keys ", keys.sizes(),
           " do not fit");
   check_visibility("sparse_attention", visibility, queries.size(0), keys.size(0));
+  if (takes_gpu_kernel(queries)) {
+    if (Tensor out = sparse_attention_on_gpu(queries, query_tails, keys, visibility, scale, peaks); out.defined())
+      return out;
+  }
   if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale, peaks);
 
   return differentiable({queries, query_tails, keys}, [&](const Wanted&) {

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "kernels/cpu/multiply.h"
 #include "ops/backend.h"
+#include "ops/gpu/multiply.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
@@ -35,9 +36,10 @@ kernels::Product view_of(const Product& product) {
 }  // namespace
 
 void multiply(const std::vector<Product>& products) {
+  std::ranges::for_each(products, check);
+  if (!products.empty() && uses_gpu_kernel(products.front().out)) return multiply_on_gpu(products);
   std::vector<kernels::Product> views;
   for (const Product& product : products) {
-    check(product);
     if (uses_cpu_kernel(product.out)) {
       views.push_back(view_of(product));
     } else {

@@ -10,7 +10,8 @@ struct Term {
   Stored right;  // [depth, columns]
 };
 
-// out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type.
+// out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type. The GPU of a bfloat16
+// run rounds them to that first.
 struct Product {
   Tensor out;  // float32 or bfloat16, with contiguous rows
   std::vector<Term> terms;

@@ -1,0 +1,150 @@
+"""Runs on a GPU. Without one they run on the mock, a second kind of device that refuses tensors on the wrong side."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import checks
+import layouts
+import product
+import reference
+import tiny
+from layouts import CP, EP, PP, TP
+
+CUDA = "--device cuda"
+OFFLOAD = "--offload base,activations,optimizer"
+LAYOUTS = {
+    "dp2-zero3": "--nproc 2 --zero 3",
+    "tp2-ep2": f"--nproc 2 {TP} 2 {EP} 2",
+    "cp2-pp2": f"--nproc 4 {CP} 2 {PP} 2 --micro-batch-tokens 50",
+}
+HAS_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(autouse=True)
+def device(monkeypatch):
+    if not HAS_GPU:
+        monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
+
+
+def on_layouts(**more):
+    return pytest.mark.parametrize("layout", [pytest.param(flags, id=name) for name, flags in (more | LAYOUTS).items()])
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "deepseek_v32", "llama", "granitemoehybrid"])
+def test_full_step(tmp_path, model, family):
+    checks.full_step(tmp_path, model(family), CUDA)
+
+
+def test_lora_step_on_fp8(tmp_path, glm):
+    fp8 = tiny.write_fp8(glm, tmp_path / "fp8", block=32)
+    truth = tiny.write_weights(tmp_path / "truth", tiny.dequantize(tiny.read_weights(fp8), 32), tiny.read_config(glm))
+    checks.lora_step(tmp_path, fp8, CUDA, OFFLOAD, "--micro-batch-tokens 50", truth=truth)
+
+
+def test_logprobs(tmp_path, glm):
+    checks.logprobs_match(tmp_path, glm, reference.load(glm), CUDA, "--offload base --micro-batch-tokens 50")
+
+
+def test_generate_gives_the_tokens_of_the_cpu(chat_model):
+    def ids(device):
+        return product.report("generate --prompt Hello --temperature 0 --max-new-tokens 24 --model", chat_model, device)["ids"]
+
+    assert ids(CUDA) == ids("--device cpu")
+
+
+@on_layouts()
+def test_layout(tmp_path, model, layout):
+    checks.full_step(tmp_path, model("glm5_next"), CUDA, layout)
+
+
+@on_layouts(alone="")
+def test_offloading_changes_no_bit(tmp_path, glm, dataset, layout):
+    fp8 = tiny.write_fp8(glm, tmp_path / "fp8", block=32)
+    options = CUDA, "--tuner lora --dtype bfloat16 --max-steps 2 --learning-rate 0.01 --micro-batch-tokens 50", layout
+    product.train(fp8, dataset, tmp_path / "resident", *options)
+    product.train(fp8, dataset, tmp_path / "offloaded", *options, OFFLOAD)
+    checks.assert_same_bits(tmp_path / "offloaded/final", tmp_path / "resident/final")
+
+
+def test_offloading_keeps_the_base_off_the_device(tmp_path, dataset):
+    deep = tiny.write_model("llama", tmp_path / "deep", num_hidden_layers=16, hidden_size=512, intermediate_size=4096)
+    base_bytes = (deep / "model.safetensors").stat().st_size
+
+    def peak(name, *options):
+        [step] = product.train(deep, dataset, tmp_path / name, CUDA, "--tuner lora --recompute layer --lora-rank 2", *options)
+        return step["peak_device_memory_bytes"]
+
+    assert peak("resident") - peak("offloaded", OFFLOAD) > 0.8 * base_bytes
+
+
+def test_adamw_with_its_state_on_the_host(tmp_path, glm):
+    checks.adamw_steps(tmp_path, glm, CUDA, "--offload optimizer,activations")
+
+
+def test_offloaded_state_is_saved_whole(tmp_path, glm, dataset):
+    options = CUDA, "--tuner lora --max-steps 3 --save-steps 1 --learning-rate 0.01"
+    product.train(glm, dataset, tmp_path / "whole", *options)
+    product.train(glm, dataset, tmp_path / "cut", *options, OFFLOAD)
+    checks.assert_same_bits(tmp_path / "cut/checkpoint-2/trainer", tmp_path / "whole/checkpoint-2/trainer")
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+def test_verify_at_the_published_head_sizes(tmp_path, family):
+    """The emulator is slow, so without a GPU there are few heads and tokens."""
+    heads, slots, lengths = (64, 2048, [7000, 2500, 90]) if HAS_GPU else (2, 8, [40, 5])
+    sizes = dict(num_attention_heads=heads, num_key_value_heads=heads, kv_lora_rank=512, v_head_dim=256)
+    sizes |= dict(index_n_heads=32, index_head_dim=128, index_topk=slots, hidden_size=256, q_lora_rank=128)
+    if family == "glm_moe_dsa":
+        sizes |= dict(qk_nope_head_dim=192, qk_rope_head_dim=64, num_hidden_layers=3, index_topk_pattern="FSF")
+    else:
+        sizes |= dict(qk_nope_head_dim=256, linear_num_heads=heads // 2, linear_head_dim=128)
+    fp8 = tiny.write_fp8(tiny.write_model(family, tmp_path / "plain", **sizes), tmp_path / "fp8")
+    samples = layouts.write_samples(tmp_path / "samples.jsonl", lengths)
+    report = layouts.verifies(fp8, samples, CUDA, "--dtype bfloat16 --tuner lora --max-length 8192")
+    launched = " ".join(report["gpu_kernels"])
+    for kernel in ["sparse attention's weights", "key gradients", "indexer", "FP8", *["KDA"] * (family == "glm5_next")]:
+        assert kernel in launched
+
+
+def test_the_run_says_what_runs_on_twins(tmp_path, glm, dataset):
+    def said(name, *options):
+        return product.messages(*product.training(glm, dataset, tmp_path / name, CUDA, *options))
+
+    assert "the CUDA ones need --dtype bfloat16" in said("float32")
+    assert "heads of 32 + 8 channels and top-16 has no kernel" in said("bfloat16", "--dtype bfloat16")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the mock counts waits")
+def test_the_host_waits_once_in_a_layer_with_experts(tmp_path, glm, dataset, monkeypatch):
+    def waits(layers):
+        monkeypatch.setenv("GLOAM_MOCK_WAITS", str(file := tmp_path / f"waits-{layers}"))
+        counts = []
+        for steps in (4, 5):  # the first steps also look for dead gradients
+            file.write_text("")
+            options = CUDA, "--dtype bfloat16 --tuner lora --recompute none --layers", layers, "--max-steps", steps
+            product.train(glm, dataset, tmp_path / f"out-{layers}-{steps}", *options)
+            counts.append(len(file.read_text().splitlines()))
+        return counts[1] - counts[0]
+
+    assert waits(5) - waits(2) == 3
+
+
+def test_offloading_that_cannot_act_is_refused(tmp_path, glm, dataset):
+    def refusal(*options):
+        return product.error(*product.training(glm, dataset, tmp_path / "out", *options), status=2)
+
+    assert "computes on the CPU" in refusal("--device cpu --offload base")
+    assert "freezes no matrix" in refusal(CUDA, "--offload base --tuner full")
+    assert "--recompute layer" in refusal(CUDA, "--offload activations --recompute none")
+    assert "activations?" in refusal(CUDA, "--offload activation")
+
+
+def test_a_missing_gpu_is_named(glm, dataset, monkeypatch):
+    monkeypatch.delenv("GLOAM_GPU_MODULE", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    evaluate = "eval --model", glm, "--dataset", dataset
+    assert "--device cpu" in product.error(*evaluate, CUDA)
+    product.run(*evaluate)
