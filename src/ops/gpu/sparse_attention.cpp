@@ -181,7 +181,7 @@ double error_at(int64_t length, int64_t heads, int64_t tail, int64_t slots) {
   constexpr int64_t kQueries = 2;
   Visibility visibility{{{{0, kQueries}, length - kQueries, 0}}};
   if (slots > 0) {
-    const Tensor order = at::rand({kQueries, length - kQueries}, at::detail::createCPUGenerator(1)).argsort(1);
+    const Tensor order = at::rand({kQueries, length - kQueries}, at::detail::createCPUGenerator(1)).argsort(int64_t{1});
     visibility.selection =
         std::get<0>(order.narrow(1, 0, slots).sort(1)).to(at::kInt).to(compute_device()).contiguous();
   }
