@@ -29,9 +29,11 @@ void* Arena::allocate(size_t bytes) {
   return start;
 }
 
-void Arena::release(void* block) {
+bool Arena::release(void* block) {
   const std::scoped_lock lock(mutex_);
-  add_gap(static_cast<char*>(block), blocks_.extract(block).mapped());
+  const auto entry = blocks_.extract(block);
+  if (entry) add_gap(static_cast<char*>(block), entry.mapped());
+  return !entry.empty();
 }
 
 void Arena::grow(size_t bytes) {

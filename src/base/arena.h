@@ -19,7 +19,8 @@ class Arena {
   ~Arena();
 
   void* allocate(size_t bytes);
-  void release(void* block);
+  // Returns false, and does nothing, for a block that is not from here.
+  bool release(void* block);
 
  private:
   using Gaps = std::map<char*, size_t>;

@@ -32,6 +32,13 @@ class ArenaAllocator final : public c10::Allocator {
     return {block, block, [](void* freed) { arena().release(freed); }, at::Device(at::kCPU)};
   }
 
+  // oneDNN, which ATen's bfloat16 products use on some processors, keeps only the address.
+  c10::DeleterFnPtr raw_deleter() const override {
+    return [](void* freed) {
+      if (!arena().release(freed)) c10::GetDefaultCPUAllocator()->raw_deallocate(freed);
+    };
+  }
+
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 };
 
