@@ -116,7 +116,7 @@ void run_verify(const Options& options, World& world) {
                 {"loss", result->loss},
                 {"plain_loss", result->plain_loss},
                 {"checks", checks},
-{"gpu_kernels", launches},
+                {"gpu_kernels", launches},
                 {"not_exercised", result->not_exercised}},
                text);
   require(failures.empty(), "this set-up does not equal the plain one: ", counted(std::ssize(failures), "check"),

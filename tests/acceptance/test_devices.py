@@ -50,7 +50,9 @@ def test_logprobs(tmp_path, glm):
 
 def test_generate_gives_the_tokens_of_the_cpu(chat_model):
     def ids(device):
-        return product.report("generate --prompt Hello --temperature 0 --max-new-tokens 24 --model", chat_model, device)["ids"]
+        return product.report(
+            "generate --prompt Hello --temperature 0 --max-new-tokens 24 --model", chat_model, device
+        )["ids"]
 
     assert ids(CUDA) == ids("--device cpu")
 
@@ -74,7 +76,9 @@ def test_offloading_keeps_the_base_off_the_device(tmp_path, dataset):
     base_bytes = (deep / "model.safetensors").stat().st_size
 
     def peak(name, *options):
-        [step] = product.train(deep, dataset, tmp_path / name, CUDA, "--tuner lora --recompute layer --lora-rank 2", *options)
+        [step] = product.train(
+            deep, dataset, tmp_path / name, CUDA, "--tuner lora --recompute layer --lora-rank 2", *options
+        )
         return step["peak_device_memory_bytes"]
 
     assert peak("resident") - peak("offloaded", OFFLOAD) > 0.8 * base_bytes

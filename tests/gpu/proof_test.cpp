@@ -12,7 +12,8 @@ namespace {
 std::string complaint_about(const std::string& what, double factor) {
   const auto operation = [factor](const Tensors& inputs) {
     const double applied = ops::uses_gpu_kernel(inputs[0]) ? factor : 1;
-    return with_adjoint(inputs[0], [](const Tensor& x) { return x.clone(); }, [applied](const Tensor& x) { return x * applied; });
+    return with_adjoint(
+        inputs[0], [](const Tensor& x) { return x.clone(); }, [applied](const Tensor& x) { return x * applied; });
   };
   try {
     ops::prove_once(what, [&] { return ops::error_against_twin(operation, {gpu_noise({8, 8})}); });

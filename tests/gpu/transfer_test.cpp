@@ -14,11 +14,13 @@ TEST(Uploader, BringsEveryByteAfterTheMemorysLastUse) {
   const Tensors sources{large, large.narrow(1, 5, 777), at::randn({3, 7}), at::empty({0, 7})};
   Uploader uploader(gpu()->device());
   Tensors destinations;
-  for (const Tensor& source : sources) destinations.push_back(at::empty(source.sizes(), source.options().device(gpu()->device())));
+  for (const Tensor& source : sources)
+    destinations.push_back(at::empty(source.sizes(), source.options().device(gpu()->device())));
   for (int turn = 0; turn < (on_real_card() ? 200 : 1); ++turn) destinations[0].fill_(1);
   uploader.start(sources, destinations).get();
   uploader.hand_over();
-  for (size_t index = sources.size(); index-- > 0;) EXPECT_TRUE(destinations[index].cpu().equal(sources[index])) << index;
+  for (size_t index = sources.size(); index-- > 0;)
+    EXPECT_TRUE(destinations[index].cpu().equal(sources[index])) << index;
 }
 
 TEST(ScheduleByUnit, VisitsEachUnitOnceEachWay) {
@@ -30,14 +32,16 @@ TEST(ScheduleByUnit, VisitsEachUnitOnceEachWay) {
       path_of_pass[item.pass].emplace_back(item.unit, item.backward);
     }
     EXPECT_EQ(visits, (std::vector<int64_t>{2, 3, 4, 3, 2}));
-    const std::vector<std::pair<int64_t, bool>> path{{2, false}, {3, false}, {4, false}, {4, true}, {3, true}, {2, true}};
+    const std::vector<std::pair<int64_t, bool>> path{{2, false}, {3, false}, {4, false},
+                                                     {4, true},  {3, true},  {2, true}};
     for (const int64_t pass : {0, 1, 2}) EXPECT_EQ(path_of_pass[pass], path);
   }
 }
 
 // One GPU can hold only a group of one, which still shows that NCCL loads, connects and moves bytes.
 TEST(Nccl, RunsTheCollectivesOfOneRank) {
-  const auto backend = gpu()->module().make_backend(c10::make_intrusive<c10d::HashStore>(), 0, 1, std::chrono::seconds(60));
+  const auto backend =
+      gpu()->module().make_backend(c10::make_intrusive<c10d::HashStore>(), 0, 1, std::chrono::seconds(60));
   if (!backend) GTEST_SKIP() << "this module's tensors travel through the host";
   const Tensor values = at::randn({100});
   Tensors reduced{to_gpu(values)};
