@@ -27,5 +27,9 @@ add_library(gloam_libtorch INTERFACE)
 target_include_directories(gloam_libtorch SYSTEM INTERFACE "${TORCH_ROOT}/include"
                                                            "${TORCH_ROOT}/include/torch/csrc/api/include")
 target_link_libraries(gloam_libtorch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")
+# Clang 18 and later name some of the templates that older wheels export otherwise than the g++ that built them.
+if(TORCH_WHEEL_VERSION VERSION_LESS 2.13)
+  target_compile_options(gloam_libtorch INTERFACE $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-fclang-abi-compat=17>)
+endif()
 # What libtorch_cpu itself needs is found through its own search path, when it is loaded.
 target_link_options(gloam_libtorch INTERFACE LINKER:--allow-shlib-undefined)

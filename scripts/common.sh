@@ -101,7 +101,7 @@ configure() {
   prune_build_folders
   mkdir -p build "$build_dir"
   ln -sfn "$PWD/build" "$build_dir/owner"
-  flock "$build_dir" cmake -S . -B "$build_dir" -G Ninja -DGLOAM_TESTS=ON \
+  flock "$build_dir" cmake -S . -B "$build_dir" -G Ninja -DGLOAM_TESTS=ON -DGLOAM_CUDA="${GLOAM_CUDA:-AUTO}" \
     -DCMAKE_CXX_COMPILER="$compiler" -DPython_EXECUTABLE="$venv/bin/python" "${options[@]}" >/dev/null
 }
 

@@ -154,10 +154,17 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
 
 World::~World() = default;
 
-void World::open_gpus() {
-  open_gpu(rank_on_machine_);
-  if (!connection_) return;
-  // NCCL refuses two ranks on one GPU. A launcher that shows each rank only its own GPU sets this variable apart.
+void World::open_gpus(bool required) {
+  try {
+    open_gpu(rank_on_machine_);
+  } catch (const std::exception& error) {
+    if (required) throw;
+    log::warning("this run computes on the CPU, since ", message_of(error));
+  }
+  require_agreement({{"having a GPU that works", gpu() != nullptr}});
+  if (!connection_ || gpu() == nullptr) return;
+  // NCCL refuses two ranks on one GPU. Under a launcher that shows each rank only its own, this variable tells them
+  // apart.
   const std::string own =
       concat(machine_leader_, "/", environment("CUDA_VISIBLE_DEVICES").value_or(""), "/", gpu()->device().str());
   const std::vector<std::string> gpus = all_.all_gather(own);

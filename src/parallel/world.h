@@ -29,8 +29,9 @@ class World {
   bool leads_machine() const { return rank() == machine_leader_; }
   int64_t ranks_on_machine() const { return ranks_on_machine_; }
 
-  // Gives each rank a GPU of its machine. It comes before any group is asked for.
-  void open_gpus();
+  // Gives each rank a GPU of its machine. It comes before any group is asked for. Unless `required`, a GPU that cannot
+  // be used leaves the run on the CPU, with a warning.
+  void open_gpus(bool required = true);
 
   // The group of `members`, which are ascending and include this rank. They all ask for their groups in one order.
   Group group_of(const std::vector<int64_t>& members);

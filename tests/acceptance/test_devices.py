@@ -152,3 +152,8 @@ def test_a_missing_gpu_is_named(glm, dataset, monkeypatch):
     evaluate = "eval --model", glm, "--dataset", dataset
     assert "--device cpu" in product.error(*evaluate, CUDA)
     product.run(*evaluate)
+
+
+def test_a_gpu_that_nobody_asked_for_and_that_cannot_be_used_is_a_warning(glm, dataset, monkeypatch):
+    monkeypatch.setenv("GLOAM_GPU_MODULE", str(glm / "no-module.so"))
+    assert "warning: this run computes on the CPU" in product.messages("eval --model", glm, "--dataset", dataset)

@@ -42,8 +42,9 @@ class ChosenKeys {
   template <int kTiles, int kRows>
   GLOAM_DEVICE void copy(int position, Tile<kRows>* tiles, int first_tile, int row) const {
     const int piece = thread_index() % kTilePieces;
-    const BFloat16* from =
-        row_of(keys_.rows, position < 0 ? 0 : key(position)) + first_tile * kTileColumns + piece * kPieceColumns;
+    const uint32_t column = first_tile * kTileColumns + piece * kPieceColumns;
+    const uint32_t key_row = position < 0 ? 0 : key(position);
+    const BFloat16* from = keys_.rows.data + (uint64_t{key_row} * static_cast<uint32_t>(keys_.rows.stride) + column);
     GLOAM_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       copy_async(tiles[first_tile + tile].piece(row, piece), from + tile * kTileColumns, position >= 0);

@@ -219,7 +219,7 @@ struct Forward {
       sync_barrier(kWeightsReady + stage, kThreads);
       shrink(sums, shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]);
       begin_products(sums);
-      GLOAM_UNROLL
+      GLOAM_UNROLL_ON_HOPPER
       for (int step = 0; step < kKeys / kStep; ++step) {
         add_weighted_rows(sums, TransposedRowsOf<kKeys>{shared.weights(stage), step},
                           &shared.keys[stage][mixer * kHalfTiles], step);

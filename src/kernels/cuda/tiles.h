@@ -7,8 +7,12 @@
 
 #include "kernels/cuda/values.h"
 
+// For a loop of wide products. Each is one instruction on Hopper, and elsewhere so many that registers run short.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "kernels/cuda/wgmma.h"
+#define GLOAM_UNROLL_ON_HOPPER GLOAM_UNROLL
+#else
+#define GLOAM_UNROLL_ON_HOPPER GLOAM_NO_UNROLL
 #endif
 
 namespace gloam::kernels::cuda {
