@@ -31,8 +31,8 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, 
     return testing::AssertionFailure() << concat("the shape is ", actual.sizes(), ", not ", expected.sizes());
   }
   if (actual.numel() == 0) return testing::AssertionSuccess();
-  const Tensor got = actual.detach().to(at::kDouble).flatten();
-  const Tensor wanted = expected.detach().to(at::kDouble).flatten();
+  const Tensor got = actual.detach().cpu().to(at::kDouble).flatten();
+  const Tensor wanted = expected.detach().cpu().to(at::kDouble).flatten();
   const double rms = std::sqrt(wanted.dot(wanted).item<double>() / static_cast<double>(wanted.numel()));
   const Tensor allowed = wanted.abs().mul_(tolerance.relative).add_(tolerance.of_rms * rms + tolerance.absolute);
   const Tensor excess = (got - wanted).abs_().sub_(allowed);
@@ -57,7 +57,7 @@ Tensors output_and_gradients(const Operation& operation, const Tensors& inputs) 
   const Tensor output = operation(leaves);
   // Bfloat16 values, so that outputs of every type get the very same gradient.
   const Tensor incoming = at::randn(output.sizes(), at::detail::createCPUGenerator(1)).to(at::kBFloat16);
-  const Tensors gradients = gradients_of(output, incoming.to(output.scalar_type()), leaves);
+  const Tensors gradients = gradients_of(output, incoming.to(output.options(), /*non_blocking=*/true), leaves);
   Tensors results{output.detach()};
   for (size_t input = 0; input < inputs.size(); ++input) {
     results.push_back(gradients[input].defined() ? gradients[input] : at::zeros_like(inputs[input]));
