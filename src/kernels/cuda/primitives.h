@@ -44,7 +44,8 @@ GLOAM_DEVICE uint32_t shared_address(const void* pointer) {
 
 // Grids and blocks have one dimension.
 
-GLOAM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+// The mask changes nothing, but tells the compiler that divisions of the index need no care for its sign.
+GLOAM_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 1023U); }
 GLOAM_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 
 // Barriers. Those with a number, 1 to 15, open once `threads` threads have arrived or are waiting.
@@ -102,8 +103,8 @@ GLOAM_DEVICE void wait_for_phase(Arrivals& arrivals, int phase) {
 #else
 #define GLOAM_PHASE_TEST "mbarrier.test_wait.parity.shared.b64"
 #endif
-  asm volatile("{ .reg .pred over; again: " GLOAM_PHASE_TEST " over, [%0], %1; @!over bra again; }" ::"r"(
-                   shared_address(&arrivals)),
+  asm volatile("{ .reg .pred over; again: " GLOAM_PHASE_TEST
+               " over, [%0], %1; @!over bra again; }" ::"r"(shared_address(&arrivals)),
                "r"(phase & 1)
                : "memory");
 #undef GLOAM_PHASE_TEST
