@@ -71,8 +71,8 @@ State Mamba::forward(const State& input, const Pass& pass, Choices& /*choices*/)
   const Tensor values = convolve(parts[1], own, pass, filter_).unflatten(1, {-1, head_width_});
   Tensor keys_and_queries = convolve(parts[2], shared, pass, input_).unflatten(1, {2, groups_, state_width_});
   if (groups_ > 1 && !tensor_->alone()) {  // a rank's heads may start in the middle of a group
-    keys_and_queries =
-        keys_and_queries.index_select(2, at::arange(heads.begin, heads.end).floor_divide(heads_ / groups_));
+    const Tensor own_heads = at::arange(heads.begin, heads.end, x.options().dtype(at::kLong));
+    keys_and_queries = keys_and_queries.index_select(2, own_heads.floor_divide(heads_ / groups_));
   }
   const Tensor steps = at::softplus(parts[3].to(at::kFloat) + step_bias_->working.values)
                            .clamp(step_limits_.first, step_limits_.second)

@@ -37,7 +37,8 @@ Halo exchanged_halo(const Tensor& x, int64_t reach, const TokenLayout& layout) {
     }
   }
   if (!halo.index_of.empty()) {
-    halo.rows = collectives::all_gather(x.index_select(0, index_tensor(own_rows)), layout.context(), counts);
+    halo.rows =
+        collectives::all_gather(x.index_select(0, index_tensor(own_rows, x.device())), layout.context(), counts);
   }
   return halo;
 }
