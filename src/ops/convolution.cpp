@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "kernels/cpu/convolution.h"
 #include "ops/backend.h"
+#include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -11,9 +12,10 @@ namespace {
 
 Tensor convolution_twin(const Tensor& x, const Tensor& sources, const Tensor& filter) {
   const Tensor padded = at::cat({at::zeros({1, x.size(1)}, filter.options()), x.to(at::kFloat)});
+  const Tensor rows = (sources + 1).to(x.device(), at::kLong, /*non_blocking=*/true);
   Tensor sum = filter[-1];
   for (int64_t tap = 0; tap < sources.size(1); ++tap) {
-    sum = sum + padded.index_select(0, sources.select(1, tap) + 1) * filter[tap];
+    sum = sum + padded.index_select(0, rows.select(1, tap)) * filter[tap];
   }
   return at::silu(sum).to(x.scalar_type());
 }
@@ -26,12 +28,14 @@ kernels::Convolution problem_view(const Tensors& saved, const Tensor& out) {
 }  // namespace
 
 Tensor short_convolution(const Tensor& x, const Tensor& sources, const Tensor& weight, const Tensor& bias) {
-  require(x.dim() == 2 && sources.dim() == 2 && weight.sizes().equals({x.size(1), sources.size(1)}) &&
+  require(x.dim() == 2 && sources.dim() == 2 && sources.is_cpu() &&
+              weight.sizes().equals({x.size(1), sources.size(1)}) &&
               (sources.numel() == 0 || sources.max().item<int64_t>() < x.size(0)),
-          "short_convolution: an input ", x.sizes(), ", sources ", sources.sizes(), " among its rows and a weight ",
-          weight.sizes(), " do not fit");
+          "short_convolution: an input ", x.sizes(), ", sources ", sources.sizes(),
+          " of its rows, listed on the host, and a weight ", weight.sizes(), " do not fit");
   const Tensor offsets = bias.defined() ? bias.to(at::kFloat) : at::zeros({x.size(1)}, float32_like(x));
   const Tensor filter = at::cat({weight.to(at::kFloat).t(), offsets.unsqueeze(0)}).contiguous();
+  if (const auto out = uses_gpu_kernel(x) ? gpu_convolution(x, sources, filter) : std::nullopt) return *out;
   if (!uses_cpu_kernel(x)) return convolution_twin(x, sources, filter);
 
   return differentiable({x, filter}, [&](const Wanted&) {

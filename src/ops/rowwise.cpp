@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "kernels/cpu/rowwise.h"
 #include "ops/backend.h"
+#include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -38,6 +39,7 @@ Tensor rotate_twin(const Tensor& x, const Angles& angles, int64_t first_channel,
 Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
   require(x.dim() == 2 && weight.sizes().equals({x.size(1)}), "rms_norm: a weight of shape ", weight.sizes(),
           " does not fit an input of shape ", x.sizes());
+  if (const auto out = uses_gpu_kernel(x) ? gpu_rms_norm(x, weight, epsilon) : std::nullopt) return *out;
   if (!uses_cpu_kernel(x)) return rms_norm_twin(x, weight, epsilon);
 
   return differentiable({x, weight}, [&](const Wanted& wanted) {
@@ -63,6 +65,7 @@ Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, doubl
       gate.dim() == 2 && gate.sizes() == up.sizes() && (!factors.defined() || factors.sizes().equals({gate.size(0)})),
       "swiglu: gate ", gate.sizes(), " and up ", up.sizes(),
       " must be equal matrices, with a factor for each row or none");
+  if (const auto out = uses_gpu_kernel(gate) ? gpu_swiglu(gate, up, factors, limit) : std::nullopt) return *out;
   if (!uses_cpu_kernel(gate)) return swiglu_twin(gate, up, factors, limit);
   const auto bound = static_cast<float>(limit);
 
@@ -89,6 +92,7 @@ Tensor rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pair
           "rotate: angles ", angles.cosines.sizes(), " from channel ", first_channel, " do not fit an input of shape ",
           x.sizes());
   if (pairs == 0) return x;
+  if (const auto out = uses_gpu_kernel(x) ? gpu_rotate(x, angles, first_channel, pairing) : std::nullopt) return *out;
   if (!uses_cpu_kernel(x)) return rotate_twin(x, angles, first_channel, pairing);
 
   const auto turning = [&](bool inverse) -> LinearMap {

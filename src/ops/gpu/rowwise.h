@@ -1,0 +1,20 @@
+// The operations of ops/rowwise.h and ops/convolution.h on the CUDA kernels, for inputs that have been checked. Each
+// gives nothing, and a warning, if its kernels do not fit.
+#pragma once
+
+#include <optional>
+
+#include "ops/rowwise.h"
+
+namespace gloam::ops {
+
+std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double epsilon);
+
+std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit);
+
+std::optional<Tensor> gpu_rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing);
+
+// filter: [taps and then the bias, channels], float32, contiguous.
+std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, const Tensor& filter);
+
+}  // namespace gloam::ops
