@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import pytest
 
@@ -53,6 +54,26 @@ def test_export_of_a_cached_model_holds_files_and_not_links(tmp_path, chat_model
     product.run("export --model dusk/model --output-dir", tmp_path / "out")
     assert files.contents(tmp_path / "out").keys() == files.contents(chat_model).keys()
     assert not any(file.is_symlink() for file in (tmp_path / "out").iterdir())
+
+
+def test_first_layers_need_only_their_own_shards(tmp_path, glm, dataset, cache):
+    sharded = tmp_path / "sharded"
+    product.run("export --max-shard-size 200KB --model", glm, "--output-dir", sharded)
+    places = json.loads((sharded / "model.safetensors.index.json").read_text())["weight_map"]
+    needed = {file for name, file in places.items() if not re.search(r"layers\.[2-9]", name)}
+    assert needed < set(places.values())
+    for file in set(places.values()) - needed:
+        (sharded / file).unlink()
+    cache("dusk/model", sharded)
+
+    found, expected = (product.report("eval --layers 2 --dataset", dataset, "--model", m) for m in ("dusk/model", glm))
+    assert found == expected
+    assert product.train("dusk/model", dataset, tmp_path / "lora", "--layers 2")
+    assert "lacks model-" in product.error("eval --layers 3 --model dusk/model --dataset", dataset)
+    # Its result would carry the later layers.
+    assert "lacks model-" in product.error(
+        *product.training("dusk/model", dataset, tmp_path / "full", "--layers 2 --tuner full")
+    )
 
 
 @pytest.mark.usefixtures("cache")

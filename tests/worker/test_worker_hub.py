@@ -102,6 +102,16 @@ def test_only_the_needed_files_are_downloaded(online_worker):
     assert online_worker.communicate() == (b"", b"")
 
 
+def test_shards_are_downloaded_only_when_named(online_worker):
+    def with_shards(shards):
+        request = dict(op="resolve", id="org/model", kind="model", weights=True, shards=shards)
+        return ask_process(online_worker, **request)
+
+    assert files_of(with_shards([])) == TEXT_FILES | INDEX
+    assert files_of(with_shards(SHARDS[1:])) == TEXT_FILES | INDEX | {SHARDS[1]: "weights"}
+    assert "model-3.safetensors" in with_shards(["model-3.safetensors"]).error
+
+
 def test_what_the_hub_cannot_supply(online_worker):
     assert "check the name" in resolve(online_worker, "absent").error
     assert "safetensors" in resolve(online_worker, "pickled").error

@@ -9,6 +9,11 @@ namespace {
 
 using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
 using SignedHalfWords = int16_t __attribute__((vector_size(2 * kLanes)));
+using SignedBytePairs = int8_t __attribute__((vector_size(2 * kLanes)));
+using HalfWordPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// The bias of float32's exponent, less that of FP8's.
+constexpr uint32_t kRebias = 127 - 7;
 
 // Blocks are cut from wide matrices, and the processor's own prefetcher cannot guess where their next rows start.
 constexpr int64_t kPrefetchRows = 8;
@@ -19,7 +24,7 @@ GLOAM_INLINE void convert_rows(const Copy& copy, const Convert& convert) {
   for (int64_t row = 0; row < job.rows; ++row) {
     const From* from = static_cast<const From*>(job.from) + row * job.from_stride;
     To* to = static_cast<To*>(job.to) + row * job.to_stride;
-    for_vectors(job.columns, [&](int64_t at, int64_t lanes) {
+    for_vectors<sizeof(Loaded) / sizeof(From)>(job.columns, [&](int64_t at, int64_t lanes) {
       prefetch(from, kPrefetchRows * job.from_stride + at);
       store(convert(load<Loaded>(from + at, lanes)), to + at, lanes);
     });
@@ -36,21 +41,38 @@ GLOAM_INLINE Floats decode_float16(Words code) {
   return same_bits<Floats>(same_bits<Words>(value) | (code >> 15U << 31U));
 }
 
-// Read as if it were normal, a code below 2^-6 gives n = 2^-7 + value / 2. So the value is the lesser of n and
+// Read as if it were normal, an FP8 code below 2^-6 gives n = 2^-7 + value / 2. So the value is the lesser of n and
 // 2n - 2^-6, for every code.
+GLOAM_INLINE Floats float8_magnitude(Words as_if_normal) {
+  const auto normal = same_bits<Floats>(as_if_normal);
+  const Floats subnormal = normal * 2 - 0x1p-6F;
+  return normal < subnormal ? normal : subnormal;
+}
+
 GLOAM_INLINE Floats decode_float8(SignedBytes codes) {
   const auto halfway = __builtin_convertvector(codes, SignedHalfWords);  // in one step, GCC goes lane by lane
   const Words shifted = same_bits<Words>(__builtin_convertvector(halfway, Ints)) << 20U;
   const Words magnitude = shifted & (0x7fU << 20U);
-  const auto normal = same_bits<Floats>(magnitude + ((127U - 7U) << 23U));
-  const Floats subnormal = normal * 2 - 0x1p-6F;
-  const auto finite = same_bits<Words>(normal < subnormal ? normal : subnormal);
+  const auto finite = same_bits<Words>(float8_magnitude(magnitude + (kRebias << 23U)));
   const auto not_a_number = same_bits<Words>(magnitude == (0x7fU << 20U)) << 22U;
   return same_bits<Floats>(finite | not_a_number | (shifted & (1U << 31U)));
 }
 
-// To the nearest, ties to even. A NaN stays one only if its low half is below 0x8000.
-GLOAM_INLINE Words nearest_bfloat16(Words bits) { return (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U; }
+// Leaves the nearest bfloat16, ties to even, in the high half. A NaN stays one only if its low half is below 0x8000.
+GLOAM_INLINE Words nearest_bfloat16(Words bits) { return bits + 0x7fffU + ((bits >> 16U) & 1U); }
+
+// Two codes to a lane, since only the product needs 32 bits.
+GLOAM_INLINE HalfWordPairs scaled_bfloat16(SignedBytePairs codes, float scale) {
+  const HalfWordPairs shifted = __builtin_convertvector(codes, HalfWordPairs) << 4U;
+  const HalfWordPairs magnitudes = shifted & (0x7fU << 4U);
+  const auto pairs = same_bits<Words>(magnitudes + (kRebias << 7U));
+  const auto product = [scale](Words high_half) {
+    return nearest_bfloat16(same_bits<Words>(float8_magnitude(high_half) * scale));
+  };
+  const auto finite =
+      same_bits<HalfWordPairs>((product(pairs << 16U) >> 16U) | (product(pairs & 0xffff0000U) & 0xffff0000U));
+  return (finite ^ (shifted & 0x8000U)) | same_bits<HalfWordPairs>(magnitudes == (0x7fU << 4U));
+}
 
 inline void copy_float32(const Copy& copy) {
   convert_rows<Floats, float, float>(copy, [](Floats values) { return values; });
@@ -73,15 +95,14 @@ inline void widen_float8(const Copy& copy, float scale) {
 inline void round_to_bfloat16(const Copy& copy) {
   convert_rows<Words, float, uint16_t>(copy, [](Words bits) {
     const Ints is_nan = same_bits<Ints>(bits & 0x7fffffffU) > 0x7f800000;
-    return __builtin_convertvector(is_nan ? Words{} + 0x7fc0U : nearest_bfloat16(bits), HalfWords);
+    return __builtin_convertvector(is_nan ? Words{} + 0x7fc0U : nearest_bfloat16(bits) >> 16U, HalfWords);
   });
 }
 
 inline void float8_to_bfloat16(const Copy& copy, float scale) {
   if (__builtin_isnan(scale) != 0) scale = __builtin_nanf("");  // one whose low half is empty
-  convert_rows<SignedBytes, uint8_t, uint16_t>(copy, [scale](SignedBytes codes) {
-    return __builtin_convertvector(nearest_bfloat16(same_bits<Words>(decode_float8(codes) * scale)), HalfWords);
-  });
+  convert_rows<SignedBytePairs, uint8_t, uint16_t>(
+      copy, [scale](SignedBytePairs codes) { return scaled_bfloat16(codes, scale); });
 }
 
 // For finite values.
@@ -91,7 +112,7 @@ inline void round_to_float8(const Copy& copy, float scale) {
     const auto unbounded = same_bits<Floats>(bits & 0x7fffffffU);
     const Floats magnitude = unbounded < 448.0F ? unbounded : splat(448.0F);
     const auto word = same_bits<Words>(magnitude);
-    const Words normal = ((word + 0x7ffffU + ((word >> 20U) & 1U)) >> 20U) - ((127U - 7U) << 3U);
+    const Words normal = ((word + 0x7ffffU + ((word >> 20U) & 1U)) >> 20U) - (kRebias << 3U);
     const Words subnormal = same_bits<Words>(magnitude + 0x1p14F) & 0xfU;  // that sum's last bit is worth 2^-9
     const Words code = (magnitude < 0x1p-6F ? subnormal : normal) | (bits >> 31U << 7U);
     return __builtin_convertvector(__builtin_convertvector(code, HalfWords), Bytes);

@@ -48,10 +48,10 @@ GLOAM_INLINE void prefetch(const Scalar* array, int64_t index) {
 }
 
 // Calls body(offset, lanes) along `count` elements. Inlining makes `lanes` a constant for all but the last call.
-template <typename Body>
+template <int64_t Lanes = kLanes, typename Body>
 GLOAM_INLINE void for_vectors(int64_t count, const Body& body) {
   int64_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) body(at, kLanes);
+  for (; at + Lanes <= count; at += Lanes) body(at, Lanes);
   if (at < count) body(at, count - at);
 }
 
