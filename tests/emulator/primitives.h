@@ -80,6 +80,7 @@ inline Pair pack(float first, float second) {
   return rounded(first) | rounded(second) << 16U;
 }
 inline float power_of_two(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
+inline float reciprocal(float value) { return std::abs(value) > 0x1p126F ? 0 : 1 / value; }
 inline int count_bits(uint32_t bits) { return std::popcount(bits); }
 
 }  // namespace gloam::kernels::cuda

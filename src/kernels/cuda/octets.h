@@ -64,7 +64,7 @@ GLOAM_DEVICE void store_octet(const AnyRows& rows, int64_t row, int64_t column, 
             {pack(octet[0], octet[1]), pack(octet[2], octet[3]), pack(octet[4], octet[5]), pack(octet[6], octet[7])}});
 }
 
-GLOAM_DEVICE float sigmoid(float x) { return 1 / (1 + power_of_two(-kLog2E * x)); }
+GLOAM_DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_two(-kLog2E * x)); }
 GLOAM_DEVICE float silu(float x) { return x * sigmoid(x); }
 GLOAM_DEVICE float silu_slope(float x) {
   const float gate = sigmoid(x);

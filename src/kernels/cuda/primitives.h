@@ -153,6 +153,11 @@ GLOAM_DEVICE float power_of_two(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
 }
+// To within the last bit, and 0 for magnitudes above 2^126.
+GLOAM_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 GLOAM_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 
 }  // namespace gloam::kernels::cuda
