@@ -53,14 +53,18 @@ set_target_properties(gloam PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINAR
 
 # The program loads this module from its own folder, and only to compute on a GPU.
 if(GLOAM_HAS_CUDA)
-  folder_sources(module_sources device/cuda)
-  file(GLOB cuda_kernel_sources CONFIGURE_DEPENDS kernels/cuda/*.cu device/cuda/*.cu)
-  add_library(gloam_cuda MODULE ${module_sources} ${cuda_kernel_sources})
-  target_include_directories(gloam_cuda PRIVATE .)
-  target_link_libraries(gloam_cuda PRIVATE gloam_libtorch_cuda)
+  file(GLOB nvcc_sources CONFIGURE_DEPENDS kernels/cuda/*.cu device/cuda/*.cu)
+  add_library(gloam_cuda_kernels OBJECT ${nvcc_sources})
+  target_include_directories(gloam_cuda_kernels PUBLIC .)
   # Warning 177 is for the constants of a kernel whose version for this architecture is empty.
-  set(nvcc_options --expt-relaxed-constexpr -diag-suppress=177 -Xptxas=-warn-spills)
-  target_compile_options(gloam_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1> "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
+  target_compile_options(gloam_cuda_kernels PRIVATE --expt-relaxed-constexpr -diag-suppress=177 -Xptxas=-warn-spills)
+  # Clang's tools cannot read nvcc's commands. They see the kernels as the emulator compiles them.
+  set_target_properties(gloam_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_COMPILE_COMMANDS OFF)
+
+  folder_sources(module_sources device/cuda)
+  add_library(gloam_cuda MODULE ${module_sources})
+  target_link_libraries(gloam_cuda PRIVATE gloam_cuda_kernels gloam_libtorch_cuda)
+  target_compile_options(gloam_cuda PRIVATE -O1)
   set_target_properties(gloam_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" LINKER_LANGUAGE CXX)
   add_dependencies(gloam gloam_cuda)
 endif()

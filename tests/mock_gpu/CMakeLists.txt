@@ -3,7 +3,8 @@ target_link_libraries(gloam_mock_device PUBLIC gloam_emulator gloam_libtorch)
 set_target_properties(gloam_mock_device PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu")
-set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
+# Some constants of a kernel are only for nvcc.
+set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unused-const-variable)
 
 # Builds NAME.so in the build folder. The flags that follow are for the kernels.
 function(add_mock_gpu name)

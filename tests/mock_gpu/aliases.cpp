@@ -35,7 +35,7 @@ c10::IValue change_tensors(const c10::IValue& value, const Change& change) {
     return one.isTensor() && one.toTensor().defined() ? c10::IValue(change(one.toTensor())) : one;
   };
   if (!value.isTensorList() && !value.isOptionalTensorList()) return changed(value);
-  c10::impl::GenericList list(value.toList().elementType());
+  const c10::impl::GenericList list(value.toList().elementType());
   for (const c10::IValue& element : value.toListRef()) list.push_back(changed(element));
   return list;
 }

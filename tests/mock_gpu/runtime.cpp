@@ -99,8 +99,8 @@ void open_runtime(int index) {
 Device opened_device() { return {kType, opened_index}; }
 
 void check_is_opened(Device device) {
-  const int index = device.has_index() ? device.index() : current_index;
-  TORCH_CHECK(index == opened_index, "This process has opened ", opened_device(), ", but uses device ", index);
+  const Device used = device.has_index() ? device : Device(kType, current_index);
+  TORCH_CHECK(used == opened_device(), "This process has opened ", opened_device(), ", but uses ", used);
 }
 
 void note_wait(std::string_view cause) {

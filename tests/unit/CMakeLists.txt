@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 add_library(gloam_test_support STATIC checks.cpp inputs.cpp)
 target_include_directories(gloam_test_support INTERFACE ..)
 target_link_libraries(gloam_test_support PUBLIC gloam_engine GTest::gtest)
@@ -35,6 +33,3 @@ foreach(name IN LISTS instruction_sets)
 endforeach()
 add_unit_tests(production_shapes "*InProduction.*")
 add_unit_tests(units "-*Kernel.*:*InProduction.*")
-
-add_subdirectory(../emulator ../emulator)
-add_subdirectory(../mock_gpu ../mock_gpu)

@@ -1,0 +1,6 @@
+find_package(GTest REQUIRED)
+
+add_subdirectory(unit)
+add_subdirectory(emulator)
+add_subdirectory(mock_gpu)
+add_subdirectory(gpu)
