@@ -6,6 +6,7 @@
 #include "kernels/cpu/indexer.h"
 #include "ops/attention_twins.h"
 #include "ops/backend.h"
+#include "ops/gpu/select_keys.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
@@ -55,6 +56,9 @@ Tensor select_keys(const IndexerInputs& inputs, const Runs& runs, int64_t slots)
           " and ", slots, " slots do not fit");
   check_runs("select_keys", runs, queries.size(0), keys.size(0));
   const at::NoGradGuard no_gradient;
+  if (uses_gpu_kernel(queries)) {
+    if (Tensor selection = select_keys_on_gpu(inputs, runs, slots); selection.defined()) return selection;
+  }
   const Tensor selection = at::empty({queries.size(0), slots}, queries.options().dtype(at::kInt));
   if (uses_cpu_kernel(queries)) {
     const IndexerInputs dense{with_contiguous_rows(queries), with_contiguous_rows(weights), with_contiguous_rows(keys)};
