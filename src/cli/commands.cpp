@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/stop_signals.h"
 #include "base/version.h"
 #include "cli/help.h"
 #include "cli/settings.h"
@@ -47,7 +48,9 @@ bool wants_gpu(const Options& options) {
 // Machines may differ in their cores, and in where they keep their inputs, whose content is compared instead.
 Json shared_options(const Command& command, const Options& options) {
   Json facts = options.all();
-  for (const char* local : {"--threads", "--model", "--adapter", "--dataset"}) facts.erase(local);
+  for (const char* local :
+       {"--threads", "--model", "--adapter", "--dataset", "--eval-dataset", "--chat-template", "--data-processes"})
+    facts.erase(local);
   facts["the use of a GPU"] = wants_gpu(options);
   facts["the command"] = command.name;
   facts["gloam's version"] = kVersion;
@@ -90,11 +93,16 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   }
   world->require_agreement(shared_options(command, options));
   ops::prepare_cpu(options.find<int64_t>("threads").value_or(default_threads(*world)));
-  if (wants_gpu(options)) world->open_gpus();
-  command.action(options, *world);
+  if (wants_gpu(options)) world->open_gpus(/*required=*/options.get<std::string>("device") == "cuda");
+  int status = 0;
+  try {
+    command.action(options, *world);
+  } catch (const Unfinished&) {
+    status = kStoppedStatus;
+  }
   require_system(std::cout.flush().good(), "cannot write to stdout");
   world->leave();
-  return 0;
+  return status;
 }
 
 }  // namespace
@@ -104,6 +112,7 @@ void print_result(const Options& options, const World& world, const Json& data, 
 }
 
 int run(const std::vector<std::string>& arguments) {
+  (void)std::signal(SIGXFSZ, SIG_IGN);  // a file that outgrows its limit is then an error like a full disk
   std::unique_ptr<World> world;
   try {
     return dispatch(arguments, world);

@@ -8,6 +8,9 @@
 
 namespace gloam::cli {
 
+// Thrown on every rank by a command that has ended in good order, but before its work was done.
+class Unfinished : public std::exception {};
+
 using Action = void(const Options& options, World& world);
 
 Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_verify;
@@ -25,8 +28,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
      "Fine-tune, continue or pretrain a model"},
     {"eval", kEval, run_eval, "--model M [--adapter A] --dataset D",
      "Measure loss, perplexity and per-token log-probabilities"},
-    {"generate", kGenerate, run_generate, "--model M [--adapter A] --prompt TEXT",
-     "Try a model, through its chat template"},
+    {"generate", kGenerate, run_generate, "--model M [--adapter A] --prompt TEXT | --dataset D",
+     "Try a model on a prompt, or on the conversations of a dataset"},
     {"preview", kPreview, run_preview, "--model M --dataset D",
      "Show samples as the model sees them, and which tokens carry loss"},
     {"prepare", kPrepare, run_prepare, "[RECIPE.yaml] --model M --dataset D",

@@ -1,8 +1,11 @@
 #include <iostream>
 
 #include "base/log.h"
+#include "base/random.h"
 #include "cli/commands.h"
-#include "cli/settings.h"
+#include "cli/settings/care.h"
+#include "data/held_out.h"
+#include "data/sources.h"
 #include "model/generation.h"
 #include "train/loaded_model.h"
 
@@ -16,48 +19,133 @@ Json or_null(const std::optional<Value>& value) {
   return value ? Json(*value) : Json();
 }
 
+class Generator {
+ public:
+  Generator(const Options& options, World& world)
+      : options_(options),
+        world_(world),
+        text_options_(text_options(options)),
+        execution_(execution_settings(options)),
+        kernels_(execution_.kernels, execution_.type),
+        loaded_(find_folders(sources(options), /*with_weights=*/true, worker_, world), model_settings(options), {},
+                mesh_),
+        most_tokens_(options.get<int64_t>("max-new-tokens")) {
+    check_attention_form(loaded_.model(), execution_.attention);
+  }
+
+  void answer_prompt() {
+    const Json prompt = worker_.request(request("prompt", {{"text", options_.get<std::string>("prompt")},
+                                                           {"system", or_null(options_.find<std::string>("system"))},
+                                                           {"chat", options_.get<bool>("chat")}}));
+    const bool streaming = !options_.get<bool>("json");
+    size_t shown = 0;
+    const auto show = [&](const std::vector<int64_t>& ids) {
+      const std::string text = streaming ? decode(ids) : "";
+      if (text.ends_with(kPartialCharacter) || text.size() <= shown) return;
+      std::cout << text.substr(std::exchange(shown, text.size())) << std::flush;
+    };
+    const Json answer = generate(prompt.at("ids"), prompt.at("stop_ids"), options_.get<uint64_t>("seed"), show);
+    const std::string text = answer["text"];
+    print_result(options_, world_, answer, text.substr(std::min(shown, text.size())));
+    if (answer["finish_reason"] == "length") log::info("(stopped at --max-new-tokens ", most_tokens_, ")");
+  }
+
+  // A JSON line for each row, as soon as it is done. Its seed depends on its place alone.
+  void continue_dataset() {
+    const std::vector<Json> rows = read_prompts();
+    int64_t cut = 0;
+    for (size_t index = 0; index < rows.size(); ++index) {
+      log::status(concat("row ", index + 1, "/", rows.size()));
+      const Json& row = rows[index];
+      const uint64_t seed = derive(options_.get<uint64_t>("seed"), row["number"].get<uint64_t>());
+      Json line{{"source", row["source"]}};
+      line.update(row["context"]);
+      line["reference"] = row["reference"];
+      line.update(generate(row["ids"], stop_ids_, seed, [](const std::vector<int64_t>&) {}));
+      cut += line["finish_reason"] == "length" ? 1 : 0;
+      log::status("");
+      require_system((std::cout << to_line(line) << '\n').flush().good(), "cannot write to stdout");
+    }
+    log::info("Continued ", counted(std::ssize(rows), "row"), ", of which ", cut, " stopped at --max-new-tokens ",
+              most_tokens_, ".");
+  }
+
+ private:
+  Json request(const char* op, Json fields) const {
+    fields.update({{"op", op},
+                   {"model", loaded_.folders().model.string()},
+                   {"options", text_options_},
+                   {"thinking", or_null(options_.find<bool>("thinking"))}});
+    return fields;
+  }
+
+  // All before the first is answered, so that a bad row costs no generation.
+  std::vector<Json> read_prompts() {
+    const auto share = options_.get<double>("eval-share");
+    const size_t limit = options_.find<size_t>("limit").value_or(SIZE_MAX);
+    std::vector<Json> rows;
+    for (const std::string& source : options_.get<std::vector<std::string>>("dataset")) {
+      for (const fs::path& file : find_data_files(source, worker_)) {
+        const HeldOutRows held_out(file, share);
+        const Json lots = share > 0 ? Json{held_out.start, HeldOutRows::kStride, held_out.below} : Json();
+        const auto listen = [&](const Json& line) {
+          if (line.contains("note")) return log::warning(file.string(), ": ", line["note"].get<std::string>());
+          Json& row = rows.emplace_back(line.at("row"));
+          row["source"] = RowPlace{row.at("line"), row.at("number")}.in(file);
+        };
+        const Json fields{{"dataset", file.string()}, {"lots", lots}, {"limit", limit - rows.size()}};
+        stop_ids_ = worker_.request(request("prompts", fields), listen).at("stop_ids").get<std::vector<int64_t>>();
+      }
+    }
+    require(!rows.empty(), "the dataset has no rows", share > 0 ? " that --eval-share holds out." : ".");
+    if (share > 0) log::info("Only the rows that --eval-share holds out are used.");
+    return rows;
+  }
+
+  std::string decode(const std::vector<int64_t>& ids) { return worker_.decode(loaded_.folders().model, {ids}).front(); }
+
+  // `on_token` sees the answer so far.
+  Json generate(const std::vector<int64_t>& prompt, const std::vector<int64_t>& stop_ids, uint64_t seed,
+                const std::function<void(const std::vector<int64_t>&)>& on_token) {
+    Continuation continuation(loaded_.model(), prompt, execution_.type, execution_.attention,
+                              {options_.get<double>("temperature"), options_.get<double>("top-p"), seed});
+    std::vector<int64_t> ids;
+    while (std::ssize(ids) < most_tokens_) {
+      const int64_t id = continuation.next_token();
+      if (std::ranges::count(stop_ids, id) > 0) break;
+      ids.push_back(id);
+      on_token(ids);
+    }
+    return {{"text", decode(ids)},
+            {"ids", ids},
+            {"prompt_ids", prompt},
+            {"finish_reason", std::ssize(ids) == most_tokens_ ? "length" : "stop"}};
+  }
+
+  const Options& options_;
+  World& world_;
+  Json text_options_;
+  ExecutionSettings execution_;
+  ops::KernelScope kernels_;
+  TextWorker worker_;
+  Mesh mesh_;
+  LoadedModel loaded_;
+  int64_t most_tokens_;
+  std::vector<int64_t> stop_ids_;
+};
+
 }  // namespace
 
+// A training recipe names a dataset, and --prompt must still work beside one.
 void run_generate(const Options& options, World& world) {
-  const auto text = options.get<std::string>("prompt");
-  const ExecutionSettings execution = execution_settings(options);
-  const ops::KernelScope kernels(execution.kernels, execution.type);
-  TextWorker worker;
-  const Mesh mesh;
-  LoadedModel loaded(find_folders(sources(options), /*with_weights=*/true, worker, world), model_settings(options), {},
-                     mesh);
-  check_attention_form(loaded.model(), execution.attention);
-  const fs::path& folder = loaded.folders().model;
-  const Json prompt = worker.request({{"op", "prompt"},
-                                      {"model", folder.string()},
-                                      {"text", text},
-                                      {"system", or_null(options.find<std::string>("system"))},
-                                      {"chat", options.get<bool>("chat")},
-                                      {"thinking", or_null(options.find<bool>("thinking"))}});
-  const std::vector<int64_t> stop_ids = prompt.at("stop_ids");
-  Continuation continuation(
-      loaded.model(), prompt.at("ids"), execution.type, execution.attention,
-      {options.get<double>("temperature"), options.get<double>("top-p"), options.get<uint64_t>("seed")});
-
-  const bool streaming = !options.get<bool>("json");
-  const auto most_tokens = options.get<int64_t>("max-new-tokens");
-  std::vector<int64_t> ids;
-  std::string answer;
-  size_t shown = 0;
-  while (std::ssize(ids) < most_tokens) {
-    const int64_t id = continuation.next_token();
-    if (std::ranges::count(stop_ids, id) > 0) break;
-    ids.push_back(id);
-    answer = worker.decode(folder, {ids}).front();
-    if (!streaming || answer.ends_with(kPartialCharacter) || answer.size() <= shown) continue;
-    std::cout << answer.substr(std::exchange(shown, answer.size())) << std::flush;
+  if (options.given("prompt")) {
+    options.warn_unused({"dataset", "limit"}, "--prompt");
+    return Generator(options, world).answer_prompt();
   }
-  const bool cut = std::ssize(ids) == most_tokens;
-  print_result(
-      options, world,
-      {{"text", answer}, {"ids", ids}, {"prompt_ids", prompt.at("ids")}, {"finish_reason", cut ? "length" : "stop"}},
-      answer.substr(std::min(shown, answer.size())));
-  if (cut) log::info("(stopped at --max-new-tokens ", most_tokens, ")");
+  require<UsageError>(options.given("dataset"), "--prompt or --dataset is required. See `gloam generate --help`.");
+  require<UsageError>(!options.given("system") && options.get<bool>("chat"),
+                      "--system and --no-chat go with --prompt. A dataset's rows bring their own form.");
+  Generator(options, world).continue_dataset();
 }
 
 }  // namespace gloam::cli

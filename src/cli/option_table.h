@@ -38,6 +38,7 @@ enum class Kind : uint8_t {
   kInteger,
   kNumber,
   kBytes,     // 5GB, 200KB, 2GiB
+  kDuration,  // 45s, 30m, 1.5h, 1:30:00; in seconds
   kList,      // a,b,c
   kPairs,     // a=1,b=x, or a JSON object; in a recipe also a mapping
   kRepeated,  // each use adds a value

@@ -204,10 +204,12 @@ std::string Options::as_recipe(const Json& instead) const {
   for (const Section& section : option_sections()) {
     std::string lines;
     for (const Option& option : section.options) {
+      if ((option.commands & command_) == 0) continue;
       const std::string name(option.name);
       Json value = instead.value("--" + name, values_.value(name, Json()));
       if (value.is_object()) value = to_line(value);
-      if (!value.is_null()) lines += concat(name, ": ", to_line(value), "\n");
+      if (value.is_number() && option.kind == Kind::kDuration) value = to_line(value) + "s";
+      if (!value.is_null() && !unused_.contains(name)) lines += concat(name, ": ", to_line(value), "\n");
     }
     if (!lines.empty()) text += concat(text.empty() ? "" : "\n", "# ", section.title, "\n", lines);
   }
@@ -216,6 +218,7 @@ std::string Options::as_recipe(const Json& instead) const {
 
 void Options::warn_unused(std::initializer_list<const char*> names, const char* reason) const {
   for (const char* name : names) {
+    unused_.insert(name);
     if (given(name)) log::warning("--", name, " has no effect with ", reason, ".");
   }
 }

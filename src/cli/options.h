@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <optional>
+#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -45,8 +46,8 @@ class Options {
   Json defining_result() const { return select(true); }
   Json all() const { return select(false); }
 
-  // Every option that has a value, defaults included, as a recipe that gives the same run. `instead` holds values
-  // that depend on others, by flag, or null for an option to leave out.
+  // Every option that has a value and an effect, defaults included, as a recipe that gives the same run. `instead`
+  // holds values that depend on others, by flag, or null for an option to leave out.
   std::string as_recipe(const Json& instead) const;
 
  private:
@@ -59,6 +60,7 @@ class Options {
   Commands command_;
   Json given_ = Json::object();
   Json values_ = Json::object();
+  mutable std::set<std::string> unused_;  // those that `warn_unused` was told of, and a recipe is better without
 };
 
 }  // namespace gloam::cli

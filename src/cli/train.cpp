@@ -1,18 +1,30 @@
 #include "cli/commands.h"
-#include "cli/settings.h"
+#include "cli/settings/care.h"
 #include "train/trainer.h"
 
 namespace gloam::cli {
+namespace {
+
+std::string describe(const TrainResult& result, Tuner tuner) {
+  if (result.finished)
+    return concat("The ", tuner == Tuner::kLora ? "adapter" : "model", " is in ", result.folder.string());
+  if (result.folder.empty()) return "The run stopped before it had anything to save.";
+  return concat("The run is saved in ", result.folder.string(), ". The same command with --resume goes on from there.");
+}
+
+}  // namespace
 
 void run_train(const Options& options, World& world) {
   const TrainSettings settings = train_settings(options);
-  const TrainResult result = train(settings, output_settings(options, settings), world);
-  print_result(
-      options, world,
-      {{"output", result.folder.string()},
-       {"steps", result.steps},
-       {"loss", result.last_loss ? Json(*result.last_loss) : Json()}},
-      concat("The ", settings.tuning.tuner == Tuner::kLora ? "adapter" : "model", " is in ", result.folder.string()));
+  const OutputSettings output = output_settings(options, settings);
+  const TrainResult result = train(settings, output, care_settings(options, settings, output), world);
+  print_result(options, world,
+               {{"output", result.folder.string()},
+                {"steps", result.steps},
+                {"loss", result.last_loss ? Json(*result.last_loss) : Json()},
+                {"finished", result.finished}},
+               describe(result, settings.tuning.tuner));
+  if (!result.finished) throw Unfinished();
 }
 
 }  // namespace gloam::cli

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <map>
+#include <regex>
 
 #include "base/error.h"
 
@@ -42,6 +43,22 @@ Json parse_bytes(const std::string& text, const std::string& where) {
   require<UsageError>(1 <= bytes && bytes < 1e18, where, " is \"", text,
                       "\", but must be a size such as 500MB or 5GB.");
   return static_cast<int64_t>(bytes);
+}
+
+// Slurm reads 10:00 as minutes and seconds, and others as hours and minutes, so a clock time needs all three parts.
+Json parse_duration(const std::string& text, const std::string& where) {
+  static const std::map<std::string, double> kUnits = {{"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}};
+  static const std::regex kClock(R"((?:(\d{1,4})-)?(\d{1,6}):(\d\d):(\d\d))");
+  const auto [number, rest] = leading_number(text);
+  const auto unit = kUnits.find(lower_case(trimmed(rest)));
+  double seconds = unit == kUnits.end() ? 0 : number * unit->second;
+  if (std::smatch parts; std::regex_match(text, parts, kClock)) {
+    const auto part = [&](int index) { return parts[index].matched ? std::stod(parts[index]) : 0; };
+    seconds = ((part(1) * 24 + part(2)) * 60 + part(3)) * 60 + part(4);
+  }
+  require<UsageError>(0 < seconds && seconds < kLargestValue, where, " is \"", text,
+                      "\", but must be a time such as 45s, 90m, 23h, 2d or 23:30:00.");
+  return seconds;
 }
 
 Json parse_pairs(const std::string& text, const std::string& where) {
@@ -108,6 +125,7 @@ Json parse_value(const Option& option, const std::string& text, const std::strin
     case Kind::kInteger:
     case Kind::kNumber: return parse_number(option, text, where);
     case Kind::kBytes: return parse_bytes(text, where);
+    case Kind::kDuration: return parse_duration(text, where);
     case Kind::kText:
     case Kind::kRepeated: break;
   }

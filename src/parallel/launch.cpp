@@ -8,6 +8,7 @@
 #include <charconv>
 #include <csignal>
 #include <map>
+#include <thread>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
@@ -15,11 +16,14 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/process.h"
+#include "base/stop_signals.h"
 
 namespace gloam {
 namespace {
 
 constexpr const char* kLoopback = "127.0.0.1";
+constexpr int kSignalStatusBase = 128;  // as shells report a death by a signal
+constexpr std::chrono::milliseconds kWatchInterval{10};
 
 struct Launcher {
   const char* name;
@@ -94,6 +98,34 @@ c10::intrusive_ptr<c10d::TCPStore> host_local_store() {
   return c10::make_intrusive<c10d::TCPStore>(kLoopback, options);
 }
 
+// The status that the run ends with, if a rank ends so. A rank that exits has given its own reason.
+int judge_end(int rank, int status, int passed_on) {
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  if (WTERMSIG(status) == passed_on) return kSignalStatusBase + passed_on;
+  log::error(concat("rank ", rank, " ", describe_exit(status),
+                    WTERMSIG(status) == SIGKILL ? ". If nobody killed it, the machine ran out of memory." : "."));
+  return 1;
+}
+
+// Passes the stop signals on, and ends all ranks once one has failed. Returns the run's status.
+int watch(std::map<pid_t, int> ranks) {
+  int result = 0;
+  int passed_on = 0;
+  const auto signal_all = [&](int number) {
+    for (const auto& [process, rank] : ranks) kill(process, number);
+  };
+  while (!ranks.empty()) {
+    int status = 0;
+    const auto ended = ranks.extract(waitpid(-1, &status, WNOHANG));
+    if (const int number = take_stop_signal(); number != 0) signal_all(passed_on = number);
+    if (ended.empty()) std::this_thread::sleep_for(kWatchInterval);
+    if (ended.empty() || status == 0 || (result != 0 && result != kStoppedStatus)) continue;
+    result = judge_end(ended.mapped(), status, passed_on);
+    if (result != kStoppedStatus) signal_all(SIGKILL);
+  }
+  return result;
+}
+
 }  // namespace
 
 std::optional<Launch> detect_launch() {
@@ -126,20 +158,8 @@ int supervise(int count, const std::vector<std::string>& arguments) {
                                         {"TORCHELASTIC_USE_AGENT_STORE", "True"}};
     ranks.emplace(spawn(command, as_torchrun_would), rank);
   }
-
-  int result = 0;
-  while (!ranks.empty()) {
-    int status = 0;
-    const auto ended = ranks.extract(wait(&status));
-    if (ended.empty() || status == 0 || result != 0) continue;
-    result = WIFEXITED(status) ? WEXITSTATUS(status) : 1;
-    if (WIFSIGNALED(status)) {  // a rank that exits has given its own reason
-      log::error(concat("rank ", ended.mapped(), " ", describe_exit(status),
-                        WTERMSIG(status) == SIGKILL ? ". If nobody killed it, the machine ran out of memory." : "."));
-    }
-    for (const auto& [process, rank] : ranks) kill(process, SIGKILL);
-  }
-  return result;
+  catch_stop_signals();
+  return watch(std::move(ranks));
 }
 
 }  // namespace gloam

@@ -1,6 +1,7 @@
 #include "train/checkpoints.h"
 
 #include "model/saving.h"
+#include "train/checksums.h"
 #include "train/run_folder.h"
 
 namespace gloam {
@@ -16,7 +17,16 @@ void write_whole_or_not_at_all(const fs::path& folder, World& world,
   world.meet();
   require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
           " as rank 0 does. --output-dir must be on a file system that all ranks share.");
-  write(staging_path(folder));
+  try {
+    write(staging_path(folder));
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const std::exception& error) {
+    std::error_code ignored;
+    fs::remove_all(staging_path(folder), ignored);  // on a full disk, that gives the room back
+    fail("cannot save ", folder.string(), ": ", message_of(error),
+         ". Earlier checkpoints are untouched. Remove the cause, and go on with --resume.");
+  }
   if (world.leads()) publish(folder);
   world.meet();
 }
@@ -34,9 +44,14 @@ void for_each_state(const Model& model, const Optimizer& optimizer, const Visit&
 
 }  // namespace
 
-void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, World& world) {
-  write_whole_or_not_at_all(folder, world,
-                            [&](const fs::path& staged) { loaded.save(staged, type, /*exact=*/false, world); });
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type,
+                const std::string& chat_template, World& world) {
+  write_whole_or_not_at_all(folder, world, [&](const fs::path& staged) {
+    loaded.save(staged, type, /*exact=*/false, world);
+    if (chat_template.empty() || !world.leads()) return;
+    for (const char* other : {"additional_chat_templates", "chat_template.json"}) fs::remove_all(staged / other);
+    write_file(staged / "chat_template.jinja", chat_template);
+  });
 }
 
 void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
@@ -50,17 +65,27 @@ void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimize
     loaded.save(staged, std::nullopt, /*exact=*/true, world);
     if (world.leads()) {
       fs::create_directory(staged / "trainer");
-      write_json(staged / "trainer/state.json", {{"format_version", kRunFormat},
-                                                 {"step", state.step},
-                                                 {"updates", state.updates},
-                                                 {"failures_in_a_row", state.failures_in_a_row},
-                                                 {"identity", identity}});
+      write_json(staged / "trainer/state.json",
+                 {{"format_version", kRunFormat},
+                  {"step", state.step},
+                  {"updates", state.updates},
+                  {"failures_in_a_row", state.failures_in_a_row},
+                  {"best", {{"step", state.best.step}, {"loss", state.best.loss}, {"set", state.best.set}}},
+                  {"identity", identity}});
     }
     write_tensors(staged / "trainer", kOptimizerStem, tensors, world, kDefaultShardBytes);
+    record_checksums(staged, world);
   });
 }
 
-TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer) {
+TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world) {
+  try {
+    verify_checksums(folder, world);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error& error) {
+    refuse_damaged(folder, error);
+  }
   const Json state = read_versioned(folder / "trainer/state.json");
   loaded.restore(folder);
   const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
@@ -71,7 +96,11 @@ TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const 
                    shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
                    saved.release(name);
                  });
-  return {state.at("step"), state.at("updates"), state.at("failures_in_a_row")};
+  const Json best = state.value("best", Json::object());
+  return {state.at("step"),
+          state.at("updates"),
+          state.at("failures_in_a_row"),
+          {best.value("step", int64_t{0}), best.value("loss", 0.0), best.value("set", "")}};
 }
 
 }  // namespace gloam

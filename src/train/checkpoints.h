@@ -8,17 +8,27 @@
 
 namespace gloam {
 
+// The checkpoint with the lowest loss so far.
+struct Best {
+  int64_t step = 0;  // 0 for none
+  double loss = 0;
+  std::string set;  // a fingerprint: losses on another set do not compare
+};
+
 struct TrainerState {
   int64_t step = 0;
   int64_t updates = 0;            // fewer than the steps, if some were skipped
   int64_t failures_in_a_row = 0;  // steps with a non-finite loss or norm
+  Best best;
 };
 
-void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, World& world);
+// A `chat_template` that is not empty goes with the result, in place of the model's own.
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type,
+                const std::string& chat_template, World& world);
 
 void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
                      const Json& identity, World& world);
 
-TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer);
+TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world);
 
 }  // namespace gloam

@@ -5,7 +5,6 @@
 #include "base/progress.h"
 #include "data/sources.h"
 #include "train/job.h"
-#include "train/step.h"
 
 namespace gloam {
 namespace {
@@ -69,17 +68,38 @@ std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& lo
   return sum;
 }
 
-// The samples from `first` on that fill about `tokens`.
-std::vector<int64_t> next_samples(const Dataset& dataset, int64_t first, int64_t tokens) {
-  std::vector<int64_t> samples;
-  for (int64_t index = first; index < dataset.size() && tokens > 0; ++index) {
-    samples.push_back(index);
-    tokens -= dataset.sample(index).size();
+// The samples from `first` on that keep every rank busy.
+Batch next_batch(const Dataset& dataset, int64_t first, const Mesh& mesh, int64_t pass_tokens) {
+  int64_t room = std::max(pass_tokens, dataset.longest()) * mesh.data.size() * mesh.pipeline.size() * kPassesPerStage;
+  std::vector<Sample> samples;
+  for (int64_t index = first; index < dataset.size() && room > 0; ++index) {
+    samples.push_back(dataset.sample(index));
+    room -= samples.back().size();
   }
-  return samples;
+  return Batch(std::move(samples));
+}
+
+double summed_loss(const Batch& batch, Stepper& stepper) {
+  return -stepper.score(batch, Predict::kLabels).sum(at::kDouble).item<double>();
+}
+
+void add(Evaluation& total, const Batch& batch, double loss) {
+  total.samples += std::ssize(batch.samples());
+  total.tokens += batch.tokens();
+  total.labelled_tokens += batch.labelled();
+  total.summed_loss += loss;
 }
 
 }  // namespace
+
+Evaluation measure_loss(const Dataset& dataset, Stepper& stepper, const Mesh& mesh, int64_t pass_tokens) {
+  Evaluation result;
+  while (result.samples < dataset.size()) {
+    const Batch batch = next_batch(dataset, result.samples, mesh, pass_tokens);
+    add(result, batch, summed_loss(batch, stepper));
+  }
+  return result;
+}
 
 Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world) {
   std::optional<LogprobsFile> file;
@@ -89,14 +109,11 @@ Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& 
   require(logprobs || dataset.has_labels(),
           "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
   Stepper stepper(job.model(), settings.execution);
-  const Mesh& mesh = job.model().mesh();
-  const int64_t batch_tokens = std::max(settings.execution.pass_tokens, dataset.longest()) * mesh.data.size() *
-                               mesh.pipeline.size() * kPassesPerStage;
 
   Evaluation result;
   Progress progress("sample", dataset.size());
   while (result.samples < dataset.size()) {
-    const Batch batch(job.samples(next_samples(dataset, result.samples, batch_tokens)));
+    const Batch batch = next_batch(dataset, result.samples, job.model().mesh(), settings.execution.pass_tokens);
     std::optional<double> loss;
     if (logprobs) {
       const Tensor scores = stepper.score(batch, Predict::kEveryToken);
@@ -105,13 +122,11 @@ Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& 
       if (file) file->add(batch, scores);
       loss = loss_from_next_tokens(batch, scores);
     }
-    result.summed_loss += loss ? *loss : -stepper.score(batch, Predict::kLabels).sum(at::kDouble).item<double>();
-    require(std::isfinite(result.summed_loss), "the loss is not finite, at or after ", dataset.origin(result.samples),
+    const double sum = loss ? *loss : summed_loss(batch, stepper);
+    require(std::isfinite(sum), "the loss is not finite, at or after ", dataset.origin(result.samples),
             ". Check the model's weights.");
-    result.samples += std::ssize(batch.samples());
-    result.tokens += batch.tokens();
-    result.labelled_tokens += batch.labelled();
-    progress.update(result.samples, batch.tokens(), result.summed_loss / static_cast<double>(result.labelled_tokens));
+    add(result, batch, sum);
+    progress.update(result.samples, batch.tokens(), result.loss());
   }
   if (file) file->finish();
   return result;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "train/settings.h"
+#include "train/step.h"
 
 namespace gloam {
 
@@ -9,7 +9,12 @@ struct Evaluation {
   int64_t tokens = 0;
   int64_t labelled_tokens = 0;
   double summed_loss = 0;
+
+  double loss() const { return summed_loss / static_cast<double>(labelled_tokens); }
 };
+
+// Quietly, on a model in training. The loss may not be finite.
+Evaluation measure_loss(const Dataset& dataset, Stepper& stepper, const Mesh& mesh, int64_t pass_tokens);
 
 // `logprobs` gets a JSON line for each sample, and appears only when it is whole.
 Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world);

@@ -12,6 +12,11 @@ namespace {
 
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kRunFile = "run.json";
+constexpr const char* kRecipeFile = "resolved-recipe.yaml";
+constexpr const char* kReportFile = "report.html";
+constexpr const char* kEventsFolder = "tensorboard";
+constexpr const char* kBestLink = "best";
+constexpr double kSecondsBetweenReports = 30;
 
 std::optional<int64_t> checkpoint_step(const fs::path& path) {
   static const std::regex kName(R"(checkpoint-(\d{1,18}))");
@@ -22,8 +27,29 @@ std::optional<int64_t> checkpoint_step(const fs::path& path) {
 
 // What an interrupted save leaves.
 bool is_remnant(const fs::path& path) {
-  static const std::regex kName(R"(\.(final|checkpoint-\d+)\.(partial|replaced))");
+  static const std::regex kName(R"(\.(final|best|checkpoint-\d+)\.(partial|replaced))");
   return std::regex_match(path.filename().string(), kName);
+}
+
+// It loses its name first, so that a kill cannot leave half a checkpoint under it.
+void remove_result(const fs::path& path) {
+  if (fs::is_symlink(path) || !fs::is_directory(path) || path.filename() == kEventsFolder) {
+    fs::remove_all(path);
+    return;
+  }
+  fs::remove_all(staging_path(path));
+  fs::rename(path, staging_path(path));
+  fs::remove_all(staging_path(path));
+}
+
+Json recorded_state(const fs::path& checkpoint) {
+  try {
+    const Config state = Config::read(checkpoint / "trainer/state.json");
+    state.section("identity");
+  } catch (const Error& error) {
+    refuse_damaged(checkpoint, error);
+  }
+  return read_versioned(checkpoint / "trainer/state.json");
 }
 
 }  // namespace
@@ -39,7 +65,14 @@ fs::path final_folder(const fs::path& output) { return output / "final"; }
 
 fs::path checkpoint_folder(const fs::path& output, int64_t step) { return output / concat("checkpoint-", step); }
 
-RunFolder::RunFolder(OutputSettings settings, const std::vector<fs::path>& inputs) : settings_(std::move(settings)) {
+void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
+  const std::string_view reason = cause.what();
+  fail(checkpoint.string(), " is damaged: ", reason, reason.ends_with('.') ? "" : ".",
+       " Restore it, or move it out of the folder to resume from the checkpoint before it.");
+}
+
+RunFolder::RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs)
+    : settings_(std::move(settings)), care_(std::move(care)) {
   const fs::path& folder = settings_.folder;
   require(!fs::exists(folder) || fs::is_directory(folder), "--output-dir ", folder.string(),
           " is a file, but must be a folder.");
@@ -56,7 +89,12 @@ std::vector<fs::path> RunFolder::results() const {
   std::vector<fs::path> found;
   for (const fs::path& entry : list_folder(settings_.folder)) {
     const fs::path name = entry.filename();
-    if (name == "final" || name == kMetricsFile || name == kRunFile || checkpoint_step(entry)) found.push_back(entry);
+    const auto is_named = [&](const char* result) { return name == result; };
+    if (std::ranges::any_of(std::array{"final", kMetricsFile, kRunFile, kRecipeFile, kReportFile, kEventsFolder},
+                            is_named) ||
+        checkpoint_step(entry) || (name == kBestLink && fs::is_symlink(entry))) {
+      found.push_back(entry);
+    }
   }
   return found;
 }
@@ -79,6 +117,7 @@ int64_t RunFolder::begin(const Json& identity, int64_t steps) {
   require_room();
 
   identity_ = identity;
+  steps_ = steps;
   start_ = settings_.existing == Existing::kResume ? resume_point(steps) : 0;
   if (start_ > steps) return start_;
   for (const fs::path& entry : list_folder(folder)) {
@@ -99,7 +138,7 @@ int64_t RunFolder::resume_point(int64_t steps) const {
     return 0;
   }
   const Json recorded =
-      read_versioned(newest > 0 ? checkpoint_folder(folder, newest) / "trainer/state.json" : folder / kRunFile);
+      newest > 0 ? recorded_state(checkpoint_folder(folder, newest)) : read_versioned(folder / kRunFile);
   for (const auto& item : recorded.at("identity").items()) {
     const Json now = identity_.value(item.key(), Json());
     require(now == item.value(), "cannot resume ", folder.string(), ": there is a change in ", item.key(), ", from ",
@@ -115,9 +154,11 @@ int64_t RunFolder::resume_point(int64_t steps) const {
 
 void RunFolder::take_over() {
   if (settings_.existing == Existing::kOverwrite) {
-    for (const fs::path& result : results()) fs::remove_all(result);
+    for (const fs::path& result : results()) remove_result(result);
   }
   write_json(settings_.folder / kRunFile, {{"format_version", kRunFormat}, {"identity", identity_}});
+  write_file(settings_.folder / kRecipeFile, care_.recipe);
+  if (care_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
   const fs::path path = settings_.folder / kMetricsFile;
   metrics_ = std::make_unique<File>(path, O_WRONLY | O_CREAT);
   const std::string logged = read_file(path);
@@ -125,26 +166,65 @@ void RunFolder::take_over() {
   for (size_t end = logged.find('\n'); end != std::string::npos; end = logged.find('\n', kept)) {
     const Json line = Json::parse(logged.substr(kept, end - kept), nullptr, /*allow_exceptions=*/false);
     if (!line.is_object() || line.value("step", start_) > start_) break;
+    report_.add(line);
     kept = end + 1;
   }
   metrics_->resize(static_cast<int64_t>(kept));
 }
 
 void RunFolder::log(const Json& line) {
-  unwritten_ += to_line(line) + "\n";
+  unwritten_.push_back(line);
   if (!metrics_ && line.contains("loss")) take_over();
-  if (metrics_) metrics_->append(std::exchange(unwritten_, {}));
+  if (metrics_) flush();
+  if (since_report_.seconds() > kSecondsBetweenReports) write_report("Under way");
+}
+
+void RunFolder::flush() {
+  for (const Json& line : std::exchange(unwritten_, {})) {
+    metrics_->append(to_line(line) + "\n");
+    if (events_) events_->add(line.at("step"), scalars_of(line));
+    report_.add(line);
+  }
 }
 
 void RunFolder::sync_metrics() {
   if (!metrics_) take_over();
-  metrics_->append(std::exchange(unwritten_, {}));
+  flush();
   metrics_->sync();
 }
 
-void RunFolder::record_finish(int64_t steps) const {
+void RunFolder::tidy_checkpoints(int64_t best_step) const {
+  const fs::path& folder = settings_.folder;
+  if (const fs::path best = checkpoint_folder(folder, best_step); fs::exists(best)) {
+    const fs::path draft = folder / concat(".", kBestLink, ".partial");
+    std::error_code error;
+    fs::create_directory_symlink(best.filename(), draft, error);
+    if (!error) fs::rename(draft, folder / kBestLink, error);
+    if (error)
+      log::warning("cannot link ", (folder / kBestLink).string(), " to ", best.string(), ": ", error.message());
+    fs::remove(draft, error);
+  }
+  if (care_.keep_checkpoints == 0) return;
+  std::vector<int64_t> steps;
+  for (const fs::path& result : results()) {
+    if (const auto step = checkpoint_step(result)) steps.push_back(*step);
+  }
+  std::ranges::sort(steps, std::greater());
+  for (int64_t index = care_.keep_checkpoints; index < std::ssize(steps); ++index) {
+    if (steps[index] != best_step) remove_result(checkpoint_folder(folder, steps[index]));
+  }
+}
+
+void RunFolder::write_report(const std::string& status) {
+  if (!metrics_) return;
+  write_file(settings_.folder / kReportFile, report_.page(settings_.folder.string(), status, steps_, care_.recipe));
+  since_report_ = Stopwatch();
+}
+
+void RunFolder::record_finish() {
+  write_report("Finished");
   write_json(settings_.folder / kRunFile,
-             {{"format_version", kRunFormat}, {"identity", identity_}, {"finished_steps", steps}});
+             {{"format_version", kRunFormat}, {"identity", identity_}, {"finished_steps", steps_}});
 }
 
 }  // namespace gloam

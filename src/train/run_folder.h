@@ -1,7 +1,11 @@
 // A run's --output-dir. Only rank 0 opens it, and it touches nothing there but a run's results.
 #pragma once
 
+#include "base/clock.h"
 #include "base/json.h"
+#include "formats/tensorboard.h"
+#include "train/care.h"
+#include "train/report.h"
 #include "train/settings.h"
 
 namespace gloam {
@@ -14,11 +18,14 @@ Json read_versioned(const fs::path& file);
 fs::path final_folder(const fs::path& output);
 fs::path checkpoint_folder(const fs::path& output, int64_t step);
 
+// gloam never passes over a checkpoint by itself: the damage may be a passing fault of the file system.
+[[noreturn]] void refuse_damaged(const fs::path& checkpoint, const Error& cause);
+
 class RunFolder {
  public:
   // Refuses a folder that holds results, unless told what to do with them. Nothing changes until `begin`.
   // `inputs` are what the run reads, which --overwrite must not remove.
-  RunFolder(OutputSettings settings, const std::vector<fs::path>& inputs);
+  RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs);
 
   // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
   // start afresh, or `steps` + 1 if a run that is being resumed has finished.
@@ -31,21 +38,33 @@ class RunFolder {
   // Before anything is saved.
   void sync_metrics();
 
-  // Once final/ holds the result of so many steps.
-  void record_finish(int64_t steps) const;
+  // After a save: links `best` to that step's checkpoint, and removes those that are not to be kept.
+  void tidy_checkpoints(int64_t best_step) const;
+
+  // Brings report.html up to date, if this run has written anything. `status` is such as "Finished".
+  void write_report(const std::string& status);
+
+  // Once final/ holds the result.
+  void record_finish();
 
  private:
   std::vector<fs::path> results() const;
   void require_room() const;
   int64_t resume_point(int64_t steps) const;
   void take_over();
+  void flush();
 
   OutputSettings settings_;
+  CareSettings care_;
   Json identity_;
   int64_t start_ = 0;
-  std::string unwritten_;
+  int64_t steps_ = 0;
+  std::vector<Json> unwritten_;
   std::unique_ptr<File> lock_;
   std::unique_ptr<File> metrics_;
+  std::unique_ptr<EventFile> events_;
+  Report report_;
+  Stopwatch since_report_;
 };
 
 }  // namespace gloam

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/progress.h"
+#include "device/gpu.h"
 #include "model/serving.h"
 #include "train/checkpoints.h"
 #include "train/job.h"
@@ -11,6 +12,8 @@
 #include "train/memory.h"
 #include "train/run_folder.h"
 #include "train/step.h"
+#include "train/stopping.h"
+#include "train/validation.h"
 
 namespace gloam {
 namespace {
@@ -19,6 +22,7 @@ constexpr int64_t kMostFailuresInARow = 3;
 
 std::vector<fs::path> inputs_of(const JobSettings& job) {
   std::vector<fs::path> inputs = job.data.sources;
+  for (const NamedSource& set : job.data.eval_sets) inputs.push_back(set.source);
   inputs.emplace_back(job.sources.model);
   if (job.sources.adapter) inputs.emplace_back(*job.sources.adapter);
   return inputs;
@@ -26,12 +30,15 @@ std::vector<fs::path> inputs_of(const JobSettings& job) {
 
 class Trainer {
  public:
-  Trainer(const TrainSettings& settings, const OutputSettings& output, World& world)
+  Trainer(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world)
       : settings_(settings),
         output_(output),
+        care_(care),
         world_(world),
-        folder_(world.leads() ? std::make_unique<RunFolder>(output, inputs_of(settings.job)) : nullptr),
+        stopping_(care.time_limit),
+        folder_(world.leads() ? std::make_unique<RunFolder>(output, care, inputs_of(settings.job)) : nullptr),
         job_(settings.job, settings.tuning, world),
+        validation_(settings.job.data, job_, world),
         order_(settings.order, job_.dataset().parts()),
         execution_(settle_recompute(settings, job_.model(), job_.dataset().longest(), world)),
         stepper_(job_.model(), execution_),
@@ -50,37 +57,100 @@ class Trainer {
     const int64_t start = world_.from_leader([&] { return folder_->begin(identity_, steps); });
     if (start > steps) {
       log::info(output_.folder.string(), " has finished already.");
-      return {destination, steps, std::nullopt};
+      return {destination, steps, std::nullopt, true};
     }
-    if (start > 0) {
-      state_ = load_checkpoint(checkpoint_folder(output_.folder, start), job_.loaded(), optimizer_);
-      log::info("Resuming after step ", start, ".");
-    }
+    if (start > 0) resume(start);
+    describe_mixture();
     log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"), " ",
               describe_execution(execution_, job_.model().mesh()));
 
     Progress progress("step", steps, start);
+    stopping_.begin();
     while (state_.step < steps) {
       const Batch batch(job_.samples(order_.batch(++state_.step)));
       take_step(batch, steps);
       progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
-      if (state_.updates > 0 && output_.save_steps > 0 && state_.step % output_.save_steps == 0) {
-        if (folder_) folder_->sync_metrics();
-        save_checkpoint(checkpoint_folder(output_.folder, state_.step), job_.loaded(), optimizer_, state_, identity_,
-                        world_);
-      }
+      if (is_due(care_.eval_steps) || state_.step == steps) validate();
+      if (is_due(output_.save_steps) || state_.best.step == state_.step) save();
+      if (const auto reason = stopping_.agree(world_); reason && state_.step < steps) return stop(*reason);
     }
     require(state_.updates > 0, "every step was skipped, so there is nothing to save.");
     if (state_.updates < steps) {
       log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
     }
     if (folder_) folder_->sync_metrics();
-    save_final(destination, job_.loaded(), output_.type, world_);
-    if (folder_) folder_->record_finish(steps);
-    return {destination, steps, last_loss_};
+    save_final(destination, job_.loaded(), output_.type, settings_.job.data.text_options.value("chat-template", ""),
+               world_);
+    if (folder_) folder_->tidy_checkpoints(state_.best.step);  // a kill may have come between a save and its tidying
+    if (folder_) folder_->record_finish();
+    if (state_.best.step > 0) {
+      log::info("The lowest loss, ", fixed(state_.best.loss, 4), ", was that of ",
+                checkpoint_folder(output_.folder, state_.best.step).string(), ".");
+    }
+    return {destination, steps, last_loss_, true};
   }
 
  private:
+  bool is_due(int64_t interval) const { return interval > 0 && state_.step % interval == 0; }
+
+  void resume(int64_t step) {
+    state_ = load_checkpoint(checkpoint_folder(output_.folder, step), job_.loaded(), optimizer_, world_);
+    saved_step_ = step;
+    log::info("Resuming after step ", step, ".");
+  }
+
+  void describe_mixture() const {
+    const DataSettings& data = settings_.job.data;
+    const std::vector<MixturePart> parts = job_.dataset().parts();
+    for (size_t part = 0; part < data.weights.size(); ++part) {
+      log::info(data.sources[part].string(), ": an epoch makes ", counted(order_.quotas()[part], "draw"), " from its ",
+                counted(parts[part].samples, "sample"), ".");
+    }
+  }
+
+  void validate() {
+    const std::vector<Validation::Score> scores =
+        validation_.score(stepper_, job_.model().mesh(), execution_.pass_tokens);
+    for (const auto& [set, result] : scores) {
+      log::info("step ", state_.step, ": loss ", fixed(result.loss(), 4), " on ", set);
+      if (!folder_) continue;
+      folder_->log({{"step", state_.step},
+                    {"eval_set", set},
+                    {"eval_loss", result.loss()},
+                    {"eval_labelled_tokens", result.labelled_tokens}});
+    }
+    if (!care_.keep_best || state_.updates == 0) return;
+    const Best candidate{state_.step, scores.front().result.loss(), validation_.fingerprint()};
+    const Best& best = state_.best;
+    if (best.step > 0 && best.set != candidate.set) {
+      log::warning("the set that decides what is best has changed, so the loss of step ", best.step,
+                   " no longer counts.");
+    }
+    if (std::isfinite(candidate.loss) && (best.set != candidate.set || candidate.loss < best.loss))
+      state_.best = candidate;
+  }
+
+  // Older checkpoints go only once the new one is whole.
+  void save() {
+    if (state_.updates == 0 || saved_step_ == state_.step) return;
+    const Stopwatch clock;
+    if (folder_) folder_->sync_metrics();
+    save_checkpoint(checkpoint_folder(output_.folder, state_.step), job_.loaded(), optimizer_, state_, identity_,
+                    world_);
+    saved_step_ = state_.step;
+    if (folder_) folder_->tidy_checkpoints(state_.best.step);
+    world_.meet();  // removing a checkpoint may take longer than an exchange may
+    stopping_.record_save(clock.seconds());
+  }
+
+  TrainResult stop(const std::string& reason) {
+    log::info("Stopping ", reason, ", after step ", state_.step, ".");
+    save();
+    if (folder_) folder_->write_report("Stopped " + reason);
+    return {saved_step_ > 0 ? checkpoint_folder(output_.folder, saved_step_) : fs::path(), state_.step, last_loss_,
+            false};
+  }
+
   // The loss and the norm are the same on all ranks, so they all take the same branch.
   void take_step(const Batch& batch, int64_t steps) {
     const Stopwatch clock;
@@ -89,8 +159,9 @@ class Trainer {
     const double norm = gradient_norm(job_.model().trained_parameters(), world_.all());
     if (!std::isfinite(loss) || !std::isfinite(norm)) {
       skip(concat("its loss is ", loss, " and its gradient norm ", norm, ", and both must be finite"));
-      require(++state_.failures_in_a_row < kMostFailuresInARow, "step ", state_.step, " is the last of ",
-              kMostFailuresInARow,
+      const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
+      if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
+      require(!gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
               " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
       return;
     }
@@ -101,16 +172,26 @@ class Trainer {
     optimizer_.step(++state_.updates, rate, clip_factor(norm, settings_.max_gradient_norm));
     stepper_.share_updates();
     last_loss_ = loss;
-    const auto peak = world_.all().all_reduce(index_tensor({peak_memory_bytes()}), Reduction::kMax).item<int64_t>();
+    const Json memory = peak_memory();
     if (!folder_) return;
-    folder_->log({{"step", state_.step},
-                  {"loss", loss},
-                  {"grad_norm", norm},
-                  {"learning_rate", rate},
-                  {"tokens", batch.tokens()},
-                  {"labelled_tokens", batch.labelled()},
-                  {"step_seconds", clock.seconds()},
-                  {"peak_memory_bytes", peak}});
+    Json line{{"step", state_.step},
+              {"loss", loss},
+              {"grad_norm", norm},
+              {"learning_rate", rate},
+              {"tokens", batch.tokens()},
+              {"labelled_tokens", batch.labelled()},
+              {"step_seconds", clock.seconds()}};
+    line.update(memory);
+    folder_->log(line);
+  }
+
+  // Of the largest rank.
+  Json peak_memory() const {
+    const int64_t on_device = gpu() != nullptr ? gpu()->module().peak_bytes() : 0;
+    const Tensor peaks = world_.all().all_reduce(index_tensor({peak_memory_bytes(), on_device}), Reduction::kMax);
+    Json memory{{"peak_memory_bytes", peaks[0].item<int64_t>()}};
+    if (gpu() != nullptr) memory["peak_device_memory_bytes"] = peaks[1].item<int64_t>();
+    return memory;
   }
 
   void skip(const std::string& reason) {
@@ -120,9 +201,12 @@ class Trainer {
 
   const TrainSettings& settings_;
   const OutputSettings& output_;
+  const CareSettings& care_;
   World& world_;
+  Stopping stopping_;
   std::unique_ptr<RunFolder> folder_;  // on rank 0
   Job job_;
+  Validation validation_;
   SampleOrder order_;
   ExecutionSettings execution_;
   Stepper stepper_;
@@ -130,13 +214,14 @@ class Trainer {
   Liveness liveness_;
   Json identity_;
   TrainerState state_;
+  int64_t saved_step_ = 0;
   std::optional<double> last_loss_;
 };
 
 }  // namespace
 
-TrainResult train(const TrainSettings& settings, const OutputSettings& output, World& world) {
-  return Trainer(settings, output, world).run();
+TrainResult train(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world) {
+  return Trainer(settings, output, care, world).run();
 }
 
 }  // namespace gloam

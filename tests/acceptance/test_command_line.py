@@ -9,7 +9,7 @@ import checks
 import product
 import tiny
 
-COMMANDS = ["train", "eval", "generate", "preview", "verify", "export", "init"]
+COMMANDS = ["train", "eval", "generate", "preview", "prepare", "verify", "export", "init"]
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_help_lists_every_command_and_a_bare_call_is_wrong():
 
 
 @pytest.mark.parametrize(
-    ("command", "own", "foreign"), [("train", "--lora-rank", "--prompt"), ("generate", "--prompt", "--dataset")]
+    ("command", "own", "foreign"), [("train", "--lora-rank", "--prompt"), ("generate", "--prompt", "--epochs")]
 )
 def test_help_of_a_command_lists_its_options_alone_whatever_else_is_given(command, own, foreign):
     text = product.run(command, "--unheard-of --help")

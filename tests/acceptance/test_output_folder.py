@@ -64,7 +64,9 @@ def test_results_are_refused_with_both_ways_out(training, untouched):
 def test_overwrite_leaves_no_earlier_result_and_spares_other_files(training, output):
     (output / "notes.txt").write_text("mine")
     product.run(*training, "--overwrite --tuner full --max-steps 1")
-    assert {entry.name for entry in output.iterdir()} == {"final", "metrics.jsonl", "run.json", "notes.txt"}
+    records = {"metrics.jsonl", "run.json", "resolved-recipe.yaml", "report.html", "tensorboard"}
+    assert {entry.name for entry in output.iterdir()} == {"final", *records, "notes.txt"}
+    assert len(list((output / "tensorboard").iterdir())) == 1
     assert not (output / "final/adapter_config.json").exists()
     assert len(product.steps(output)) == 1
 
@@ -125,7 +127,8 @@ def test_resume_takes_the_last_whole_checkpoint_and_logs_each_step_once(training
     with (output / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 5, "lo')
     assert "after step 2" in product.messages(*training, "--resume")
-    assert files.contents(output).keys() == files.contents(finished[1]).keys()
+    (events,) = files.contents(output).keys() ^ files.contents(finished[1]).keys()
+    assert events.startswith("tensorboard/")
     assert losses(output) == losses(finished[1])
     checks.assert_same_bits(output / "final", finished[1] / "final")
 

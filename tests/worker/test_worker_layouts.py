@@ -139,3 +139,19 @@ def test_bad_rows_may_be_skipped_aloud(glm):
 
 def test_a_missing_template_is_not_a_bad_row(make_model):
     assert "--chat-template" in make_model(None).tokenize(CLEAN, bad_rows="skip").error
+
+
+@pytest.mark.parametrize(
+    ("row", "named"),
+    [
+        ({"text": "at\xa0dusk"}, "no-break spaces"),
+        ({"prompt": "cafe\u0301", "completion": "A"}, "decomposed letters"),
+        (chat(user("Q"), assistant("", tool_calls=[call({"k": ["\0"]})])), "control characters"),
+        ({"instruction": "Q", "output": " A"}, "spaces around a message"),
+        ({**CLEAN, "tools": [{"description": "", "name": "sunset"}]}, "do not start with their name"),
+        ({**CLEAN, "tools": [{"name": "sunset", "colour": "red"}]}, "keys of their own"),
+        ({"instruction": None, "input": "Q", "output": "A"}, "the whole question"),
+    ],
+)
+def test_what_may_be_a_slip_is_counted(glm, row, named):
+    assert named in glm.tokenize(row).notes[-1]

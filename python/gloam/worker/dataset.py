@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import importlib.metadata
-from collections.abc import Callable, Iterable
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,6 +25,7 @@ from gloam.worker.tokenizer import load_tokenizer
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 Fields: TypeAlias = dict[str, Any]
+NumberedRows: TypeAlias = Iterator[tuple[int, Row]]
 
 
 def tokenize(path: str, model: Path, options: Options, processes: int) -> Replies:
@@ -31,15 +34,21 @@ def tokenize(path: str, model: Path, options: Options, processes: int) -> Replie
     yield replies.result(libraries=_library_records())
 
 
-def prompts(path: str, model: Path, options: Options, thinking: bool | None, lots: list[int] | None) -> Replies:
+def prompts(
+    path: str, model: Path, options: Options, thinking: bool | None, lots: list[int] | None, limit: int
+) -> Replies:
     """For each row, the prompt for its last answer, and that answer. `lots` picks rows: see src/data/held_out.h."""
     tokenizer = load_tokenizer(model)
     if thinking is not None:
         switch = thinking_arguments(ChatTemplate.chosen(tokenizer, options), thinking)
         options = dataclasses.replace(options, template_args=options.template_args | switch)
     start, stride, below = lots or (0, 0, 1)
-    encoder = _Encoder(model, options)
-    yield from _convert_file(path, options, encoder.prompt, 1, lambda number: (start + number * stride) % 2**64 < below)
+
+    def choose(rows: NumberedRows) -> NumberedRows:
+        chosen = ((number, row) for number, row in rows if (start + number * stride) % 2**64 < below)
+        return itertools.islice(chosen, min(limit, sys.maxsize))
+
+    yield from _convert_file(path, options, _Encoder(model, options).prompt, 1, choose)
     yield replies.result(stop_ids=stop_ids(tokenizer, options))
 
 
@@ -48,7 +57,7 @@ def _convert_file(
     options: Options,
     convert: Callable[[Example, Notes], list[Fields]],
     processes: int,
-    is_wanted: Callable[[int], bool] = lambda _: True,
+    choose: Callable[[NumberedRows], NumberedRows] = iter,
 ) -> Replies:
     layouts = Layouts(options.columns)
 
@@ -69,8 +78,7 @@ def _convert_file(
         return converted, notes
 
     all_notes = Notes()
-    numbered = enumerate(files.read_rows(path, layouts.is_header, all_notes), start=1)
-    rows = ((number, row) for number, row in numbered if is_wanted(number))
+    rows = choose(enumerate(files.read_rows(path, layouts.is_header, all_notes), start=1))
     for converted, notes in pool.in_order(convert_rows, rows, processes):
         yield from converted
         all_notes.merge(notes)

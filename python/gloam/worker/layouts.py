@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gloam.worker import strict_json
+from gloam.worker import oddities, strict_json
 from gloam.worker.conversation import Conversation, Message
 from gloam.worker.errors import WorkerError, located
 from gloam.worker.messages import parse_message, parse_messages, parse_tools
@@ -64,6 +64,8 @@ class Layouts:
             if fields.pop(key, None):
                 raise WorkerError(f'the row has "{key}", and gloam trains on text only; --columns {key}= leaves it out')
         layout = _layout_of(fields)
+        if layout in _ANSWERS and not any(fields.get(key) for key in _QUESTIONS) and fields.get("input"):
+            notes.add(Note.NO_QUESTION)
         example = _take_example(fields, layout)
         for key in ("tools", "system", "history", "labels"):
             if fields.get(key):
@@ -73,11 +75,23 @@ class Layouts:
                 )
         for key in fields:
             notes.add(Note.UNKNOWN_ROW_KEYS, key)
-        for message in example.messages if isinstance(example, Conversation) else ():
-            for key in message.extras:
-                if message.role != "tool" or key not in _TOOL_RESULT_KEYS:
-                    notes.add(Note.UNKNOWN_MESSAGE_KEYS, key)
+        _review(example, notes)
         return example
+
+
+def _review(example: Example, notes: Notes) -> None:
+    found: Iterable[str] = ()
+    match example:
+        case Conversation(messages):
+            found = oddities.in_conversation(example)
+            for message in messages:
+                for key in message.extras:
+                    if message.role != "tool" or key not in _TOOL_RESULT_KEYS:
+                        notes.add(Note.UNKNOWN_MESSAGE_KEYS, key)
+        case Document() | Completion():
+            found = oddities.in_texts(vars(example).values())
+    for oddity in found:
+        notes.add(Note.ODDITIES, oddity)
 
 
 def _is_exchange(keys: set[str]) -> bool:

@@ -50,6 +50,8 @@ class Note(enum.Enum):
             "through the chat template"
         ),
     )
+    NO_QUESTION = "row", 'took "input" for the whole question in {count}'
+    ODDITIES = "row", "kept what may be slips of pasting or saving, and changes the tokens: {details}"
     UNREAD_ARGUMENTS = "row", 'the chat template does not read these "chat_template_kwargs": {details}'
     UNKNOWN_ROW_KEYS = "row", "ignored unknown keys: {details}"
     UNKNOWN_MESSAGE_KEYS = (

@@ -3,12 +3,12 @@
 A request is answered by any number of `{"row": …}` and `{"note": "text for the user"}` lines, and then by exactly one
 `{"result": {…}}` or `{"error": "message"}`. The worker outlives an error.
 
-    op        fields                                        result
-    resolve   id, kind, weights, shards, revision           folder; for the kind "dataset", files
-    tokenize  model, dataset, options, processes            libraries; a row has line, number, input_ids and labels
-    prompts   model, dataset, options, thinking, lots       stop_ids; a row has line, number, ids, context and reference
-    prompt    model, text, system, chat, thinking, options  ids, stop_ids
-    decode    model, ids                                    texts
+    op        fields                                          result, and a row's fields beside its line and number
+    resolve   id, kind, weights, shards, revision             folder; for the kind "dataset", files
+    tokenize  model, dataset, options, processes              libraries; input_ids, labels
+    prompts   model, dataset, options, thinking, lots, limit  stop_ids; ids, context, reference
+    prompt    model, text, system, chat, thinking, options    ids, stop_ids
+    decode    model, ids                                      texts
 """
 
 import json
@@ -70,9 +70,10 @@ def _dispatch(request: object) -> Replies:
             "dataset": str(path),
             "thinking": bool() | None as thinking,
             "lots": list() | None as lots,
+            "limit": int(limit),
             **rest,
         }:
-            yield from dataset.prompts(path, Path(model), _options(rest), thinking, lots)
+            yield from dataset.prompts(path, Path(model), _options(rest), thinking, lots, limit)
         case {
             "op": "prompt",
             "model": str(model),

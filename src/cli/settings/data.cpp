@@ -1,7 +1,7 @@
 // How rows become samples.
 #include <thread>
 
-#include "cli/settings.h"
+#include "cli/settings/care.h"
 #include "cli/values.h"
 
 namespace gloam::cli {
@@ -9,15 +9,17 @@ namespace {
 
 using enum Kind;
 
-constexpr unsigned kReadingRows = kReadingData;
+constexpr unsigned kReadingRows = kReadingData | kGenerate;
 constexpr int64_t kMostDefaultProcesses = 16;  // one process reads the rows, and cannot feed many more
 
 // clang-format off
 constexpr auto kData = std::to_array<Option>({
+    {"dataset", kRepeated, "SOURCE", "", kGenerate, "instead of --prompt, write each conversation's last answer anew, as JSON Lines"},
+    {"limit", kInteger, "N", "", kGenerate, "only its first N rows", 1},
     {"columns", kPairs, "OLD=NEW,...", "", kReadingRows, "rename the rows' keys; OLD= leaves one out"},
     {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},
     {"dataset-weights", kList, "X,Y", "", kTraining, "each --dataset's share of the samples drawn (default: by their sizes)"},
-    {"eval-share", kNumber, "X", "0", kTraining | kPrepare | kEval, "hold out this share of the rows: train evaluates on them, and eval and generate use only them", 0, 1 - 1e-12},
+    {"eval-share", kNumber, "X", "0", kTraining | kPrepare | kEval | kGenerate, "hold out this share of the rows: train evaluates on them, and eval and generate use only them", 0, 1 - 1e-12},
     {"max-length", kInteger, "N", "4096", kReadingData, "the most tokens in a sample", 1},
     {"overlong", kChoice, "truncate|drop|error", "truncate", kReadingData, "what happens to longer samples, which are counted aloud"},
     {"text-windows", kFlag, "", "false", kReadingData, "cut a longer text into windows of --max-length instead, and lose none of it"},

@@ -1,0 +1,40 @@
+#include "base/stop_signals.h"
+
+#include <atomic>
+#include <cstdint>
+#include <ctime>
+#include <initializer_list>
+
+namespace gloam {
+namespace {
+
+// A terminal signals every rank, and a launcher passes the same signal on. Only a later one is a second Ctrl-C.
+constexpr int64_t kEchoMilliseconds = 1000;
+
+std::atomic<int> received = 0;
+std::atomic<int64_t> first_interrupt = 0;
+
+void record(int number) {
+  received = number;
+  if (number != SIGINT) return;
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  const int64_t milliseconds = now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+  int64_t first = 0;
+  if (first_interrupt.compare_exchange_strong(first, milliseconds) || milliseconds - first < kEchoMilliseconds) return;
+  (void)std::signal(SIGINT, SIG_DFL);
+  (void)std::raise(SIGINT);
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  struct sigaction action{};
+  action.sa_handler = record;
+  action.sa_flags = SA_RESTART;
+  for (const int number : {SIGTERM, SIGINT, SIGUSR1}) sigaction(number, &action, nullptr);
+}
+
+int take_stop_signal() { return received.exchange(0); }
+
+}  // namespace gloam

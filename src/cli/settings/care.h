@@ -1,0 +1,14 @@
+// The settings of the sections "Long runs" and "Data" that only some commands need.
+#pragma once
+
+#include "cli/settings.h"
+#include "train/care.h"
+
+namespace gloam::cli {
+
+CareSettings care_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output);
+
+// For the worker: see python/gloam/worker/options.py.
+Json text_options(const Options& options);
+
+}  // namespace gloam::cli

@@ -1,0 +1,33 @@
+// The curves in a run's metrics, as TensorBoard and the report show them.
+#pragma once
+
+#include "base/json.h"
+
+namespace gloam {
+
+// The finite numbers of one line of metrics.jsonl, as "train/KEY" or "eval/SET".
+std::vector<std::pair<std::string, double>> scalars_of(const Json& line);
+
+// A curve in bounded memory: neighbouring steps are merged into ever wider spans as it grows.
+class Curve {
+ public:
+  struct Span {
+    double step;  // the mean, as is the value
+    double value;
+    double least;
+    double most;
+    int64_t count;
+  };
+
+  void add(int64_t step, double value);
+
+  const std::vector<Span>& spans() const { return spans_; }
+  double last() const { return last_; }
+
+ private:
+  std::vector<Span> spans_;
+  int64_t span_count_ = 1;
+  double last_ = 0;
+};
+
+}  // namespace gloam
