@@ -13,7 +13,7 @@ class Unfinished : public std::exception {};
 
 using Action = void(const Options& options, World& world);
 
-Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_verify;
+Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_verify, run_index_search;
 
 struct Command {
   std::string_view name;
@@ -36,6 +36,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
      "Fill the token cache ahead of a job, and report the samples' lengths"},
     {"verify", kVerify, run_verify, "[RECIPE.yaml] --model M --dataset D",
      "Prove a training set-up against the plain one, gradient by gradient"},
+    {"index-search", kIndexSearch, run_index_search, "--model M --dataset D --keep N",
+     "Find the IndexShare pattern that costs least loss"},
     {"export", kExport, run_export, "--model M [--adapter A] --output-dir O",
      "Merge an adapter, change precision, prune indexers or reshard"},
     {"init", kInit, run_init, "--config FILE --output-dir O", "Write a randomly initialised checkpoint"},

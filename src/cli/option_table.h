@@ -63,13 +63,14 @@ struct Section {
   std::span<const Option> options;
 };
 
-extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kLengthSection, kCareSection,
-    kGenerationSection, kOutputSection, kExecutionSection, kRanksSection;
+extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kRecipeSection, kLengthSection,
+    kCareSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection, kRanksSection;
 
 // In the order of the help.
 inline auto option_sections() {
-  return std::array{kInputsSection, kModelSection,      kDataSection,   kTuningSection,    kLengthSection,
-                    kCareSection,   kGenerationSection, kOutputSection, kExecutionSection, kRanksSection};
+  return std::array{kInputsSection,   kModelSection,  kDataSection,      kTuningSection,
+                    kRecipeSection,   kLengthSection, kCareSection,      kGenerationSection,
+                    kIndexersSection, kOutputSection, kExecutionSection, kRanksSection};
 }
 
 }  // namespace gloam::cli

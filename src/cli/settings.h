@@ -14,8 +14,10 @@ MeshSettings mesh_settings(const Options& options);
 Offload offload_settings(const Options& options);
 ExecutionSettings execution_settings(const Options& options);
 JobSettings job_settings(const Options& options);
+void read_recipe_settings(const Options& options, TuningSettings& tuning);
 TrainSettings train_settings(const Options& options);
 OutputSettings output_settings(const Options& options, const TrainSettings& settings);
+std::optional<NewIndexers> new_indexers(const Options& options);
 ExportSettings export_settings(const Options& options);
 
 }  // namespace gloam::cli

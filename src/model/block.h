@@ -7,6 +7,14 @@ namespace gloam {
 // Where a block's selection of keys comes from.
 enum class Selector : uint8_t { kNone, kOwnIndexer, kEarlierLayer };
 
+class Router;
+
+// The heads of a block that take a softmax over keys.
+struct SoftmaxHeads {
+  int64_t count = 0;
+  Range own{};  // this tensor-parallel rank's
+};
+
 // One half of a decoder layer: what mixes the tokens, or what mixes the channels.
 class Block {
  public:
@@ -23,6 +31,12 @@ class Block {
 
   virtual Selector selector() const { return Selector::kNone; }
   virtual bool has_absorbed_form() const { return false; }
+  virtual const Router* router() const { return nullptr; }
+
+  virtual SoftmaxHeads softmax_heads() const { return {}; }
+  // Changes this rank's shards so that each of those heads' logits is multiplied by its factor, [heads]. Where a head
+  // has keys of its own, its queries take the power `query_share` of the factor, and its keys the rest.
+  virtual void scale_logits(const Tensor& /*factors*/, double /*query_share*/) const {}
 
   // About how many activations the backward pass keeps for each token, over all tensor-parallel ranks.
   virtual int64_t saved_width() const = 0;

@@ -1,13 +1,19 @@
 #include "model/decoder.h"
 
+#include "ops/timed_scope.h"
+
 namespace gloam {
 
-Tensor Embedding::forward(const Pass& pass, at::ScalarType type) const {
+Tensor Embedding::look_up(const Pass& pass, at::ScalarType type) const {
   const Range vocabulary = table_->placement.slice.ranges[0];
   const Tensor ids = pass.ids - vocabulary.begin;
   const Tensor held_ids = ids.clamp(0, vocabulary.size() - 1);
   const Tensor rows = at::embedding(table_->working.values, held_ids).to(at::kFloat) * scale_;
-  const Tensor hidden = pass.layout.leave(rows.masked_fill((ids != held_ids).unsqueeze(1), 0).to(type));
+  return pass.layout.leave(rows.masked_fill((ids != held_ids).unsqueeze(1), 0).to(type));
+}
+
+Tensor Embedding::forward(const Pass& pass, at::ScalarType type) const {
+  const Tensor hidden = look_up(pass, type);
   return streams_ ? hidden.unsqueeze(1).repeat({1, *streams_, 1}) : hidden;
 }
 
@@ -18,14 +24,18 @@ DecoderLayer::DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidde
       mlp_norm_(scope.child("post_attention_layernorm"), hidden, norm_epsilon) {}
 
 State DecoderLayer::forward(const State& input, const Pass& pass, Choices& choices) const {
-  Tensor selection;
+  State output;
   const Tensor mixed = blocks_.around_mixer->around(input.hidden, [&](const Tensor& x) {
-    const State result = blocks_.mixer->forward({mixer_norm_(x), input.selection}, pass, choices);
-    selection = result.selection;
-    return result.hidden;
+    const ops::TimedScope timed("mixer");
+    output = blocks_.mixer->forward({mixer_norm_(x), input.selection, input.scoring}, pass, choices);
+    return output.hidden;
   });
-  const auto mlp = [&](const Tensor& x) { return blocks_.mlp->forward({mlp_norm_(x), {}}, pass, choices).hidden; };
-  return {blocks_.around_mlp->around(mixed, mlp), selection};
+  if (blocks_.mixer->selector() != Selector::kOwnIndexer) output.scoring = input.scoring;
+  output.hidden = blocks_.around_mlp->around(mixed, [&](const Tensor& x) {
+    const ops::TimedScope timed(blocks_.mlp->router() != nullptr ? "experts" : "mlp");
+    return blocks_.mlp->forward({mlp_norm_(x), {}}, pass, choices).hidden;
+  });
+  return output;
 }
 
 int64_t DecoderLayer::saved_width() const {
@@ -48,8 +58,23 @@ std::string layer_type(const Config& config, const std::string& key, int64_t lay
   return types[layer];
 }
 
-ops::HeadLoss Head::loss(const Tensor& hidden, const Pass& pass, const Targets& targets) const {
-  return projection_->loss(pass.layout.enter(features(hidden)).index_select(0, targets.rows), targets.ids);
+ops::HeadLoss Head::loss(const Tensor& features, const Pass& pass, const Targets& targets) const {
+  return projection_->loss(pass.layout.enter(features).index_select(0, targets.rows), targets.ids);
+}
+
+MtpBlock::MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon)
+    : embedding_norm_(scope.child("enorm"), hidden, norm_epsilon),
+      feature_norm_(scope.child("hnorm"), hidden, norm_epsilon),
+      join_(&scope.projection("eh_proj", hidden, 2 * hidden)),
+      layer_(scope, std::move(blocks), hidden, norm_epsilon),
+      final_norm_(scope.child("shared_head.norm"), hidden, norm_epsilon) {}
+
+State MtpBlock::forward(const Tensor& features, const Tensor& next_embeddings, const Tensor& real_rows,
+                        const Pass& pass, Choices& choices) const {
+  const Tensor joined = join_->apply(at::cat({embedding_norm_(next_embeddings), feature_norm_(features)}, 1));
+  State output = layer_.forward({joined * real_rows.unsqueeze(1), {}}, pass, choices);
+  output.hidden = final_norm_(output.hidden);
+  return output;
 }
 
 Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderRecipe& recipe) {
@@ -59,7 +84,8 @@ Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderR
   const int64_t vocabulary = config.size("vocab_size");
   const bool tied = config.flag("tie_word_embeddings", false);
   const Scope model = root.child(recipe.path);
-  Parameter& table = (tied ? model.tied() : model).child("embed_tokens").matrix(vocabulary, hidden, Split::rows());
+  const Scope embedding = tied || root.with_mtp() ? model.tied() : model;
+  Parameter& table = embedding.child("embed_tokens").matrix(vocabulary, hidden, Split::rows());
 
   std::vector<DecoderLayer> layers;
   for (int64_t index = 0; index < root.layers(); ++index) {
@@ -76,8 +102,16 @@ Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderR
   Projection& head = tied ? last.projection("lm_head", table, Split::rows())
                           : last.projection("lm_head", vocabulary, hidden, Split::rows());
   head.mark_as_head();
+
+  std::optional<MtpBlock> mtp;
+  if (root.with_mtp()) {
+    config.check(recipe.mtp_blocks && config.integer("num_nextn_predict_layers", 0, 0) > 0,
+                 "this model has no MTP block: num_nextn_predict_layers announces none that gloam can use.");
+    const Scope block = last.child(concat(recipe.path, ".layers.", config.size("num_hidden_layers")));
+    mtp.emplace(block, recipe.mtp_blocks(block), hidden, recipe.norm_epsilon);
+  }
   return {Rotary(config, recipe.rotary_width), Embedding(table, recipe.embedding_scale, recipe.streams),
-          std::move(layers), Head(norm, head, recipe.logit_scale)};
+          std::move(layers), Head(norm, head, recipe.logit_scale), std::move(mtp)};
 }
 
 }  // namespace gloam

@@ -19,7 +19,12 @@ class Embedding {
   Embedding(const Parameter& table, double scale, std::optional<int64_t> streams)
       : table_(&table), scale_(scale), streams_(streams) {}
 
+  // [resident rows, hidden]
+  Tensor look_up(const Pass& pass, at::ScalarType type) const;
+  // The same as the residual stream, or a copy for each of several.
   Tensor forward(const Pass& pass, at::ScalarType type) const;
+
+  const Parameter& table() const { return *table_; }
 
  private:
   const Parameter* table_;
@@ -61,17 +66,40 @@ class Head {
   Head(RmsNorm norm, const Projection& projection, double scale)
       : norm_(norm), projection_(&projection), scale_(scale) {}
 
-  ops::HeadLoss loss(const Tensor& hidden, const Pass& pass, const Targets& targets) const;
+  // The last layer's output after the final norm.
+  Tensor features(const Tensor& hidden) const;
+
+  ops::HeadLoss loss(const Tensor& features, const Pass& pass, const Targets& targets) const;
 
   // [rows, vocabulary], float32. For one rank.
   Tensor logits(const Tensor& hidden) const { return projection_->apply(features(hidden), at::kFloat); }
 
- private:
-  Tensor features(const Tensor& hidden) const;
+  const std::string& weight_name() const { return projection_->weight_name(); }
+  bool is_tied() const { return projection_->is_tied(); }
 
+ private:
   RmsNorm norm_;
   const Projection* projection_;
   double scale_;
+};
+
+// Multi-token prediction: one more layer, which turns a token's features and the next token's embedding into features
+// from which the model's own head predicts the token after that.
+class MtpBlock {
+ public:
+  MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon);
+
+  // A sample's last row has no next token. `real_rows`, [resident rows], is 0 there, which blanks the layer's input.
+  State forward(const Tensor& features, const Tensor& next_embeddings, const Tensor& real_rows, const Pass& pass,
+                Choices& choices) const;
+  const DecoderLayer& layer() const { return layer_; }
+
+ private:
+  RmsNorm embedding_norm_;
+  RmsNorm feature_norm_;
+  const Projection* join_;
+  DecoderLayer layer_;
+  RmsNorm final_norm_;
 };
 
 struct Decoder {
@@ -79,12 +107,14 @@ struct Decoder {
   Embedding embedding;
   std::vector<DecoderLayer> layers;
   Head head;
+  std::optional<MtpBlock> mtp;  // part of the head's unit
 };
 
 struct DecoderRecipe {
   int64_t rotary_width;
   double norm_epsilon;
   std::function<LayerBlocks(const Scope& layer, int64_t index)> blocks;
+  std::function<LayerBlocks(const Scope& layer)> mtp_blocks = nullptr;
   std::string path = "model";                     // of everything but the head
   std::optional<int64_t> streams = std::nullopt;  // of the residual, under hyper-connections
   double embedding_scale = 1;

@@ -15,6 +15,7 @@ class Experts final : public Block {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a mixture of experts"; }
+  const Router* router() const override { return &router_; }
   int64_t saved_width() const override;
 
  private:

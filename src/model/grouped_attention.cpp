@@ -7,6 +7,7 @@ namespace gloam {
 GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale)
     : heads_(config.size("num_attention_heads")),
       key_heads_(config.size("num_key_value_heads", heads_)),
+      own_heads_(scope.mesh().tensor.share(key_heads_).scaled(heads_ / key_heads_)),
       width_(head_width),
       scale_(scale) {
   config.check(heads_ % key_heads_ == 0, "num_key_value_heads ", key_heads_, " does not divide num_attention_heads ",
@@ -27,8 +28,14 @@ State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /
   const Tensor q = turned(heads(query_));
   const Tensor k = pass.all_keys(key_, turned(heads(key_)));
   const Tensor v = pass.all_keys(value_, heads(value_));
-  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_);
-  return {pass.layout.leave(output_->apply(mixed.flatten(1))), input.selection};
+  const Tensor peaks = pass.new_peaks(own_heads_.size());
+  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks);
+  return {.hidden = pass.layout.leave(output_->apply(mixed.flatten(1))), .selection = input.selection, .side = {peaks}};
+}
+
+// The keys are shared, so the queries take it all.
+void GroupedAttention::scale_logits(const Tensor& factors, double /*query_share*/) const {
+  query_->scale_outputs(factors.repeat_interleave(width_));
 }
 
 }  // namespace gloam

@@ -13,11 +13,14 @@ class GroupedAttention final : public Block {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "grouped-query attention"; }
+  SoftmaxHeads softmax_heads() const override { return {heads_, own_heads_}; }
+  void scale_logits(const Tensor& factors, double query_share) const override;
   int64_t saved_width() const override { return 2 * (heads_ + key_heads_) * width_; }
 
  private:
   int64_t heads_;
   int64_t key_heads_;
+  Range own_heads_;
   int64_t width_;
   double scale_;
   const Projection* query_ = nullptr;

@@ -1,6 +1,7 @@
 #include "model/indexer.h"
 
 #include "model/key_pools.h"
+#include "ops/timed_scope.h"
 
 namespace gloam {
 namespace {
@@ -12,8 +13,7 @@ constexpr double kKeyNormEpsilon = 1e-6;  // in every implementation, whatever t
 Indexer::Indexer(const Scope& scope, const Config& config, IndexerStyle style)
     : heads_(config.size("index_n_heads")),
       width_(config.size("index_head_dim")),
-      pool_size_(style.pooled ? config.size("index_kpool") : 1),
-      slots_(config.size("index_topk") / pool_size_),
+      candidates_(config, style),
       pairing_(style.pairing),
       query_(&scope.projection("wq_b", heads_ * width_, config.size("q_lora_rank"))),
       key_(&scope.projection("wk", width_, config.size("hidden_size"))),
@@ -22,13 +22,13 @@ Indexer::Indexer(const Scope& scope, const Config& config, IndexerStyle style)
       head_weights_(&scope.projection("weights_proj", heads_, config.size("hidden_size"))) {
   config.check(config.integer("qk_rope_head_dim", 0) <= width_, "qk_rope_head_dim is more than index_head_dim.");
   if (!style.pooled) return;
-  config.check(config.size("index_topk") % pool_size_ == 0, "index_kpool does not divide index_topk.");
+  config.check(config.size("index_topk") % candidates_.pool_size == 0, "index_kpool does not divide index_topk.");
   config.expect("index_kpool_always_select_tail", true);
   config.expect("index_kpool_compress", true);
   const std::string gate = "index_kpool_compress_gate";
   pool_gate_ =
       &scope.projection(gate, scope.parameter(gate, {width_, config.size("hidden_size")}, {Initial::kConstant, 0}), {});
-  pool_bias_ = &scope.parameter("index_kpool_compress_ape", {pool_size_, width_}, {Initial::kConstant, 0});
+  pool_bias_ = &scope.parameter("index_kpool_compress_ape", {candidates_.pool_size, width_}, {Initial::kConstant, 0});
 }
 
 Tensor Indexer::keys(const Tensor& own_x, const ops::Angles& own_angles, const Pass& pass) const {
@@ -39,47 +39,62 @@ Tensor Indexer::keys(const Tensor& own_x, const ops::Angles& own_angles, const P
   return pass.all_keys(this, pass.layout.own_to_rows(rows));
 }
 
+// A pool's key is a mean of its tokens' keys, weighted channel by channel by a softmax of their gates.
+Tensor Indexer::pool_keys(const Tensor& keys_and_gates, const KeyPools& pools) const {
+  const Tensors members =
+      keys_and_gates.index_select(0, pools.members().flatten()).unflatten(0, pools.members().sizes()).chunk(2, 2);
+  return (members[0] * (members[1] + pool_bias_->working.to_float32()).softmax(1)).sum(1);
+}
+
 // All heads vote on every choice, so tensor parallel splits the queries here and not the heads. The scores are float32
 // under any --dtype, since a coarser rounding would turn choices.
-void Indexer::select(const Tensor& x, const Tensor& query_latent, const Pass& pass, Choices& choices) const {
+ops::IndexerInputs Indexer::select(const Tensor& x, const Tensor& query_latent, const Pass& pass,
+                                   Choices& choices) const {
   const TokenLayout& layout = pass.layout;
-  const bool needed = layout.longest_sample() >= (slots_ + 1) * pool_size_;
+  const bool needed = !pass.dense && layout.longest_sample() >= (candidates_.slots + 1) * candidates_.pool_size;
   const bool replayed = choices.selection.defined();
-  if ((!needed && pass.cache == nullptr) || (replayed && !choices.audit)) return;
+  const bool chooses = needed && (!replayed || choices.audit);
+  const bool learns = pass.teaching_runs.has_value();
+  if (!chooses && !learns && pass.cache == nullptr) return {};
 
-  const at::NoGradGuard no_gradient;
+  const ops::TimedScope timed("indexer");
   const Range own = layout.own_rows();
-  const Tensor own_x = layout.resident_to_own(x);
+  const Tensor own_x = layout.resident_to_own(x.detach());
   const ops::Angles angles{rows_of(pass.angles.cosines, own), rows_of(pass.angles.sines, own)};
   const Tensor all_keys = keys(own_x, angles, pass);
-  if (!needed) return;  // the keys are cached for later tokens
+  if (!chooses && !learns) return {};  // the keys are cached for later tokens
 
-  const Tensor queries = query_->apply(layout.resident_to_own(query_latent), at::kFloat).unflatten(1, {heads_, width_});
-  const ops::IndexerInputs inputs{ops::rotate(queries, angles, 0, pairing_),
-                                  head_weights_->apply(own_x, at::kFloat) / std::sqrt(heads_ * width_), all_keys};
+  const Tensor queries = query_->apply(layout.resident_to_own(query_latent.detach()), at::kFloat);
+  ops::IndexerInputs inputs{ops::rotate(queries.unflatten(1, {heads_, width_}), angles, 0, pairing_),
+                            head_weights_->apply(own_x, at::kFloat) / std::sqrt(heads_ * width_), all_keys};
   const ops::Runs runs = runs_within(layout.runs(), own);
-  const Tensor given = replayed ? rows_of(choices.selection, own) : Tensor();
-  const Tensor made = pool_gate_ != nullptr ? select_pools(inputs, runs, given, choices.regret)
-                                            : select_tokens(inputs, runs, given, choices.regret);
-  if (!replayed) choices.selection = layout.own_to_rows(made);
+  std::optional<KeyPools> pools;
+  if (pool_gate_ != nullptr)
+    inputs.keys = pool_keys(all_keys, pools.emplace(runs, candidates_.pool_size, all_keys.device()));
+  if (chooses) {
+    const at::NoGradGuard no_gradient;
+    const Tensor given = replayed ? rows_of(choices.selection, own) : Tensor();
+    const Tensor made = pools ? select_pools(inputs, *pools, given, choices.regret)
+                              : select_tokens(inputs, runs, given, choices.regret);
+    if (!replayed) choices.selection = layout.own_to_rows(made);
+  }
+  if (!learns) return {};
+  if (pools)
+    inputs.keys = all_keys.new_zeros({all_keys.size(0), width_}).index_copy(0, pools->student_rows(), inputs.keys);
+  return inputs;
 }
 
 Tensor Indexer::select_tokens(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
                               double& regret) const {
-  if (!replayed.defined()) return ops::select_keys(inputs, runs, slots_);
+  if (!replayed.defined()) return ops::select_keys(inputs, runs, candidates_.slots);
   regret = std::max(regret, ops::selection_regret(inputs, {runs, replayed}));
   return {};
 }
 
-// A pool's key is a mean of its tokens' keys, weighted channel by channel by a softmax of their gates.
-Tensor Indexer::select_pools(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
+Tensor Indexer::select_pools(const ops::IndexerInputs& inputs, const KeyPools& pools, const Tensor& replayed,
                              double& regret) const {
-  const KeyPools pools(runs, pool_size_, inputs.keys.device());
-  const Tensors members =
-      inputs.keys.index_select(0, pools.members().flatten()).unflatten(0, pools.members().sizes()).chunk(2, 2);
   const ops::IndexerInputs pooled{inputs.queries.index_select(0, pools.query_rows()),
-                                  inputs.weights.index_select(0, pools.query_rows()),
-                                  (members[0] * (members[1] + pool_bias_->working.to_float32()).softmax(1)).sum(1)};
+                                  inputs.weights.index_select(0, pools.query_rows()), inputs.keys};
   if (!replayed.defined()) return pools.to_tokens(select_tokens(pooled, pools.runs(), {}, regret));
   const Tensor replayed_pools = pools.to_pools(replayed);
   if (!pools.to_tokens(replayed_pools).equal(replayed)) regret = INFINITY;  // it is not whole pools and a tail

@@ -11,11 +11,14 @@ KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device)
     reach_of_sample[run.first_key] = std::max(reach_of_sample[run.first_key], run.reach());
   }
   std::vector<int64_t> members;
+  std::vector<int64_t> student_rows;
   std::map<int64_t, int64_t> first_pool;
   for (const auto& [first_key, reach] : reach_of_sample) {
     first_pool[first_key] = std::ssize(members) / size_;
     for (int64_t position = 0; position < reach / size_ * size_; ++position) members.push_back(first_key + position);
+    for (int64_t pool = 0; pool < reach / size_; ++pool) student_rows.push_back(first_key + pool);
   }
+  student_rows_ = index_tensor(student_rows, device);
   members_ = index_tensor(members, device).view({std::ssize(members) / size_, size_});
 
   std::vector<int64_t> rows;

@@ -15,6 +15,9 @@ class KeyPools {
   // [pools, pool size], int64: the keys of each pool that some query sees.
   const Tensor& members() const { return members_; }
 
+  // [pools], int64: the rows in which ops::Student has their keys.
+  const Tensor& student_rows() const { return student_rows_; }
+
   // The queries that see a whole pool, and their runs over the pools.
   const Tensor& query_rows() const { return query_rows_; }
   const ops::Runs& runs() const { return runs_; }
@@ -28,6 +31,7 @@ class KeyPools {
   int64_t size_;
   Tensor seen_;  // [queries, 1], int32: the tokens that each query sees
   Tensor members_;
+  Tensor student_rows_;
   Tensor query_rows_;
   ops::Runs runs_;
 };

@@ -3,6 +3,9 @@
 #include <limits>
 
 #include "model/rotary.h"
+#include "ops/backend.h"
+#include "ops/indexer_loss.h"
+#include "ops/timed_scope.h"
 
 namespace gloam {
 namespace {
@@ -14,11 +17,26 @@ Tensor take(const Tensor& x, const std::vector<int64_t>& rows) {
   return !x.defined() || x.size(0) == std::ssize(rows) ? x : x.index_select(0, index_tensor(rows, x.device()));
 }
 
+// From this rank's heads of all rows, [rows, heads, width], to all heads of its own rows.
+Tensor trade_rows_for_heads(const Tensor& x, int64_t all_heads, const Group& tensor) {
+  if (tensor.alone()) return x;
+  const int64_t own_rows = tensor.share(x.size(0)).size();
+  const Counts heads = even_counts(all_heads, tensor.size());
+  Counts sent = even_counts(x.size(0), tensor.size());
+  Counts received = heads;
+  for (int64_t& count : sent) count *= x.size(1);
+  for (int64_t& count : received) count *= own_rows;
+  Tensors parts = tensor.all_to_all(x.flatten(0, 1), sent, received).split_with_sizes(received);
+  for (size_t rank = 0; rank < parts.size(); ++rank) parts[rank] = parts[rank].unflatten(0, {own_rows, heads[rank]});
+  return at::cat(parts, 1);
+}
+
 }  // namespace
 
 LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selector selector, IndexerStyle indexer,
                                  double norm_epsilon)
-    : selector_(selector),
+    : tensor_(&scope.mesh().tensor),
+      selector_(selector),
       heads_(config.size("num_attention_heads")),
       latent_(config.size("kv_lora_rank")),
       content_(config.size("qk_nope_head_dim")),
@@ -36,6 +54,7 @@ LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selec
     query_down_ = &scope.projection("q_a_proj", query_latent, hidden, {}, bias);
     query_norm_.emplace(scope.child("q_a_layernorm"), query_latent, norm_epsilon);
     query_up_ = &scope.projection("q_b_proj", heads_ * query_width, query_latent, Split::rows(query_width));
+    query_up_->set_head_matrices({query_width});
   } else {
     query_up_ = &scope.projection("q_proj", heads_ * query_width, hidden, Split::rows(query_width));
   }
@@ -43,7 +62,9 @@ LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selec
   key_value_up_ = &scope.projection("kv_b_proj", heads_ * (content_ + value_), latent_, Split::rows(content_ + value_));
   key_value_up_->set_bands(
       {content_ + value_, {{"key rows", {0, content_}}, {"value rows", {content_, content_ + value_}}}});
+  key_value_up_->set_head_matrices({content_, value_});
   output_ = &scope.projection("o_proj", hidden, heads_ * value_, Split::columns(value_), bias);
+  if (selector != Selector::kNone) candidates_.emplace(config, indexer);
   if (selector == Selector::kOwnIndexer) {
     indexer_.emplace(scope.child("indexer").with_role(Role::kIndexer), config, indexer);
   }
@@ -58,8 +79,11 @@ std::string LatentAttention::kind() const {
 State LatentAttention::forward(const State& input, const Pass& pass, Choices& choices) const {
   const TokenLayout& layout = pass.layout;
   const Tensor query_latents = query_norm_ ? (*query_norm_)(query_down_->apply(input.hidden)) : input.hidden;
-  if (indexer_) indexer_->select(input.hidden, query_latents, pass, choices);
-  const Tensor selection = indexer_ ? choices.selection : input.selection;
+  State output{{}, input.selection, input.scoring, {pass.new_peaks(softmax_heads().own.size())}};
+  if (indexer_) {
+    output.scoring = indexer_->select(input.hidden, query_latents, pass, choices);
+    output.selection = choices.selection;
+  }
 
   // Only latents cross between ranks: they are a small fraction of the keys and values that they stand for.
   const Tensors compressed = key_value_down_->apply(input.hidden).split_with_sizes({latent_, rotary_}, 1);
@@ -67,15 +91,21 @@ State LatentAttention::forward(const State& input, const Pass& pass, Choices& ch
   const Tensor keys =
       pass.all_keys(this, ops::rotate(unturned.unsqueeze(1), pass.angles, latent_, pairing_).squeeze(1));
   const Tensor latents = layout.enter(query_latents);
+  output.hidden = layout.leave(attend(latents, keys, output, pass));
+  if (at::GradMode::is_enabled()) teach_indexer(latents, keys, pass, output);
+  return output;
+}
 
-  const AttentionPlan plan = plan_attention(layout.runs(), crossover(pass, selection));
+Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, const State& output, const Pass& pass) const {
+  const AttentionPlan plan = plan_attention(pass.layout.runs(), crossover(pass, output.selection));
   const auto queries = [&](const QuerySubset& subset) {
     return Queries{take(latents, subset.rows),
                    {take(pass.angles.cosines, subset.rows), take(pass.angles.sines, subset.rows)},
-                   {subset.runs, take(selection, subset.rows)}};
+                   {subset.runs, take(output.selection, subset.rows)},
+                   output.side.peak_logits};
   };
   // A rank with no rows still runs one form, which keeps the collectives above in its backward pass.
-  if (plan.expanded.rows.empty()) return {layout.leave(attend_absorbed(queries(plan.absorbed), keys)), selection};
+  if (plan.expanded.rows.empty()) return attend_absorbed(queries(plan.absorbed), keys);
   Tensor out = attend_expanded(queries(plan.expanded), take(keys, plan.key_rows));
   if (!plan.absorbed.rows.empty()) {
     const Tensor order =
@@ -83,11 +113,13 @@ State LatentAttention::forward(const State& input, const Pass& pass, Choices& ch
             .argsort();
     out = at::cat({out, attend_absorbed(queries(plan.absorbed), keys)}).index_select(0, order);
   }
-  return {layout.leave(out), selection};
+  return out;
 }
 
 int64_t LatentAttention::crossover(const Pass& pass, const Tensor& selection) const {
   if (pass.attention != AttentionForm::kAuto) return pass.attention == AttentionForm::kAbsorbed ? 0 : kNever;
+  if (selection.defined() && ops::uses_gpu_kernel(selection))
+    return 0;                                                      // LibTorch's flash attention takes no selection
   if (pass.cache != nullptr && pass.layout.rows() == 1) return 0;  // one query does not repay expanding all its keys
   // Multiply-adds for a query, a key and a head. The expanded form pays them for every key that a query sees, masked
   // or not, and the absorbed form only for those selected.
@@ -105,17 +137,47 @@ Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& ke
       key_value_up_->apply(key_parts[0]).unflatten(1, {heads, -1}).split_with_sizes({content_, value_}, 2);
   const Tensor k = at::cat({expanded[0], key_parts[1].unsqueeze(1).expand({-1, heads, -1})}, 2);
   const Tensor mixed = ops::flash_attention(ops::rotate(q, queries.angles, content_, pairing_), k,
-                                            expanded[1].contiguous(), queries.visibility, scale_);
+                                            expanded[1].contiguous(), queries.visibility, scale_, queries.peaks);
   return output_->apply(mixed.flatten(1));
 }
 
-Tensor LatentAttention::attend_absorbed(const Queries& queries, const Tensor& keys) const {
+Tensors LatentAttention::absorbed_queries(const Tensor& latents, const ops::Angles& angles) const {
   const Tensors q =
-      query_up_->apply(queries.latents).unflatten(1, {-1, content_ + rotary_}).split_with_sizes({content_, rotary_}, 2);
-  const Tensor mixed =
-      ops::sparse_attention(key_value_up_->absorb(q[0], {0, content_}), ops::rotate(q[1], queries.angles, 0, pairing_),
-                            keys, queries.visibility, scale_);
+      query_up_->apply(latents).unflatten(1, {-1, content_ + rotary_}).split_with_sizes({content_, rotary_}, 2);
+  return {key_value_up_->absorb(q[0], {0, content_}), ops::rotate(q[1], angles, 0, pairing_)};
+}
+
+Tensor LatentAttention::attend_absorbed(const Queries& queries, const Tensor& keys) const {
+  const Tensors q = absorbed_queries(queries.latents, queries.angles);
+  const Tensor mixed = ops::sparse_attention(q[0], q[1], keys, queries.visibility, scale_, queries.peaks);
   return output_->apply(key_value_up_->expand(mixed, {content_, content_ + value_}).flatten(1));
+}
+
+// The indexer's target is a mean over all heads. In the absorbed form they share their keys, so one exchange of
+// queries gives each tensor-parallel rank all that it needs for its own rows.
+void LatentAttention::teach_indexer(const Tensor& latents, const Tensor& keys, const Pass& pass, State& output) const {
+  if (!pass.teaching_runs || !candidates_) return;
+  const ops::TimedScope timed("indexer loss");
+  ops::Teacher teacher{{}, keys.detach(), scale_};
+  {
+    const at::NoGradGuard no_gradient;
+    teacher.queries = trade_rows_for_heads(at::cat(absorbed_queries(latents, pass.angles), 2), heads_, *tensor_);
+  }
+  const ops::Student student{output.scoring, candidates_->pool_size, candidates_->slots};
+  const Tensor selection = output.selection.defined() ? rows_of(output.selection, pass.layout.own_rows()) : Tensor();
+  const int64_t most_scores = ops::most_scores_on(keys.device());
+  output.side.indexer_loss = ops::indexer_loss(student, teacher, {*pass.teaching_runs, selection}, most_scores);
+  output.side.recall = ops::attention_recall(student, teacher, *pass.teaching_runs, most_scores);
+}
+
+// The rotary key is shared by all heads, so a head's rotary query takes the whole factor.
+void LatentAttention::scale_logits(const Tensor& factors, double query_share) const {
+  const Tensor whole = factors.unsqueeze(1);
+  const auto by_row = [&](const Tensor& first, const Tensor& second, int64_t second_rows) {
+    return at::cat({first.expand({heads_, content_}), second.expand({heads_, second_rows})}, 1).flatten();
+  };
+  query_up_->scale_outputs(by_row(whole.pow(query_share), whole, rotary_));
+  key_value_up_->scale_outputs(by_row(whole.pow(1 - query_share), at::ones_like(whole), value_));
 }
 
 int64_t LatentAttention::saved_width() const {

@@ -23,6 +23,8 @@ class LatentAttention final : public Block {
   std::string kind() const override;
   Selector selector() const override { return selector_; }
   bool has_absorbed_form() const override { return true; }
+  SoftmaxHeads softmax_heads() const override { return {heads_, tensor_->share(heads_)}; }
+  void scale_logits(const Tensor& factors, double query_share) const override;
   int64_t saved_width() const override;
 
  private:
@@ -31,7 +33,11 @@ class LatentAttention final : public Block {
     Tensor latents;  // [queries, query latent]
     ops::Angles angles;
     ops::Visibility visibility;
+    Tensor peaks;
   };
+
+  // [rows, hidden], summed over this rank's heads.
+  Tensor attend(const Tensor& latents, const Tensor& keys, const State& output, const Pass& pass) const;
 
   // The position from which the absorbed form is used.
   int64_t crossover(const Pass& pass, const Tensor& selection) const;
@@ -40,6 +46,13 @@ class LatentAttention final : public Block {
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;
   Tensor attend_absorbed(const Queries& queries, const Tensor& keys) const;
 
+  // The queries as they meet the latents, and as they meet the rotary key. Each is [queries, heads, width].
+  Tensors absorbed_queries(const Tensor& latents, const ops::Angles& angles) const;
+
+  // Sets the indexer's loss and recall in `output.side`.
+  void teach_indexer(const Tensor& latents, const Tensor& keys, const Pass& pass, State& output) const;
+
+  const Group* tensor_;
   Selector selector_;
   int64_t heads_;
   int64_t latent_;
@@ -50,11 +63,12 @@ class LatentAttention final : public Block {
   double scale_;
   const Projection* query_down_ = nullptr;  // without it, the query latent is the layer's input
   std::optional<RmsNorm> query_norm_;
-  const Projection* query_up_ = nullptr;
+  Projection* query_up_ = nullptr;
   const Projection* key_value_down_ = nullptr;
   RmsNorm latent_norm_;
   Projection* key_value_up_ = nullptr;
   const Projection* output_ = nullptr;
+  std::optional<Candidates> candidates_;  // of its own indexer or an earlier layer's
   std::optional<Indexer> indexer_;
 };
 

@@ -5,16 +5,33 @@
 namespace gloam {
 
 const Parameter* original_of(const Model& model, const std::string& name) {
-  const auto& parameters = model.registry().parameters;
-  if (name != "lm_head.weight") return nullptr;
-  const auto tied = std::ranges::find_if(parameters, &Parameter::tied);
-  return tied == parameters.end() ? nullptr : &*tied;
+  const Decoder& decoder = model.decoder();
+  return name == "lm_head.weight" && decoder.head.is_tied() ? &decoder.embedding.table() : nullptr;
+}
+
+std::string followed_by(const Model& model, const Weights& weights, const std::string& name) {
+  if (const Parameter* original = original_of(model, name)) return original->name;
+  const Decoder& decoder = model.decoder();
+  const bool is_head = name.ends_with(".shared_head.head.weight");
+  if (!model.registry().carries(name) || !(is_head || name.ends_with(".embed_tokens.weight"))) return name;
+  const std::string& original = is_head ? decoder.head.weight_name() : decoder.embedding.table().name;
+  const Tensor ours = weights.view(name).values;
+  const Tensor theirs = weights.view(original).values;
+  const bool follows =
+      ours.sizes() == theirs.sizes() && (decoder.mtp || (ours.dtype() == theirs.dtype() && ours.equal(theirs)));
+  weights.release(name);
+  weights.release(original);
+  return follows ? original : name;
 }
 
 void check_weights(const Model& model, const Weights& weights) {
   std::unordered_set<std::string_view> declared;
   for (const Parameter& parameter : model.registry().parameters) {
     if (parameter.role == Role::kAdapter) continue;
+    const bool in_mtp = parameter.unit == model.head_unit() && model.registry().carries(parameter.name);
+    require(!in_mtp || weights.find(parameter.name) != nullptr, weights.where(),
+            ": the config announces an MTP block, but ", parameter.name,
+            " is missing. Leave out --mtp-loss-coef, or use a checkpoint that has the block.");
     require(parameter.role != Role::kIndexer || weights.find(parameter.name) != nullptr, weights.where(),
             ": the tensor ", parameter.name, " is missing, and layer ", parameter.unit - 1,
             " needs an indexer: it is an F in the pattern ", model.index_pattern(), ".");
@@ -44,7 +61,7 @@ void load(Parameter& parameter, const Weights& weights) {
   // Products read FP8 blocks in place, but a table is read by row.
   if (parameter.unit == 0 && whole.scales.defined()) whole = whole.to_float32();
   parameter.assign(whole);
-  if (parameter.trainable) weights.release(parameter.name);
+  if (parameter.changes()) weights.release(parameter.name);
 }
 
 void load_base(Model& model, const Weights& weights) {

@@ -12,6 +12,10 @@ void check_weights(const Model& model, const Weights& weights);
 // The parameter that a stored tensor is a second copy of: a tied head's embedding. Null for all other names.
 const Parameter* original_of(const Model& model, const std::string& name);
 
+// The tensor whose trained values are saved under `name`. That is itself, unless it is a tied head, or the MTP block's
+// own embedding or head. Those follow the model's if they came as copies, or if the block is in use with the model's.
+std::string followed_by(const Model& model, const Weights& weights, const std::string& name);
+
 // Takes this rank's part of the parameter from the tensor of its name.
 void load(Parameter& parameter, const Weights& weights);
 

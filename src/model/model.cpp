@@ -50,24 +50,39 @@ Config checked_text_config(const Config& file_config) {
 
 }  // namespace
 
+bool announces_mtp(const Config& file_config, const ModelSettings& settings) {
+  const Config config = checked_text_config(file_config);
+  const int64_t all = config.size("num_hidden_layers");
+  return config.integer("num_nextn_predict_layers", 0, 0) > 0 && settings.layers.value_or(all) == all;
+}
+
 Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
     : file_config_(std::move(config)),
       config_(checked_text_config(file_config_)),
       mesh_(&mesh),
       layers_(count_layers(config_, settings, mesh)),
+      dense_(settings.dense),
       pattern_chosen_(settings.index_pattern.has_value()),
       index_pattern_(choose_pattern(family_of(file_config_), config_, settings, layers_)),
       decoder_(family_of(file_config_)
-                   .assemble(Scope(registry_, mesh, layers_, config_.number("initializer_range", 0.02)), config_,
-                             index_pattern_)) {
+                   .assemble(Scope(registry_, mesh, layers_, settings.mtp, config_.number("initializer_range", 0.02)),
+                             config_, index_pattern_)) {
   require<UsageError>(mesh.expert.alone() || std::ranges::any_of(registry_.parameters, &Parameter::routed),
                       "--expert-parallel has nothing to act on: these layers have no experts.");
+  require<UsageError>(!dense_ || !index_pattern_.empty(),
+                      "--dense-warmup has nothing to act on: this model has no indexer, and attends densely anyway.");
   require(!inherits_selection(0), "the IndexShare pattern ", index_pattern_,
           " must have an F at the first layer with sparse attention.");
   for (Parameter& parameter : registry_.parameters) {
     parameter.offloaded = mesh.settings.offload_base && parameter.shape.size() == 2 && !parameter.tied;
   }
 }
+
+const DecoderLayer& Model::layer(int64_t index) const {
+  return index == layers_ && decoder_.mtp ? decoder_.mtp->layer() : decoder_.layers.at(index);
+}
+
+bool Model::can_share_selections() const { return family_of(file_config_).indexers == Indexers::kByPattern; }
 
 bool Model::inherits_selection(int64_t layer) const {
   for (; layer < layers_; ++layer) {
@@ -101,7 +116,7 @@ Json Model::own_config() const {
       std::erase_if(text[list].get_ref<Json::array_t&>(), [&](const Json& layer) { return layer >= layers_; });
     }
   }
-  if (family_of(file_config_).indexers == Indexers::kByPattern) write_index_pattern(text, index_pattern_);
+  if (can_share_selections()) write_index_pattern(text, index_pattern_);
   return config;
 }
 
@@ -115,7 +130,7 @@ std::vector<Parameter*> Model::trained_parameters() {
 
 Pass Model::make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const {
   const ops::Angles angles = decoder_.rotary.at(index_tensor(positions_of(layout.runs()), compute_device()));
-  return {std::move(layout), index_tensor(ids, compute_device()), angles, attention};
+  return {std::move(layout), index_tensor(ids, compute_device()), angles, attention, nullptr, dense_};
 }
 
 }  // namespace gloam

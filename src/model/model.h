@@ -14,7 +14,12 @@ namespace gloam {
 struct ModelSettings {
   std::optional<int64_t> layers;
   std::optional<std::string> index_pattern;
+  bool dense = false;  // sparse attention takes every earlier token
+  bool mtp = false;    // the MTP block is in use, and not just carried through
 };
+
+// Whether the config announces an MTP block that belongs in a checkpoint of these layers.
+bool announces_mtp(const Config& file_config, const ModelSettings& settings);
 
 class Model {
  public:
@@ -35,11 +40,16 @@ class Model {
   int64_t head_unit() const { return layers_ + 1; }
   Range held_units() const { return units_of_stage(layers_, mesh_->pipeline); }
 
+  // The decoder's layers, and then the MTP block's if that is in use.
+  int64_t layers_in_use() const { return layers_ + (decoder_.mtp ? 1 : 0); }
+  const DecoderLayer& layer(int64_t index) const;
+
   // Whether this layer or a later one shares a selection that was made before it.
   bool inherits_selection(int64_t layer) const;
 
   // Empty for a family without indexers.
   const std::string& index_pattern() const { return index_pattern_; }
+  bool can_share_selections() const;
 
   // The config of a checkpoint that holds just this model: cut to its layers, and with the pattern that was chosen.
   Json own_config() const;
@@ -57,6 +67,7 @@ class Model {
   Config config_;
   const Mesh* mesh_;
   int64_t layers_;
+  bool dense_;
   bool pattern_chosen_;
   std::string index_pattern_;
   Registry registry_;

@@ -13,10 +13,10 @@ void Parameter::assign(const Stored& whole) {
   const at::Device device = compute_device();
   const auto take = [&](const Box& box) {
     const Stored part = box.cut(whole);
-    if (!trainable) return offloaded ? part.values : part.values.to(device);
+    if (!changes()) return offloaded ? part.values : part.values.to(device);
     return at::empty(box.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
   };
-  working = trainable ? Stored() : placement.slice.cut(whole);
+  working = changes() ? Stored() : placement.slice.cut(whole);
   if (working.scales.defined()) working.scales = working.scales.to(device);  // they are small, and always whole
   if (offloaded || placement.sharding == Sharding::kWeights) {
     shard = take(placement.shard());
@@ -28,6 +28,11 @@ void Parameter::assign(const Stored& whole) {
   if (trainable) working.values.requires_grad_();
 }
 
+Tensor Parameter::shard_as_used() const {
+  if (!unit_columns || !placement.held) return shard;
+  return with_unit_columns(shard, placement.sharding == Sharding::kNothing ? Group() : *placement.replicas);
+}
+
 Tensor Parameter::initial_values(uint64_t seed) const {
   const Tensor values = at::empty(shape, at::kFloat);
   if (initial.kind == Initial::kConstant) return values.fill_(initial.value);
@@ -35,6 +40,11 @@ Tensor Parameter::initial_values(uint64_t seed) const {
   return initial.kind == Initial::kNormal
              ? values.normal_(initial.mean, initial.value, generator)
              : values.uniform_(initial.mean - initial.value, initial.mean + initial.value, generator);
+}
+
+Tensor with_unit_columns(const Tensor& matrix, const Group& sharers) {
+  constexpr double kLeastSquaredLength = 1e-24;
+  return matrix / sharers.all_reduce(matrix.square().sum(0)).clamp_min(kLeastSquaredLength).sqrt();
 }
 
 std::string kind_of(const std::string& name) {

@@ -38,7 +38,11 @@ struct Parameter {
   bool tied;     // the last unit uses it too
   bool routed;   // it belongs to a routed expert, which a step may leave idle
   Bands bands{};
+  bool is_layer_matrix = false;  // a layer's projection or an adapter's factor, and not a router, table or head
+  Shape head_matrices{};         // for an up-projection of MLA: the heights of the matrices that each head has in it
+  bool unit_columns = false;     // NoRA: it is used with each column scaled to length 1
   bool trainable = false;
+  bool balanced = false;   // a router's bias that follows the experts' loads, and no gradient
   bool offloaded = false;  // if frozen, it stays on the host as its `shard`: see train/weight_stream.h
 
   // The slice that layers compute with. Frozen, it is a view of the mapped file or a copy on the GPU; trainable, it is
@@ -47,12 +51,20 @@ struct Parameter {
   Tensor shard{};     // the rows that this rank updates. Unless the weights are sharded, a view of `working`.
   Tensor gradient{};  // of `shard`, summed over all ranks
 
-  // Takes this rank's part of the whole tensor. `trainable` must be settled by then.
+  bool changes() const { return trainable || balanced; }
+
+  // Takes this rank's part of the whole tensor. Whether it changes must be settled by then.
   void assign(const Stored& whole);
+
+  // With unit columns, if that is how it is used. Its replicas must then call this together.
+  Tensor shard_as_used() const;
 
   // The whole tensor, new. It depends on the seed and the name alone, and so not on the layout.
   Tensor initial_values(uint64_t seed) const;
 };
+
+// Of an adapter's A. If the ranks of `sharers` each hold some of its rows, it is not differentiable.
+Tensor with_unit_columns(const Tensor& matrix, const Group& sharers = {});
 
 // The name with each number replaced by a star: "model.layers.*.mlp.experts.*.up_proj.weight".
 std::string kind_of(const std::string& name);

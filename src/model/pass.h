@@ -1,9 +1,12 @@
 // What the layers are told about the tokens that go through them together.
 #pragma once
 
+#include <limits>
 #include <map>
+#include <optional>
 
 #include "ops/rowwise.h"
+#include "ops/top_k.h"
 #include "parallel/token_layout.h"
 
 namespace gloam {
@@ -34,6 +37,16 @@ struct Pass {
   ops::Angles angles;  // for the rows
   AttentionForm attention = AttentionForm::kAuto;
   KeyCache* cache = nullptr;
+  bool dense = false;        // sparse attention takes every earlier token
+  bool wants_peaks = false;  // see SideResults
+
+  // While the indexers train: the queries that teach them, as runs of the own rows.
+  std::optional<ops::Runs> teaching_runs{};
+
+  // What the attention operations raise to their heads' largest logits. It is undefined if those are not wanted.
+  Tensor new_peaks(int64_t heads) const {
+    return wants_peaks ? at::full({heads}, std::numeric_limits<float>::lowest(), float32_like(ids)) : Tensor();
+  }
 
   // From a layer's keys for this rank's rows, to all the keys that the layout's runs refer to.
   Tensor all_keys(const void* layer, const Tensor& keys) const {
@@ -49,11 +62,20 @@ struct Choices {
   double regret = 0;   // that measure: see ops::regret
 };
 
+// What a layer finds beside its output, on this rank's part of a pass. Each is undefined unless the pass asks for it.
+struct SideResults {
+  Tensor peak_logits{};   // [this rank's heads]
+  Tensor indexer_loss{};  // summed over the own rows. It is left out while autograd is off, to come with recomputation.
+  Tensor recall{};        // with the loss: see ops::attention_recall
+};
+
 // All that passes from one layer to the next.
 struct State {
   Tensor hidden;     // [resident rows, hidden size], or between layers with hyper-connections [resident rows, streams,
                      // hidden size]
   Tensor selection;  // for layers that share an earlier one's; undefined if every query attends to all that it sees
+  ops::IndexerInputs scoring{};  // while the indexers train: what made that selection, as ops::Student has it
+  SideResults side{};            // of the layer that returned this state
 };
 
 }  // namespace gloam

@@ -6,11 +6,34 @@
 namespace gloam {
 
 Projection::Projection(Scope scope, Split split, Parameter& weight, const Parameter* bias)
-    : scope_(std::move(scope)), split_(split), weight_(&weight), bias_(bias) {}
+    : scope_(std::move(scope)), split_(split), weight_(&weight), bias_(bias) {
+  weight_->is_layer_matrix = true;
+}
+
+void Projection::close_to_adapters() {
+  closed_ = true;
+  weight_->is_layer_matrix = false;
+}
+
+void Projection::mark_as_head() {
+  is_head_ = true;
+  weight_->is_layer_matrix = false;
+}
 
 ops::Weight Projection::weight() const {
   if (a_ == nullptr) return {weight_->working};
-  return {weight_->working, a_->working.values, b_->working.values, scale_};
+  const Tensor& a = a_->working.values;
+  return {weight_->working, a_->unit_columns ? with_unit_columns(a) : a, b_->working.values, scale_};
+}
+
+void Projection::scale_outputs(const Tensor& factors) const {
+  for (const Parameter* parameter : {static_cast<const Parameter*>(weight_), bias_}) {
+    if (parameter == nullptr || !parameter->placement.held) continue;
+    require(parameter->trainable && !adapted(), parameter->name, " cannot be scaled, since it does not train.");
+    const Tensor& shard = parameter->shard;
+    const Tensor own = rows_of(factors, parameter->placement.shard().ranges[0]).to(shard.options());
+    shard.mul_(shard.dim() == 2 ? own.unsqueeze(1) : own);
+  }
 }
 
 Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) const {
@@ -56,11 +79,13 @@ void Projection::add_adapter(int64_t rank, double scale) {
   const Scope factors = scope_.renamed("").with_role(Role::kAdapter);
   const int64_t outer = weight_->shape[0];
   const int64_t inner = weight_->shape[1];
-  a_ = &factors.parameter(factor_name(name(), 'A'), {rank, inner}, {Initial::kUniform, 1 / std::sqrt(inner)},
-                          split_.dimension == 1 ? split_ : Split{});
+  Parameter& a = factors.parameter(factor_name(name(), 'A'), {rank, inner}, {Initial::kUniform, 1 / std::sqrt(inner)},
+                                   split_.dimension == 1 ? split_ : Split{});
   Parameter& b = factors.parameter(factor_name(name(), 'B'), {outer, rank}, {Initial::kConstant, 0},
                                    split_.dimension == 0 ? split_ : Split{});
   b.bands = weight_->bands;
+  a.is_layer_matrix = b.is_layer_matrix = true;
+  a_ = &a;
   b_ = &b;
   scale_ = scale;
 }

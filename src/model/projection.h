@@ -33,14 +33,18 @@ class Projection {
   bool is_tied() const { return weight_->tied; }
 
   void set_bands(Bands bands) { weight_->bands = std::move(bands); }
+  void set_head_matrices(Shape heights) { weight_->head_matrices = std::move(heights); }
+
+  // Multiplies each output by its factor, [outer], in this rank's shards of the trained weight and bias.
+  void scale_outputs(const Tensor& factors) const;
 
   // Whether an adapter here could learn from the language loss, and whether "all-linear" puts one here.
   bool can_adapt() const { return scope_.role() == Role::kModel && !closed_; }
   bool in_all_linear() const { return can_adapt() && !scope_.routed() && !is_head_; }
 
   // For a matrix that PEFT does not treat as a linear layer, such as a router.
-  void close_to_adapters() { closed_ = true; }
-  void mark_as_head() { is_head_ = true; }
+  void close_to_adapters();
+  void mark_as_head();
 
   bool adapted() const { return a_ != nullptr; }
 

@@ -13,6 +13,7 @@ class Router {
 
   int64_t experts() const { return experts_; }
   int64_t experts_per_token() const { return per_token_; }
+  const Parameter& bias() const { return *bias_; }
 
   // Makes or replays `choices.experts`, and returns their float32 weights, [tokens, experts for each token].
   Tensor route(const Tensor& x, Choices& choices) const;

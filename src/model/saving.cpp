@@ -26,7 +26,7 @@ void write_adapter(const fs::path& folder, const Model& model, const LoraConfig&
   std::vector<Outgoing> factors;
   for (const Parameter& parameter : model.registry().parameters) {
     if (parameter.role == Role::kAdapter) {
-      factors.push_back(sharded_tensor({parameter.name, type, parameter.shape}, parameter, parameter.shard));
+      factors.push_back(sharded_tensor({parameter.name, type, parameter.shape}, parameter, parameter.shard_as_used()));
     }
   }
   write_tensors(folder, kAdapterStem, factors, world);

@@ -11,8 +11,8 @@ Range units_of_stage(int64_t layers, const Group& pipeline) {
   return units;
 }
 
-Scope::Scope(Registry& registry, const Mesh& mesh, int64_t layers, double initial_deviation)
-    : registry_(&registry), mesh_(&mesh), layers_(layers), initial_deviation_(initial_deviation) {}
+Scope::Scope(Registry& registry, const Mesh& mesh, int64_t layers, bool with_mtp, double initial_deviation)
+    : registry_(&registry), mesh_(&mesh), layers_(layers), with_mtp_(with_mtp), initial_deviation_(initial_deviation) {}
 
 Scope Scope::child(const std::string& name) const { return renamed(path_.empty() ? name : concat(path_, ".", name)); }
 

@@ -24,8 +24,8 @@ struct Registry;
 
 class Scope {
  public:
-  // The root, for a model of so many decoder layers.
-  Scope(Registry& registry, const Mesh& mesh, int64_t layers, double initial_deviation);
+  // The root, for a model of so many decoder layers, and perhaps an MTP block.
+  Scope(Registry& registry, const Mesh& mesh, int64_t layers, bool with_mtp, double initial_deviation);
 
   Scope child(const std::string& name) const;
   Scope in_unit(int64_t unit) const;
@@ -39,6 +39,7 @@ class Scope {
   const std::string& path() const { return path_; }
   const Mesh& mesh() const { return *mesh_; }
   int64_t layers() const { return layers_; }
+  bool with_mtp() const { return with_mtp_; }
   Role role() const { return role_; }
   bool routed() const { return routed_; }
   bool held() const;
@@ -61,6 +62,7 @@ class Scope {
   Registry* registry_;
   const Mesh* mesh_;
   int64_t layers_;
+  bool with_mtp_;
   double initial_deviation_;
   std::string path_;
   int64_t unit_ = 0;

@@ -2,11 +2,11 @@
 // shards alone.
 #pragma once
 
-#include "model/parameter.h"
+#include "optim/muon.h"
 
 namespace gloam {
 
-enum class Algorithm : uint8_t { kAdamW, kSgd };
+enum class Algorithm : uint8_t { kAdamW, kSgd, kMuon };
 
 struct OptimizerSettings {
   Algorithm algorithm;
@@ -14,22 +14,34 @@ struct OptimizerSettings {
   double beta2;
   double epsilon;
   double weight_decay;  // for tensors of two or more dimensions
+  bool muon_split = true;
+  bool offload_state = false;  // see optim/offloaded_state.h
 };
+
+// The kinds of state that a trained parameter has. Each is float32, and of the parameter's shape.
+std::vector<std::string> state_names(const OptimizerSettings& settings, const Parameter& parameter);
 
 class Optimizer {
  public:
-  Optimizer(const OptimizerSettings& settings, std::vector<Parameter*> parameters);
+  // All ranks construct it, and step it, together.
+  Optimizer(const OptimizerSettings& settings, const std::vector<Parameter*>& parameters, const Mesh& mesh);
 
   // `update` counts from 1. Every gradient is multiplied by `clip` first.
   void step(int64_t update, double rate, double clip);
 
-  // The kinds of state that each parameter has, and this rank's shard of one. That is undefined if it holds none.
-  std::vector<std::string> state_names() const;
+  const OptimizerSettings& settings() const { return settings_; }
+
+  // This rank's shard of one of the parameter's `state_names`. It is undefined if the rank holds none.
   Tensor state(const Parameter& parameter, size_t kind) const;
 
  private:
+  // For parameters that all have the same decay.
+  void step_adamw(const std::vector<const Parameter*>& batch, const Tensor& count, double rate, double clip) const;
+  double decay_of(const Parameter& parameter) const { return parameter.shape.size() >= 2 ? settings_.weight_decay : 0; }
+
   OptimizerSettings settings_;
-  std::vector<Parameter*> parameters_;
+  std::vector<std::vector<const Parameter*>> batches_;  // of those that Muon does not take
+  Muon muon_;
   std::unordered_map<const Parameter*, Tensors> states_;
 };
 

@@ -43,6 +43,7 @@ class TokenLayout {
   const std::vector<kernels::Run>& runs() const { return runs_; }
   int64_t rows() const { return runs_.empty() ? 0 : runs_.back().rows.end; }
   Range own_rows() const { return mesh_->tensor.share(rows()); }
+  Range resident_rows() const { return mesh_->settings.sequence_parallel ? own_rows() : Range{0, rows()}; }
   int64_t longest_sample() const { return longest_sample_; }
 
   // Those of all context-parallel ranks, in the order of the ranks.

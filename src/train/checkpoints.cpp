@@ -31,12 +31,15 @@ void write_whole_or_not_at_all(const fs::path& folder, World& world,
   world.meet();
 }
 
-// Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not.
+// Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not. That
+// includes NoRA's A as it trains, since the adapter holds it as it is used.
 template <typename Visit>
 void for_each_state(const Model& model, const Optimizer& optimizer, const Visit& visit) {
-  const std::vector<std::string> kinds = optimizer.state_names();
   for (const Parameter& parameter : model.registry().parameters) {
-    for (size_t kind = 0; parameter.trainable && kind < kinds.size(); ++kind) {
+    if (!parameter.trainable) continue;
+    if (parameter.unit_columns) visit(parameter.name + ".unnormalised", parameter, parameter.shard);
+    const std::vector<std::string> kinds = state_names(optimizer.settings(), parameter);
+    for (size_t kind = 0; kind < kinds.size(); ++kind) {
       visit(concat(parameter.name, ".", kinds[kind]), parameter, optimizer.state(parameter, kind));
     }
   }

@@ -100,13 +100,28 @@ class Merger {
   double error_along_change_ = 0;
 };
 
+// Each tensor is stored like the matrices or the norms of the attention that it joins.
+void add_new_indexers(CheckpointWriter& writer, const Model& model, const Weights& weights, uint64_t seed) {
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (parameter.role != Role::kIndexer) continue;
+    const std::string attention = parameter.name.substr(0, parameter.name.find("indexer."));
+    const Stored like =
+        weights.view(attention + (parameter.shape.size() == 2 ? "q_b_proj" : "q_a_layernorm") + ".weight");
+    writer.add_computed({parameter.name, like.values.scalar_type(), parameter.shape},
+                        [&parameter, seed] { return parameter.initial_values(seed); });
+  }
+}
+
 }  // namespace
 
 void write_new_model(const fs::path& config_file, const ModelSettings& model_settings, uint64_t seed,
                      const ExportSettings& settings) {
   const fs::path file = fs::is_directory(config_file) ? config_file / "config.json" : config_file;
   const Mesh mesh;
-  const Model model(Config::read(file), model_settings, mesh);
+  const Config config = Config::read(file);
+  ModelSettings with_mtp = model_settings;
+  with_mtp.mtp = announces_mtp(config, model_settings);
+  const Model model(config, with_mtp, mesh);
   const fs::path beside = fs::absolute(file).parent_path();
   // Only a config.json is part of a checkpoint folder, whose tokenizer belongs with it.
   const bool in_checkpoint = file.filename() == "config.json";
@@ -132,7 +147,9 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   const Mesh mesh;
   const Folders folders = find_folders(sources, /*with_weights=*/true, worker, world, model_settings.layers);
   require_room(settings, folders.model);
-  LoadedModel loaded(folders, model_settings, {}, mesh);
+  ModelSettings source_settings = model_settings;
+  if (settings.new_indexers) source_settings.index_pattern.reset();
+  LoadedModel loaded(folders, source_settings, {}, mesh);
   const Model& model = loaded.model();
   const std::optional<PeftAdapter> adapter =
       folders.adapter ? std::optional(PeftAdapter::read(*folders.adapter, model.config())) : std::nullopt;
@@ -153,7 +170,15 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
 
   std::optional<Merger> merger;
   if (adapter) merger.emplace(loaded.weights(), *adapter);
-  CheckpointWriter writer(model.own_config(), settings.type, world);
+  std::optional<Model> converted;
+  if (settings.new_indexers) {
+    ModelSettings target_settings = model_settings;
+    const std::string mtp = concat("model.layers.", model.layers(), ".eh_proj.weight");
+    target_settings.mtp = loaded.weights().find(mtp) != nullptr;
+    converted.emplace(with_indexers(model.file_config(), *settings.new_indexers), target_settings, mesh);
+  }
+  CheckpointWriter writer((converted ? *converted : model).own_config(), settings.type, world);
+  if (converted) add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   for (const TensorInfo& tensor : loaded.weights().list()) {
     if (const auto module = adapted.find(tensor.name); merger && module != adapted.end()) {
       writer.add_computed(tensor, std::bind_front(&Merger::merge, &*merger, tensor.name, module->second),

@@ -1,6 +1,7 @@
 // Writing a checkpoint folder without training: a new model, or an existing one with an adapter merged in.
 #pragma once
 
+#include "model/conversion.h"
 #include "train/settings.h"
 
 namespace gloam {
@@ -10,6 +11,7 @@ struct ExportSettings {
   bool overwrite;
   std::optional<at::ScalarType> type;
   int64_t most_shard_bytes;
+  std::optional<NewIndexers> new_indexers{};  // which make the model a glm_moe_dsa one
 };
 
 // Random weights for a config. Tokenizer files beside the config are copied too.

@@ -4,6 +4,7 @@
 #include "model/adapters.h"
 #include "model/checkpoint_writer.h"
 #include "model/loading.h"
+#include "train/tuning.h"
 
 namespace gloam {
 namespace {
@@ -26,15 +27,14 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
       model_(read_model_config(folders_.model), settings, mesh),
       weights_(read_model_weights(folders_.model, model_.file_config(), in_first_layers(folders_.fetched_layers))),
       fingerprint_(derive(weights_.fingerprint(), to_line(model_.file_config().values()))) {
+  choose_what_trains(model_, tuning);
   check_weights(model_, weights_);
-  for (Parameter& parameter : model_.registry().parameters) {
-    parameter.trainable = tuning.tuner == Tuner::kFull && parameter.role == Role::kModel;
-  }
   if (folders_.adapter) {
     add_stored(*folders_.adapter, tuning);
   } else if (tuning.tuner == Tuner::kLora) {
     add_fresh(tuning);
   }
+  apply_nora(model_, tuning.nora);
   load_base(model_, weights_);
 }
 
@@ -61,12 +61,11 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
   if (lora_) return write_adapter(folder, model_, *lora_, type.value_or(at::kFloat), world);
   std::unordered_map<std::string_view, const Parameter*> trained;
   for (const Parameter& parameter : model_.registry().parameters) {
-    if (parameter.trainable) trained.emplace(parameter.name, &parameter);
+    if (parameter.changes()) trained.emplace(parameter.name, &parameter);
   }
   CheckpointWriter writer(model_.whole_config(), type, world);
   for (const TensorInfo& tensor : weights_.list()) {
-    const Parameter* original = original_of(model_, tensor.name);
-    if (const auto found = trained.find(original != nullptr ? original->name : tensor.name); found != trained.end()) {
+    if (const auto found = trained.find(followed_by(model_, weights_, tensor.name)); found != trained.end()) {
       writer.add_trained(tensor, *found->second, exact ? std::optional(at::kFloat) : std::nullopt);
     } else {
       writer.add_unchanged(weights_, tensor);
@@ -78,7 +77,9 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
 void LoadedModel::restore(const fs::path& folder) {
   const Weights saved = lora_ ? PeftAdapter::read(folder, model_.config()).factors
                               : read_model_weights(folder, read_model_config(folder));
-  for (Parameter* parameter : model_.trained_parameters()) load(*parameter, saved);
+  for (Parameter& parameter : model_.registry().parameters) {
+    if (parameter.changes()) load(parameter, saved);
+  }
 }
 
 std::string LoadedModel::describe() const {

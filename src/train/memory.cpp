@@ -27,10 +27,10 @@ double kept_activation_bytes(const TrainSettings& settings, const Model& model, 
 
 // Gradients and the optimizer's state, which do not exist yet.
 double coming_state_bytes(const TrainSettings& settings, Model& model) {
-  const int64_t moments =
-      settings.optimizer.algorithm == Algorithm::kSgd || settings.job.execution.offload.optimizer ? 0 : 2;
   int64_t elements = 0;
   for (const Parameter* parameter : model.trained_parameters()) {
+    const int64_t moments =
+        settings.optimizer.offload_state ? 0 : std::ssize(state_names(settings.optimizer, *parameter));
     elements +=
         std::max(parameter->working.values.numel(), parameter->shard.numel()) + moments * parameter->shard.numel();
   }

@@ -63,6 +63,8 @@ Json read_versioned(const fs::path& file) {
 
 fs::path final_folder(const fs::path& output) { return output / "final"; }
 
+fs::path profile_folder(const fs::path& output) { return output / "profile"; }
+
 fs::path checkpoint_folder(const fs::path& output, int64_t step) { return output / concat("checkpoint-", step); }
 
 void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
@@ -90,7 +92,7 @@ std::vector<fs::path> RunFolder::results() const {
   for (const fs::path& entry : list_folder(settings_.folder)) {
     const fs::path name = entry.filename();
     const auto is_named = [&](const char* result) { return name == result; };
-    if (std::ranges::any_of(std::array{"final", kMetricsFile, kRunFile, kRecipeFile, kReportFile, kEventsFolder},
+    if (std::ranges::any_of(std::array{"final", "profile", kMetricsFile, kRunFile, kRecipeFile, kReportFile, kEventsFolder},
                             is_named) ||
         checkpoint_step(entry) || (name == kBestLink && fs::is_symlink(entry))) {
       found.push_back(entry);

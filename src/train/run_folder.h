@@ -16,6 +16,7 @@ inline constexpr int64_t kRunFormat = 1;  // of run.json and of checkpoint-STEP/
 Json read_versioned(const fs::path& file);
 
 fs::path final_folder(const fs::path& output);
+fs::path profile_folder(const fs::path& output);
 fs::path checkpoint_folder(const fs::path& output, int64_t step);
 
 // gloam never passes over a checkpoint by itself: the damage may be a passing fault of the file system.

@@ -6,7 +6,10 @@
 #include "model/model.h"
 #include "ops/backend.h"
 #include "optim/optimizer.h"
+#include "optim/qk_clip.h"
 #include "optim/schedule.h"
+#include "train/objective.h"
+#include "train/profiler.h"
 
 namespace gloam {
 
@@ -16,7 +19,10 @@ struct Sources {
   std::optional<std::string> adapter;
 };
 
-enum class Tuner : uint8_t { kNone, kLora, kFull };
+enum class Tuner : uint8_t { kNone, kLora, kFull, kIndexer };
+
+// When the columns of an adapter's A are scaled to length 1.
+enum class Nora : uint8_t { kOff, kAtStart, kAlways };
 
 // A stored adapter has its own values, which these may only confirm. Its dropout alone can be overridden.
 struct TuningSettings {
@@ -26,10 +32,14 @@ struct TuningSettings {
   std::vector<std::string> targets{};
   bool drop_dropout = false;
   uint64_t seed = 0;
+  Nora nora = Nora::kOff;
+  Objective objective{};
+  std::optional<QkClipSettings> qk_clip{};
+  double router_bias_rate = 0;
 
   // For a new adapter.
   int64_t new_rank() const { return rank.value_or(16); }
-  double new_alpha() const { return alpha.value_or(2 * static_cast<double>(new_rank())); }
+  double new_alpha() const { return alpha.value_or((nora == Nora::kOff ? 2 : 1) * static_cast<double>(new_rank())); }
   std::vector<std::string> new_targets() const {
     return targets.empty() ? std::vector<std::string>{"all-linear"} : targets;
   }
@@ -80,6 +90,7 @@ struct OutputSettings {
   int64_t save_steps;
   std::optional<at::ScalarType> type;
   Json defining_options;  // those that a resumed run must repeat
+  ProfileSettings profile{};
 };
 
 }  // namespace gloam

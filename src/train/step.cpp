@@ -1,6 +1,7 @@
 #include "train/step.h"
 
 #include "device/gpu.h"
+#include "ops/timed_scope.h"
 #include "parallel/differentiable.h"
 #include "train/schedule.h"
 #include "train/stage_link.h"
@@ -11,18 +12,38 @@ namespace {
 // What a unit's forward item leaves for its backward item.
 struct Tape {
   State input;
-  Tensor output;  // undefined if the unit is to be recomputed
-  Choices choices;
+  std::optional<State> output{};  // nothing if the unit is to be recomputed
+  Choices choices{};
+  Tensor mtp_loss{};  // of the head's unit
 };
 
 // A pass between its first item and its last.
 struct Flight {
   PackedPass packed;
   State state{};
-  Tensor gradient{};  // of the output of the next unit to go backward
+  Tensors gradients{};  // of the `differentiable_parts` of the output of the next unit to go backward
   std::vector<Tape> tapes{};
   std::pair<Tensor, Tensor> parked_selection{};  // the latest, and its copy on the host, which several tapes share
 };
+
+constexpr size_t kDifferentiableParts = 4;
+
+// Any of them may be undefined.
+Tensors differentiable_parts(const State& state) {
+  return {state.hidden, state.scoring.queries, state.scoring.weights, state.scoring.keys};
+}
+
+// Passes over outputs that are absent, got no gradient, or depend on nothing that trains, as a frozen embedding's.
+void backpropagate_where_possible(const Tensors& outputs, const Tensors& gradients) {
+  Tensors roots;
+  Tensors root_gradients;
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    if (!outputs[index].defined() || !outputs[index].requires_grad() || !gradients[index].defined()) continue;
+    roots.push_back(outputs[index]);
+    root_gradients.push_back(gradients[index]);
+  }
+  if (!roots.empty()) backpropagate(roots, root_gradients);
+}
 
 // Moves what a recomputation starts from to the host.
 void park(Tape& tape, Flight& flight) {
@@ -39,7 +60,6 @@ void unpark(Tape& tape) {
   for (Tensor* tensor : {&tape.input.hidden, &tape.input.selection, &tape.choices.selection}) {
     if (tensor->defined()) *tensor = tensor->to(compute_device(), tensor->scalar_type(), /*non_blocking=*/true);
   }
-  tape.input.hidden.requires_grad_();
 }
 
 }  // namespace
@@ -47,14 +67,16 @@ void unpark(Tape& tape) {
 // One step's items, on one rank.
 class Stepper::Run {
  public:
-  Run(Stepper& stepper, const Batch& batch, Predict predict, bool training, ChoiceObserver* observer)
+  // Without a tally it runs only forward.
+  Run(Stepper& stepper, const Batch& batch, Predict predict, Tally* tally, ChoiceObserver* observer)
       : model_(*stepper.model_),
         settings_(stepper.settings_),
         replicas_(stepper.replicas_),
         weight_stream_(stepper.weight_stream_),
         batch_(batch),
         predict_(predict),
-        training_(training),
+        training_(tally != nullptr),
+        tally_(tally),
         observer_(observer),
         units_(model_.held_units()),
         passes_(pack(batch.lengths(), model_.mesh().data.size(), settings_.pass_tokens).at(model_.mesh().data.rank())),
@@ -78,6 +100,7 @@ class Stepper::Run {
     }
     downstream_.flush();
     upstream_.flush();
+    const ops::TimedScope timed("reduce");
     if (training_) replicas_.finish_reducing();
     return model_.mesh().all.all_reduce(logprobs_.cpu());  // exact, since one rank has each entry and the others 0
   }
@@ -93,26 +116,37 @@ class Stepper::Run {
 
   bool parks(int64_t unit) const { return training_ && settings_.offload.activations && is_layer(unit); }
   bool is_layer(int64_t unit) const { return 0 < unit && unit < model_.head_unit(); }
+  // The head's unit has one too, if the MTP block is in use.
+  bool has_layer(int64_t unit) const { return 0 < unit && unit <= model_.layers_in_use(); }
+  bool predicts() const { return !training_ || tally_->objective().language; }
+
+  std::string name_of(int64_t unit) const {
+    if (is_layer(unit)) return concat("layer.", unit - 1);
+    return unit == 0 ? "embedding" : "head";
+  }
 
   void forward(const Item& item) {
+    const ops::TimedScope timed("forward");
     Flight& flight = item.unit == units_.begin ? take_off(item.pass) : flights_.at(item.pass);
-    Tape tape{flight.state, {}, {}};
-    if (training_ && item.unit > 0) tape.input.hidden = tape.input.hidden.detach().requires_grad_();
-    const bool observed = observer_ != nullptr && is_layer(item.unit);
+    Tape tape{flight.state};
+    const bool observed = observer_ != nullptr && has_layer(item.unit);
     if (observed) tape.choices = observer_->before(item.unit - 1, flight.packed);
 
     const bool keep_graph = training_ && !(is_layer(item.unit) && settings_.recompute == Recompute::kLayer);
     const at::AutoGradMode recording(keep_graph);
-    flight.state = compute(item.unit, flight.packed, tape);
+    const State output = compute(item.unit, flight.packed, tape);
+    flight.state = {output.hidden, {}};
+    if (model_.inherits_selection(item.unit)) flight.state = {output.hidden, output.selection, output.scoring};
     if (observed) observer_->after(item.unit - 1, flight.packed, tape.choices);
-    if (keep_graph) tape.output = flight.state.hidden;
+    if (keep_graph) tape.output = output;
     if (parks(item.unit)) park(tape, flight);
     if (training_) flight.tapes.push_back(std::move(tape));
     if (item.unit + 1 < units_.end) return;
 
     if (item.unit < model_.head_unit()) {
-      const bool shared = model_.inherits_selection(item.unit);
-      downstream_.send({flight.state.hidden, shared ? flight.state.selection : Tensor()});
+      Tensors parts = differentiable_parts(flight.state);
+      parts.push_back(flight.state.selection);
+      downstream_.send(parts);
     }
     flight.state = {};
     flight.parked_selection = {};
@@ -121,44 +155,82 @@ class Stepper::Run {
 
   Flight& take_off(int64_t pass) {
     Flight flight{batch_.make_pass(passes_[pass], model_, settings_.attention, predict_)};
+    if (training_) tally_->ask_for_side_results(flight.packed);
     if (units_.begin > 0) {
-      const Tensors received = downstream_.receive(2);
-      flight.state = {received[0], received[1]};
+      const Tensors parts = downstream_.receive(kDifferentiableParts + 1);
+      flight.state = {parts[0], parts.back(), {parts[1], parts[2], parts[3]}};
     }
     return flights_.emplace(pass, std::move(flight)).first->second;
   }
 
-  // The head's "hidden" is its summed loss.
+  // Cuts the graph before a unit. When the indexers train alone, no gradient goes through the hidden state.
+  void make_leaves(State& input) const {
+    for (Tensor* part : {&input.hidden, &input.scoring.queries, &input.scoring.weights, &input.scoring.keys}) {
+      if (part->defined()) *part = part->detach().requires_grad_(part != &input.hidden || predicts());
+    }
+  }
+
   State compute(int64_t unit, const PackedPass& packed, Tape& tape) const {
+    const ops::TimedScope timed(name_of(unit));
+    if (training_) make_leaves(tape.input);
     const Decoder& decoder = model_.decoder();
     if (unit == 0) return {decoder.embedding.forward(packed.pass, settings_.type), {}};
     if (is_layer(unit)) return decoder.layers[unit - 1].forward(tape.input, packed.pass, tape.choices);
-    const ops::HeadLoss head = decoder.head.loss(tape.input.hidden, packed.pass, packed.targets);
+    return predicts() ? compute_head(packed, tape) : State{};
+  }
+
+  // Its "hidden" is the summed loss, and its side results are the MTP block's.
+  State compute_head(const PackedPass& packed, Tape& tape) const {
+    const Decoder& decoder = model_.decoder();
+    const Tensor features = decoder.head.features(tape.input.hidden);
+    const ops::HeadLoss head = decoder.head.loss(features, packed.pass, packed.targets);
     if (model_.mesh().tensor.rank() == 0) {
       logprobs_.index_copy_(0, packed.batch_rows.index_select(0, packed.targets.rows), head.logprobs);
     }
-    return {head.loss, {}};
+    if (!training_ || !decoder.mtp || !packed.mtp) return {head.loss, {}};
+
+    const ops::TimedScope timed("mtp");
+    const Pass& pass = packed.mtp->pass;
+    const State drafted =
+        decoder.mtp->forward(features, decoder.embedding.look_up(pass, settings_.type),
+                             rows_of(packed.mtp->real_rows, pass.layout.resident_rows()), pass, tape.choices);
+    tape.mtp_loss = decoder.head.loss(drafted.hidden, pass, packed.mtp->targets).loss;
+    return {head.loss, {}, {}, drafted.side};
   }
 
+  // A unit has one backward item for each pass, recomputed or not, so this is where its side results are counted.
   void backward(const Item& item) {
+    const ops::TimedScope timed("backward");
     Flight& flight = flights_.at(item.pass);
     if (item.unit == model_.head_unit()) {
-      flight.gradient = at::scalar_tensor(1.0 / static_cast<double>(batch_.labelled()), logprobs_.options());
+      flight.gradients = {scalar(1.0 / static_cast<double>(batch_.labelled()))};
     } else if (item.unit + 1 == units_.end) {
-      flight.gradient = upstream_.receive(1).front();
+      flight.gradients = upstream_.receive(kDifferentiableParts);
     }
     Tape tape = std::move(flight.tapes.back());
     flight.tapes.pop_back();
     if (parks(item.unit)) unpark(tape);
-    if (!tape.output.defined()) tape.output = compute(item.unit, flight.packed, tape).hidden;  // replays its choices
-    if (tape.output.requires_grad()) backpropagate({tape.output}, {flight.gradient});  // a frozen embedding's does not
+    const State output = tape.output ? *tape.output : compute(item.unit, flight.packed, tape);  // replays its choices
+
+    Tensors outputs = differentiable_parts(output);
+    Tensors gradients = std::exchange(flight.gradients, {});
+    outputs.resize(gradients.size());
+    if (has_layer(item.unit)) {
+      tally_->add_layer(item.unit - 1, flight.packed, output.side, tape.choices, tape.mtp_loss);
+      outputs.insert(outputs.end(), {output.side.indexer_loss, tape.mtp_loss});
+      gradients.insert(gradients.end(), {scalar(tally_->indexer_weight(item.unit - 1)), scalar(tally_->mtp_weight())});
+    }
+    backpropagate_where_possible(outputs, gradients);
     replicas_.start_reducing(item.unit, item.pass + 1 == std::ssize(passes_));
 
-    if (item.unit > 0) flight.gradient = tape.input.hidden.grad();
+    for (const Tensor& leaf : differentiable_parts(tape.input))
+      flight.gradients.push_back(leaf.defined() ? leaf.grad() : leaf);
     if (item.unit > units_.begin) return;
-    if (item.unit > 0) upstream_.send({flight.gradient});
+    if (item.unit > 0) upstream_.send(flight.gradients);
     flights_.erase(item.pass);
   }
+
+  Tensor scalar(double value) const { return at::scalar_tensor(value, logprobs_.options()); }
 
   const Model& model_;
   const ExecutionSettings& settings_;
@@ -167,6 +239,7 @@ class Stepper::Run {
   const Batch& batch_;
   Predict predict_;
   bool training_;
+  Tally* tally_;
   ChoiceObserver* observer_;
   Range units_;
   std::vector<PassMembers> passes_;
@@ -186,14 +259,16 @@ std::string describe_execution(const ExecutionSettings& settings, const Mesh& me
 Stepper::Stepper(Model& model, const ExecutionSettings& settings)
     : model_(&model), settings_(settings), replicas_(model), weight_stream_(model) {}
 
-double Stepper::differentiate(const Batch& batch, ChoiceObserver* observer) {
+Tally Stepper::differentiate(const Batch& batch, const Objective& objective, ChoiceObserver* observer) {
   for (Parameter* parameter : model_->trained_parameters()) parameter->gradient.reset();
-  const Tensor logprobs = Run(*this, batch, Predict::kLabels, /*training=*/true, observer).execute();
-  return -logprobs.sum(at::kDouble).item<double>() / static_cast<double>(batch.labelled());
+  Tally tally(*model_, objective, batch);
+  const Tensor logprobs = Run(*this, batch, Predict::kLabels, &tally, observer).execute();
+  tally.finish(-logprobs.sum(at::kDouble).item<double>() / static_cast<double>(batch.labelled()));
+  return tally;
 }
 
 Tensor Stepper::score(const Batch& batch, Predict predict) {
-  return Run(*this, batch, predict, /*training=*/false, nullptr).execute();
+  return Run(*this, batch, predict, nullptr, nullptr).execute();
 }
 
 }  // namespace gloam

@@ -6,6 +6,7 @@
 #include "train/batch.h"
 #include "train/replicas.h"
 #include "train/settings.h"
+#include "train/tally.h"
 #include "train/weight_stream.h"
 
 namespace gloam {
@@ -30,8 +31,8 @@ class Stepper {
   // `settings.recompute` is not kAuto: see train/memory.h.
   Stepper(Model& model, const ExecutionSettings& settings);
 
-  // The mean loss over the batch's labelled tokens, on every rank. Leaves its gradient with each trained parameter.
-  double differentiate(const Batch& batch, ChoiceObserver* observer = nullptr);
+  // Leaves the objective's gradient with each trained parameter. The result is the same on every rank.
+  Tally differentiate(const Batch& batch, const Objective& objective, ChoiceObserver* observer = nullptr);
 
   // [batch tokens], float32, on every rank's host: the log-probability of what each token predicts, or 0 if it predicts
   // nothing.

@@ -6,6 +6,8 @@
 #include "base/progress.h"
 #include "device/gpu.h"
 #include "model/serving.h"
+#include "ops/timed_scope.h"
+#include "optim/router_balance.h"
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/liveness.h"
@@ -42,10 +44,11 @@ class Trainer {
         order_(settings.order, job_.dataset().parts()),
         execution_(settle_recompute(settings, job_.model(), job_.dataset().longest(), world)),
         stepper_(job_.model(), execution_),
-        optimizer_(settings.optimizer, job_.model().trained_parameters()),
+        optimizer_(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh()),
+        profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
         liveness_(job_.model()),
         identity_(output.defining_options) {
-    require(job_.dataset().has_labels(),
+    require(job_.dataset().has_labels() || !settings.tuning.objective.language,
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
     identity_.update(job_.identity());
     warn_about_serving(job_.model());
@@ -53,6 +56,8 @@ class Trainer {
 
   TrainResult run() {
     const int64_t steps = order_.steps();
+    require<UsageError>(output_.profile.steps.begin <= steps, "--profile starts at step ", output_.profile.steps.begin,
+                        ", but the run has only ", counted(steps, "step"), ".");
     const fs::path destination = final_folder(output_.folder);
     const int64_t start = world_.from_leader([&] { return folder_->begin(identity_, steps); });
     if (start > steps) {
@@ -68,7 +73,9 @@ class Trainer {
     stopping_.begin();
     while (state_.step < steps) {
       const Batch batch(job_.samples(order_.batch(++state_.step)));
+      profiler_.before(state_.step);
       take_step(batch, steps);
+      profiler_.after(state_.step, state_.step == steps);
       progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
       if (is_due(care_.eval_steps) || state_.step == steps) validate();
       if (is_due(output_.save_steps) || state_.best.step == state_.step) save();
@@ -95,6 +102,7 @@ class Trainer {
 
   void resume(int64_t step) {
     state_ = load_checkpoint(checkpoint_folder(output_.folder, step), job_.loaded(), optimizer_, world_);
+    stepper_.share_updates();
     saved_step_ = step;
     log::info("Resuming after step ", step, ".");
   }
@@ -154,11 +162,12 @@ class Trainer {
   // The loss and the norm are the same on all ranks, so they all take the same branch.
   void take_step(const Batch& batch, int64_t steps) {
     const Stopwatch clock;
-    if (batch.labelled() == 0) return skip("none of its tokens carries loss");
-    const double loss = stepper_.differentiate(batch);
+    const Objective& objective = settings_.tuning.objective;
+    if (objective.language && batch.labelled() == 0) return skip("none of its tokens carries loss");
+    const Tally tally = stepper_.differentiate(batch, objective);
     const double norm = gradient_norm(job_.model().trained_parameters(), world_.all());
-    if (!std::isfinite(loss) || !std::isfinite(norm)) {
-      skip(concat("its loss is ", loss, " and its gradient norm ", norm, ", and both must be finite"));
+    if (!std::isfinite(tally.whole_loss()) || !std::isfinite(norm)) {
+      skip(concat("its loss is ", tally.whole_loss(), " and its gradient norm ", norm, ", and both must be finite"));
       const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
       if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
       require(!gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
@@ -169,19 +178,20 @@ class Trainer {
     liveness_.observe(batch, state_.step == steps);
 
     const double rate = settings_.schedule.at(state_.step, steps);
-    optimizer_.step(++state_.updates, rate, clip_factor(norm, settings_.max_gradient_norm));
-    stepper_.share_updates();
-    last_loss_ = loss;
+    Json metrics = tally.metrics();
+    update(tally, rate, clip_factor(norm, settings_.max_gradient_norm), metrics);
+    last_loss_ = tally.loss();
     const Json memory = peak_memory();
     if (!folder_) return;
     Json line{{"step", state_.step},
-              {"loss", loss},
+              {"loss", tally.loss()},
               {"grad_norm", norm},
               {"learning_rate", rate},
               {"tokens", batch.tokens()},
               {"labelled_tokens", batch.labelled()},
               {"step_seconds", clock.seconds()}};
     line.update(memory);
+    line.update(metrics);
     folder_->log(line);
   }
 
@@ -192,6 +202,15 @@ class Trainer {
     Json memory{{"peak_memory_bytes", peaks[0].item<int64_t>()}};
     if (gpu() != nullptr) memory["peak_device_memory_bytes"] = peaks[1].item<int64_t>();
     return memory;
+  }
+
+  void update(const Tally& tally, double rate, double clip, Json& metrics) {
+    const ops::TimedScope timed("optimizer");
+    const TuningSettings& tuning = settings_.tuning;
+    optimizer_.step(++state_.updates, rate, clip);
+    if (tuning.qk_clip) metrics["clipped_heads"] = clip_logits(job_.model(), tally.peak_logits(), *tuning.qk_clip);
+    if (tuning.router_bias_rate > 0) balance_routers(job_.model(), tally.expert_loads(), tuning.router_bias_rate);
+    stepper_.share_updates();
   }
 
   void skip(const std::string& reason) {
@@ -211,6 +230,7 @@ class Trainer {
   ExecutionSettings execution_;
   Stepper stepper_;
   Optimizer optimizer_;
+  Profiler profiler_;
   Liveness liveness_;
   Json identity_;
   TrainerState state_;

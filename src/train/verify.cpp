@@ -22,9 +22,14 @@ constexpr double kLastBit = std::numeric_limits<float>::epsilon();
 constexpr double kIndexerRegretPerNoise = 30;
 constexpr double kRouterRegretPerNoise = 10;
 
+// A peak logit is one element, where the noise is that of a whole tensor.
+constexpr double kTotalPerNoise = 3;
+
 // What a step produced. The tensors are whole, and only on rank 0.
 struct Outcome {
   double loss = 0;
+  Json metrics;
+  Tensor peak_logits;
   double norm = 0;
   NamedTensors gradients;
   NamedTensors updated;
@@ -77,10 +82,11 @@ std::vector<std::string> find_diverged_replicas(const Model& model) {
 }
 
 // Takes an optimizer step from the parameters' gradients, and returns their norm.
-double update(Model& model, Stepper& stepper, const TrainSettings& settings) {
+double update(Model& model, Stepper& stepper, const TrainSettings& settings, const Tensor& peak_logits) {
   const double norm = gradient_norm(model.trained_parameters(), model.mesh().all);
-  Optimizer(settings.optimizer, model.trained_parameters())
+  Optimizer(settings.optimizer, model.trained_parameters(), model.mesh())
       .step(1, std::max(settings.schedule.peak, kLeastRate), clip_factor(norm, settings.max_gradient_norm));
+  if (settings.tuning.qk_clip) clip_logits(model, peak_logits, *settings.tuning.qk_clip);
   stepper.share_updates();
   return norm;
 }
@@ -90,12 +96,15 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
   Stepper stepper(model, execution);
   make_adapters_nonzero(model, settings.tuning.seed);
   stepper.share_updates();
-  ChoiceRecorder recorder(model.layers(), batch.tokens());
+  ChoiceRecorder recorder(model.layers_in_use(), batch.tokens());
   Outcome outcome;
-  outcome.loss = stepper.differentiate(batch, &recorder);
+  const Tally tally = stepper.differentiate(batch, settings.tuning.objective, &recorder);
+  outcome.loss = tally.loss();
+  outcome.metrics = tally.metrics();
+  outcome.peak_logits = tally.peak_logits();
   book = recorder.finish(model.mesh().all);
   outcome.gradients = gather_trained(model, &Parameter::gradient);
-  outcome.norm = update(model, stepper, settings);
+  outcome.norm = update(model, stepper, settings, outcome.peak_logits);
   outcome.updated = gather_trained(model, &Parameter::shard);
   outcome.diverged = find_diverged_replicas(model);
   return outcome;
@@ -104,7 +113,7 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
 Finding compare_numbers(const std::string& name, double found, double right, double tolerance) {
   return {.name = name,
           .kind = name,
-          .error = std::abs(found - right) / std::abs(right),
+          .error = found == right ? 0 : std::abs(found - right) / std::abs(right),
           .noise = 0,
           .tolerance = tolerance,
           .symptom = concat(found, " against ", right)};
@@ -148,7 +157,7 @@ std::vector<std::string> list_unexercised(const Model& model, const TrainSetting
       if (seen.insert(kind).second) gaps.push_back(concat(kind, ", which first comes with --layers ", index + 1));
     }
   }
-  if (!model.index_pattern().empty() &&
+  if (!model.index_pattern().empty() && !settings.job.model.dense &&
       std::ranges::none_of(book, [](const Choices& page) { return page.selection.defined(); })) {
     gaps.push_back(concat("the selection of keys: the step's longest sample has ", std::ranges::max(batch.lengths()),
                           " tokens, and index_topk is ", model.config().size("index_topk")));
@@ -177,12 +186,13 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   result.loss = asked.loss;
   Stepper stepper(model, plainly(at::kFloat));
   ChoiceReplayer audit(book);
-  result.plain_loss = stepper.differentiate(batch, &audit);
+  const Tally plain = stepper.differentiate(batch, settings.tuning.objective, &audit);
+  result.plain_loss = plain.loss();
   const NamedTensors right = gather_trained(model, &Parameter::gradient);
 
   for (Parameter* parameter : trained)
     parameter->gradient = asked.gradients.at(parameter->name).to(parameter->shard.options(), false, /*copy=*/true);
-  const double norm = update(model, stepper, settings);
+  const double norm = update(model, stepper, settings, asked.peak_logits);
   result.updates = compare_updates(before, asked.updated, gather_trained(model, &Parameter::shard));
   for (Finding& finding : result.updates) {
     if (std::ranges::count(asked.diverged, finding.name) == 0) continue;
@@ -195,7 +205,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
                            (1 + kLastBit * noise_for(*parameter, derive(settings.tuning.seed, "rounding"))));
   }
   ChoiceReplayer replay(book);
-  Stepper(model, plainly(settings.job.execution.type)).differentiate(batch, &replay);
+  Stepper(model, plainly(settings.job.execution.type)).differentiate(batch, settings.tuning.objective, &replay);
   result.gradients = compare_gradients({trained.begin(), trained.end()}, asked.gradients, right,
                                        gather_trained(model, &Parameter::gradient));
 
@@ -203,6 +213,12 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   const double noise = median_noise(result.gradients);
   result.totals = {compare_numbers("loss", asked.loss, result.plain_loss, std::max(noise, 1e-5)),
                    compare_numbers("gradient norm", asked.norm, norm, 1e-5)};
+  const Json plain_metrics = plain.metrics();
+  for (const char* key : {"indexer_loss", "mtp_loss", "max_attention_logit", "max_expert_load"}) {
+    if (!plain_metrics.contains(key)) continue;
+    result.totals.push_back(
+        compare_numbers(key, asked.metrics.at(key), plain_metrics[key], std::max(kTotalPerNoise * noise, 1e-5)));
+  }
   result.choices = judge_choices(book, audit.regrets(), noise);
   result.not_exercised = list_unexercised(model, settings, batch, book, right);
   return result;

@@ -40,3 +40,24 @@ def test_full_step(tmp_path, model, family, layout):
 @on_layouts("dp3", "dp2-zero3", "tp2-cp2-pp2-ep2")
 def test_adamw_steps(tmp_path, glm, layout):
     checks.adamw_steps(tmp_path, glm, layout)
+
+
+@on_layouts("dp3", "dp2-zero3", "tp2", "ep4")
+def test_muon_steps(tmp_path, glm, layout):
+    checks.muon_steps(tmp_path, glm, layout, split=True)
+
+
+@on_layouts("tp2", "cp3", "pp2")
+def test_indexer_step(tmp_path, glm, layout):
+    checks.indexer_step(tmp_path, glm, layout)
+
+
+@on_layouts("dp3", "tp2", "cp3", "pp2")
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "llama", "granitemoehybrid"])
+def test_qk_clip(tmp_path, model, family, layout):
+    checks.qk_clip_step(tmp_path, model(family), layout)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama"])
+def test_qk_clip_reaches_sharded_master_weights(tmp_path, model, family):
+    checks.qk_clip_lasts(tmp_path, model(family), "--nproc 3 --zero 1 --dtype bfloat16", tolerance=0.04)

@@ -17,8 +17,9 @@ constexpr auto kInputs = std::to_array<Option>({
 constexpr auto kModel = std::to_array<Option>({
     {"layers", kInteger, "N", "", kComputing | kConverting, "use only the first N decoder layers", 1},
     {"index-pattern", kText, "FSSF...", "", kComputing | kConverting, "share selections by this pattern, not the config's: an F layer runs its indexer"},
+    {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
     {"dtype", kChoice, "float32|bfloat16", "float32", kComputing, "the precision of activations; trained weights are always float32"},
-    {"seed", kInteger, "N", "0", kTraining | kGenerate | kInit, "for new weights, the order of samples, and sampling", 0, 9e15},
+    {"seed", kInteger, "N", "0", kTraining | kGenerate | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},
 });
 
 constexpr auto kGeneration = std::to_array<Option>({
@@ -43,7 +44,8 @@ Sources sources(const Options& options) {
 }
 
 ModelSettings model_settings(const Options& options) {
-  return {options.find<int64_t>("layers"), options.find<std::string>("index-pattern")};
+  return {options.find<int64_t>("layers"), options.find<std::string>("index-pattern"),
+          options.find<bool>("dense-warmup").value_or(false)};
 }
 
 JobSettings job_settings(const Options& options) {

@@ -14,6 +14,9 @@ constexpr auto kOutput = std::to_array<Option>({
     {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; 0 writes none"},
     {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kTraining | kConverting, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
     {"max-shard-size", kBytes, "SIZE", "5GB", kConverting, "the most bytes of weights in one file"},
+    {"log-max-logit", kFlag, "", "false", kTraining, "log each step's largest attention logit, as --qk-clip does"},
+    {"profile", kText, "STEPS", "", kTraining, "trace a step or a range of them, such as 5 or 5-7, into profile/, and print its time by scope"},
+    {"profile-every", kInteger, "N", "", kTraining, "do that again every N steps", 1},
     {"logprobs", kText, "FILE", "", kEval, "write each token's log-probability, a JSON line for each sample"},
     {"limit", kInteger, "N", "", kPreview, "show the first N samples (default: 3, and all with --json)", 1},
     {"json", kFlag, "", "false", kAll, "print the result as JSON"},
@@ -24,6 +27,23 @@ std::optional<at::ScalarType> precision(const Options& options, const std::strin
   if (!options.find<std::string>(name)) return std::nullopt;
   return options.choose<at::ScalarType>(
       name, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"fp8", at::kFloat8_e4m3fn}});
+}
+
+ProfileSettings profile_settings(const Options& options) {
+  const std::optional<std::string> text = options.find<std::string>("profile");
+  const std::optional<int64_t> every = options.find<int64_t>("profile-every");
+  if (!text) return {every ? Range{*every, *every + 1} : Range{}, every};
+  const std::vector<std::string> ends = split(*text, '-');
+  const auto is_step = [](const std::string& word) {
+    return !word.empty() && word.size() < 10 && word.find_first_not_of("0123456789") == std::string::npos;
+  };
+  const bool readable = ends.size() <= 2 && std::ranges::all_of(ends, is_step);
+  const Range steps = readable ? Range{std::stoll(ends.front()), std::stoll(ends.back()) + 1} : Range{};
+  require<UsageError>(steps.begin > 0 && !steps.empty(), "--profile is \"", *text,
+                      "\", but must be a step or a range of them, counted from 1: 5, or 5-7.");
+  require<UsageError>(every.value_or(steps.size()) >= steps.size(), "--profile ", *text,
+                      " is longer than --profile-every ", every.value_or(0), ".");
+  return {steps, every};
 }
 
 }  // namespace
@@ -47,13 +67,17 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
                      {"--lora-alpha", tuning.new_alpha()},
                      {"--target-modules", tuning.new_targets()}});
   }
-  return {options.get<std::string>("output-dir"), resume ? Existing::kResume : otherwise,
-          options.get<int64_t>("save-steps"), precision(options, "save-dtype"), defining};
+  return {options.get<std::string>("output-dir"),
+          resume ? Existing::kResume : otherwise,
+          options.get<int64_t>("save-steps"),
+          precision(options, "save-dtype"),
+          defining,
+          profile_settings(options)};
 }
 
 ExportSettings export_settings(const Options& options) {
   return {options.get<std::string>("output-dir"), options.get<bool>("overwrite"), precision(options, "save-dtype"),
-          options.get<int64_t>("max-shard-size")};
+          options.get<int64_t>("max-shard-size"), new_indexers(options)};
 }
 
 }  // namespace gloam::cli

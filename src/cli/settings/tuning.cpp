@@ -9,18 +9,21 @@ using enum Kind;
 constexpr double kBelowOne = 1 - 1e-12;
 constexpr double kLoraRate = 2e-4;
 constexpr double kFullRate = 2e-5;
+constexpr double kIndexerRate = 1e-3;
 
 // clang-format off
 constexpr auto kTuning = std::to_array<Option>({
-    {"tuner", kChoice, "lora|full", "lora", kTraining, "what trains; full leaves out indexers and router biases"},
+    {"tuner", kChoice, "lora|full|indexer", "lora", kTraining, "what trains; full leaves out indexers, router biases and the MTP block, unless an option brings one in"},
     {"lora-rank", kInteger, "N", "", kTraining, "the rank of a new adapter (default: 16)", 1, 65536},
-    {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank)", 1e-9},
+    {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank, and the rank under --nora)", 1e-9},
+    {"nora", kChoice, "off|on|init", "off", kTraining, "scale the columns of A to length 1: in every pass, or once at the start"},
     {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
     {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: all-linear, which leaves out indexers, routers, routed experts and the head)"},
     {"batch-size", kInteger, "N", "8", kTraining, "samples in one optimizer step, over all ranks together", 1},
     {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
-    {"optimizer", kChoice, "adamw|sgd", "adamw", kTraining, "AdamW as in torch, or SGD with no momentum"},
-    {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full)"},
+    {"optimizer", kChoice, "adamw|muon|sgd", "adamw", kTraining, "AdamW as in torch; Muon for the layers' matrices and AdamW for the rest; or SGD with no momentum"},
+    {"muon-split", kFlag, "", "true", kTraining, "orthogonalise MLA's up-projections head by head"},
+    {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full, 1e-3 for indexer)"},
     {"lr-scheduler", kChoice, "constant|linear|cosine|wsd", "cosine", kTraining, "how the rate falls after warm-up"},
     {"warmup-steps", kInteger, "N", "0", kTraining, "steps over which the rate rises from 0"},
     {"warmup-ratio", kNumber, "X", "0", kTraining, "the same, as a share of the run", 0, 1},
@@ -40,45 +43,61 @@ constexpr auto kLength = std::to_array<Option>({
 // clang-format on
 
 TuningSettings tuning_settings(const Options& options) {
-  const auto tuner = options.choose<Tuner>("tuner", {{"lora", Tuner::kLora}, {"full", Tuner::kFull}});
+  const auto tuner =
+      options.choose<Tuner>("tuner", {{"lora", Tuner::kLora}, {"full", Tuner::kFull}, {"indexer", Tuner::kIndexer}});
   const std::optional<double> dropout = options.find<double>("lora-dropout");
   require<UsageError>(
       dropout.value_or(0) == 0,
       "--lora-dropout must be 0. gloam trains without dropout, which absorbed attention cannot apply exactly.");
-  if (tuner == Tuner::kFull) {
-    require<UsageError>(!options.given("adapter"),
-                        "--tuner full cannot start from --adapter. Merge it first with `gloam export`.");
-    options.warn_unused({"lora-rank", "lora-alpha", "target-modules"}, "--tuner full");
+  if (tuner != Tuner::kLora) {
+    const std::string flag = "--tuner " + options.get<std::string>("tuner");
+    require<UsageError>(!options.given("adapter"), flag,
+                        " cannot start from --adapter. Merge it first with `gloam export`.");
+    options.warn_unused({"lora-rank", "lora-alpha", "target-modules", "nora"}, flag.c_str());
   }
-  return {.tuner = tuner,
-          .rank = options.find<int64_t>("lora-rank"),
-          .alpha = options.find<double>("lora-alpha"),
-          .targets = options.find<std::vector<std::string>>("target-modules").value_or(std::vector<std::string>()),
-          .drop_dropout = dropout.has_value(),
-          .seed = options.get<uint64_t>("seed")};
+  TuningSettings tuning{
+      .tuner = tuner,
+      .rank = options.find<int64_t>("lora-rank"),
+      .alpha = options.find<double>("lora-alpha"),
+      .targets = options.find<std::vector<std::string>>("target-modules").value_or(std::vector<std::string>()),
+      .drop_dropout = dropout.has_value(),
+      .seed = options.get<uint64_t>("seed"),
+      .nora = options.choose<Nora>("nora", {{"off", Nora::kOff}, {"on", Nora::kAlways}, {"init", Nora::kAtStart}})};
+  read_recipe_settings(options, tuning);
+  return tuning;
 }
 
 OptimizerSettings optimizer_settings(const Options& options) {
-  const auto algorithm =
-      options.choose<Algorithm>("optimizer", {{"adamw", Algorithm::kAdamW}, {"sgd", Algorithm::kSgd}});
+  const auto algorithm = options.choose<Algorithm>(
+      "optimizer", {{"adamw", Algorithm::kAdamW}, {"muon", Algorithm::kMuon}, {"sgd", Algorithm::kSgd}});
+  if (algorithm != Algorithm::kMuon) options.warn_unused({"muon-split"}, "any --optimizer but muon");
   if (algorithm == Algorithm::kSgd) {
     options.warn_unused({"adam-beta1", "adam-beta2", "adam-epsilon"}, "--optimizer sgd");
   }
-  return {algorithm, options.get<double>("adam-beta1"), options.get<double>("adam-beta2"),
-          options.get<double>("adam-epsilon"), options.get<double>("weight-decay")};
+  return {algorithm,
+          options.get<double>("adam-beta1"),
+          options.get<double>("adam-beta2"),
+          options.get<double>("adam-epsilon"),
+          options.get<double>("weight-decay"),
+          options.get<bool>("muon-split"),
+          offload_settings(options).optimizer};
+}
+
+double default_rate(Tuner tuner) {
+  if (tuner == Tuner::kIndexer) return kIndexerRate;
+  return tuner == Tuner::kLora ? kLoraRate : kFullRate;
 }
 
 RateSchedule rate_schedule(const Options& options, Tuner tuner) {
-  const RateSchedule schedule{
-      .decay = options.choose<Decay>("lr-scheduler", {{"constant", Decay::kConstant},
-                                                      {"linear", Decay::kLinear},
-                                                      {"cosine", Decay::kCosine},
-                                                      {"wsd", Decay::kWarmupStableDecay}}),
-      .peak = options.find<double>("learning-rate").value_or(tuner == Tuner::kLora ? kLoraRate : kFullRate),
-      .floor = options.get<double>("min-learning-rate"),
-      .warmup_steps = options.get<int64_t>("warmup-steps"),
-      .warmup_ratio = options.get<double>("warmup-ratio"),
-      .decay_ratio = options.get<double>("decay-ratio")};
+  const RateSchedule schedule{.decay = options.choose<Decay>("lr-scheduler", {{"constant", Decay::kConstant},
+                                                                              {"linear", Decay::kLinear},
+                                                                              {"cosine", Decay::kCosine},
+                                                                              {"wsd", Decay::kWarmupStableDecay}}),
+                              .peak = options.find<double>("learning-rate").value_or(default_rate(tuner)),
+                              .floor = options.get<double>("min-learning-rate"),
+                              .warmup_steps = options.get<int64_t>("warmup-steps"),
+                              .warmup_ratio = options.get<double>("warmup-ratio"),
+                              .decay_ratio = options.get<double>("decay-ratio")};
   require<UsageError>(schedule.floor <= schedule.peak, "--min-learning-rate ", schedule.floor,
                       " is above --learning-rate ", schedule.peak, ".");
   if (schedule.warmup_steps > 0 && schedule.warmup_ratio > 0) options.warn_unused({"warmup-ratio"}, "--warmup-steps");
@@ -97,6 +116,7 @@ TrainSettings train_settings(const Options& options) {
   job.execution.recompute = options.choose<Recompute>(
       "recompute", {{"auto", Recompute::kAuto}, {"none", Recompute::kNone}, {"layer", Recompute::kLayer}});
   const TuningSettings tuning = tuning_settings(options);
+  job.model.mtp = tuning.objective.mtp_coefficient > 0;
   const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),
                             options.get<double>("epochs"), options.get<bool>("shuffle"), tuning.seed};
   return {job,

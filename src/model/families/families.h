@@ -18,6 +18,10 @@ Assemble assemble_glm_moe_dsa;
 Assemble assemble_granitemoehybrid;
 Assemble assemble_llama;
 
+// A config with the defaults in which its family differs from glm_moe_dsa.
+Config with_deepseek_defaults(const Config& config);
+Config with_glm4_moe_lite_defaults(const Config& config);
+
 // Whether a family's layers have indexers, and whether its loaders know how to share their selections.
 enum class Indexers : uint8_t { kNone, kInEveryLayer, kByPattern };
 

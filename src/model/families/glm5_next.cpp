@@ -1,6 +1,7 @@
 // GLM-5.3-Flash: linear attention in most layers, sparse latent attention with a pooled indexer and no rotary part in
 // the others, and hyper-connections around every block. Its vision tower is carried through.
 #include "model/delta_attention.h"
+#include "model/experts.h"
 #include "model/families/families.h"
 #include "model/families/latent_experts.h"
 
@@ -61,10 +62,16 @@ Decoder assemble_glm5_next(const Scope& root, const Config& text_config, const s
     made.around_mlp = std::make_unique<HyperConnection>(layer, "hc_ffn", config, epsilon);
     return made;
   };
+  const auto mtp_blocks = [&](const Scope& layer) {  // with plain residuals
+    return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config, Selector::kOwnIndexer,
+                                                         IndexerStyle{.pooled = true}, epsilon),
+                       std::make_unique<Experts>(layer.child("mlp"), config, limit)};
+  };
   return assemble_decoder(root, config,
                           {.rotary_width = 0,
                            .norm_epsilon = epsilon,
                            .blocks = blocks,
+                           .mtp_blocks = mtp_blocks,
                            .path = "model.language_model",
                            .streams = config.size("hc_mult")});
 }

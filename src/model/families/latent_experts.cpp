@@ -34,8 +34,13 @@ Decoder assemble_latent_experts(const Scope& root, const Config& config, const s
                                                          selector_of(index_pattern, index), indexer, epsilon),
                        make_mlp_or_experts(layer, config, index)};
   };
+  const auto mtp_blocks = [&](const Scope& layer) {
+    const Selector selector = index_pattern.empty() ? Selector::kNone : Selector::kOwnIndexer;
+    return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config, selector, indexer, epsilon),
+                       std::make_unique<Experts>(layer.child("mlp"), config, INFINITY)};
+  };
   // The config's head_dim is not read: GLM-5.2 publishes the content width there, and GLM-5 the rotary one.
-  return assemble_decoder(root, config, {config.integer("qk_rope_head_dim", 0), epsilon, blocks});
+  return assemble_decoder(root, config, {config.integer("qk_rope_head_dim", 0), epsilon, blocks, mtp_blocks});
 }
 
 }  // namespace gloam
