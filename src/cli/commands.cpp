@@ -76,7 +76,8 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
     return 0;
   }
   const Options options(command.name, command.id, {arguments.begin() + 1, arguments.end()});
-  const std::optional<int> processes = options.find<int>("nproc");
+  const bool computes = command.id != kPlan;  // whose options describe a run that it does not start
+  const std::optional<int> processes = computes ? options.find<int>("nproc") : std::nullopt;
   const std::optional<Launch> launch = detect_launch();
   if (launch) {
     require<UsageError>(processes.has_value(), "`gloam ", command.name, "` runs on one rank, but ", launch->launcher,
@@ -93,7 +94,7 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   }
   world->require_agreement(shared_options(command, options));
   ops::prepare_cpu(options.find<int64_t>("threads").value_or(default_threads(*world)));
-  if (wants_gpu(options)) world->open_gpus(/*required=*/options.get<std::string>("device") == "cuda");
+  if (computes && wants_gpu(options)) world->open_gpus(/*required=*/options.get<std::string>("device") == "cuda");
   int status = 0;
   try {
     command.action(options, *world);

@@ -13,7 +13,7 @@ class Unfinished : public std::exception {};
 
 using Action = void(const Options& options, World& world);
 
-Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_verify, run_index_search;
+Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_inspect, run_plan, run_verify, run_index_search;
 
 struct Command {
   std::string_view name;
@@ -38,6 +38,10 @@ inline constexpr auto kCommands = std::to_array<Command>({
      "Prove a training set-up against the plain one, gradient by gradient"},
     {"index-search", kIndexSearch, run_index_search, "--model M --dataset D --keep N",
      "Find the IndexShare pattern that costs least loss"},
+    {"inspect", kInspect, run_inspect, "--model M [--adapter A]",
+     "Show what a checkpoint holds, and how far an adapter has moved it"},
+    {"plan", kPlan, run_plan, "[RECIPE.yaml] --model M [--devices N --device-memory SIZE]",
+     "Estimate a run's memory from the config, and list the layouts that fit"},
     {"export", kExport, run_export, "--model M [--adapter A] --output-dir O",
      "Merge an adapter, change precision, prune indexers or reshard"},
     {"init", kInit, run_init, "--config FILE --output-dir O", "Write a randomly initialised checkpoint"},

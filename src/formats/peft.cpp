@@ -114,6 +114,11 @@ bool LoraConfig::in_chosen_layers(const std::string& module) const {
   });
 }
 
+bool LoraConfig::lists(const std::string& module) const {
+  const auto list = lists_.find("target_modules");
+  return list != lists_.end() && list->second.contains(module);
+}
+
 bool LoraConfig::targets_stacked(const std::string& module) const {
   const std::optional<std::string> parameter = stacked_parameter(module);
   return parameter && matches("target_parameters", *parameter);

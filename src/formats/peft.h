@@ -31,7 +31,9 @@ class LoraConfig {
 
   // Whether the config asks for an adapter on `module`, given whether "all-linear" would.
   bool targets(const std::string& module, bool in_all_linear) const;
-  // Whether it does so by way of target_parameters: see formats/fused_experts.h.
+  // Whether target_modules has its full path.
+  bool lists(const std::string& module) const;
+  // Whether it asks for one by way of target_parameters: see formats/fused_experts.h.
   bool targets_stacked(const std::string& module) const;
   int64_t rank(const std::string& module) const;
   double scale(const std::string& module) const;

@@ -86,10 +86,17 @@ std::vector<std::string> adapted_modules(const Model& model) {
   return modules;
 }
 
+void declare_adapter(Model& model, const LoraConfig& config) {
+  add_factors(model, config, /*trainable=*/true, [&](const Projection& projection) {
+    const std::string& module = projection.name();
+    // A short name that also ends the names of routed experts does not reach them.
+    if (is_routed(module)) return config.targets_stacked(module) || config.lists(module);
+    return projection.can_adapt() && config.targets(module, projection.in_all_linear());
+  });
+}
+
 void add_fresh_adapter(Model& model, const LoraConfig& config, uint64_t seed) {
-  const std::vector<std::string> listed = config.config().texts("target_modules");
-  const std::unordered_set<std::string> modules(listed.begin(), listed.end());
-  const auto chosen = [&](const Projection& projection) { return modules.contains(projection.name()); };
+  const auto chosen = [&](const Projection& projection) { return config.lists(projection.name()); };
   for (Parameter* factor : add_factors(model, config, /*trainable=*/true, chosen)) {
     if (factor->placement.held) factor->assign(factor->initial_values(seed));
   }

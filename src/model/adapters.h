@@ -11,6 +11,9 @@ namespace gloam {
 // A target that matches nothing is an error.
 std::vector<std::string> resolve_targets(const Model& model, const std::vector<std::string>& targets);
 
+// Declares the trainable factors that a config asks for, and gives them no values.
+void declare_adapter(Model& model, const LoraConfig& config);
+
 // Adds a trainable adapter that changes nothing yet.
 void add_fresh_adapter(Model& model, const LoraConfig& config, uint64_t seed);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/pass.h"
+#include "model/footprint.h"
 
 namespace gloam {
 
@@ -38,8 +38,7 @@ class Block {
   // has keys of its own, its queries take the power `query_share` of the factor, and its keys the rest.
   virtual void scale_logits(const Tensor& /*factors*/, double /*query_share*/) const {}
 
-  // About how many activations the backward pass keeps for each token, over all tensor-parallel ranks.
-  virtual int64_t saved_width() const = 0;
+  virtual Footprint footprint(const PassShape& pass) const = 0;
 };
 
 }  // namespace gloam

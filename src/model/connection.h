@@ -19,7 +19,7 @@ class Connection {
 
   virtual Tensor around(const Tensor& stream, const Branch& branch) const = 0;
 
-  // The activations that the backward pass keeps, in multiples of the hidden size.
+  // What the backward pass keeps up to the block's norm, in multiples of the hidden size.
   virtual int64_t saved_streams() const = 0;
 };
 
@@ -31,7 +31,7 @@ class Residual final : public Connection {
   Tensor around(const Tensor& stream, const Branch& branch) const override {
     return at::add(stream, branch(stream), scale_);
   }
-  int64_t saved_streams() const override { return 2; }
+  int64_t saved_streams() const override { return 1; }
 
  private:
   double scale_;
@@ -45,7 +45,7 @@ class HyperConnection final : public Connection {
   HyperConnection(const Scope& layer, const std::string& prefix, const Config& config, double norm_epsilon);
 
   Tensor around(const Tensor& stream, const Branch& branch) const override;
-  int64_t saved_streams() const override { return streams_ + 3; }
+  int64_t saved_streams() const override { return streams_ + 2; }
 
  private:
   Tensor sinkhorn(const Tensor& logits) const;

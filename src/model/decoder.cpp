@@ -38,9 +38,18 @@ State DecoderLayer::forward(const State& input, const Pass& pass, Choices& choic
   return output;
 }
 
-int64_t DecoderLayer::saved_width() const {
-  return (blocks_.around_mixer->saved_streams() + blocks_.around_mlp->saved_streams()) * hidden_ +
-         blocks_.mixer->saved_width() + blocks_.mlp->saved_width();
+Footprint DecoderLayer::footprint(const PassShape& pass) const {
+  const Footprint mixer = blocks_.mixer->footprint(pass);
+  const Footprint mlp = blocks_.mlp->footprint(pass);
+  const int64_t streams = blocks_.around_mixer->saved_streams() + blocks_.around_mlp->saved_streams();
+  return {.kept = mixer.kept + mlp.kept + pass.bytes_of(streams * hidden_),
+          .entered = mixer.entered + mlp.entered,
+          .passing = std::max(mlp.passing, mixer.passing - mlp.kept),  // the MLP's come later, and go sooner
+          .choices = mixer.choices + mlp.choices,
+          .summed = mixer.summed + mlp.summed,
+          .keys = mixer.keys,
+          .routed = mlp.routed,
+          .multiply_adds = mixer.multiply_adds + mlp.multiply_adds};
 }
 
 // Several streams end in their mean. The logits are linear in the result, so their scale goes in here.

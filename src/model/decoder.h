@@ -24,6 +24,7 @@ class Embedding {
   // The same as the residual stream, or a copy for each of several.
   Tensor forward(const Pass& pass, at::ScalarType type) const;
 
+  int64_t streams() const { return streams_.value_or(1); }
   const Parameter& table() const { return *table_; }
 
  private:
@@ -46,7 +47,7 @@ class DecoderLayer {
   State forward(const State& input, const Pass& pass, Choices& choices) const;
   const Block& mixer() const { return *blocks_.mixer; }
   const Block& mlp() const { return *blocks_.mlp; }
-  int64_t saved_width() const;
+  Footprint footprint(const PassShape& pass) const;
 
  private:
   int64_t hidden_;

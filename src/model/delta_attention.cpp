@@ -66,4 +66,13 @@ State DeltaAttention::forward(const State& input, const Pass& pass, Choices& /*c
   return {pass.layout.leave(output_->apply(gated.to(x.scalar_type()))), input.selection};
 }
 
+Footprint DeltaAttention::footprint(const PassShape& pass) const {
+  const int64_t channels = shape_.heads * shape_.width;
+  return {.kept = pass.bytes_of(8 * channels + output_->kept_input()) + float_bytes(5 * channels),
+          .entered = pass.bytes_of(gate_down_->kept_input()),
+          .passing = float_bytes(3 * channels),
+          .summed = pass.bytes_of(2 * shape_.hidden),
+          .multiply_adds = static_cast<double>(3 * channels * shape_.width)};
+}
+
 }  // namespace gloam

@@ -24,7 +24,7 @@ class DeltaAttention final : public Block {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "linear attention"; }
-  int64_t saved_width() const override { return 16 * shape_.heads * shape_.width; }
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
   // A projection with its short convolution.

@@ -69,8 +69,16 @@ Tensor Experts::run_held_experts(const Tensor& x, const Tensor& weights, const T
   return Projection::apply_grouped(downs_, ops::swiglu(gate, up, weights, swiglu_limit_), counts);
 }
 
-int64_t Experts::saved_width() const {
-  return router_.experts_per_token() * (hidden_ + 3 * width_) + (shared_ ? shared_->saved_width() : 0);
+Footprint Experts::footprint(const PassShape& pass) const {
+  const int64_t slots = router_.experts_per_token();
+  const int64_t inputs = gates_.empty() ? 0 : gates_.front()->kept_input() + downs_.front()->kept_input();
+  Footprint sum = shared_ ? shared_->footprint(pass) : Footprint();
+  sum.kept += pass.bytes_of(slots * (2 * width_ + inputs)) + float_bytes(router_.experts());
+  sum.passing = pass.bytes_of(slots * (2 * hidden_ + width_));
+  sum.choices = 2 * float_bytes(slots);
+  sum.routed = pass.bytes_of(slots * hidden_);
+  sum.multiply_adds = static_cast<double>(3 * slots * hidden_ * width_);
+  return sum;
 }
 
 }  // namespace gloam

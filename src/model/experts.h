@@ -16,7 +16,7 @@ class Experts final : public Block {
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a mixture of experts"; }
   const Router* router() const override { return &router_; }
-  int64_t saved_width() const override;
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
   // x: [slots, hidden], sorted by expert. weights: [slots]. loads: the slots of each expert.

@@ -38,4 +38,14 @@ void GroupedAttention::scale_logits(const Tensor& factors, double /*query_share*
   query_->scale_outputs(factors.repeat_interleave(width_));
 }
 
+Footprint GroupedAttention::footprint(const PassShape& pass) const {
+  const double all_heads = pass.bytes_of(2 * (heads_ + key_heads_) * width_);
+  return {.kept = all_heads,
+          .entered = pass.bytes_of(query_->kept_input()),
+          .passing = 2 * all_heads,
+          .summed = pass.bytes_of(2 * output_->outer()),
+          .keys = pass.bytes_of(2 * key_heads_ * width_),
+          .multiply_adds = static_cast<double>(heads_ * width_ * pass.length)};
+}
+
 }  // namespace gloam

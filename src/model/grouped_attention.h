@@ -15,7 +15,7 @@ class GroupedAttention final : public Block {
   std::string kind() const override { return "grouped-query attention"; }
   SoftmaxHeads softmax_heads() const override { return {heads_, own_heads_}; }
   void scale_logits(const Tensor& factors, double query_share) const override;
-  int64_t saved_width() const override { return 2 * (heads_ + key_heads_) * width_; }
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
   int64_t heads_;

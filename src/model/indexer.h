@@ -33,6 +33,9 @@ class Indexer {
   // returns State::scoring, through which gradients reach this indexer and nothing before it.
   ops::IndexerInputs select(const Tensor& x, const Tensor& query_latent, const Pass& pass, Choices& choices) const;
 
+  // The float32 values of a token that the layers which teach it read, while it trains.
+  int64_t kept_width() const { return query_->kept_input() > 0 ? (heads_ + 1) * width_ + query_->inner() : 0; }
+
  private:
   // For a pooled indexer, each key is followed by its gate.
   Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const Pass& pass) const;

@@ -117,16 +117,21 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, const 
 }
 
 int64_t LatentAttention::crossover(const Pass& pass, const Tensor& selection) const {
-  if (pass.attention != AttentionForm::kAuto) return pass.attention == AttentionForm::kAbsorbed ? 0 : kNever;
-  if (selection.defined() && ops::uses_gpu_kernel(selection))
-    return 0;                                                      // LibTorch's flash attention takes no selection
-  if (pass.cache != nullptr && pass.layout.rows() == 1) return 0;  // one query does not repay expanding all its keys
+  // One query does not repay expanding all its keys.
+  if (pass.attention == AttentionForm::kAuto && pass.cache != nullptr && pass.layout.rows() == 1) return 0;
+  if (!selection.defined()) return crossover(pass.attention, 0, false);
+  return crossover(pass.attention, selection.size(1), ops::uses_gpu_kernel(selection));
+}
+
+int64_t LatentAttention::crossover(AttentionForm form, int64_t selected, bool on_gpu) const {
+  if (form != AttentionForm::kAuto) return form == AttentionForm::kAbsorbed ? 0 : kNever;
+  if (selected > 0 && on_gpu) return 0;  // LibTorch's flash attention takes no selection
   // Multiply-adds for a query, a key and a head. The expanded form pays them for every key that a query sees, masked
   // or not, and the absorbed form only for those selected.
   const int64_t expanded = content_ + rotary_ + value_;
   const int64_t absorbed = 2 * latent_ + rotary_;
   if (absorbed < expanded) return 0;
-  return selection.defined() ? selection.size(1) * absorbed / expanded : kNever;
+  return selected > 0 ? selected * absorbed / expanded : kNever;
 }
 
 Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& keys) const {
@@ -180,8 +185,27 @@ void LatentAttention::scale_logits(const Tensor& factors, double query_share) co
   key_value_up_->scale_outputs(by_row(whole.pow(1 - query_share), at::ones_like(whole), value_));
 }
 
-int64_t LatentAttention::saved_width() const {
-  return 8 * (latent_ + rotary_) + heads_ * (content_ + 2 * rotary_ + 2 * latent_ + value_);
+Footprint LatentAttention::footprint(const PassShape& pass) const {
+  const int64_t hidden = output_->outer();
+  const int64_t keys = latent_ + rotary_;
+  const int64_t query = content_ + rotary_;
+  const int64_t selected = candidates_ ? candidates_->slots * candidates_->pool_size : kNever;
+  const bool selects = selected < pass.length;
+  const int64_t early = std::min(crossover(pass.attention, selects ? selected : 0, pass.gpu), pass.length);
+  // The mean over a sample's positions of what each form takes, for all heads.
+  const auto mean = [&](int64_t expanded, int64_t absorbed) {
+    return heads_ * (early * expanded + (pass.length - early) * absorbed) / pass.length;
+  };
+  const int64_t absorbed_inputs = (key_value_up_->kept_input() > 0 ? query : 0) + output_->kept_input() / heads_;
+  const int64_t absorbed_keys = selects ? selected : pass.length / 2;
+  return {.kept = pass.bytes_of(mean(2 * (query + value_), 2 * latent_ + rotary_ + absorbed_inputs) +
+                                key_value_down_->kept_input() + keys + query_up_->inner()),
+          .entered = pass.bytes_of(query_up_->kept_input() + keys),
+          .passing = pass.bytes_of(mean(2 * (query + value_), 2 * latent_ + rotary_)),
+          .choices = indexer_ ? float_bytes((selects ? selected : 0) + indexer_->kept_width()) : 0,
+          .summed = pass.bytes_of(query_up_->inner() + keys + hidden),
+          .keys = pass.bytes_of(keys) + float_bytes(keys),
+          .multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)))};
 }
 
 }  // namespace gloam

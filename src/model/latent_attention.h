@@ -25,7 +25,7 @@ class LatentAttention final : public Block {
   bool has_absorbed_form() const override { return true; }
   SoftmaxHeads softmax_heads() const override { return {heads_, tensor_->share(heads_)}; }
   void scale_logits(const Tensor& factors, double query_share) const override;
-  int64_t saved_width() const override;
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
   // What both forms start from, for some of the queries.
@@ -41,6 +41,7 @@ class LatentAttention final : public Block {
 
   // The position from which the absorbed form is used.
   int64_t crossover(const Pass& pass, const Tensor& selection) const;
+  int64_t crossover(AttentionForm form, int64_t selected, bool on_gpu) const;  // 0 selected means all
 
   // keys: [keys, latent + rotary]. Each returns [queries, hidden], summed over this rank's heads.
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;

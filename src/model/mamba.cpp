@@ -85,4 +85,12 @@ State Mamba::forward(const State& input, const Pass& pass, Choices& /*choices*/)
   return {pass.layout.leave(output_->apply(gated.to(x.scalar_type()))), input.selection};
 }
 
+Footprint Mamba::footprint(const PassShape& pass) const {
+  return {.kept = pass.bytes_of(3 * channels_ + output_->kept_input()) + float_bytes(3 * channels_),
+          .entered = pass.bytes_of(input_->kept_input()),
+          .passing = float_bytes(3 * channels_ + 2 * heads_ * state_width_),
+          .summed = pass.bytes_of(2 * output_->outer()),
+          .multiply_adds = static_cast<double>(2 * channels_ * state_width_)};
+}
+
 }  // namespace gloam

@@ -17,7 +17,7 @@ class Mamba final : public Block {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a Mamba layer"; }
-  int64_t saved_width() const override { return 10 * channels_; }
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
   Tensor convolve(const Tensor& x, Range channels, const Pass& pass, const void* owner) const;

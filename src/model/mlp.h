@@ -19,7 +19,7 @@ class Mlp final : public Block {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a dense MLP"; }
-  int64_t saved_width() const override { return 3 * shape_.width; }
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
   MlpShape shape_;
@@ -35,9 +35,10 @@ class StackedMlp final : public Block {
 
   State forward(const State& input, const Pass& pass, Choices& choices) const override;
   std::string kind() const override { return "a dense MLP"; }
-  int64_t saved_width() const override { return 3 * width_; }
+  Footprint footprint(const PassShape& pass) const override;
 
  private:
+  int64_t hidden_;
   int64_t width_;
   Range own_channels_;
   const Projection* gate_and_up_;

@@ -30,6 +30,8 @@ class Projection {
   const std::string& name() const { return scope_.path(); }
   const std::string& weight_name() const { return weight_->name; }
 
+  int64_t outer() const { return weight_->shape[0]; }
+  int64_t inner() const { return weight_->shape[1]; }
   bool is_tied() const { return weight_->tied; }
 
   void set_bands(Bands bands) { weight_->bands = std::move(bands); }
@@ -47,6 +49,9 @@ class Projection {
   void mark_as_head();
 
   bool adapted() const { return a_ != nullptr; }
+
+  // The elements of a row of its input that the backward pass keeps. A frozen map needs none.
+  int64_t kept_input() const { return adapted() || weight_->trainable ? inner() : 0; }
 
   // Declares the factors A and B. A starts as PEFT's does, and B at zero.
   void add_adapter(int64_t rank, double scale);

@@ -59,6 +59,7 @@ Placement Scope::place(const std::string& name, const Shape& shape, Split split)
     const int64_t granules = shape[split.dimension] / split.granule;
     require(granules >= mesh_->tensor.size(), "--tensor-parallel ", mesh_->tensor.size(), " is more than the ",
             granules, split.granule > 1 ? " heads" : " channels", " that ", name, " can be cut into.");
+    placement.granules = granules;
     placement.slice.ranges[split.dimension] = mesh_->tensor.share(granules).scaled(split.granule);
     placement.replicas = tied_ ? &mesh_->tied_replicas : &mesh_->slice_replicas;
   }

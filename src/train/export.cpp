@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "model/checkpoint_writer.h"
+#include "model/inventory.h"
 #include "ops/float8.h"
 #include "ops/multiply.h"
 #include "train/loaded_model.h"
@@ -50,14 +51,6 @@ void write_into_place(CheckpointWriter& writer, const fs::path& text_folder, con
     fs::rename(file, settings.folder / file.filename());
   }
   fs::remove(staged);
-}
-
-at::ScalarType declared_type(const Config& config) {
-  const std::string name = config.text("dtype", config.text("torch_dtype", "float32"));
-  config.check(name == "float32" || name == "bfloat16" || name == "float16", "dtype is ", name,
-               ". Choose one with --save-dtype.");
-  if (name == "float32") return at::kFloat;
-  return name == "bfloat16" ? at::kBFloat16 : at::kHalf;
 }
 
 // Adds an adapter to its base, one matrix at a time, and follows how much of it the saved precision keeps.

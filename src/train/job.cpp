@@ -1,23 +1,40 @@
 #include "train/job.h"
 
 #include "base/log.h"
+#include "train/memory.h"
 
 namespace gloam {
 
-Job::Job(const JobSettings& settings, const TuningSettings& tuning, World& world) : mesh_(settings.mesh, world) {
+Job::Job(const JobSettings& settings, const TuningSettings& tuning, World& world)
+    : mesh_(settings.mesh, world), execution_(settings.execution) {
+  open(settings, tuning, world, nullptr);
+}
+
+Job::Job(const TrainSettings& settings, World& world) : mesh_(settings.job.mesh, world), execution_(settings.job.execution) {
+  open(settings.job, settings.tuning, world,
+       [&](const LoadedModel& declared) { execution_ = fit_to_memory(settings, declared, *dataset_, world); });
+}
+
+void Job::open(const JobSettings& settings, const TuningSettings& tuning, World& world, const LoadedModel::Check& then) {
   TextWorker worker;
   // A saved checkpoint carries the layers that --layers leaves out.
   const bool saves_all_layers = tuning.tuner != Tuner::kNone && tuning.tuner != Tuner::kLora;
   loaded_ = std::make_unique<LoadedModel>(find_folders(settings.sources, /*with_weights=*/true, worker, world,
                                                        saves_all_layers ? std::nullopt : settings.model.layers),
-                                          settings.model, tuning, mesh_);
-  check_attention_form(model(), settings.execution.attention);
-  const Config& config = model().config();
-  log::info(settings.sources.model, ": ", loaded_->describe());
-  world.machine_leaders_first([&] {
-    dataset_ = std::make_unique<Dataset>(settings.data, loaded_->folders().model, config.size("vocab_size"), worker);
-  });
+                                          settings.model, tuning, mesh_, [&](const LoadedModel& declared) {
+  read_data(settings, declared, worker, world);
+  if (then) then(declared);
+});
   world.require_agreement(identity());
+}
+
+void Job::read_data(const JobSettings& settings, const LoadedModel& declared, TextWorker& worker, World& world) {
+  check_attention_form(declared.model(), settings.execution.attention);
+  const Config& config = declared.model().config();
+  log::info(settings.sources.model, ": ", declared.describe());
+  world.machine_leaders_first([&] {
+    dataset_ = std::make_unique<Dataset>(settings.data, declared.folders().model, config.size("vocab_size"), worker);
+  });
   if (const Json& reach = config.value("max_position_embeddings"); reach.is_number() && reach < dataset_->longest()) {
     log::warning("the longest sample has ", dataset_->longest(),
                  " tokens, beyond the model's max_position_embeddings of ", reach, ".");

@@ -8,6 +8,10 @@ namespace gloam {
 class Job {
  public:
   Job(const JobSettings& settings, const TuningSettings& tuning, World& world);
+  // Also goes by the memory at hand: see train/memory.h.
+  Job(const TrainSettings& settings, World& world);
+
+  const ExecutionSettings& execution() const { return execution_; }
 
   LoadedModel& loaded() { return *loaded_; }
   Model& model() { return loaded_->model(); }
@@ -21,7 +25,12 @@ class Job {
   void unload() { loaded_.reset(); }
 
  private:
+  // The data is read once the model has been checked, and before it is loaded. `then` runs in between.
+  void open(const JobSettings& settings, const TuningSettings& tuning, World& world, const LoadedModel::Check& then);
+  void read_data(const JobSettings& settings, const LoadedModel& declared, TextWorker& worker, World& world);
+
   Mesh mesh_;
+  ExecutionSettings execution_;
   std::unique_ptr<LoadedModel> loaded_;
   std::unique_ptr<Dataset> dataset_;
 };

@@ -22,7 +22,8 @@ void require_confirmation(const Model& model, const LoraConfig& stored, const Tu
 
 }  // namespace
 
-LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh)
+LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
+ const Check& before_loading)
     : folders_(std::move(folders)),
       model_(read_model_config(folders_.model), settings, mesh),
       weights_(read_model_weights(folders_.model, model_.file_config(), in_first_layers(folders_.fetched_layers))),
@@ -35,6 +36,7 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
     add_fresh(tuning);
   }
   apply_nora(model_, tuning.nora);
+  if (before_loading) before_loading(*this);
   load_base(model_, weights_);
 }
 

@@ -8,10 +8,15 @@ namespace gloam {
 
 class LoadedModel {
  public:
-  // Reads headers and this rank's trainable slices. Frozen weights stay mapped.
-  LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh);
+  using Check = std::function<void(const LoadedModel&)>;
+
+  // Reads headers and this rank's trainable slices. Frozen weights stay mapped. `before_loading` sees a model whose
+  // shapes have been checked, and whose base takes no memory yet.
+  LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
+              const Check& before_loading = nullptr);
 
   Model& model() { return model_; }
+  const Model& model() const { return model_; }
   const Folders& folders() const { return folders_; }
   const Weights& weights() const { return weights_; }
 

@@ -1,13 +1,13 @@
-// Deciding from the memory at hand whether to keep activations.
+// Going by the memory at hand, before a model is loaded.
 #pragma once
 
-#include "train/settings.h"
+#include "train/loaded_model.h"
 
 namespace gloam {
 
-// The settings with kAuto resolved, alike on all ranks. Recomputing gives the same bits, so this never changes a
-// result.
-ExecutionSettings settle_recompute(const TrainSettings& settings, Model& model, int64_t longest_sample,
-                                   const World& world);
+// Warns if the run cannot fit, and returns its settings with --recompute auto resolved, alike on all ranks. Recomputing
+// gives the same bits, so this never changes a result.
+ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world);
 
 }  // namespace gloam

@@ -55,6 +55,12 @@ Folders find_folders(const Sources& sources, bool with_weights, TextWorker& work
   return folders;
 }
 
+std::pair<Config, fs::path> find_config(const std::string& name, TextWorker& worker, World& world) {
+  if (fs::is_regular_file(name)) return {Config::read(name), fs::absolute(name).parent_path()};
+  const fs::path folder = find_folders({name, std::nullopt}, /*with_weights=*/false, worker, world).model;
+  return {read_model_config(folder), folder};
+}
+
 fs::path find_adapter(const std::string& name, bool with_weights, TextWorker& worker, World& world) {
   return find_folder(name, {{"kind", "adapter"}, {"weights", with_weights}}, worker, world);
 }

@@ -18,6 +18,9 @@ struct Folders {
 Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world,
                      std::optional<int64_t> first_layers = std::nullopt);
 
+// For commands that need no weights, and so also take a config file of any name. The folder is the one that it is in.
+std::pair<Config, fs::path> find_config(const std::string& name, TextWorker& worker, World& world);
+
 fs::path find_adapter(const std::string& name, bool with_weights, TextWorker& worker, World& world);
 
 }  // namespace gloam

@@ -11,7 +11,6 @@
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/liveness.h"
-#include "train/memory.h"
 #include "train/run_folder.h"
 #include "train/step.h"
 #include "train/stopping.h"
@@ -39,10 +38,10 @@ class Trainer {
         world_(world),
         stopping_(care.time_limit),
         folder_(world.leads() ? std::make_unique<RunFolder>(output, care, inputs_of(settings.job)) : nullptr),
-        job_(settings.job, settings.tuning, world),
+        job_(settings, world),
         validation_(settings.job.data, job_, world),
         order_(settings.order, job_.dataset().parts()),
-        execution_(settle_recompute(settings, job_.model(), job_.dataset().longest(), world)),
+        execution_(job_.execution()),
         stepper_(job_.model(), execution_),
         optimizer_(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh()),
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),

@@ -8,7 +8,6 @@
 #include "base/random.h"
 #include "train/choice_book.h"
 #include "train/job.h"
-#include "train/memory.h"
 
 namespace gloam {
 namespace {
@@ -227,7 +226,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
 }  // namespace
 
 std::optional<Verification> verify(const TrainSettings& settings, World& world) {
-  Job job(settings.job, settings.tuning, world);
+  Job job(settings, world);
   const Batch batch(job.samples(SampleOrder(settings.order, job.dataset().size()).batch(1)));
   require(batch.labelled() > 0,
           "no token of the first step carries loss. Use a larger --batch-size, or another --seed.");
@@ -237,7 +236,7 @@ std::optional<Verification> verify(const TrainSettings& settings, World& world) 
               [](const Sample& sample) { return sample.size() > 2 && sample.labelled() > sample.first(2).labelled(); }),
           "no label of the first step comes after a sample's second token, so it cannot try attention. Use longer "
           "samples.");
-  const ExecutionSettings execution = settle_recompute(settings, job.model(), job.dataset().longest(), world);
+  const ExecutionSettings execution = job.execution();
   const std::string set_up = describe_execution(execution, job.model().mesh());
   log::info("One step of ", counted(batch.tokens(), "token"), " as asked, ", set_up);
   ChoiceBook book;

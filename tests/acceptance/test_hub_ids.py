@@ -76,6 +76,15 @@ def test_first_layers_need_only_their_own_shards(tmp_path, glm, dataset, cache):
     )
 
 
+@pytest.mark.parametrize("command", ["inspect", "plan"])
+def test_command_needs_no_weights(tmp_path, glm, cache, command):
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare/config.json").write_bytes((glm / "config.json").read_bytes())
+    cache("dusk/model", tmp_path / "bare")
+    elements = sum(tensor.numel() for tensor in tiny.read_weights(glm).values())
+    assert product.report(command, "--model dusk/model")["elements"] == elements
+
+
 @pytest.mark.usefixtures("cache")
 def test_id_that_is_not_cached_is_named_with_the_reason(dataset):
     message = product.error("eval --model dusk/absent --dataset", dataset)

@@ -88,7 +88,8 @@ Json text_options(const Options& options) {
 }
 
 DataSettings data_settings(const Options& options) {
-  const auto sources = options.get<std::vector<std::string>>("dataset");
+  const bool does_without = options.command() == kPlan && !options.given("dataset");
+  const auto sources = does_without ? std::vector<std::string>() : options.get<std::vector<std::string>>("dataset");
   const int64_t cores = std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMostDefaultProcesses);
   const DataSettings settings{
       .sources = {sources.begin(), sources.end()},

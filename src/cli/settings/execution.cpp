@@ -65,7 +65,7 @@ Offload offload_settings(const Options& options) {
 ExecutionSettings execution_settings(const Options& options) {
   const bool offloads =
       options.find<std::string>("device") && options.given("offload") && !options.get<Json>("offload").empty();
-  require<UsageError>(!offloads || gpu() != nullptr, "--offload has nothing to act on: this run computes on the CPU.");
+  require<UsageError>(!offloads || gpu() != nullptr || options.command() == kPlan, "--offload has nothing to act on: this run computes on the CPU.");
   return {.type = options.choose<at::ScalarType>("dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
           .attention = options.choose<AttentionForm>("attention", {{"auto", AttentionForm::kAuto},
                                                                    {"absorbed", AttentionForm::kAbsorbed},

@@ -8,15 +8,15 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kInputs = std::to_array<Option>({
-    {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id"},
-    {"adapter", kText, "FOLDER|ID", "", kComputing | kExport, "a PEFT adapter; training starts from it, with its own rank, alpha and targets"},
+    {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id; inspect and plan also take a config file"},
+    {"adapter", kText, "FOLDER|ID", "", kComputing | kExport | kInspect, "a PEFT adapter; training starts from it, with its own rank, alpha and targets"},
     {"dataset", kRepeated, "FILE", "", kReadingData, "JSON Lines with messages, text or input_ids rows; repeat it to add files"},
     {"config", kText, "FILE", "", kInit, "a config.json; tokenizer files beside it are copied too"},
 });
 
 constexpr auto kModel = std::to_array<Option>({
-    {"layers", kInteger, "N", "", kComputing | kConverting, "use only the first N decoder layers", 1},
-    {"index-pattern", kText, "FSSF...", "", kComputing | kConverting, "share selections by this pattern, not the config's: an F layer runs its indexer"},
+    {"layers", kInteger, "N", "", kComputing | kConverting | kInspect, "use only the first N decoder layers", 1},
+    {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the config's: an F layer runs its indexer"},
     {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
     {"dtype", kChoice, "float32|bfloat16", "float32", kComputing, "the precision of activations; trained weights are always float32"},
     {"seed", kInteger, "N", "0", kTraining | kGenerate | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},

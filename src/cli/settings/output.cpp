@@ -18,7 +18,7 @@ constexpr auto kOutput = std::to_array<Option>({
     {"profile", kText, "STEPS", "", kTraining, "trace a step or a range of them, such as 5 or 5-7, into profile/, and print its time by scope"},
     {"profile-every", kInteger, "N", "", kTraining, "do that again every N steps", 1},
     {"logprobs", kText, "FILE", "", kEval, "write each token's log-probability, a JSON line for each sample"},
-    {"limit", kInteger, "N", "", kPreview, "show the first N samples (default: 3, and all with --json)", 1},
+    {"limit", kInteger, "N", "", kPreview | kPlan, "show the first N samples or layouts (default: 3 samples or 5 layouts, and all with --json)", 1},
     {"json", kFlag, "", "false", kAll, "print the result as JSON"},
 });
 // clang-format on

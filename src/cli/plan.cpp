@@ -1,0 +1,156 @@
+#include "base/table.h"
+#include "cli/commands.h"
+#include "cli/settings.h"
+#include "cli/settings/planning.h"
+#include "formats/fp8_form.h"
+#include "formats/peft.h"
+#include "model/adapters.h"
+#include "model/inventory.h"
+#include "train/layout_search.h"
+#include "train/sources.h"
+#include "train/tuning.h"
+
+namespace gloam::cli {
+namespace {
+
+constexpr int64_t kLayoutsShown = 5;
+
+using Figures = std::vector<std::pair<std::string, double>>;
+
+Figures figures_of(const RankMemory& memory) {
+  return {{"frozen", memory.frozen},       {"trained", memory.trained},         {"gradients", memory.gradients},
+          {"optimizer", memory.optimizer}, {"activations", memory.activations}, {"temporaries", memory.temporaries},
+          {"program", memory.program}};
+}
+
+Figures figures_of(const HostMemory& host) {
+  return {{"frozen", host.frozen}, {"activations", host.activations}, {"optimizer", host.optimizer}, {"program", host.program}};
+}
+
+Figures figures_of(const Traffic& sent) {
+  return {{"tensor", sent.tensor},     {"context", sent.context},   {"expert", sent.expert},
+          {"pipeline", sent.pipeline}, {"replicas", sent.replicas}, {"host", sent.host}};
+}
+
+Json to_json(const Figures& figures) {
+  Json bytes;
+  for (const auto& [name, value] : figures) bytes[name] = std::llround(value);
+  return bytes;
+}
+
+TableRow to_row(const char* title, const Figures& figures) {
+  std::vector<std::string> parts;
+  double total = 0;
+  for (const auto& [name, value] : figures) {
+    if (value > 0) parts.push_back(concat(name, " ", human_bytes(value)));
+    total += value;
+  }
+  return {concat("  ", title), human_bytes(total), join(parts)};
+}
+
+Json to_json(const Candidate& candidate) {
+  const auto& [layout, estimate] = candidate;
+  return {{"flags", layout_flags(layout)},
+          {"ranks", layout.ranks},
+          {"peak_memory_bytes", std::llround(estimate.memory.total())},
+          {"memory", to_json(figures_of(estimate.memory))},
+          {"host_memory", layout.gpu ? to_json(figures_of(estimate.host)) : Json()},
+          {"traffic", to_json(figures_of(estimate.traffic))}};
+}
+
+std::string to_text(const Candidate& candidate, const std::string& remark = "") {
+  const auto& [layout, estimate] = candidate;
+  std::vector<TableRow> rows{to_row("memory of a rank", figures_of(estimate.memory))};
+  if (layout.gpu) rows.push_back(to_row("memory of a host", figures_of(estimate.host)));
+  if (estimate.traffic.between_ranks() + estimate.traffic.host > 0) {
+    rows.push_back(to_row("traffic of a rank", figures_of(estimate.traffic)));
+  }
+  return concat("  ", layout_flags(layout), remark, "\n", aligned_table(rows, 3));
+}
+
+// Without a dataset, every sample is as long as it may be.
+Workload workload_of(const TrainSettings& settings, const Model& model, const fs::path& folder, TextWorker& worker) {
+  const DataSettings& data = settings.job.data;
+  if (data.sources.empty()) return {settings.order.batch_size, data.max_length, data.max_length};
+  return Workload::of(Dataset(data, folder, model.config().size("vocab_size"), worker), settings.order.batch_size);
+}
+
+void declare_what_trains(Model& model, const TrainSettings& settings, TextWorker& worker, World& world) {
+  const TuningSettings& tuning = settings.tuning;
+  choose_what_trains(model, tuning);
+  if (const std::optional<std::string>& adapter = settings.job.sources.adapter) {
+    declare_adapter(model, LoraConfig::read(find_adapter(*adapter, /*with_weights=*/false, worker, world)));
+  } else if (tuning.tuner == Tuner::kLora) {
+    declare_adapter(model, LoraConfig::create(tuning.new_rank(), tuning.new_alpha(),
+                                              resolve_targets(model, tuning.new_targets()), ""));
+  }
+}
+
+std::string describe_search(const SearchResult& found, const Layout& asked, const Capacity& capacity, int64_t shown) {
+  const std::string hardware = concat(counted(asked.ranks, asked.gpu ? "GPU" : "CPU rank"), " with ",
+                                      human_bytes(capacity.device), asked.ranks > 1 ? " each" : "");
+  if (found.fitting.empty()) {
+    return concat("No layout fits ", hardware, ". Try a lower --max-length, --batch-size or --micro-batch-tokens",
+                  asked.execution.type == at::kFloat ? ", or --dtype bfloat16" : "", ". The smallest is:\n",
+                  found.smallest ? to_text(*found.smallest) : "");
+  }
+  std::string text = concat("Layouts that fit ", hardware, ", best first",
+                            shown < std::ssize(found.fitting) ? concat(" (", shown, " of ", found.fitting.size(), ")") : "", ":\n");
+  for (const Candidate& candidate : found.fitting | std::views::take(shown)) {
+    const double slower = candidate.estimate.cost / found.fitting.front().estimate.cost;
+    text += to_text(candidate, &candidate == found.fitting.data() ? "" : concat("   # about ", fixed(slower, 2), " times as long"));
+  }
+  return text;
+}
+
+}  // namespace
+
+void run_plan(const Options& options, World& world) {
+  const TrainSettings settings = train_settings(options);
+  Layout asked = asked_layout(options, settings);
+  const Capacity capacity = planned_capacity(options, asked);
+
+  TextWorker worker;
+  const auto [config, folder] = find_config(settings.job.sources.model, worker, world);
+  const std::vector<TensorInfo> tensors = published_tensors(config, settings.job.model);
+  const Mesh mesh;
+  Model model(config, settings.job.model, mesh);
+  declare_what_trains(model, settings, worker, world);
+  const Estimator estimator(model, tensors, settings.optimizer, workload_of(settings, model, folder, worker));
+  estimator.require_possible(asked.mesh);
+  const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);
+  asked.execution.recompute = settled_recompute(estimator, asked, capacity);
+  const Candidate given{asked, estimator(asked)};
+  const bool fits = capacity.holds(asked, given.estimate);
+
+  Totals totals;
+  const std::array<int64_t, 2> block = read_block_size(config).value_or(kPublishedBlock);
+  for (const TensorInfo& tensor : tensors) totals.add(tensor, block);
+  const Workload& step = estimator.workload();
+  Json data{{"tensors", totals.tensors},
+            {"elements", totals.elements},
+            {"bytes", totals.bytes},
+            {"trained_parameters", estimator.trained_elements()},
+            {"device", asked.gpu ? "cuda" : "cpu"},
+            {"fits", fits}};
+  data.update(to_json(given));
+  data["layouts"] = Json::array();
+  const std::optional<int64_t> limit = options.find<int64_t>("limit");
+  for (const Candidate& candidate : found.fitting | std::views::take(limit.value_or(INT32_MAX))) {
+    data["layouts"].push_back(to_json(candidate));
+    data["layouts"].back()["relative_time"] = candidate.estimate.cost / found.fitting.front().estimate.cost;
+  }
+  print_result(options, world, data,
+               concat(config.text("model_type"), ", ", counted(model.layers(), "layer"), ": ",
+                      counted(totals.elements, "element"), " in ", counted(totals.tensors, "tensor"), ", ",
+                      human_bytes(static_cast<double>(totals.bytes)), "\nTraining ",
+                      counted(estimator.trained_elements(), "parameter"), " on ", counted(step.samples, "sample"),
+                      " of up to ", counted(step.longest, "token"), " a step, in ",
+                      asked.execution.type == at::kFloat ? "float32" : "bfloat16", "\n\nThe options as given ",
+                      fits ? "fit" : "do not fit", ":\n", to_text(given), "\n",
+                      describe_search(found, asked, capacity, limit.value_or(kLayoutsShown)),
+                      "\nAll figures are estimates, and traffic is for one step. Frozen weights on a host are mapped: "
+                      "what does not fit is read from disk."));
+}
+
+}  // namespace gloam::cli

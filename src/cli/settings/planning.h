@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cli/options.h"
+#include "train/layout_search.h"
+
+namespace gloam::cli {
+
+// The layout of the options as they are given.
+Layout asked_layout(const Options& options, const TrainSettings& settings);
+Capacity planned_capacity(const Options& options, const Layout& layout);
+Freedom open_choices(const Options& options, const Layout& asked);
+
+}  // namespace gloam::cli

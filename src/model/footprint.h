@@ -1,0 +1,36 @@
+// What a block costs in a training pass, known before any tensor exists. `gloam plan` and `--recompute auto` go by it.
+#pragma once
+
+#include "model/pass.h"
+
+namespace gloam {
+
+inline double float_bytes(int64_t elements) { return 4 * static_cast<double>(elements); }
+
+struct PassShape {
+  int64_t length;       // of its samples
+  at::ScalarType type;  // of its activations
+  AttentionForm attention;
+  bool gpu;
+
+  double bytes_of(int64_t activations) const {
+    return static_cast<double>(activations) * static_cast<double>(at::elementSize(type));
+  }
+};
+
+// Bytes for each token, summed over the tensor-parallel ranks unless it says otherwise.
+struct Footprint {
+  double kept = 0;     // until the backward pass
+  double entered = 0;  // the same, but whole on every tensor-parallel rank
+  double passing = 0;  // the most that its temporaries add at one time
+  double choices = 0;  // what later layers or the backward pass need even under recomputation, such as top-k choices
+
+  double summed = 0;  // what goes into and out of its split part, and so between tensor-parallel ranks
+  double keys = 0;    // what each context-parallel rank holds of every token of the pass
+  double routed = 0;  // what goes to the experts, which send as much back
+
+  // Beyond one for each element of its matrices, routed experts aside.
+  double multiply_adds = 0;
+};
+
+}  // namespace gloam

@@ -1,0 +1,116 @@
+// What a training run would need on a layout, worked out from the model's declarations. No tensor is made.
+#pragma once
+
+#include <span>
+
+#include "formats/safetensors.h"
+#include "train/settings.h"
+
+namespace gloam {
+
+// The samples of a step.
+struct Workload {
+  int64_t samples;
+  int64_t longest;
+  int64_t typical;  // the mean length
+
+  static Workload of(const Dataset& dataset, int64_t batch_size);
+};
+
+struct Layout {
+  bool gpu;
+  int64_t ranks;
+  int64_t ranks_on_machine;
+  MeshSettings mesh;
+  ExecutionSettings execution;  // with recomputation settled
+
+  int64_t stage_ranks() const { return ranks / mesh.pipeline; }
+  int64_t data_ranks() const { return stage_ranks() / (mesh.tensor * mesh.context); }
+};
+
+// Bytes on the device of the fullest rank, at its fullest moment.
+struct RankMemory {
+  double frozen = 0;  // on a CPU these are mapped, and the kernel can drop them
+  double trained = 0;
+  double gradients = 0;
+  double optimizer = 0;
+  double activations = 0;
+  double temporaries = 0;
+  double program = 0;
+
+  double total() const { return frozen + trained + gradients + optimizer + activations + temporaries + program; }
+};
+
+// Bytes on the host of a machine whose ranks compute on GPUs.
+struct HostMemory {
+  double frozen = 0;  // mapped once for all its ranks. What does not fit is read from disk, twice a step.
+  double activations = 0;
+  double optimizer = 0;
+  double program = 0;
+
+  double total() const { return frozen + activations + optimizer + program; }
+};
+
+// Bytes that a rank sends in a step, and those that it copies to or from its host.
+struct Traffic {
+  double tensor = 0;
+  double context = 0;
+  double expert = 0;
+  double pipeline = 0;
+  double replicas = 0;
+  double host = 0;
+
+  double between_ranks() const { return tensor + context + expert + pipeline + replicas; }
+};
+
+struct Estimate {
+  RankMemory memory;
+  HostMemory host;
+  Traffic traffic;
+  double cost = 0;  // a step's time, in multiply-adds. It serves only to put layouts in order.
+};
+
+class Estimator {
+ public:
+  // Some parameters, whole.
+  struct Holding {
+    double streamed = 0;  // bytes of frozen matrices, which --offload base leaves on the host
+    double resident = 0;  // bytes of other frozen tensors
+    double trained = 0;   // elements
+    double state = 0;     // elements of the optimizer's
+  };
+
+  // A unit's parameters by how they are placed.
+  struct Unit {
+    Holding whole, split, routed;
+    double multiply_adds = 0;  // of a token with its matrices, routed experts aside
+    double largest_fp8 = 0;    // the elements of its largest such matrix
+  };
+
+  // The model may be on any mesh, but must know what trains. `stored` has the types of its tensors.
+  Estimator(const Model& model, std::span<const TensorInfo> stored, const OptimizerSettings& optimizer,
+            Workload workload);
+
+  // Whether the model can be cut so.
+  bool admits(const MeshSettings& mesh) const;
+  void require_possible(const MeshSettings& mesh) const;
+
+  Estimate operator()(const Layout& layout) const;
+
+  const Workload& workload() const { return workload_; }
+  int64_t trained_elements() const { return trained_elements_; }
+  bool has_frozen_base() const { return units_[1].split.streamed > 0; }
+
+ private:
+  class Stage;
+
+  const Model* model_;
+  Workload workload_;
+  std::vector<Unit> units_;
+  Holding tied_;  // of the first unit, which the last holds too
+  int64_t trained_elements_ = 0;
+  int64_t granules_ = INT64_MAX;  // the fewest pieces that tensor parallel can cut any tensor into
+  int64_t experts_ = 1;
+};
+
+}  // namespace gloam
