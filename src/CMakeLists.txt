@@ -59,7 +59,7 @@ if(GLOAM_HAS_CUDA)
   # Warning 177 is for the constants of a kernel whose version for this architecture is empty.
   target_compile_options(gloam_cuda_kernels PRIVATE --expt-relaxed-constexpr -diag-suppress=177 -Xptxas=-warn-spills)
   # Clang's tools cannot read nvcc's commands. They see the kernels as the emulator compiles them.
-  set_target_properties(gloam_cuda_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON EXPORT_COMPILE_COMMANDS OFF)
+  set_target_properties(gloam_cuda_kernels PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
   folder_sources(module_sources device/cuda)
   add_library(gloam_cuda MODULE ${module_sources})

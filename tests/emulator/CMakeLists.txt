@@ -5,7 +5,7 @@ add_library(gloam_emulator STATIC block.cpp copies.cpp fiber.cpp grid.cpp synchr
 target_include_directories(gloam_emulator PUBLIC .. "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(gloam_emulator PUBLIC -O2 -fno-strict-aliasing)
 target_link_libraries(gloam_emulator PRIVATE Boost::context)
-set_target_properties(gloam_emulator PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+set_target_properties(gloam_emulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 add_executable(gloam_emulator_tests emulator_test.cpp)
 target_link_libraries(gloam_emulator_tests PRIVATE gloam_emulator GTest::gtest_main)

@@ -1,6 +1,6 @@
 add_library(gloam_mock_device OBJECT aliases.cpp audit.cpp memory.cpp module.cpp operators.cpp rules.cpp runtime.cpp)
 target_link_libraries(gloam_mock_device PUBLIC gloam_emulator gloam_libtorch)
-set_target_properties(gloam_mock_device PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+set_target_properties(gloam_mock_device PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu")
 # Some constants of a kernel are only for nvcc.
