@@ -13,7 +13,8 @@ class Unfinished : public std::exception {};
 
 using Action = void(const Options& options, World& world);
 
-Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_inspect, run_plan, run_verify, run_index_search;
+Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_inspect, run_plan,
+    run_verify, run_index_search;
 
 struct Command {
   std::string_view name;

@@ -79,7 +79,8 @@ void add_parts(Report& report, const Model& model, const std::vector<ModelPart>&
 
 void add_names(Report& report, const char* key, const std::vector<std::string>& names, const char* meaning) {
   report.data[key] = names;
-  if (!names.empty()) report.text += concat("\n", counted(std::ssize(names), "tensor"), meaning, ": ", list_some(names), "\n");
+  if (!names.empty())
+    report.text += concat("\n", counted(std::ssize(names), "tensor"), meaning, ": ", list_some(names), "\n");
 }
 
 void add_findings(Report& report, const TensorFindings& findings) {
@@ -134,8 +135,9 @@ void add_adapter(Report& report, const AdapterFindings& findings, bool relative)
                        {"norm", std::sqrt(change.adapter)},
                        {"relative", relative ? Json(std::sqrt(change.adapter / change.base)) : Json()}});
   }
-  report.text += concat("\nThe norm of the adapter's change", relative ? ", over that of the weights that it adapts" : "",
-                        ":\n", change_table(findings.changes, relative));
+  report.text +=
+      concat("\nThe norm of the adapter's change", relative ? ", over that of the weights that it adapts" : "", ":\n",
+             change_table(findings.changes, relative));
   add_names(report, "adapter_unknown", findings.unknown, " of the adapter with no module in use");
 }
 
@@ -162,7 +164,8 @@ void run_inspect(const Options& options, World& world) {
   if (weights) add_findings(report, compare_with_files(model, *weights));
   if (names.adapter) {
     const fs::path adapter = find_adapter(*names.adapter, /*with_weights=*/true, worker, world);
-    add_adapter(report, measure_adapter(model, PeftAdapter::read(adapter, model.config()), weights ? &*weights : nullptr),
+    add_adapter(report,
+                measure_adapter(model, PeftAdapter::read(adapter, model.config()), weights ? &*weights : nullptr),
                 weights.has_value());
   }
   report.text.pop_back();

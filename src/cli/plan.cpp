@@ -24,7 +24,10 @@ Figures figures_of(const RankMemory& memory) {
 }
 
 Figures figures_of(const HostMemory& host) {
-  return {{"frozen", host.frozen}, {"activations", host.activations}, {"optimizer", host.optimizer}, {"program", host.program}};
+  return {{"frozen", host.frozen},
+          {"activations", host.activations},
+          {"optimizer", host.optimizer},
+          {"program", host.program}};
 }
 
 Figures figures_of(const Traffic& sent) {
@@ -94,11 +97,13 @@ std::string describe_search(const SearchResult& found, const Layout& asked, cons
                   asked.execution.type == at::kFloat ? ", or --dtype bfloat16" : "", ". The smallest is:\n",
                   found.smallest ? to_text(*found.smallest) : "");
   }
-  std::string text = concat("Layouts that fit ", hardware, ", best first",
-                            shown < std::ssize(found.fitting) ? concat(" (", shown, " of ", found.fitting.size(), ")") : "", ":\n");
+  std::string text =
+      concat("Layouts that fit ", hardware, ", best first",
+             shown < std::ssize(found.fitting) ? concat(" (", shown, " of ", found.fitting.size(), ")") : "", ":\n");
   for (const Candidate& candidate : found.fitting | std::views::take(shown)) {
     const double slower = candidate.estimate.cost / found.fitting.front().estimate.cost;
-    text += to_text(candidate, &candidate == found.fitting.data() ? "" : concat("   # about ", fixed(slower, 2), " times as long"));
+    text += to_text(
+        candidate, &candidate == found.fitting.data() ? "" : concat("   # about ", fixed(slower, 2), " times as long"));
   }
   return text;
 }

@@ -49,7 +49,8 @@ Footprint DecoderLayer::footprint(const PassShape& pass) const {
           .summed = mixer.summed + mlp.summed,
           .keys = mixer.keys,
           .routed = mlp.routed,
-          .multiply_adds = mixer.multiply_adds + mlp.multiply_adds};
+          .multiply_adds = mixer.multiply_adds + mlp.multiply_adds,
+          .memo = mixer.memo};
 }
 
 // Several streams end in their mean. The logits are linear in the result, so their scale goes in here.

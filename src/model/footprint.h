@@ -31,6 +31,12 @@ struct Footprint {
 
   // Beyond one for each element of its matrices, routed experts aside.
   double multiply_adds = 0;
+
+  // What --recompute partial keeps, and what it need not repeat for that.
+  struct Memo {
+    double bytes = 0;
+    double multiply_adds = 0;
+  } memo{};
 };
 
 }  // namespace gloam

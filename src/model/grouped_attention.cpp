@@ -29,7 +29,7 @@ State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /
   const Tensor k = pass.all_keys(key_, turned(heads(key_)));
   const Tensor v = pass.all_keys(value_, heads(value_));
   const Tensor peaks = pass.new_peaks(own_heads_.size());
-  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks);
+  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks, {pass.memo});
   return {.hidden = pass.layout.leave(output_->apply(mixed.flatten(1))), .selection = input.selection, .side = {peaks}};
 }
 
@@ -40,12 +40,14 @@ void GroupedAttention::scale_logits(const Tensor& factors, double /*query_share*
 
 Footprint GroupedAttention::footprint(const PassShape& pass) const {
   const double all_heads = pass.bytes_of(2 * (heads_ + key_heads_) * width_);
+  const auto multiply_adds = static_cast<double>(heads_ * width_ * pass.length);
   return {.kept = all_heads,
           .entered = pass.bytes_of(query_->kept_input()),
           .passing = 2 * all_heads,
           .summed = pass.bytes_of(2 * output_->outer()),
           .keys = pass.bytes_of(2 * key_heads_ * width_),
-          .multiply_adds = static_cast<double>(heads_ * width_ * pass.length)};
+          .multiply_adds = multiply_adds,
+          .memo = pass.gpu ? Footprint::Memo() : Footprint::Memo{pass.bytes_of(heads_ * width_), multiply_adds}};
 }
 
 }  // namespace gloam

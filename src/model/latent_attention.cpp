@@ -102,7 +102,8 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, const 
     return Queries{take(latents, subset.rows),
                    {take(pass.angles.cosines, subset.rows), take(pass.angles.sines, subset.rows)},
                    {subset.runs, take(output.selection, subset.rows)},
-                   output.side.peak_logits};
+                   output.side.peak_logits,
+                   pass.memo};
   };
   // A rank with no rows still runs one form, which keeps the collectives above in its backward pass.
   if (plan.expanded.rows.empty()) return attend_absorbed(queries(plan.absorbed), keys);
@@ -141,20 +142,23 @@ Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& ke
   const Tensors expanded =
       key_value_up_->apply(key_parts[0]).unflatten(1, {heads, -1}).split_with_sizes({content_, value_}, 2);
   const Tensor k = at::cat({expanded[0], key_parts[1].unsqueeze(1).expand({-1, heads, -1})}, 2);
-  const Tensor mixed = ops::flash_attention(ops::rotate(q, queries.angles, content_, pairing_), k,
-                                            expanded[1].contiguous(), queries.visibility, scale_, queries.peaks);
+  const Tensor mixed =
+      ops::flash_attention(ops::rotate(q, queries.angles, content_, pairing_), k, expanded[1].contiguous(),
+                           queries.visibility, scale_, queries.peaks, {queries.memo});
   return output_->apply(mixed.flatten(1));
 }
 
-Tensors LatentAttention::absorbed_queries(const Tensor& latents, const ops::Angles& angles) const {
+std::pair<Tensor, Tensor> LatentAttention::query_parts(const Tensor& latents, const ops::Angles& angles) const {
   const Tensors q =
       query_up_->apply(latents).unflatten(1, {-1, content_ + rotary_}).split_with_sizes({content_, rotary_}, 2);
-  return {key_value_up_->absorb(q[0], {0, content_}), ops::rotate(q[1], angles, 0, pairing_)};
+  return {q[0], ops::rotate(q[1], angles, 0, pairing_)};
 }
 
 Tensor LatentAttention::attend_absorbed(const Queries& queries, const Tensor& keys) const {
-  const Tensors q = absorbed_queries(queries.latents, queries.angles);
-  const Tensor mixed = ops::sparse_attention(q[0], q[1], keys, queries.visibility, scale_, queries.peaks);
+  const auto [content, tails] = query_parts(queries.latents, queries.angles);
+  const ops::Savings savings{queries.memo, [this, narrow = content.detach()] { return absorb(narrow); }};
+  const Tensor mixed =
+      ops::sparse_attention(absorb(content), tails, keys, queries.visibility, scale_, queries.peaks, savings);
   return output_->apply(key_value_up_->expand(mixed, {content_, content_ + value_}).flatten(1));
 }
 
@@ -166,7 +170,8 @@ void LatentAttention::teach_indexer(const Tensor& latents, const Tensor& keys, c
   ops::Teacher teacher{{}, keys.detach(), scale_};
   {
     const at::NoGradGuard no_gradient;
-    teacher.queries = trade_rows_for_heads(at::cat(absorbed_queries(latents, pass.angles), 2), heads_, *tensor_);
+    const auto [content, tails] = query_parts(latents, pass.angles);
+    teacher.queries = trade_rows_for_heads(at::cat({absorb(content), tails}, 2), heads_, *tensor_);
   }
   const ops::Student student{output.scoring, candidates_->pool_size, candidates_->slots};
   const Tensor selection = output.selection.defined() ? rows_of(output.selection, pass.layout.own_rows()) : Tensor();
@@ -196,16 +201,20 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
   const auto mean = [&](int64_t expanded, int64_t absorbed) {
     return heads_ * (early * expanded + (pass.length - early) * absorbed) / pass.length;
   };
-  const int64_t absorbed_inputs = (key_value_up_->kept_input() > 0 ? query : 0) + output_->kept_input() / heads_;
+  // A CPU keeps the narrow queries, and rebuilds the absorbed ones.
+  const int64_t kept_queries = pass.gpu ? latent_ + (key_value_up_->kept_input() > 0 ? query : 0) : query;
+  const int64_t absorbed_kept = kept_queries + rotary_ + latent_ + output_->kept_input() / heads_;
   const int64_t absorbed_keys = selects ? selected : pass.length / 2;
-  return {.kept = pass.bytes_of(mean(2 * (query + value_), 2 * latent_ + rotary_ + absorbed_inputs) +
-                                key_value_down_->kept_input() + keys + query_up_->inner()),
+  const auto multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
+  return {.kept = pass.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
+                                query_up_->inner()),
           .entered = pass.bytes_of(query_up_->kept_input() + keys),
           .passing = pass.bytes_of(mean(2 * (query + value_), 2 * latent_ + rotary_)),
           .choices = indexer_ ? float_bytes((selects ? selected : 0) + indexer_->kept_width()) : 0,
           .summed = pass.bytes_of(query_up_->inner() + keys + hidden),
           .keys = pass.bytes_of(keys) + float_bytes(keys),
-          .multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)))};
+          .multiply_adds = multiply_adds,
+          .memo = {pass.bytes_of(mean(pass.gpu ? 0 : value_, latent_)), pass.gpu && early > 0 ? 0 : multiply_adds}};
 }
 
 }  // namespace gloam

@@ -34,6 +34,7 @@ class LatentAttention final : public Block {
     ops::Angles angles;
     ops::Visibility visibility;
     Tensor peaks;
+    ops::Memo* memo;
   };
 
   // [rows, hidden], summed over this rank's heads.
@@ -47,8 +48,11 @@ class LatentAttention final : public Block {
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;
   Tensor attend_absorbed(const Queries& queries, const Tensor& keys) const;
 
-  // The queries as they meet the latents, and as they meet the rotary key. Each is [queries, heads, width].
-  Tensors absorbed_queries(const Tensor& latents, const ops::Angles& angles) const;
+  // The queries' content and their turned tails. Each is [queries, heads, width].
+  std::pair<Tensor, Tensor> query_parts(const Tensor& latents, const ops::Angles& angles) const;
+
+  // The content as it meets the latents.
+  Tensor absorb(const Tensor& content) const { return key_value_up_->absorb(content, {0, content_}); }
 
   // Sets the indexer's loss and recall in `output.side`.
   void teach_indexer(const Tensor& latents, const Tensor& keys, const Pass& pass, State& output) const;

@@ -130,7 +130,11 @@ std::vector<Parameter*> Model::trained_parameters() {
 
 Pass Model::make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const {
   const ops::Angles angles = decoder_.rotary.at(index_tensor(positions_of(layout.runs()), compute_device()));
-  return {std::move(layout), index_tensor(ids, compute_device()), angles, attention, nullptr, dense_};
+  return {.layout = std::move(layout),
+          .ids = index_tensor(ids, compute_device()),
+          .angles = angles,
+          .attention = attention,
+          .dense = dense_};
 }
 
 }  // namespace gloam

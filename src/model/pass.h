@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "ops/memo.h"
 #include "ops/rowwise.h"
 #include "ops/top_k.h"
 #include "parallel/token_layout.h"
@@ -37,8 +38,9 @@ struct Pass {
   ops::Angles angles;  // for the rows
   AttentionForm attention = AttentionForm::kAuto;
   KeyCache* cache = nullptr;
-  bool dense = false;        // sparse attention takes every earlier token
-  bool wants_peaks = false;  // see SideResults
+  ops::Memo* memo = nullptr;  // of the layer that runs, under --recompute partial
+  bool dense = false;         // sparse attention takes every earlier token
+  bool wants_peaks = false;   // see SideResults
 
   // While the indexers train: the queries that teach them, as runs of the own rows.
   std::optional<ops::Runs> teaching_runs{};

@@ -45,14 +45,20 @@ bool takes_gpu_kernel(const Tensor& queries) {
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
 enum Saved : uint8_t { kQueries, kSecond, kThird, kSelection, kOut, kStatistics };
 
-Tensors save(const Tensor& queries, const Tensor& second, const Tensor& third, const Tensor& selection,
-             int64_t out_width) {
-  return {with_contiguous_rows(queries),
-          with_contiguous_rows(second),
-          with_contiguous_rows(third),
-          selection,
-          at::empty(resized(queries.sizes(), 2, out_width), queries.options()),
-          at::empty(resized(queries.sizes(), 2, 2), float32_like(queries))};
+// Returns all of that. `kernel` is given it, and fills the last two.
+Tensors run_forward(Tensors inputs, const Tensor& selection, int64_t out_width, Memo* memo,
+                    const std::function<void(const Tensors&)>& kernel) {
+  for (Tensor& input : inputs) input = with_contiguous_rows(input);
+  const Tensor& queries = inputs[kQueries];
+  const auto all_with = [&](const Tensors& results) {
+    return Tensors{queries, inputs[kSecond], inputs[kThird], selection, results[0], results[1]};
+  };
+  return all_with(Memo::recall(memo, [&] {
+    Tensors results{at::empty(resized(queries.sizes(), 2, out_width), queries.options()),
+                    at::empty(resized(queries.sizes(), 2, 2), float32_like(queries))};
+    kernel(all_with(results));
+    return results;
+  }));
 }
 
 kernels::Visibility visibility_view(const Runs& runs, const Tensor& selection) {
@@ -99,9 +105,13 @@ kernels::SparseAttention sparse_problem(const Tensors& saved, const Runs& runs, 
           .statistics = heads_view(saved[kStatistics])};
 }
 
-Tensors sparse_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
+Tensors sparse_backward(Tensors saved, const Tensor& gradient, const Runs& runs, double scale,
+                        const std::function<Tensor()>& rebuild_queries) {
   const Tensor incoming = with_contiguous_rows(gradient);
-  const Tensor to_queries = at::empty(saved[kQueries].sizes(), saved[kQueries].options());
+  if (rebuild_queries) saved[kQueries] = rebuild_queries().contiguous();
+  // Rebuilt queries are nobody else's, and so can give way to their gradient.
+  const Tensor to_queries =
+      rebuild_queries ? saved[kQueries] : at::empty(saved[kQueries].sizes(), saved[kQueries].options());
   const Tensor to_tails = at::empty(saved[kSecond].sizes(), saved[kSecond].options());
   const Tensor to_keys = at::zeros_like(saved[kThird]);
   kernels::sparse_attention_backward(sparse_problem(saved, runs, scale), {heads_view(incoming), heads_view(to_queries),
@@ -130,7 +140,7 @@ void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_
 Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
 Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
-                       double scale, const Tensor& peaks) {
+                       double scale, const Tensor& peaks, const Savings& savings) {
   require(queries.dim() == 3 && keys.dim() == 3 && values.dim() == 3 && queries.size(2) == keys.size(2) &&
               keys.sizes().slice(0, 2) == values.sizes().slice(0, 2) && queries.size(1) % keys.size(1) == 0,
           "flash_attention: queries ", queries.sizes(), ", keys ", keys.sizes(), " and values ", values.sizes(),
@@ -142,8 +152,9 @@ Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& 
   if (!uses_cpu_kernel(queries)) return flash_attention_twin(queries, keys, values, visibility, scale, peaks);
 
   return differentiable({queries, keys, values}, [&](const Wanted&) {
-    const Tensors tensors = save(queries, keys, values, visibility.selection, values.size(2));
-    kernels::flash_attention(flash_problem(tensors, visibility.runs, scale));
+    const Tensors tensors =
+        run_forward({queries, keys, values}, visibility.selection, values.size(2), savings.memo,
+                    [&](const Tensors& all) { kernels::flash_attention(flash_problem(all, visibility.runs, scale)); });
     raise_peaks(peaks, tensors[kStatistics].select(2, 1));
     return Recorded{tensors[kOut], tensors,
                     [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
@@ -153,7 +164,7 @@ Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& 
 }
 
 Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                        const Visibility& visibility, double scale, const Tensor& peaks) {
+                        const Visibility& visibility, double scale, const Tensor& peaks, const Savings& savings) {
   require(queries.dim() == 3 && query_tails.dim() == 3 && keys.dim() == 2 &&
               queries.sizes().slice(0, 2) == query_tails.sizes().slice(0, 2) &&
               keys.size(1) == queries.size(2) + query_tails.size(2),
@@ -161,20 +172,23 @@ Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const 
           " do not fit");
   check_visibility("sparse_attention", visibility, queries.size(0), keys.size(0));
   if (takes_gpu_kernel(queries)) {
-    if (Tensor out = sparse_attention_on_gpu(queries, query_tails, keys, visibility, scale, peaks); out.defined())
-      return out;
+    Tensor out = sparse_attention_on_gpu(queries, query_tails, keys, visibility, scale, peaks, savings.memo);
+    if (out.defined()) return out;
   }
   if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale, peaks);
 
   return differentiable({queries, query_tails, keys}, [&](const Wanted&) {
     const Tensor table = at::zeros({keys.size(0), kernels::sparse_key_stride(keys.size(1))}, float32_like(keys));
     table.narrow(1, 0, keys.size(1)).copy_(keys);
-    const Tensors tensors = save(queries, query_tails, table, visibility.selection, queries.size(2));
-    kernels::sparse_attention(sparse_problem(tensors, visibility.runs, scale));
+    Tensors tensors = run_forward(
+        {queries, query_tails, table}, visibility.selection, queries.size(2), savings.memo,
+        [&](const Tensors& all) { kernels::sparse_attention(sparse_problem(all, visibility.runs, scale)); });
     raise_peaks(peaks, tensors[kStatistics].select(2, 1));
+    if (savings.rebuild_queries) tensors[kQueries].reset();
     return Recorded{tensors[kOut], tensors,
-                    [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
-                      return sparse_backward(saved, gradient, runs, scale);
+                    [runs = visibility.runs, scale, rebuild = savings.rebuild_queries](const Tensors& saved,
+                                                                                       const Tensor& gradient) {
+                      return sparse_backward(saved, gradient, runs, scale, rebuild);
                     }};
   });
 }

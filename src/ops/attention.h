@@ -3,6 +3,7 @@
 
 #include "formats/tensor.h"
 #include "kernels/visibility.h"
+#include "ops/memo.h"
 
 namespace gloam::ops {
 
@@ -14,18 +15,27 @@ struct Visibility {
   Tensor selection{};  // [queries, slots], int32, as in kernels::Selection; undefined for plain causal attention
 };
 
+// Trades between time and memory, which change no bit. The twins and LibTorch's flash attention make none.
+struct Savings {
+  Memo* memo = nullptr;  // for the output and its statistics
+
+  // Gives the absorbed queries again, so that a CPU need not keep them for the backward pass.
+  std::function<Tensor()> rebuild_queries{};
+};
+
 // Both forms take `peaks`: [heads], float32. If it is defined, each element is raised to the largest scaled logit
 // that its head gives a key that is attended to. Repeating a call therefore changes nothing.
 
 // queries: [queries, heads, key width]. keys: [keys, key heads, key width]. values: [keys, key heads, value width].
 // Returns [queries, heads, value width].
 Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
-                       double scale, const Tensor& peaks = {});
+                       double scale, const Tensor& peaks = {}, const Savings& savings = {});
 
 // queries: [queries, heads, latent]. query_tails: [queries, heads, tail]. keys: [keys, latent + tail], whose latents
 // are also the values. Returns [queries, heads, latent].
 Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                        const Visibility& visibility, double scale, const Tensor& peaks = {});
+                        const Visibility& visibility, double scale, const Tensor& peaks = {},
+                        const Savings& savings = {});
 
 // logits: [queries, heads], each the largest of a query and a head.
 void raise_peaks(const Tensor& peaks, const Tensor& logits);

@@ -10,8 +10,8 @@ namespace gloam {
 enum class Sharding : uint8_t { kNothing, kOptimizerState, kWeights };
 
 struct Placement {
-  bool held = true;  // false for another stage's layer or another rank's expert
-  Box slice{};       // the part of the tensor that this rank computes with
+  bool held = true;      // false for another stage's layer or another rank's expert
+  Box slice{};           // the part of the tensor that this rank computes with
   int64_t granules = 0;  // the most slices that tensor parallel could cut it into, or 0 if it stays whole
 
   // The ranks that compute with the same slice. Each has a part of its gradient: see parallel/collectives.h.

@@ -91,7 +91,11 @@ class Estimator::Stage {
   }
 
  private:
-  bool recomputes() const { return layout_.execution.recompute == Recompute::kLayer; }
+  bool recomputes() const { return layout_.execution.recompute != Recompute::kNone; }
+  Footprint::Memo memo(int64_t unit) const {
+    return is_layer(unit) && layout_.execution.recompute == Recompute::kPartial ? footprint(unit).memo
+                                                                                : Footprint::Memo();
+  }
   bool is_layer(int64_t unit) const { return 0 < unit && unit < model_.head_unit(); }
   double hidden_bytes() const { return shape_.bytes_of(model_.config().size("hidden_size")); }
   double stream_bytes() const { return hidden_bytes() * real(model_.decoder().embedding.streams()); }
@@ -153,7 +157,7 @@ class Estimator::Stage {
     const Footprint layer = footprint(unit);
     if (!is_layer(unit)) return graph_bytes(layer) + input_bytes(layer) + 2 * rows_ * hidden_bytes();
     if (offload_.activations) return 0;
-    return input_bytes(layer) + (recomputes() ? 0 : graph_bytes(layer));
+    return input_bytes(layer) + (recomputes() ? rows_ * memo(unit).bytes * split_ : graph_bytes(layer));
   }
 
   double temporary_bytes(int64_t unit) const {
@@ -161,13 +165,14 @@ class Estimator::Stage {
     const Share& weights = shares_[unit - units_.begin];
     double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
     if (mesh_.context > 1) bytes += 2 * pass_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
-    if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) + (offload_.activations ? input_bytes(layer) : 0);
+    if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
+    if (is_layer(unit) && offload_.activations) bytes += input_bytes(layer);
     if (unit == model_.head_unit()) {
       const double logits = rows_ * real(model_.config().size("vocab_size")) / real(mesh_.tensor);
       bytes += std::min(logits, real(ops::kMostLogitsAtOnce)) * kFloatBytes;
     }
-    if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;  // the other passes' gradients
-    if (layout_.gpu) bytes += estimator_.units_[unit].largest_fp8 * shape_.bytes_of(1);       // widened for a product
+    if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;   // the other passes' gradients
+    if (layout_.gpu) bytes += estimator_.units_[unit].largest_fp8 * shape_.bytes_of(1);  // widened for a product
     return std::max(bytes, weights.gathered) + weights.gathered + weights.in_transit;
   }
 
@@ -188,7 +193,9 @@ class Estimator::Stage {
                    .program = layout_.gpu ? kGpuContextBytes : program_bytes()};
     // Earlier passes have left their gradients, unless all passes take a unit together.
     const bool accumulates = passes_ > 1 && !offload_.base;
-    const auto waiting = [&](const Share& unit) { return unit.gathered > 0 ? unit.shard_gradients : unit.slice_gradients; };
+    const auto waiting = [&](const Share& unit) {
+      return unit.gathered > 0 ? unit.shard_gradients : unit.slice_gradients;
+    };
     for (int64_t unit = units_.begin; unit < units_.end; ++unit) {
       now.activations += kFragmentation * in_flight_ * kept_bytes(unit);
       if (accumulates) now.gradients += waiting(shares_[unit - units_.begin]);
@@ -205,7 +212,9 @@ class Estimator::Stage {
     return fullest;
   }
 
-  double program_bytes() const { return kProgramBytes + kBytesPerTensor * real(std::ssize(model_.registry().parameters)); }
+  double program_bytes() const {
+    return kProgramBytes + kBytesPerTensor * real(std::ssize(model_.registry().parameters));
+  }
 
   double offloaded_inputs() const {
     double bytes = 0;
@@ -222,7 +231,8 @@ class Estimator::Stage {
     double frozen = 0;
     for (int64_t unit = units_.begin; offload_.base && unit < units_.end; ++unit) {
       const Unit& parameters = estimator_.units_[unit];
-      frozen += parameters.whole.streamed + parameters.split.streamed * std::min(1.0, real(ranks) / real(mesh_.tensor)) +
+      frozen += parameters.whole.streamed +
+                parameters.split.streamed * std::min(1.0, real(ranks) / real(mesh_.tensor)) +
                 parameters.routed.streamed * std::min(1.0, real(ranks) / real(mesh_.expert));
     }
     return {.frozen = frozen,
@@ -258,6 +268,7 @@ class Estimator::Stage {
       const double sweeps = 2 + (estimator_.has_frozen_base() ? 0 : 1) + (recomputes() && is_layer(unit) ? 1 : 0);
       work += sweeps * (step_rows_ * split_ * (parameters.multiply_adds + footprint(unit).multiply_adds) +
                         passes_ * balance.weight * (own.frozen + own.trained + own.gathered));
+      work -= step_rows_ * split_ * memo(unit).multiply_adds;
     }
     // The ranks of an axis lie within so many neighbours.
     const auto price = [&](int64_t span) {

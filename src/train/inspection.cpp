@@ -40,7 +40,7 @@ std::string_view part_of(const std::string& name, int64_t layers) {
 }
 
 std::string precision_name(at::ScalarType type) {
-  return type == at::kFloat8_e4m3fn ? "fp8" : c10::getDtypeNames(type).first;
+  return type == at::kFloat8_e4m3fn ? "fp8" : std::string(c10::getDtypeNames(type).first);
 }
 
 // "model.layers.3.mlp.experts.17.up_proj" is "mlp.experts.*.up_proj".
@@ -70,7 +70,8 @@ Tensor squared_base(const Weights* base, const Parameter& weight) {
   base->check(weight.name, weight.shape);
   const Stored matrix = base->view(weight.name);
   for (const Range rows : pieces({0, weight.shape[0]}, kRowsAtOnce)) {
-    rows_of(squares, rows).copy_(at::linalg_vector_norm(ops::converted(matrix.slice(0, rows), at::kFloat), 2, Shape{1}));
+    rows_of(squares, rows)
+        .copy_(at::linalg_vector_norm(ops::converted(matrix.slice(0, rows), at::kFloat), 2, Shape{1}));
   }
   base->release(weight.name);
   return squares.square_();
@@ -100,9 +101,9 @@ int64_t active_parameters(const Model& model) {
   for (const Parameter& parameter : model.registry().parameters) {
     const Router* router = parameter.routed ? model.layer(parameter.unit - 1).mlp().router() : nullptr;
     const auto elements = static_cast<double>(c10::multiply_integers(parameter.shape));
-    active += router == nullptr
-                  ? elements
-                  : elements * static_cast<double>(router->experts_per_token()) / static_cast<double>(router->experts());
+    active += router == nullptr ? elements
+                                : elements * static_cast<double>(router->experts_per_token()) /
+                                      static_cast<double>(router->experts());
   }
   return std::llround(active);
 }
@@ -144,7 +145,8 @@ AdapterFindings measure_adapter(const Model& model, const PeftAdapter& adapter, 
   for (const Projection& projection : model.registry().projections) {
     const std::string& module = projection.name();
     if (adapter.factors.find(factor_name(module, 'A')) == nullptr) continue;
-    used.insert({factor_name(module, 'A'), factor_name(module, 'B'), concat(kPeftPrefix, module, ".base_layer.weight")});
+    used.insert(
+        {factor_name(module, 'A'), factor_name(module, 'B'), concat(kPeftPrefix, module, ".base_layer.weight")});
     const Parameter& weight = *parameters.at(projection.weight_name());
     const Tensor squares = at::stack({squared_change(adapter, module, weight.shape), squared_base(base, weight)}, 1);
     if (!matches_target(module, "kv_b_proj")) {

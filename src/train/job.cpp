@@ -10,21 +10,23 @@ Job::Job(const JobSettings& settings, const TuningSettings& tuning, World& world
   open(settings, tuning, world, nullptr);
 }
 
-Job::Job(const TrainSettings& settings, World& world) : mesh_(settings.job.mesh, world), execution_(settings.job.execution) {
+Job::Job(const TrainSettings& settings, World& world)
+    : mesh_(settings.job.mesh, world), execution_(settings.job.execution) {
   open(settings.job, settings.tuning, world,
        [&](const LoadedModel& declared) { execution_ = fit_to_memory(settings, declared, *dataset_, world); });
 }
 
-void Job::open(const JobSettings& settings, const TuningSettings& tuning, World& world, const LoadedModel::Check& then) {
+void Job::open(const JobSettings& settings, const TuningSettings& tuning, World& world,
+               const LoadedModel::Check& then) {
   TextWorker worker;
   // A saved checkpoint carries the layers that --layers leaves out.
   const bool saves_all_layers = tuning.tuner != Tuner::kNone && tuning.tuner != Tuner::kLora;
   loaded_ = std::make_unique<LoadedModel>(find_folders(settings.sources, /*with_weights=*/true, worker, world,
                                                        saves_all_layers ? std::nullopt : settings.model.layers),
                                           settings.model, tuning, mesh_, [&](const LoadedModel& declared) {
-  read_data(settings, declared, worker, world);
-  if (then) then(declared);
-});
+                                            read_data(settings, declared, worker, world);
+                                            if (then) then(declared);
+                                          });
   world.require_agreement(identity());
 }
 

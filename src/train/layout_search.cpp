@@ -35,6 +35,9 @@ std::vector<MeshSettings> meshes(const Layout& asked, const Freedom& open) {
 // The ways to trade time for memory on one mesh, the plainest first.
 std::vector<Layout> economies(const Layout& plain, const Freedom& open, bool has_frozen_base) {
   std::vector<Layout> layouts{plain};
+  for (const Recompute recompute : {Recompute::kPartial, Recompute::kLayer}) {
+    if (open.recompute) layouts.emplace_back(plain).execution.recompute = recompute;
+  }
   const auto allow = [&](bool allowed, const auto& change) {
     for (size_t index = 0, count = layouts.size(); allowed && index < count; ++index) {
       Layout changed = layouts[index];
@@ -43,7 +46,6 @@ std::vector<Layout> economies(const Layout& plain, const Freedom& open, bool has
     }
   };
   const bool offloads = open.offload && plain.gpu;
-  allow(open.recompute, [](Layout& layout) { layout.execution.recompute = Recompute::kLayer; });
   allow(open.zero && plain.stage_ranks() > 1, [](Layout& layout) { layout.mesh.zero = 3; });
   allow(offloads, [](Layout& layout) { layout.execution.offload.optimizer = true; });
   allow(offloads, [](Layout& layout) { layout.execution.offload.activations = true; });
@@ -71,10 +73,13 @@ std::optional<Shortage> Capacity::shortage(const Layout& layout, const Estimate&
 Recompute settled_recompute(const Estimator& estimator, Layout layout, const Capacity& capacity) {
   if (layout.execution.recompute != Recompute::kAuto) return layout.execution.recompute;
   if (layout.execution.offload.activations) return Recompute::kLayer;
-  layout.execution.recompute = Recompute::kNone;
-  const Estimate estimate = estimator(layout);
-  const double spare = kSpareForActivations * (estimate.memory.activations + estimate.memory.temporaries);
-  return needed_bytes(layout, estimate) + spare <= capacity.device ? Recompute::kNone : Recompute::kLayer;
+  for (const Recompute recompute : {Recompute::kNone, Recompute::kPartial}) {
+    layout.execution.recompute = recompute;
+    const Estimate estimate = estimator(layout);
+    const double spare = kSpareForActivations * (estimate.memory.activations + estimate.memory.temporaries);
+    if (needed_bytes(layout, estimate) + spare <= capacity.device) return recompute;
+  }
+  return Recompute::kLayer;
 }
 
 SearchResult search_layouts(const Estimator& estimator, const Layout& asked, const Freedom& open,
@@ -112,7 +117,8 @@ std::string layout_flags(const Layout& layout) {
   add("--pipeline-parallel", layout.mesh.pipeline);
   add("--expert-parallel", layout.mesh.expert);
   add("--zero", layout.mesh.zero);
-  flags.push_back(concat("--recompute ", layout.execution.recompute == Recompute::kLayer ? "layer" : "none"));
+  constexpr std::array kRecomputeNames{"auto", "none", "partial", "layer"};
+  flags.push_back(concat("--recompute ", kRecomputeNames.at(static_cast<size_t>(layout.execution.recompute))));
   const Offload& offload = layout.execution.offload;
   std::vector<std::string> offloaded;
   if (offload.base) offloaded.emplace_back("base");

@@ -23,7 +23,7 @@ void require_confirmation(const Model& model, const LoraConfig& stored, const Tu
 }  // namespace
 
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
- const Check& before_loading)
+                         const Check& before_loading)
     : folders_(std::move(folders)),
       model_(read_model_config(folders_.model), settings, mesh),
       weights_(read_model_weights(folders_.model, model_.file_config(), in_first_layers(folders_.fetched_layers))),

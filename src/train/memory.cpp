@@ -29,9 +29,8 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   Layout layout{gpu() != nullptr, world.size(), world.ranks_on_machine(), settings.job.mesh, settings.job.execution};
   world.meet();  // what the text worker and the other ranks take is then known
   const Capacity capacity = capacity_at_hand(declared.model(), estimator(layout), world);
-  const bool tight = settled_recompute(estimator, layout, capacity) == Recompute::kLayer;
-  const bool tight_anywhere = world.all().all_reduce(index_tensor({tight ? 1 : 0}), Reduction::kMax).item<bool>();
-  layout.execution.recompute = tight_anywhere ? Recompute::kLayer : Recompute::kNone;
+  const Tensor own = index_tensor({static_cast<int64_t>(settled_recompute(estimator, layout, capacity))});
+  layout.execution.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
 
   const Estimate estimate = estimator(layout);
   if (const std::optional<Shortage> shortage = capacity.shortage(layout, estimate)) {

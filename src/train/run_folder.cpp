@@ -92,8 +92,9 @@ std::vector<fs::path> RunFolder::results() const {
   for (const fs::path& entry : list_folder(settings_.folder)) {
     const fs::path name = entry.filename();
     const auto is_named = [&](const char* result) { return name == result; };
-    if (std::ranges::any_of(std::array{"final", "profile", kMetricsFile, kRunFile, kRecipeFile, kReportFile, kEventsFolder},
-                            is_named) ||
+    if (std::ranges::any_of(
+            std::array{"final", "profile", kMetricsFile, kRunFile, kRecipeFile, kReportFile, kEventsFolder},
+            is_named) ||
         checkpoint_step(entry) || (name == kBestLink && fs::is_symlink(entry))) {
       found.push_back(entry);
     }

@@ -45,7 +45,8 @@ struct TuningSettings {
   }
 };
 
-enum class Recompute : uint8_t { kAuto, kNone, kLayer };
+// After kAuto, each keeps less than the one before. kPartial is kLayer, but keeps what attention gives.
+enum class Recompute : uint8_t { kAuto, kNone, kPartial, kLayer };
 
 // What a run on a GPU keeps on the host.
 struct Offload {

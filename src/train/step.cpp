@@ -14,6 +14,7 @@ struct Tape {
   State input;
   std::optional<State> output{};  // nothing if the unit is to be recomputed
   Choices choices{};
+  ops::Memo memo{};
   Tensor mtp_loss{};  // of the head's unit
 };
 
@@ -132,7 +133,7 @@ class Stepper::Run {
     const bool observed = observer_ != nullptr && has_layer(item.unit);
     if (observed) tape.choices = observer_->before(item.unit - 1, flight.packed);
 
-    const bool keep_graph = training_ && !(is_layer(item.unit) && settings_.recompute == Recompute::kLayer);
+    const bool keep_graph = training_ && (!is_layer(item.unit) || settings_.recompute == Recompute::kNone);
     const at::AutoGradMode recording(keep_graph);
     const State output = compute(item.unit, flight.packed, tape);
     flight.state = {output.hidden, {}};
@@ -170,9 +171,10 @@ class Stepper::Run {
     }
   }
 
-  State compute(int64_t unit, const PackedPass& packed, Tape& tape) const {
+  State compute(int64_t unit, PackedPass& packed, Tape& tape) const {
     const ops::TimedScope timed(name_of(unit));
     if (training_) make_leaves(tape.input);
+    packed.pass.memo = training_ && is_layer(unit) && settings_.recompute == Recompute::kPartial ? &tape.memo : nullptr;
     const Decoder& decoder = model_.decoder();
     if (unit == 0) return {decoder.embedding.forward(packed.pass, settings_.type), {}};
     if (is_layer(unit)) return decoder.layers[unit - 1].forward(tape.input, packed.pass, tape.choices);
@@ -210,6 +212,7 @@ class Stepper::Run {
     Tape tape = std::move(flight.tapes.back());
     flight.tapes.pop_back();
     if (parks(item.unit)) unpark(tape);
+    tape.memo.begin_replay();
     const State output = tape.output ? *tape.output : compute(item.unit, flight.packed, tape);  // replays its choices
 
     Tensors outputs = differentiable_parts(output);
@@ -223,8 +226,9 @@ class Stepper::Run {
     backpropagate_where_possible(outputs, gradients);
     replicas_.start_reducing(item.unit, item.pass + 1 == std::ssize(passes_));
 
-    for (const Tensor& leaf : differentiable_parts(tape.input))
+    for (const Tensor& leaf : differentiable_parts(tape.input)) {
       flight.gradients.push_back(leaf.defined() ? leaf.grad() : leaf);
+    }
     if (item.unit > units_.begin) return;
     if (item.unit > 0) upstream_.send(flight.gradients);
     flights_.erase(item.pass);
@@ -252,6 +256,7 @@ class Stepper::Run {
 std::string describe_execution(const ExecutionSettings& settings, const Mesh& mesh) {
   const ops::KernelScope kernels(settings.kernels, settings.type);
   return concat("in ", settings.type == at::kFloat ? "float32" : "bfloat16",
+                settings.recompute == Recompute::kPartial ? " with partial recomputation" : "",
                 settings.recompute == Recompute::kLayer ? " with recomputation" : "", " on ", mesh.describe(), " [",
                 ops::describe_device(), "]");
 }

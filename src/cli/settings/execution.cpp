@@ -10,7 +10,7 @@ using enum Kind;
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
     {"micro-batch-tokens", kInteger, "N", "4096", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone", 1},
-    {"recompute", kChoice, "auto|none|layer", "auto", kTraining, "rebuild each layer's activations in the backward pass; auto goes by the memory at hand"},
+    {"recompute", kChoice, "auto|none|partial|layer", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; auto goes by the memory at hand"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
@@ -57,7 +57,8 @@ Offload offload_settings(const Options& options) {
   const Offload offload{has(known[0]), has(known[1]), has(known[2])};
   require<UsageError>(!offload.base || options.find<std::string>("tuner") != "full",
                       "--offload base has nothing to act on: --tuner full freezes no matrix.");
-  require<UsageError>(!offload.activations || options.find<std::string>("recompute") != "none",
+  const std::string recompute = options.find<std::string>("recompute").value_or("auto");
+  require<UsageError>(!offload.activations || recompute == "auto" || recompute == "layer",
                       "--offload activations keeps only each layer's input, and so needs --recompute layer or auto.");
   return offload;
 }
@@ -65,7 +66,8 @@ Offload offload_settings(const Options& options) {
 ExecutionSettings execution_settings(const Options& options) {
   const bool offloads =
       options.find<std::string>("device") && options.given("offload") && !options.get<Json>("offload").empty();
-  require<UsageError>(!offloads || gpu() != nullptr || options.command() == kPlan, "--offload has nothing to act on: this run computes on the CPU.");
+  require<UsageError>(!offloads || gpu() != nullptr || options.command() == kPlan,
+                      "--offload has nothing to act on: this run computes on the CPU.");
   return {.type = options.choose<at::ScalarType>("dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
           .attention = options.choose<AttentionForm>("attention", {{"auto", AttentionForm::kAuto},
                                                                    {"absorbed", AttentionForm::kAbsorbed},

@@ -1,6 +1,6 @@
 // The hardware that `plan` lays a run out for.
-#include "base/machine.h"
 #include "cli/settings/planning.h"
+#include "base/machine.h"
 
 namespace gloam::cli {
 namespace {
@@ -24,7 +24,8 @@ constinit const Section kHardwareSection{"Hardware", false, kHardware};
 
 Layout asked_layout(const Options& options, const TrainSettings& settings) {
   const auto device = options.get<std::string>("device");
-  const bool gpu = device == "cuda" || (device == "auto" && (options.given("device-memory") || options.given("offload")));
+  const bool gpu =
+      device == "cuda" || (device == "auto" && (options.given("device-memory") || options.given("offload")));
   require<UsageError>(gpu || (!options.given("offload") && !options.given("host-memory")),
                       "--offload and --host-memory have nothing to act on: this plan is for the CPU.");
   const auto processes = options.get<int64_t>("nproc");

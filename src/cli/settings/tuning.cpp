@@ -113,8 +113,10 @@ constinit const Section kLengthSection{"Length of the run", false, kLength};
 
 TrainSettings train_settings(const Options& options) {
   JobSettings job = job_settings(options);
-  job.execution.recompute = options.choose<Recompute>(
-      "recompute", {{"auto", Recompute::kAuto}, {"none", Recompute::kNone}, {"layer", Recompute::kLayer}});
+  job.execution.recompute = options.choose<Recompute>("recompute", {{"auto", Recompute::kAuto},
+                                                                    {"none", Recompute::kNone},
+                                                                    {"partial", Recompute::kPartial},
+                                                                    {"layer", Recompute::kLayer}});
   const TuningSettings tuning = tuning_settings(options);
   job.model.mtp = tuning.objective.mtp_coefficient > 0;
   const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),

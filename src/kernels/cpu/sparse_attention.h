@@ -19,7 +19,7 @@ struct SparseAttention {
 
 struct SparseGradients {
   Heads out;
-  Heads queries;
+  Heads queries;  // may lie over the queries themselves
   Heads query_tails;
   Matrix keys;  // laid out like the keys, and added to
 };

@@ -39,7 +39,8 @@ void start(const typename Kernel::Problem& problem, int64_t blocks, void* stream
   constexpr int kBytes = sizeof(typename Kernel::Shared);
   [[maybe_unused]] static const cudaError_t kAllowed =
       cudaFuncSetAttribute(entry<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  entry<Kernel><<<static_cast<unsigned>(blocks), Kernel::kThreads, kBytes, static_cast<cudaStream_t>(stream)>>>(problem);
+  entry<Kernel>
+      <<<static_cast<unsigned>(blocks), Kernel::kThreads, kBytes, static_cast<cudaStream_t>(stream)>>>(problem);
 }
 #endif
 

@@ -156,18 +156,24 @@ class SparseBackward {
 
 // For at most kMostHeads heads.
 Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, const Visibility& visibility,
-              double scale, const Tensor& peaks) {
+              double scale, const Tensor& peaks, Memo* memo) {
   return differentiable({queries, tails, keys}, [&](const Wanted&) {
-    const Operands operands{aligned_rows(queries),
-                            aligned_rows(tails),
-                            aligned_rows(keys),
-                            visibility.selection,
-                            spans_of(visibility.runs, queries),
-                            at::empty(queries.sizes(), queries.options()),
-                            at::empty(resized(queries.sizes(), 2, 2), float32_like(queries))};
-    gpu()->launch(cuda::SparseAttention{operands.keys_view(), operands.queries_view(scale),
-                                        device_heads<BFloat16>(operands.out),
-                                        device_heads<float>(operands.statistics)});
+    Operands operands{aligned_rows(queries),
+                      aligned_rows(tails),
+                      aligned_rows(keys),
+                      visibility.selection,
+                      spans_of(visibility.runs, queries),
+                      {},
+                      {}};
+    const Tensors results = Memo::recall(memo, [&] {
+      const Tensor out = at::empty(queries.sizes(), queries.options());
+      const Tensor statistics = at::empty(resized(queries.sizes(), 2, 2), float32_like(queries));
+      gpu()->launch(cuda::SparseAttention{operands.keys_view(), operands.queries_view(scale),
+                                          device_heads<BFloat16>(out), device_heads<float>(statistics)});
+      return Tensors{out, statistics};
+    });
+    operands.out = results[0];
+    operands.statistics = results[1];
     raise_peaks(peaks, operands.statistics.select(2, 1));
     return Recorded{operands.out, operands.list(),
                     [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
@@ -195,7 +201,7 @@ double error_at(int64_t length, int64_t heads, int64_t tail, int64_t slots) {
 }  // namespace
 
 Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                               const Visibility& visibility, double scale, const Tensor& peaks) {
+                               const Visibility& visibility, double scale, const Tensor& peaks, Memo* memo) {
   const int64_t heads = queries.size(1);
   const int64_t tail = query_tails.size(2);
   const int64_t slots = visibility.selection.defined() ? visibility.selection.size(1) : 0;
@@ -212,11 +218,11 @@ Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails,
   if (slots > 0)
     prove_once(what + " of many keys", [&] { return error_at(kMostKeysPerSlot * slots + 200, heads, tail, slots); });
 
-  if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks);
+  if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks, memo);
   Tensors parts;
   for (const Range group : pieces({0, heads}, kMostHeads)) {
     parts.push_back(attend(slice_of(queries, 1, group), slice_of(query_tails, 1, group), keys, visibility, scale,
-                           peaks.defined() ? rows_of(peaks, group) : peaks));
+                           peaks.defined() ? rows_of(peaks, group) : peaks, memo));
   }
   return at::cat(parts, 1);
 }
