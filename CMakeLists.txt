@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(gloam VERSION 0.1.0 LANGUAGES CXX)
 
-option(GLOAM_TESTS "Build the tests and the kernel benchmark" OFF)
+option(GLOAM_TESTS "Build the tests and the benchmarks" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,4 +24,5 @@ add_subdirectory(src)
 if(GLOAM_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(benchmarks)
 endif()

@@ -40,7 +40,7 @@ void run() {
   const auto print = [&](std::string_view name, double rate) {
     std::cout << name << ": " << fixed(rate, 1) << " GB/s, " << fixed(rate / copying, 2) << " of memcpy's\n";
   };
-  std::cout << ops::describe_cpu() << "\nmemcpy: " << fixed(copying, 1) << " GB/s\n";
+  std::cout << ops::describe_device() << "\nmemcpy: " << fixed(copying, 1) << " GB/s\n";
   print("FP8 to bfloat16, bytes written", gigabytes_per_second(narrow, [&] { ops::converted(codes, at::kBFloat16); }));
   print("FP8 to float32, bytes written",
         gigabytes_per_second(plain.values, [&] { ops::converted(codes, at::kFloat); }));

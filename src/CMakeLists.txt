@@ -38,6 +38,7 @@ folder_sources(engine_sources formats data device parallel ops ops/gpu model mod
 add_library(gloam_engine STATIC ${engine_sources})
 target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch yaml-cpp ${CMAKE_DL_LIBS})
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)
+target_compile_options(gloam_engine INTERFACE -fPIC) # programs can use that header only if compiled alike
 # This code only steers the kernels, so it is optimised for the time that it takes to build.
 target_compile_options(gloam_engine PUBLIC $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(

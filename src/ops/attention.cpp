@@ -6,6 +6,7 @@
 #include "ops/attention_twins.h"
 #include "ops/backend.h"
 #include "ops/gpu/attention.h"
+#include "ops/timed_scope.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -54,6 +55,7 @@ Tensors run_forward(Tensors inputs, const Tensor& selection, int64_t out_width, 
     return Tensors{queries, inputs[kSecond], inputs[kThird], selection, results[0], results[1]};
   };
   return all_with(Memo::recall(memo, [&] {
+    const TimedScope timed("attention");
     Tensors results{at::empty(resized(queries.sizes(), 2, out_width), queries.options()),
                     at::empty(resized(queries.sizes(), 2, 2), float32_like(queries))};
     kernel(all_with(results));

@@ -2,12 +2,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(gloam_gpu_tests main.cpp on_gpu.cpp ${test_sources})
 target_link_libraries(gloam_gpu_tests PRIVATE gloam_test_support)
 target_precompile_headers(gloam_gpu_tests REUSE_FROM gloam_engine)
-
-add_executable(gloam_gpu_benchmark "${PROJECT_SOURCE_DIR}/benchmarks/gpu_kernels.cpp")
-target_link_libraries(gloam_gpu_benchmark PRIVATE gloam_engine)
-target_precompile_headers(gloam_gpu_benchmark REUSE_FROM gloam_engine)
-
-set_target_properties(gloam_gpu_tests gloam_gpu_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+set_target_properties(gloam_gpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 function(add_emulated_tests name card module filter)
   add_test(NAME ${name}_${card} COMMAND gloam_gpu_tests --gtest_brief=1 --gtest_filter=${filter})

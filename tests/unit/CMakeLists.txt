@@ -7,13 +7,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(gloam_unit_tests main.cpp ${test_sources})
 target_link_libraries(gloam_unit_tests PRIVATE gloam_test_support)
 target_precompile_headers(gloam_unit_tests REUSE_FROM gloam_engine)
-
-add_executable(gloam_kernel_benchmark "${PROJECT_SOURCE_DIR}/benchmarks/kernels.cpp")
-target_link_libraries(gloam_kernel_benchmark PRIVATE gloam_engine)
-target_precompile_headers(gloam_kernel_benchmark REUSE_FROM gloam_engine)
-
-set_target_properties(gloam_unit_tests gloam_kernel_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY
-                                                                         "${PROJECT_BINARY_DIR}")
+set_target_properties(gloam_unit_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # Idle threads sleep, because some tests start more of them than a small machine has cores.
 function(add_unit_tests name filter)

@@ -95,7 +95,7 @@ void expect_same_bits_on_any_threads(const std::function<Tensors()>& compute) {
   const int usual_threads = at::get_num_threads();
   at::set_num_threads(1);
   const Tensors alone = compute();
-  for (const int threads : {2, 5}) {
+  for (const int threads : {2, 5, 128}) {
     at::set_num_threads(threads);
     const Tensors shared = compute();
     for (size_t index = 0; index < alone.size(); ++index) {

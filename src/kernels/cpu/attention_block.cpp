@@ -110,13 +110,17 @@ void AttentionBackward::begin(KeyLayout layout, Parts queries, float scale, cons
   filled(sums_, out.rows * layout.key_width, 0);
 }
 
-void AttentionBackward::attend(KeyRows keys, ChunkGradients chunk, const uint64_t* visible) {
+void AttentionBackward::weigh(KeyRows keys, ChunkGradients chunk, const uint64_t* visible) {
   const Scores scores{chunk.probabilities, std::ssize(keys.rows), inputs_->queries.padded_count()};
   const Scores gradients{chunk.score_gradients, scores.keys, scores.width};
   score(keys, layout_, 0, layout_.key_width, query_columns_, scores);
   if (visible != nullptr) simd().mask_scores(scores, visible);
   score(keys, layout_, layout_.value_offset, layout_.value_width, gradient_columns_, gradients);
   simd().softmax_gradient(scores, gradients.data, log_sums_.data(), deltas_.data());
+}
+
+void AttentionBackward::add_to_queries(KeyRows keys, ChunkGradients chunk) {
+  const Scores gradients{chunk.score_gradients, std::ssize(keys.rows), inputs_->queries.padded_count()};
   add_weighted(keys, layout_, 0, layout_.key_width, gradients, inputs_->queries.count(), sums_.data());
 }
 

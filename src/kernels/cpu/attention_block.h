@@ -85,8 +85,9 @@ class AttentionBackward {
   // Fills `inputs`, which must outlive the calls that follow.
   void begin(KeyLayout layout, Parts queries, float scale, const Matrix& out, const Matrix& out_gradient,
              const Matrix& statistics, BlockInputs& inputs);
-  // Adds the chunk's share to the queries' gradient, and fills `chunk` for `add_key_gradients`.
-  void attend(KeyRows keys, ChunkGradients chunk, const uint64_t* visible = nullptr);
+  // Fills `chunk`, for `add_to_queries` and `add_key_gradients`.
+  void weigh(KeyRows keys, ChunkGradients chunk, const uint64_t* visible = nullptr);
+  void add_to_queries(KeyRows keys, ChunkGradients chunk);
   void finish(Parts query_gradients);
 
  private:

@@ -1,6 +1,7 @@
 // A task owns some channels of all tokens, so its sums need no other thread and have a fixed order.
 #include "kernels/cpu/convolution.h"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -10,7 +11,10 @@
 namespace gloam::kernels {
 namespace {
 
-constexpr int64_t kTaskChannels = 256;
+std::vector<Range> blocks_of_channels(int64_t channels) {
+  constexpr int64_t kMostChannels = 256;
+  return pieces({0, channels}, std::clamp(channels / thread_count() / kPadding * kPadding, kPadding, kMostChannels));
+}
 
 void add_product(const float* a, const float* b, float* sum, int64_t count) {
   for (int64_t i = 0; i < count; ++i) sum[i] += a[i] * b[i];
@@ -77,12 +81,12 @@ class Channels {
 }  // namespace
 
 void convolve(const Convolution& problem) {
-  const std::vector<Range> blocks = pieces({0, problem.x.columns}, kTaskChannels);
+  const std::vector<Range> blocks = blocks_of_channels(problem.x.columns);
   parallel_for(std::ssize(blocks), [&](int64_t block) { Channels(problem, blocks[block]).forward(); });
 }
 
 void convolve_backward(const Convolution& problem, const Matrix& x_gradient, const Matrix& filter_gradient) {
-  const std::vector<Range> blocks = pieces({0, problem.x.columns}, kTaskChannels);
+  const std::vector<Range> blocks = blocks_of_channels(problem.x.columns);
   parallel_for(std::ssize(blocks),
                [&](int64_t block) { Channels(problem, blocks[block]).backward(x_gradient, filter_gradient); });
 }

@@ -10,36 +10,64 @@ namespace gloam::kernels {
 namespace {
 
 constexpr int64_t kBlockQueries = 64;  // a bit for each in a key's word of visibility
+constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kFewestTaskKeys = 2 * kChunkKeys;
 
-// One head of one sample. A backward task is the only writer of its keys' gradients, which fixes the order of the sums.
-// Forward tasks also take turns at the blocks of queries, where there would otherwise be too few for the threads.
+// Some blocks of queries against some keys, of one head of one sample.
 struct Task {
   int64_t head;
-  Range keys;
+  int64_t first_key;  // of the sample
+  Range positions;    // of the keys
   std::vector<Run> blocks;
+
+  Range keys() const { return positions.shifted(first_key); }
 };
 
-// At least `wanted` tasks, if there are blocks enough. The longest samples come first, so the last to end are short.
-std::vector<Task> plan_tasks(const FlashAttention& problem, int64_t wanted) {
-  const std::vector<Run> all_blocks = blocks_of(problem.visibility.runs, kBlockQueries);
+// The longest come first, so that the last to end are short.
+std::vector<Task> heads_of_samples(const FlashAttention& problem) {
   std::map<int64_t, std::vector<Run>> samples;
-  for (const Run& block : all_blocks) samples[block.first_key].push_back(block);
-
-  const int64_t heads = problem.queries.heads;
+  for (const Run& block : blocks_of(problem.visibility.runs, kBlockQueries)) samples[block.first_key].push_back(block);
   std::vector<Task> tasks;
   for (const auto& [first_key, blocks] : samples) {
-    const int64_t count = std::ssize(blocks);
-    const int64_t turns = std::min(count, ceil_div(wanted * count, heads * std::ssize(all_blocks)));
-    const Range keys = Range{0, std::ranges::max(blocks, {}, &Run::reach).reach()}.shifted(first_key);
-    for (int64_t head = 0; head < heads; ++head) {
-      for (int64_t turn = 0; turn < turns; ++turn) {
-        Task& task = tasks.emplace_back(Task{head, keys, {}});
-        for (int64_t index = turn; index < count; index += turns) task.blocks.push_back(blocks[index]);
-      }
+    const Range positions{0, std::ranges::max(blocks, {}, &Run::reach).reach()};
+    for (int64_t head = 0; head < problem.queries.heads; ++head) tasks.push_back({head, first_key, positions, blocks});
+  }
+  std::ranges::sort(tasks, {}, [](const Task& task) { return std::pair(-task.positions.size(), task.head); });
+  return tasks;
+}
+
+// How many parts to cut a task into, for all of them to keep the threads busy.
+int64_t parts_of(const Task& task, const FlashAttention& problem) {
+  const int64_t all_blocks = ceil_div(problem.queries.tokens, kBlockQueries) * problem.queries.heads;
+  return ceil_div(kTasksPerThread * thread_count() * std::ssize(task.blocks), all_blocks);
+}
+
+// The parts take turns at the blocks.
+std::vector<Task> cut_by_queries(const std::vector<Task>& tasks, const FlashAttention& problem) {
+  std::vector<Task> parts;
+  for (const Task& task : tasks) {
+    const int64_t count = std::ssize(task.blocks);
+    const int64_t turns = std::min(count, parts_of(task, problem));
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      Task& part = parts.emplace_back(Task{task.head, task.first_key, {}, {}});
+      for (int64_t index = turn; index < count; index += turns) part.blocks.push_back(task.blocks[index]);
+      part.positions.end = std::ranges::max(part.blocks, {}, &Run::reach).reach();
     }
   }
-  std::ranges::sort(tasks, {}, [](const Task& task) { return std::pair(-task.keys.size(), task.head); });
-  return tasks;
+  return parts;
+}
+
+std::vector<Task> cut_by_keys(const std::vector<Task>& tasks, const FlashAttention& problem) {
+  std::vector<Task> parts;
+  for (const Task& task : tasks) {
+    const int64_t size = std::max(kFewestTaskKeys, ceil_div(task.positions.size(), parts_of(task, problem)));
+    for (const Range positions : pieces(task.positions, size)) {
+      Task& part = parts.emplace_back(Task{task.head, task.first_key, positions, task.blocks});
+      std::erase_if(part.blocks, [&](const Run& block) { return block.reach() <= positions.begin; });
+    }
+  }
+  std::ranges::sort(parts, {}, [](const Task& part) { return -std::ssize(part.blocks); });
+  return parts;
 }
 
 // A task's keys and values, and which of them each query of a block sees.
@@ -48,7 +76,8 @@ class HeadKeys {
   KeyLayout load(const FlashAttention& problem, const Task& task) {
     const KeyLayout layout{problem.keys.width, round_up(problem.keys.width, kPadding), problem.values.width};
     const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
-    const Range keys = task.keys;
+    const Range keys = task.keys();
+    loaded_ = task.positions;
     float* table = table_.reserve(keys.size() * layout.stride());
     // Padding is multiplied too, and could hold subnormal numbers, which are slow.
     if (layout.key_width % kPadding != 0 || layout.value_width % kPadding != 0) {
@@ -64,10 +93,10 @@ class HeadKeys {
   void for_chunks(const Run& block, Selection selection, const Visit& visit) {
     mark_visible(block, selection);
     positions_.clear();
-    for (int32_t position = 0; position < block.reach(); ++position) {
+    for (int64_t position = loaded_.begin; position < std::min(loaded_.end, block.reach()); ++position) {
       if (visible_[position] == 0) continue;
       visible_[positions_.size()] = visible_[position];
-      positions_.push_back(position);
+      positions_.push_back(static_cast<int32_t>(position - loaded_.begin));
     }
     for (const Range chunk : pieces({0, std::ssize(positions_)}, kChunkKeys)) {
       visit(KeyRows{table_.data(), std::span(positions_).subspan(chunk.begin, chunk.size())}, &visible_[chunk.begin]);
@@ -91,6 +120,7 @@ class HeadKeys {
   }
 
   Scratch table_;
+  Range loaded_;
   std::vector<int32_t> positions_;
   std::vector<uint64_t> visible_;
 };
@@ -109,7 +139,10 @@ void run_forward(const FlashAttention& problem, const Task& task) {
   }
 }
 
-void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const Task& task) {
+enum class Gradients : uint8_t { kAll, kOfQueries, kOfKeys };
+
+// A task is the only writer of the gradients that it takes, which fixes the order of their sums.
+void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const Task& task, Gradients taken) {
   thread_local AttentionBackward attention;
   thread_local BlockInputs inputs;
   thread_local Scratch probabilities;
@@ -118,7 +151,8 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
   const KeyLayout layout = head_keys.load(problem, task);
   const ChunkGradients chunk{probabilities.reserve(kChunkKeys * kBlockQueries),
                              score_gradients.reserve(kChunkKeys * kBlockQueries)};
-  const Range keys = task.keys;
+  const bool of_queries = taken != Gradients::kOfKeys;
+  const Range keys = taken == Gradients::kOfQueries ? Range() : task.keys();
   float* sums = key_sums.reserve(keys.size() * layout.stride());
   std::fill_n(sums, keys.size() * layout.stride(), 0.0F);
 
@@ -127,11 +161,13 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
     attention.begin(layout, {rows(problem.queries)}, problem.scale, rows(problem.out), rows(gradients.out),
                     rows(problem.statistics), inputs);
     head_keys.for_chunks(block, problem.visibility.selection, [&](KeyRows chunk_keys, const uint64_t* visible) {
-      attention.attend(chunk_keys, chunk, visible);
-      add_key_gradients(layout, inputs, chunk, {sums, chunk_keys.rows});
+      attention.weigh(chunk_keys, chunk, visible);
+      if (of_queries) attention.add_to_queries(chunk_keys, chunk);
+      if (!keys.empty()) add_key_gradients(layout, inputs, chunk, {sums, chunk_keys.rows});
     });
-    attention.finish({rows(gradients.queries)});
+    if (of_queries) attention.finish({rows(gradients.queries)});
   }
+  if (keys.empty()) return;
   write_rows(sums, layout.stride(), gradients.keys.head(task.head).row_block(keys));
   write_rows(sums + layout.value_offset, layout.stride(), gradients.values.head(task.head).row_block(keys));
 }
@@ -139,13 +175,22 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
 }  // namespace
 
 void flash_attention(const FlashAttention& problem) {
-  const std::vector<Task> tasks = plan_tasks(problem, 4 * thread_count());
+  const std::vector<Task> tasks = cut_by_queries(heads_of_samples(problem), problem);
   parallel_for(std::ssize(tasks), [&](int64_t index) { run_forward(problem, tasks[index]); });
 }
 
 void flash_attention_backward(const FlashAttention& problem, const FlashGradients& gradients) {
-  const std::vector<Task> tasks = plan_tasks(problem, 1);
-  parallel_for(std::ssize(tasks), [&](int64_t index) { run_backward(problem, gradients, tasks[index]); });
+  const auto run = [&](const std::vector<Task>& tasks, Gradients taken) {
+    parallel_for(std::ssize(tasks), [&](int64_t index) { run_backward(problem, gradients, tasks[index], taken); });
+  };
+  const std::vector<Task> wholes = heads_of_samples(problem);
+  const auto work = [](const Task& task) { return std::ssize(task.blocks) * task.positions.size(); };
+  int64_t all_work = 0;
+  for (const Task& task : wholes) all_work += work(task);
+  // Two sweeps can be cut finely and give the same bits, but they take seven products where one sweep takes five.
+  if (wholes.empty() || 5 * work(wholes.front()) * thread_count() <= 7 * all_work) return run(wholes, Gradients::kAll);
+  run(cut_by_queries(wholes, problem), Gradients::kOfQueries);
+  run(cut_by_keys(wholes, problem), Gradients::kOfKeys);
 }
 
 }  // namespace gloam::kernels

@@ -10,7 +10,9 @@
 namespace gloam::kernels {
 namespace {
 
-constexpr int64_t kBlockQueries = 24;  // they share each packed chunk of keys
+// The queries of a block share each packed chunk of keys.
+constexpr int64_t kFewestBlockQueries = 4;
+constexpr int64_t kMostBlockQueries = 24;
 constexpr int64_t kChunkKeys = 256;
 
 // Integers in the order of the scores. Unlike floats they stay totally ordered when a score is NaN.
@@ -78,7 +80,9 @@ void select_block(const Indexer& problem, const Run& block) {
 }  // namespace
 
 void select_keys(const Indexer& problem) {
-  std::vector<Run> blocks = blocks_of(problem.runs, kBlockQueries);
+  const int64_t size =
+      std::clamp(problem.queries.tokens / (4 * thread_count()), kFewestBlockQueries, kMostBlockQueries);
+  std::vector<Run> blocks = blocks_of(problem.runs, size);
   std::ranges::sort(blocks, std::greater{}, &Run::reach);  // the last tasks to end are then the shortest
   parallel_for(std::ssize(blocks), [&](int64_t index) { select_block(problem, blocks[index]); });
 }

@@ -54,7 +54,9 @@ std::vector<Task> plan_tasks(std::span<const Product> products) {
   std::vector<Task> tasks;
   for (const Product& product : products) {
     const Matrix& out = product.out;
-    const int64_t column_step = even_step(out.columns, kBlockColumns, kColumnMultiple);
+    const int64_t most_columns =
+        std::clamp(task_work / (kFewestTaskRows * depth_of(product)), kColumnMultiple, kBlockColumns);
+    const int64_t column_step = even_step(out.columns, most_columns, kColumnMultiple);
     const int64_t most_rows = std::clamp(task_work / (column_step * depth_of(product)), kFewestTaskRows, kMostTaskRows);
     for (const Range rows : pieces({0, out.rows}, even_step(out.rows, most_rows, kStripRows))) {
       for (const Range columns : pieces({0, out.columns}, column_step)) tasks.push_back({&product, rows, columns});
@@ -63,12 +65,17 @@ std::vector<Task> plan_tasks(std::span<const Product> products) {
   return tasks;
 }
 
+// It fixes the order of the sums, and so goes by the columns of a whole product, not by those of a task.
+int64_t block_depth(int64_t columns) {
+  return std::min(kMostBlockDepth,
+                  kBlockFloats / std::min(columns, even_step(columns, kBlockColumns, kColumnMultiple)));
+}
+
 // sums (+)= left times right
-void multiply_term(const Term& term, const OutRows& sums, Write write) {
+void multiply_term(const Term& term, int64_t most_depth, const OutRows& sums, Write write) {
   thread_local Scratch packed;
   thread_local Scratch staged;
   const auto& [left, right] = term;
-  const int64_t most_depth = std::min(kMostBlockDepth, kBlockFloats / right.columns);
   const int64_t row_step = left.column_stride == 1 ? kStripRows : kTransposedRows;
   for (const Range depth : pieces({0, left.columns}, even_step(left.columns, most_depth, 1))) {
     const Panels panels = pack_panels(right.row_block(depth), packed);
@@ -87,7 +94,8 @@ void multiply_term_transposed(const Term& term, const OutRows& sums, Write write
   const int64_t rows = term.left.rows;
   const int64_t columns = term.right.columns;
   float* transposed = storage.reserve(columns * rows);
-  multiply_term({term.right.transposed(), term.left.transposed()}, {transposed, rows}, Write::kReplace);
+  multiply_term({term.right.transposed(), term.left.transposed()}, block_depth(rows), {transposed, rows},
+                Write::kReplace);
   for (int64_t row = 0; row < rows; ++row) {
     float* sum = sums.row(row);
     for (int64_t column = 0; column < columns; ++column) {
@@ -112,10 +120,16 @@ void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
   }
 }
 
-// The whole term decides, and not a task's part of it, whose size depends on the number of threads.
-auto method_for(const Term& term) {
-  if (term.right.column_stride == 1 || term.left.rows > kFewRows) return multiply_term;
-  return term.left.rows == 1 ? multiply_term_by_dots : multiply_term_transposed;
+// The whole term decides on the method, and not a task's part of it, whose size depends on the number of threads.
+void multiply_part(const Term& whole, const Task& task, const OutRows& sums, Write write) {
+  const Term part{whole.left.row_block(task.rows), whole.right.column_block(task.columns)};
+  if (whole.right.column_stride == 1 || whole.left.rows > kFewRows) {
+    multiply_term(part, block_depth(whole.right.columns), sums, write);
+  } else if (whole.left.rows == 1) {
+    multiply_term_by_dots(part, sums, write);
+  } else {
+    multiply_term_transposed(part, sums, write);
+  }
 }
 
 void run(const Task& task) {
@@ -130,7 +144,7 @@ void run(const Task& task) {
   Write write = product.accumulate ? Write::kAdd : Write::kReplace;
   for (const Term& term : product.terms) {
     if (term.left.columns == 0) continue;
-    method_for(term)({term.left.row_block(task.rows), term.right.column_block(task.columns)}, sums, write);
+    multiply_part(term, task, sums, write);
     write = Write::kAdd;
   }
   if (write == Write::kReplace) {  // an empty sum

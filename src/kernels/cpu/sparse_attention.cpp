@@ -12,9 +12,10 @@
 namespace gloam::kernels {
 namespace {
 
-constexpr int64_t kBatchQueriesPerThread = 16;
+constexpr int64_t kBatchQueriesPerThread = 4;
+constexpr int64_t kFewestBatchQueries = 32;
 constexpr int64_t kKeyRangesPerThread = 4;
-constexpr int64_t kFewestRangeKeys = 48;
+constexpr int64_t kFewestRangeKeys = 12;
 
 struct Query {
   int64_t row;
@@ -68,7 +69,8 @@ void differentiate_query(const SparseAttention& problem, const SparseGradients& 
   kept.probabilities.reserve(room);
   kept.score_gradients.reserve(room);
   for (const Range chunk : pieces({0, slots}, kChunkKeys)) {
-    attention.attend(keys_of(problem, query, chunk), kept.from_slot(chunk.begin));
+    attention.weigh(keys_of(problem, query, chunk), kept.from_slot(chunk.begin));
+    attention.add_to_queries(keys_of(problem, query, chunk), kept.from_slot(chunk.begin));
   }
   attention.finish({gradients.queries.token(row), gradients.query_tails.token(row)});
 }
@@ -115,7 +117,7 @@ void sparse_attention(const SparseAttention& problem) {
 void sparse_attention_backward(const SparseAttention& problem, const SparseGradients& gradients) {
   std::vector<int32_t> all_positions;
   const std::vector<Query> queries = list_queries(problem.visibility, all_positions);
-  std::vector<QueryGradients> kept(kBatchQueriesPerThread * thread_count());
+  std::vector<QueryGradients> kept(std::max(kFewestBatchQueries, kBatchQueriesPerThread * thread_count()));
   for (const Range rows : pieces({0, std::ssize(queries)}, std::ssize(kept))) {
     const std::span<const Query> batch = std::span(queries).subspan(rows.begin, rows.size());
     parallel_for(rows.size(),

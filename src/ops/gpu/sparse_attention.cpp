@@ -11,6 +11,7 @@
 #include "ops/gpu/attention.h"
 #include "ops/gpu/proof.h"
 #include "ops/gpu/views.h"
+#include "ops/timed_scope.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
@@ -166,6 +167,7 @@ Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, co
                       {},
                       {}};
     const Tensors results = Memo::recall(memo, [&] {
+      const TimedScope timed("attention");
       const Tensor out = at::empty(queries.sizes(), queries.options());
       const Tensor statistics = at::empty(resized(queries.sizes(), 2, 2), float32_like(queries));
       gpu()->launch(cuda::SparseAttention{operands.keys_view(), operands.queries_view(scale),

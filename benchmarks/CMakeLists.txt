@@ -1,0 +1,10 @@
+function(add_benchmark name source)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE gloam_engine)
+  target_precompile_headers(${name} REUSE_FROM gloam_engine)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+endfunction()
+
+add_benchmark(gloam_kernel_benchmark kernels.cpp)
+add_benchmark(gloam_float8_benchmark float8.cpp)
+add_benchmark(gloam_gpu_benchmark gpu_kernels.cpp)
