@@ -149,7 +149,8 @@ struct Span {
   }
 };
 
-using Attention = Tensor (*)(const Tensor&, const Tensor&, const Tensor&, const ops::Visibility&, double);
+using Attention = Tensor (*)(const Tensor&, const Tensor&, const Tensor&, const ops::Visibility&, double, const Tensor&,
+                             const ops::Savings&);
 
 // The backward pass has twice the forward pass's products.
 void add_attention(std::vector<Row>& rows, const std::string& name, Attention attend, Span span,
@@ -160,7 +161,7 @@ void add_attention(std::vector<Row>& rows, const std::string& name, Attention at
                       Tensors inputs;
                       for (const Shape& shape : shapes) inputs.push_back(at::randn(shape).requires_grad_(backward));
                       return [=, visibility = span.visibility()] {
-                        const Tensor out = attend(inputs[0], inputs[1], inputs[2], visibility, 0.05);
+                        const Tensor out = attend(inputs[0], inputs[1], inputs[2], visibility, 0.05, {}, {});
                         if (backward) gradients_of(out, out.detach(), inputs);
                       };
                     }});
