@@ -11,7 +11,7 @@
 namespace gloam {
 namespace {
 
-// python/gloam/worker/hub_datasets.py has the same rules for a repository's files.
+// python/gloam_worker/hub_datasets.py has the same rules for a repository's files.
 bool is_data_file(const fs::path& file) {
   static const std::regex kData(R"(\.(jsonl|ndjson|json|csv|tsv|txt|parquet)(\.gz)?$)", std::regex::icase);
   static const std::regex kMetadata(R"(dataset_(infos?|dict)\.json|config\.json|requirements\.txt)");

@@ -14,7 +14,7 @@ std::unique_ptr<LineProcess> start_worker() {
   const std::string inherited = environment("PYTHONPATH").value_or("");
   const std::string path = concat(GLOAM_PYTHON_PATH, inherited.empty() ? "" : ":", inherited);
   // With -P the current folder, which may be a checkpoint, is not searched for modules.
-  return std::make_unique<LineProcess>(std::vector<std::string>{python(), "-P", "-m", "gloam.worker"},
+  return std::make_unique<LineProcess>(std::vector<std::string>{python(), "-P", "-m", "gloam_worker"},
                                        Environment{{"PYTHONPATH", path}});
 }
 
@@ -42,7 +42,7 @@ std::vector<std::string> TextWorker::decode(const fs::path& model, const std::ve
 }
 
 uint64_t TextWorker::fingerprint() {
-  const fs::path package = fs::path(GLOAM_PYTHON_PATH) / "gloam" / "worker";
+  const fs::path package = fs::path(GLOAM_PYTHON_PATH) / "gloam_worker";
   uint64_t hash = 0;
   for (const fs::path& folder : {package, package / "files"}) {
     for (const fs::path& entry : list_folder(folder)) {

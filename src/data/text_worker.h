@@ -1,4 +1,4 @@
-// The Python process that speaks for transformers and the hub: python/gloam/worker. It starts at the first request.
+// The Python process that speaks for transformers and the hub: python/gloam_worker. It starts at the first request.
 #pragma once
 
 #include <functional>

@@ -9,7 +9,7 @@ namespace gloam {
 struct Tokenizing {
   fs::path model;  // the folder with the tokenizer
   int64_t vocabulary;
-  Json options;  // see python/gloam/worker/options.py
+  Json options;  // see python/gloam_worker/options.py
   int64_t processes;
 };
 

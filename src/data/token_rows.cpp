@@ -8,7 +8,7 @@
 namespace gloam {
 namespace {
 
-constexpr size_t kLongestRow = size_t{1} << 24U;  // as in python/gloam/worker/files/rows.py
+constexpr size_t kLongestRow = size_t{1} << 24U;  // as in python/gloam_worker/files/rows.py
 constexpr size_t kReleasedAtOnce = size_t{1} << 24U;
 constexpr size_t kMostKeysNamed = 100;
 

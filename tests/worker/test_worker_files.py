@@ -10,8 +10,8 @@ import tracemalloc
 import pyarrow.parquet
 import pytest
 
-from gloam.worker.files import json_rows, plain_text
-from gloam.worker.files.rows import LONGEST_ROW
+from gloam_worker.files import json_rows, plain_text
+from gloam_worker.files.rows import LONGEST_ROW
 from worker_helpers import TOOLS, assistant, call, chat, tool, user
 
 ROWS = [

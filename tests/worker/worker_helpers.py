@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gloam.worker import protocol
+from gloam_worker import protocol
 
 REPO = Path(__file__).parents[2]
 TINY_GLM = REPO / "examples/tiny-glm"
@@ -124,7 +124,7 @@ def start_worker(*python_options, **environment):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TRANSFORMERS_"))}
     defaults = {"PYTHONPATH": str(REPO / "python"), "HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
     return subprocess.Popen(
-        [sys.executable, *python_options, "-m", "gloam.worker"],
+        [sys.executable, *python_options, "-m", "gloam_worker"],
         env=inherited | defaults | environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -8,7 +8,7 @@ namespace gloam::cli {
 
 CareSettings care_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output);
 
-// For the worker: see python/gloam/worker/options.py.
+// For the worker: see python/gloam_worker/options.py.
 Json text_options(const Options& options);
 
 }  // namespace gloam::cli

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from gloam.worker.errors import WorkerError
+from gloam_worker.errors import WorkerError
 
 DEEPEST_NESTING = 100  # As in src/base/json.cpp.
 _TOO_DEEP = f"the JSON is nested more than {DEEPEST_NESTING} levels deep, which is the limit"

@@ -1,8 +1,8 @@
 """A text file, which is one document."""
 
-from gloam.worker.files.decoding import Text
-from gloam.worker.files.rows import Row, Rows
-from gloam.worker.notes import Note, Notes
+from gloam_worker.files.decoding import Text
+from gloam_worker.files.rows import Row, Rows
+from gloam_worker.notes import Note, Notes
 
 # A tokenizer takes a text whole, so a longer file is parted: at a blank line, or failing that at any line's end.
 _PART = 2**20

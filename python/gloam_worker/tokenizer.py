@@ -7,9 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gloam.worker import strict_json
-from gloam.worker.errors import SetupError, WorkerError, located, summarize
-from gloam.worker.files.rows import LONGEST_ROW, TOO_LONG
+from gloam_worker import strict_json
+from gloam_worker.errors import SetupError, WorkerError, located, summarize
+from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG
 
 # Given none of these, transformers may build a tokenizer with an empty vocabulary instead of failing.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from gloam.worker import strict_json
-from gloam.worker.conversation import THINK_CLOSE, THINK_OPEN, Message, ToolCall
-from gloam.worker.errors import WorkerError, located
-from gloam.worker.spelling import plain, plain_fields
+from gloam_worker import strict_json
+from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Message, ToolCall
+from gloam_worker.errors import WorkerError, located
+from gloam_worker.spelling import plain, plain_fields
 
 _CALL = "tool_call"  # A role that holds nothing but calls. They belong to the assistant's turn before it, if any.
 _ROLES = {

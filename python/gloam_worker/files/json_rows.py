@@ -4,10 +4,10 @@ import itertools
 import json
 import re
 
-from gloam.worker import strict_json
-from gloam.worker.errors import WorkerError
-from gloam.worker.files.decoding import Text
-from gloam.worker.files.rows import LONGEST_ROW, TOO_LONG, Row, Rows
+from gloam_worker import strict_json
+from gloam_worker.errors import WorkerError
+from gloam_worker.files.decoding import Text
+from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG, Row, Rows
 
 _CHUNK = 2**16
 _SPACE = re.compile(r"[ \t\n]*")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from gloam.worker.errors import WorkerError
+from gloam_worker.errors import WorkerError
 
 _ITEMS_ALONE = 1000  # A small file is done before processes would pay.
 _ITEMS_A_TASK = 100

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from gloam.worker.errors import WorkerError
+from gloam_worker.errors import WorkerError
 
 # About four million tokens: beyond any model's context, and as much as a tokenizer can take in a few gigabytes.
 LONGEST_ROW = 2**24

@@ -4,15 +4,15 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gloam.worker.conversation import Conversation
-from gloam.worker.errors import WorkerError
-from gloam.worker.markers import Markers
-from gloam.worker.notes import Note, Notes
-from gloam.worker.options import LossOn, Options, ReasoningPolicy, SpelledMarkers
-from gloam.worker.template import ChatTemplate
-from gloam.worker.tokenizer import Tokenizer
-from gloam.worker.turn_ends import learn_turn_ends
-from gloam.worker.turns import Transcript, transcribe
+from gloam_worker.conversation import Conversation
+from gloam_worker.errors import WorkerError
+from gloam_worker.markers import Markers
+from gloam_worker.notes import Note, Notes
+from gloam_worker.options import LossOn, Options, ReasoningPolicy, SpelledMarkers
+from gloam_worker.template import ChatTemplate
+from gloam_worker.tokenizer import Tokenizer
+from gloam_worker.turn_ends import learn_turn_ends
+from gloam_worker.turns import Transcript, transcribe
 
 NO_LOSS = -100
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gloam.worker import oddities, strict_json
-from gloam.worker.conversation import Conversation, Message
-from gloam.worker.errors import WorkerError, located
-from gloam.worker.messages import parse_message, parse_messages, parse_tools
-from gloam.worker.notes import Note, Notes
-from gloam.worker.spelling import plain, plain_fields
+from gloam_worker import oddities, strict_json
+from gloam_worker.conversation import Conversation, Message
+from gloam_worker.errors import WorkerError, located
+from gloam_worker.messages import parse_message, parse_messages, parse_tools
+from gloam_worker.notes import Note, Notes
+from gloam_worker.spelling import plain, plain_fields
 
 _DIALOGUES = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "query", "question", "prompt")

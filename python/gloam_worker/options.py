@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gloam.worker.errors import WorkerError
+from gloam_worker.errors import WorkerError
 
 
 class ReasoningPolicy(enum.StrEnum):

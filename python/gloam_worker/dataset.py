@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gloam.worker import files, pool, replies
-from gloam.worker.conversation import Conversation
-from gloam.worker.errors import SetupError, WorkerError
-from gloam.worker.files.rows import Row
-from gloam.worker.labels import NO_LOSS, Labeler
-from gloam.worker.layouts import Completion, Document, Example, Layouts, Tokens
-from gloam.worker.notes import Note, Notes
-from gloam.worker.options import BadRows, Options
-from gloam.worker.prompt import stop_ids, thinking_arguments
-from gloam.worker.replies import Replies, Reply
-from gloam.worker.template import ChatTemplate, spell_message
-from gloam.worker.tokenizer import load_tokenizer
+from gloam_worker import files, pool, replies
+from gloam_worker.conversation import Conversation
+from gloam_worker.errors import SetupError, WorkerError
+from gloam_worker.files.rows import Row
+from gloam_worker.labels import NO_LOSS, Labeler
+from gloam_worker.layouts import Completion, Document, Example, Layouts, Tokens
+from gloam_worker.notes import Note, Notes
+from gloam_worker.options import BadRows, Options
+from gloam_worker.prompt import stop_ids, thinking_arguments
+from gloam_worker.replies import Replies, Reply
+from gloam_worker.template import ChatTemplate, spell_message
+from gloam_worker.tokenizer import load_tokenizer
 
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gloam.worker.conversation import Conversation
+from gloam_worker.conversation import Conversation
 
 _UNSEEN = {
     "no-break spaces": re.compile("[\xa0\u202f]"),

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from gloam.worker.conversation import Conversation, Message, ToolCall
-from gloam.worker.errors import WorkerError
-from gloam.worker.options import Options, ReasoningPolicy
-from gloam.worker.tokenizer import RESERVED_ARGUMENTS, Tokenizer
+from gloam_worker.conversation import Conversation, Message, ToolCall
+from gloam_worker.errors import WorkerError
+from gloam_worker.options import Options, ReasoningPolicy
+from gloam_worker.tokenizer import RESERVED_ARGUMENTS, Tokenizer
 
 
 @dataclass(frozen=True)

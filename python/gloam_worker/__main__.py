@@ -1,4 +1,4 @@
-"""`python -m gloam.worker`: prepares the process, then answers requests until the input ends."""
+"""`python -m gloam_worker`: prepares the process, then answers requests until the input ends."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ import sys
 import warnings
 from typing import BinaryIO
 
-from gloam.worker.protocol import serve
+from gloam_worker.protocol import serve
 
 
 def hide_torch() -> None:

@@ -4,7 +4,7 @@ import collections
 import enum
 from collections.abc import Iterator
 
-from gloam.worker.replies import counted
+from gloam_worker.replies import counted
 
 _DETAILS_SHOWN = 8
 _DETAILS_KEPT = 1000  # Rows may all have keys of their own, and memory must not grow with them.

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from gloam.worker.errors import WorkerError
-from gloam.worker.files.decoding import Text
-from gloam.worker.files.rows import LONGEST_ROW, TOO_LONG, Row, Rows
-from gloam.worker.notes import Note, Notes
-from gloam.worker.replies import counted
+from gloam_worker.errors import WorkerError
+from gloam_worker.files.decoding import Text
+from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG, Row, Rows
+from gloam_worker.notes import Note, Notes
+from gloam_worker.replies import counted
 
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 20  # For the header.

@@ -8,11 +8,11 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from gloam.worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation
-from gloam.worker.errors import WorkerError, located
-from gloam.worker.marks import Trace
-from gloam.worker.template import ChatTemplate
-from gloam.worker.turn_ends import TurnEnds
+from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation
+from gloam_worker.errors import WorkerError, located
+from gloam_worker.marks import Trace
+from gloam_worker.template import ChatTemplate
+from gloam_worker.turn_ends import TurnEnds
 
 _TRAILING_THINK_TAGS = re.compile(rf"(?:(?:{THINK_OPEN}|{THINK_CLOSE})\s*)*\Z")
 _EMPTY_THINK_BLOCK = re.compile(rf"\s*(?:{THINK_OPEN}\s*)?{THINK_CLOSE}\s*")

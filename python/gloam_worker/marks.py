@@ -11,9 +11,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from gloam.worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, ToolCall
-from gloam.worker.errors import WorkerError
-from gloam.worker.template import ChatTemplate
+from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, ToolCall
+from gloam_worker.errors import WorkerError
+from gloam_worker.template import ChatTemplate
 
 # Letters and digits only, so that a mark survives JSON and HTML escaping; and too odd to occur in data.
 _MARK_EDGE = "gloam5c1e9b7d"

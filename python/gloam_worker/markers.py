@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gloam.worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, ToolCall
-from gloam.worker.errors import WorkerError
-from gloam.worker.template import ChatTemplate
-from gloam.worker.tokenizer import Tokenizer
+from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, ToolCall
+from gloam_worker.errors import WorkerError
+from gloam_worker.template import ChatTemplate
+from gloam_worker.tokenizer import Tokenizer
 
 
 class Markers:

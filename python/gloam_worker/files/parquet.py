@@ -3,8 +3,8 @@
 import itertools
 from typing import BinaryIO
 
-from gloam.worker.errors import WorkerError, summarize
-from gloam.worker.files.rows import Row, Rows
+from gloam_worker.errors import WorkerError, summarize
+from gloam_worker.files.rows import Row, Rows
 
 MAGIC = b"PAR1"
 _BATCH_ROWS = 256

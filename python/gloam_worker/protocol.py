@@ -16,11 +16,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from gloam.worker import dataset, hub, hub_datasets, prompt, replies, strict_json
-from gloam.worker.errors import WorkerError, located, summarize
-from gloam.worker.options import Options
-from gloam.worker.replies import Replies
-from gloam.worker.tokenizer import load_tokenizer
+from gloam_worker import dataset, hub, hub_datasets, prompt, replies, strict_json
+from gloam_worker.errors import WorkerError, located, summarize
+from gloam_worker.options import Options
+from gloam_worker.replies import Replies
+from gloam_worker.tokenizer import load_tokenizer
 
 
 def serve(requests: Iterable[bytes], output: BinaryIO) -> None:

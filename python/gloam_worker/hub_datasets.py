@@ -12,9 +12,9 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from gloam.worker import replies
-from gloam.worker.errors import WorkerError, summarize
-from gloam.worker.replies import Replies, Reply, counted
+from gloam_worker import replies
+from gloam_worker.errors import WorkerError, summarize
+from gloam_worker.replies import Replies, Reply, counted
 
 _TIMEOUT_SECONDS = 10
 _DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet)(\.gz)?\Z", re.IGNORECASE)

@@ -10,9 +10,9 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from gloam.worker import replies
-from gloam.worker.errors import WorkerError, summarize
-from gloam.worker.replies import Replies, Reply, counted
+from gloam_worker import replies
+from gloam_worker.errors import WorkerError, summarize
+from gloam_worker.replies import Replies, Reply, counted
 
 _TIMEOUT_SECONDS = 10
 _WEIGHTS = "model.safetensors"

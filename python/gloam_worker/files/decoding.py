@@ -7,8 +7,8 @@ import re
 import zlib
 from collections.abc import Iterator
 
-from gloam.worker.errors import WorkerError, summarize
-from gloam.worker.files.rows import LONGEST_ROW, TOO_LONG
+from gloam_worker.errors import WorkerError, summarize
+from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG
 
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {

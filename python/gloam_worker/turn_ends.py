@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from gloam.worker.conversation import Conversation, Message
-from gloam.worker.errors import WorkerError
-from gloam.worker.template import ChatTemplate
-from gloam.worker.tokenizer import Tokenizer
+from gloam_worker.conversation import Conversation, Message
+from gloam_worker.errors import WorkerError
+from gloam_worker.template import ChatTemplate
+from gloam_worker.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

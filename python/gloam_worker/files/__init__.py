@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from gloam.worker.errors import WorkerError, summarize
-from gloam.worker.files import decoding, json_rows, parquet, plain_text, table
-from gloam.worker.files.rows import Rows
-from gloam.worker.notes import Notes
+from gloam_worker.errors import WorkerError, summarize
+from gloam_worker.files import decoding, json_rows, parquet, plain_text, table
+from gloam_worker.files.rows import Rows
+from gloam_worker.notes import Notes
 
 
 def read_rows(path: str, is_header: Callable[[Iterable[str]], bool], notes: Notes) -> Rows:

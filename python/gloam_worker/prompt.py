@@ -1,12 +1,12 @@
 """The tokens that start a generation, and those that stop it."""
 
-from gloam.worker.conversation import Conversation, Message
-from gloam.worker.errors import WorkerError
-from gloam.worker.marks import Trace
-from gloam.worker.options import Options
-from gloam.worker.template import ChatTemplate
-from gloam.worker.tokenizer import Tokenizer
-from gloam.worker.turn_ends import learn_turn_ends
+from gloam_worker.conversation import Conversation, Message
+from gloam_worker.errors import WorkerError
+from gloam_worker.marks import Trace
+from gloam_worker.options import Options
+from gloam_worker.template import ChatTemplate
+from gloam_worker.tokenizer import Tokenizer
+from gloam_worker.turn_ends import learn_turn_ends
 
 
 def encode_chat(

@@ -1,1 +1,0 @@
-"""The Python side of gloam, a trainer for the GLM-5 model family."""
