@@ -6,14 +6,11 @@ WORD keeps only the runs whose name contains it. The command under test is $GLOA
 """
 
 import json
-import os
-import shlex
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from ranks import CHAT, SMALL, gloam, write_data, write_model
+from jobs import CHAT, SMALL, gloam, read_steps, write_data, write_model
 
 FLASH = dict(
     model_type="glm5_next",
@@ -26,8 +23,8 @@ LLAMA = dict(
     num_hidden_layers=30, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True, rms_norm_eps=1e-5)
 RUNS = {
     "GLM-5.2, LoRA, 2,048 tokens": (SMALL, [2048], "--recompute none"),
-    "GLM-5.2, LoRA with experts, 4,096 tokens, bfloat16, recomputed": (
-        SMALL, [4096], "--target-modules all-linear,experts --dtype bfloat16 --recompute layer"),
+    "GLM-5.2, LoRA with experts, 3,072 tokens, bfloat16, partly recomputed": (
+        SMALL, [3072], "--target-modules all-linear,experts --dtype bfloat16 --recompute partial"),
     "GLM-5.2, full, chats in two passes": (SMALL, CHAT, "--tuner full --micro-batch-tokens 1024 --recompute none"),
     "GLM-5.2, full, tensor and expert parallel": (
         SMALL, CHAT, "--tuner full --nproc 2 --tensor-parallel 2 --expert-parallel 2 --recompute none"),
@@ -45,11 +42,9 @@ def compare(work: Path, config: dict[str, object], lengths: list[int], options: 
     write_data(work, lengths, vocabulary=8192)
     flags = ["--model", str(work / "model"), "--dataset", str(work / "data.jsonl"), *options.split()]
     flags += ["--batch-size", str(len(lengths)), "--max-steps", "2", "--device", "cpu"]
-    command = [*shlex.split(os.environ.get("GLOAM", "gloam")), "plan", "--json", *flags]
-    planned = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    planned = json.loads(gloam("plan", "--json", *flags))
     gloam("train", *flags, "--output-dir", work / "run")
-    rows = map(json.loads, (work / "run/metrics.jsonl").read_text().splitlines())
-    return planned["peak_memory_bytes"], max(row.get("peak_memory_bytes", 0) for row in rows)
+    return planned["peak_memory_bytes"], int(read_steps(work / "run")[-1]["peak_memory_bytes"])
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ constexpr double kLargestCode = 448;
 // A scale for every element of `matrix`.
 Tensor spread_scales(const Stored& matrix) {
   Tensor scales = matrix.scales;
-  for (const int64_t dimension : {0, 1}) {
+  for (const int64_t dimension : {1, 0}) {  // so that the large selection copies whole rows
     const Tensor positions = at::arange(matrix.values.size(dimension), scales.options().dtype(at::kLong));
     scales = scales.index_select(dimension,
                                  (positions + matrix.origin.at(dimension)).floor_divide(matrix.block.at(dimension)));
@@ -37,7 +37,8 @@ Stored Stored::transposed() const {
 
 Tensor Stored::to_float32() const {
   const Tensor widened = values.to(at::kFloat);
-  return scales.defined() ? widened.mul_(spread_scales(*this)) : widened;
+  if (!scales.defined()) return widened;
+  return widened.mul_(widened.is_contiguous() ? spread_scales(*this) : spread_scales(transposed()).t());
 }
 
 Shape block_counts(at::IntArrayRef shape, std::array<int64_t, 2> block) {
