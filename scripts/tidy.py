@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 CLANG_TIDY = "clang-tidy-22"
 SCAN_DEPS = "clang-scan-deps-22"
+# clang-tidy sees the other kernels as the emulator compiles them. These two have no version for the host.
+NVCC_ONLY = {ROOT / "src/device/cuda/capability.cu", ROOT / "src/kernels/cuda/wgmma.h"}
 START_OF_FINDING = re.compile(r"^(?=\S+:\d+:\d+: (?:error|warning): )", re.MULTILINE)
 
 
@@ -31,21 +33,25 @@ def output_of(*command: str | Path) -> str:
     return result.stdout
 
 
-def read_sources(build: Path, jobs: int) -> list[Source]:
-    """The project's sources, from the build's compilation database and a scan of their includes."""
-    database = build / "compile_commands.json"
+def read_sources(build: Path, named: set[Path], jobs: int) -> list[Source]:
+    """The sources that are named or include what is, from the compilation database and a scan of their includes."""
+    entries = json.loads((build / "compile_commands.json").read_text())
+    if named <= {Path(entry["file"]) for entry in entries}:  # no header is named, so the others need no scan
+        entries = [entry for entry in entries if Path(entry["file"]) in named]
     sources: dict[str, Source] = {}
-    for entry in json.loads(database.read_text()):
+    for entry in entries:
         if not Path(entry["file"]).is_relative_to(build):
             sources.setdefault(entry["file"], Source(Path(entry["file"]))).commands.append(entry["command"])
 
+    database = build / "scanned_commands.json"
+    database.write_text(json.dumps(entries))
     scan = output_of(SCAN_DEPS, "-compilation-database", database, "-format", "experimental-full", "-j", str(jobs))
     for unit in json.loads(scan)["translation-units"]:
         for command in unit["commands"]:
             if source := sources.get(command["input-file"]):
                 ours = (name for name in command["file-deps"] if name.startswith((f"{ROOT}/", f"{build}/")))
                 source.inputs.update(Path(name).resolve() for name in ours if not name.endswith(".pch"))
-    return list(sources.values())
+    return [source for source in sources.values() if source.inputs & named]
 
 
 @functools.cache
@@ -88,8 +94,8 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="+", help="a header stands for the sources that include it")
     args = parser.parse_args()
 
-    named = {file.resolve() for file in args.files}
-    sources = [source for source in read_sources(args.build, args.jobs) if source.inputs & named]
+    named = {file.resolve() for file in args.files} - NVCC_ONLY
+    sources = read_sources(args.build, named, args.jobs)
     if unbuilt := named.difference(*(source.inputs for source in sources)):
         sys.exit(f"no target compiles or includes {', '.join(map(str, sorted(unbuilt)))}")
     args.cache.mkdir(exist_ok=True)
