@@ -26,7 +26,7 @@ plot rounds(".loss") with linespoints title "searched", rounds(".uniform_loss") 
 
 set title "Held-out loss"
 unset xlabel
-set xtics autofreq
+set xtics 0.5
 set yrange [5.5:-0.5]
 set offsets graph 0.1, graph 0.3, 0, 0
 plot out."/held-out.tsv" using 2:0:ytic(1) with points notitle, \
@@ -35,6 +35,7 @@ unset multiplot
 
 unset offsets
 set autoscale
+set xtics autofreq
 set ytics autofreq
 set xlabel "step"
 set terminal svg size 900,320 font "sans-serif,13" background "white"

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: examples/pretrain/run.sh
 #
-# Takes a small model through GLM-5's recipe on the King James Bible, and plots the result: see docs/pretraining.md.
+# Takes a small model through GLM-5's recipe on the King James Bible, and plots the result: see docs/pretraining-example.md.
 # Everything is written to runs/pretrain. GLOAM may name the program, which is otherwise built.
 source "$(dirname "$0")/../../scripts/common.sh"
 

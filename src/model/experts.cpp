@@ -4,6 +4,13 @@
 #include "parallel/collectives.h"
 
 namespace gloam {
+namespace {
+
+// A token is copied for each of its experts. Taking a long pass in parts bounds those copies, but ranks that exchange
+// tokens would have to agree on the number of parts, and so take it whole.
+constexpr int64_t kMostTokensAtOnce = 32768;
+
+}  // namespace
 
 Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
     : ranks_(&scope.mesh().expert),
@@ -34,12 +41,28 @@ Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
 State Experts::forward(const State& input, const Pass& pass, Choices& choices) const {
   const Tensor x = pass.layout.resident_to_own(input.hidden);
   const Tensor weights = router_.route(x, choices);
-  const ops::Dispatch dispatch(choices.experts);
-  const Tensor loads = dispatch.loads(router_.experts());
-  // Products are sized on the host, so here a GPU is waited for: the one time in a layer.
-  const Tensor answers = run_on_ranks(dispatch.spread(x), dispatch.by_slot(weights), loads.cpu());
-  const Tensor routed = pass.layout.own_to_resident(dispatch.collect(answers));
+  const bool whole = !ranks_->alone() || x.size(0) <= kMostTokensAtOnce;
+  const Tensor routed =
+      pass.layout.own_to_resident(whole ? mix(x, choices.experts, weights) : mix_in_parts(x, choices.experts, weights));
   return {shared_ ? routed + shared_->forward(input, pass, choices).hidden : routed, input.selection};
+}
+
+Tensor Experts::mix(const Tensor& x, const Tensor& experts, const Tensor& weights) const {
+  const ops::Dispatch dispatch(experts);
+  const Tensor loads = dispatch.loads(router_.experts());
+  // Products are sized on the host, so here a GPU is waited for, and nowhere else in a layer.
+  return dispatch.collect(run_on_ranks(dispatch.spread(x), dispatch.by_slot(weights), loads.cpu()));
+}
+
+Tensor Experts::mix_in_parts(const Tensor& x, const Tensor& experts, const Tensor& weights) const {
+  const int64_t count = ceil_div(x.size(0), kMostTokensAtOnce);
+  Tensors parts = x.chunk(count);
+  const Tensors experts_of_part = experts.chunk(count);
+  const Tensors weights_of_part = weights.chunk(count);
+  for (size_t index = 0; index < parts.size(); ++index) {
+    parts[index] = mix(parts[index], experts_of_part[index], weights_of_part[index]);
+  }
+  return at::cat(parts);
 }
 
 Tensor Experts::run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const {
@@ -74,7 +97,8 @@ Footprint Experts::footprint(const PassShape& pass) const {
   const int64_t inputs = gates_.empty() ? 0 : gates_.front()->kept_input() + downs_.front()->kept_input();
   Footprint sum = shared_ ? shared_->footprint(pass) : Footprint();
   sum.kept += pass.bytes_of(slots * (2 * width_ + inputs)) + float_bytes(router_.experts());
-  sum.passing = pass.bytes_of(slots * (2 * hidden_ + width_));
+  const int64_t parts = pass.spreads_experts ? 1 : ceil_div(pass.rows, kMostTokensAtOnce);
+  sum.passing = pass.bytes_of(slots * (2 * hidden_ + width_) / parts + (parts > 1 ? 2 * hidden_ : 0));
   sum.choices = 2 * float_bytes(slots);
   sum.routed = pass.bytes_of(slots * hidden_);
   sum.multiply_adds = static_cast<double>(3 * slots * hidden_ * width_);

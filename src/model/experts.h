@@ -19,6 +19,10 @@ class Experts final : public Block {
   Footprint footprint(const PassShape& pass) const override;
 
  private:
+  // x: [tokens, hidden]. experts and weights: [tokens, experts for each token]. Both return [tokens, hidden].
+  Tensor mix(const Tensor& x, const Tensor& experts, const Tensor& weights) const;
+  Tensor mix_in_parts(const Tensor& x, const Tensor& experts, const Tensor& weights) const;
+
   // x: [slots, hidden], sorted by expert. weights: [slots]. loads: the slots of each expert.
   Tensor run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const;
   Tensor run_held_experts(const Tensor& x, const Tensor& weights, const Tensor& loads) const;

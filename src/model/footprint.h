@@ -12,6 +12,8 @@ struct PassShape {
   at::ScalarType type;  // of its activations
   AttentionForm attention;
   bool gpu;
+  bool spreads_experts;
+  int64_t rows = 1;  // that a rank routes
 
   double bytes_of(int64_t activations) const {
     return static_cast<double>(activations) * static_cast<double>(at::elementSize(type));

@@ -201,9 +201,7 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
   const auto mean = [&](int64_t expanded, int64_t absorbed) {
     return heads_ * (early * expanded + (pass.length - early) * absorbed) / pass.length;
   };
-  // A CPU keeps the narrow queries, and rebuilds the absorbed ones.
-  const int64_t kept_queries = pass.gpu ? latent_ + (key_value_up_->kept_input() > 0 ? query : 0) : query;
-  const int64_t absorbed_kept = kept_queries + rotary_ + latent_ + output_->kept_input() / heads_;
+  const int64_t absorbed_kept = query + rotary_ + latent_ + output_->kept_input() / heads_;
   const int64_t absorbed_keys = selects ? selected : pass.length / 2;
   const auto multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
   return {.kept = pass.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +

@@ -174,7 +174,7 @@ Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const 
           " do not fit");
   check_visibility("sparse_attention", visibility, queries.size(0), keys.size(0));
   if (takes_gpu_kernel(queries)) {
-    Tensor out = sparse_attention_on_gpu(queries, query_tails, keys, visibility, scale, peaks, savings.memo);
+    Tensor out = sparse_attention_on_gpu(queries, query_tails, keys, visibility, scale, peaks, savings);
     if (out.defined()) return out;
   }
   if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale, peaks);

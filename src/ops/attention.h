@@ -19,7 +19,7 @@ struct Visibility {
 struct Savings {
   Memo* memo = nullptr;  // for the output and its statistics
 
-  // Gives the absorbed queries again, so that a CPU need not keep them for the backward pass.
+  // Gives the absorbed queries again, so that they need not be kept for the backward pass.
   std::function<Tensor()> rebuild_queries{};
 };
 

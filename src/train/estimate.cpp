@@ -66,7 +66,8 @@ class Estimator::Stage {
         mesh_(layout.mesh),
         offload_(layout.execution.offload),
         units_(share(model_.layers(), mesh_.pipeline, stage).shifted(1)),
-        shape_{estimator.workload_.longest, layout.execution.type, layout.execution.attention, layout.gpu},
+        shape_{estimator.workload_.longest, layout.execution.type, layout.execution.attention, layout.gpu,
+               mesh_.expert > 1},
         split_(largest_share(estimator.granules_, mesh_.tensor)),
         resident_(mesh_.sequence_parallel ? 1 / real(mesh_.tensor) : 1) {
     if (stage == 0) --units_.begin;
@@ -79,6 +80,7 @@ class Estimator::Stage {
     passes_ = real(ceil_div(step_tokens, pass_tokens));
     pass_tokens_ = real(pass_tokens);
     rows_ = pass_tokens_ / real(mesh_.context);
+    shape_.rows = ceil_div(pass_tokens, mesh_.context * mesh_.tensor);
     step_rows_ = real(step_tokens) / real(mesh_.context);
     in_flight_ = std::min(step_rows_ / rows_, offload_.base ? passes_ : real(mesh_.pipeline - stage));
     for (int64_t unit = units_.begin; unit < units_.end; ++unit) shares_.push_back(share_of(unit));

@@ -60,6 +60,13 @@ double needed_bytes(const Layout& layout, const Estimate& estimate) {
   return estimate.memory.total() - (layout.gpu ? 0 : estimate.memory.frozen);
 }
 
+// Memory counts as far as it comes within an estimate's error of the capacity, and then time.
+std::pair<double, double> demerit(const Candidate& candidate, const Capacity& capacity) {
+  constexpr double kSafeShare = 0.85;
+  return {std::max(needed_bytes(candidate.layout, candidate.estimate), kSafeShare * capacity.device),
+          candidate.estimate.cost};
+}
+
 }  // namespace
 
 std::optional<Shortage> Capacity::shortage(const Layout& layout, const Estimate& estimate) const {
@@ -94,7 +101,9 @@ SearchResult search_layouts(const Estimator& estimator, const Layout& asked, con
     for (const Layout& layout : economies(plain, open, estimator.has_frozen_base())) {
       const Candidate candidate{layout, estimator(layout)};
       const Estimate& estimate = candidate.estimate;
-      if (capacity.holds(layout, estimate) && (!best || estimate.cost < best->estimate.cost)) best = candidate;
+      if (capacity.holds(layout, estimate) && (!best || demerit(candidate, capacity) < demerit(*best, capacity))) {
+        best = candidate;
+      }
       if (!result.smallest || needed_bytes(layout, estimate) < needed_bytes(layout, result.smallest->estimate)) {
         result.smallest = candidate;
       }

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import checks
+import layouts
 import product
 import reference
 import tiny
@@ -81,3 +82,11 @@ def test_the_same_run_gives_the_same_bits(tmp_path, glm, dataset):
         product.train(glm, dataset, tmp_path / output, "--tuner full --learning-rate 0.01 --max-steps 3 --threads 2")
     first, second = (tiny.read_weights(tmp_path / output / "final") for output in "ab")
     torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+def test_experts_take_a_long_pass_in_parts(tmp_path, glm):
+    dataset = layouts.write_samples(tmp_path / "samples.jsonl", [15] * 2200)
+    for tokens in (4096, 40_000):
+        options = layouts.TWO_STEPS, "--max-steps 1 --layers 2 --micro-batch-tokens", tokens
+        product.train(glm, dataset, tmp_path / str(tokens), *options)
+    layouts.assert_same_run(tmp_path / "40000", tmp_path / "4096", glm)

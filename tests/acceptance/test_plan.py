@@ -51,6 +51,21 @@ def test_base_that_no_card_holds_is_offloaded_once_for_the_machine():
     assert not plan(config, EIGHT_CARDS, "--max-length 32768 --host-memory 10GB")["layouts"]
 
 
+@pytest.mark.parametrize("cards", [1, 8])
+@pytest.mark.parametrize("tokens", [32768, 131072])
+def test_the_newest_models_have_layouts_for_long_samples(tmp_path, cards, tokens):
+    """GLM-5.3-Flash's config is at hand only as a third party quantised it."""
+    glm = files.published("configs/GLM-5.2-FP8.json")
+    flash = json.loads(files.published("configs/GLM-5.3-Flash-MLX-4bit.json").read_text())
+    flash.pop("quantization", None)
+    flash["quantization_config"] = dict(quant_method="fp8", weight_block_size=[128, 128])
+    (tmp_path / "flash.json").write_text(json.dumps(flash))
+    longest_on_one_card = {glm: 131072, tmp_path / "flash.json": 81920}
+    for config, longest in longest_on_one_card.items():
+        length = tokens if cards > 1 else min(tokens, longest)
+        assert plan(config, EIGHT_CARDS, "--devices", cards, "--batch-size", cards, "--max-length", length)["layouts"]
+
+
 def test_flags_to_paste_run_and_give_the_same_plan(tmp_path, glm, dataset):
     inputs = ["--dataset", dataset, "--tuner full --batch-size 4"]
     layouts = plan(glm, *inputs, "--devices 2")["layouts"]

@@ -115,6 +115,24 @@ TEST(SparseAttention, FollowsRisingPeaks) {
   expect_like_twin(problem.attention(), inputs);
 }
 
+TEST(SparseAttention, SavingsChangeNoBit) {
+  const Sparse problem{end_of_sample(100, 3), 8, 64, 40};
+  const Tensors inputs = problem.inputs();
+  const Tensor selection = random_selection(problem.packing, problem.slots);
+  ops::Memo memo;
+  const Attention saving = [&](const Tensors& x, const Tensor& peaks) {
+    return ops::sparse_attention(x[0], x[1], x[2], {problem.packing.runs, to_gpu(selection)}, 0.07, peaks,
+                                 {&memo, [&] { return inputs[0].clone(); }});
+  };
+  saving(inputs, {});
+  memo.begin_replay();
+  const int64_t before = launches_of(cuda::SparseAttention::kName);
+  const Tensors found = results_of(saving, inputs);
+  EXPECT_EQ(launches_of(cuda::SparseAttention::kName), before);
+  const Tensors right = results_of(problem.attention(selection), inputs);
+  for (size_t index = 0; index < right.size(); ++index) EXPECT_TRUE(is_close(found[index], right[index], kExact));
+}
+
 TEST(SparseAttention, DoesNotWaitForTheHost) {
   const Sparse problem{end_of_sample(300, 2), 8, 64, 40};
   const Tensors inputs = problem.inputs();

@@ -10,6 +10,6 @@ Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const T
                               const Visibility& visibility, double scale, const Tensor& peaks);
 
 Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                               const Visibility& visibility, double scale, const Tensor& peaks, Memo* memo);
+                               const Visibility& visibility, double scale, const Tensor& peaks, const Savings& savings);
 
 }  // namespace gloam::ops

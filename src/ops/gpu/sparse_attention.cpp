@@ -85,13 +85,13 @@ Range keys_seen(const Runs& runs, Range rows) {
 
 class SparseBackward {
  public:
-  SparseBackward(Operands all, const Tensor& out_gradient, const Runs& runs, double scale)
+  SparseBackward(Operands all, const Tensor& out_gradient, const Runs& runs, double scale, bool owns_queries)
       : all_(std::move(all)),
         runs_(runs),
         scale_(scale),
         width_(all_.keys.size(1)),
         out_gradient_(aligned_rows(out_gradient)),
-        to_queries_(at::empty(all_.queries.sizes(), all_.queries.options())),
+        to_queries_(owns_queries ? all_.queries : at::empty(all_.queries.sizes(), all_.queries.options())),
         to_tails_(at::empty(all_.tails.sizes(), all_.tails.options())),
         to_keys_(at::zeros(all_.keys.sizes(), float32_like(all_.keys))) {}
 
@@ -131,10 +131,10 @@ class SparseBackward {
     gpu()->launch(cuda::SparseWeights{
         part.keys_view(), queries, device_heads<const BFloat16>(part.out), device_heads<const BFloat16>(out_gradient),
         device_heads<const float>(part.statistics), weights_view, device_rows<int16_t>(slot_of)});
+    const Tensor factors = factors_for(part, out_gradient);  // before the queries give way to their gradient
     gpu()->launch(cuda::SparseQueryGradients{part.keys_view(), weights_view, queries.count, queries.heads,
                                              device_heads<BFloat16>(rows_of(to_queries_, rows)),
                                              device_heads<BFloat16>(rows_of(to_tails_, rows))});
-    const Tensor factors = factors_for(part, out_gradient);
     Tensor sums = rows_of(to_keys_, keys);
     if (by_key) {
       at::addmm_out(sums, sums, weights.transpose(0, 1).flatten(1), factors.flatten(0, 1), at::kFloat);
@@ -157,7 +157,7 @@ class SparseBackward {
 
 // For at most kMostHeads heads.
 Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, const Visibility& visibility,
-              double scale, const Tensor& peaks, Memo* memo) {
+              double scale, const Tensor& peaks, const Savings& savings) {
   return differentiable({queries, tails, keys}, [&](const Wanted&) {
     Operands operands{aligned_rows(queries),
                       aligned_rows(tails),
@@ -166,7 +166,7 @@ Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, co
                       spans_of(visibility.runs, queries),
                       {},
                       {}};
-    const Tensors results = Memo::recall(memo, [&] {
+    const Tensors results = Memo::recall(savings.memo, [&] {
       const TimedScope timed("attention");
       const Tensor out = at::empty(queries.sizes(), queries.options());
       const Tensor statistics = at::empty(resized(queries.sizes(), 2, 2), float32_like(queries));
@@ -177,9 +177,13 @@ Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, co
     operands.out = results[0];
     operands.statistics = results[1];
     raise_peaks(peaks, operands.statistics.select(2, 1));
+    if (savings.rebuild_queries) operands.queries.reset();
     return Recorded{operands.out, operands.list(),
-                    [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
-                      return SparseBackward(Operands::from(saved), gradient, runs, scale).run();
+                    [runs = visibility.runs, scale, rebuild = savings.rebuild_queries](const Tensors& saved,
+                                                                                       const Tensor& gradient) {
+                      Operands all = Operands::from(saved);
+                      if (rebuild) all.queries = aligned_rows(rebuild());
+                      return SparseBackward(std::move(all), gradient, runs, scale, rebuild != nullptr).run();
                     }};
   });
 }
@@ -203,7 +207,8 @@ double error_at(int64_t length, int64_t heads, int64_t tail, int64_t slots) {
 }  // namespace
 
 Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
-                               const Visibility& visibility, double scale, const Tensor& peaks, Memo* memo) {
+                               const Visibility& visibility, double scale, const Tensor& peaks,
+                               const Savings& savings) {
   const int64_t heads = queries.size(1);
   const int64_t tail = query_tails.size(2);
   const int64_t slots = visibility.selection.defined() ? visibility.selection.size(1) : 0;
@@ -220,11 +225,11 @@ Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails,
   if (slots > 0)
     prove_once(what + " of many keys", [&] { return error_at(kMostKeysPerSlot * slots + 200, heads, tail, slots); });
 
-  if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks, memo);
+  if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks, savings);
   Tensors parts;
   for (const Range group : pieces({0, heads}, kMostHeads)) {
     parts.push_back(attend(slice_of(queries, 1, group), slice_of(query_tails, 1, group), keys, visibility, scale,
-                           peaks.defined() ? rows_of(peaks, group) : peaks, memo));
+                           peaks.defined() ? rows_of(peaks, group) : peaks, {savings.memo}));
   }
   return at::cat(parts, 1);
 }
