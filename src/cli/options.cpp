@@ -1,17 +1,14 @@
 #include "cli/options.h"
 
-#include <yaml-cpp/yaml.h>
-
 #include <algorithm>
 #include <map>
 
 #include "base/log.h"
+#include "cli/recipe_file.h"
 #include "cli/values.h"
 
 namespace gloam::cli {
 namespace {
-
-constexpr uintmax_t kLargestRecipe = uintmax_t{1} << 20U;
 
 // What other trainers call our options, where the spelling alone would suggest a wrong one.
 std::string our_word_for(const std::string& name) {
@@ -42,17 +39,6 @@ void set(Json& values, const Option& option, const std::string& text, const std:
   value = parse_value(option, text, where);
 }
 
-// Text that was pasted from a page may hold spaces that YAML takes for letters, and old Macs end lines with CR.
-std::string with_plain_spacing(std::string text, const fs::path& file) {
-  if (text.find('\0') != std::string::npos) return text;  // UTF-16, which the parser decodes
-  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
-  if (const size_t at = text.find(":\u00A0"); at != std::string::npos) {
-    fail<UsageError>(file.string(), ":", std::ranges::count(text.substr(0, at), '\n') + 1,
-                     ": a no-break space follows the colon. Type an ordinary space there.");
-  }
-  return text;
-}
-
 // A quoted scalar is a text, whatever it spells.
 std::string pairs_as_json(const YAML::Node& mapping, const std::string& where) {
   Json pairs = Json::object();
@@ -80,21 +66,6 @@ std::vector<std::string> as_flag_values(const Option& option, const YAML::Node& 
     texts.push_back(item.Scalar());
   }
   return option.kind == Kind::kList ? std::vector{join(texts, ",")} : texts;
-}
-
-YAML::Node load_recipe(const fs::path& file) {
-  require<UsageError>(fs::exists(file) && !fs::is_directory(file), file.string(),
-                      " is neither an option nor a recipe file. A value with spaces needs quotes.");
-  require<UsageError>(!fs::is_regular_file(file) || fs::file_size(file) <= kLargestRecipe, file.string(),
-                      " is larger than a recipe may be (1 MiB). Data goes after --dataset.");
-  try {
-    const std::vector<YAML::Node> documents = YAML::LoadAll(with_plain_spacing(read_file(file), file));
-    require<UsageError>(documents.size() == 1 && documents[0].IsMap(), file.string(),
-                        ": a recipe is one YAML mapping, with lines such as `learning-rate: 1e-4`.");
-    return documents[0];
-  } catch (const YAML::Exception& error) {
-    fail<UsageError>(file.string(), ":", error.mark.line + 1, ": not valid YAML: ", error.msg);
-  }
 }
 
 }  // namespace

@@ -84,10 +84,12 @@ MappedTensors read_safetensors(const fs::path& path) {
   const std::string_view content = file->bytes();
   require(!content.starts_with("version https://git-lfs"), where,
           " is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.");
-  uint64_t header_bytes = kLargestHeader + 1;
+  uint64_t header_bytes = 0;
   if (content.size() >= kLengthBytes) std::memcpy(&header_bytes, content.data(), kLengthBytes);
-  require(header_bytes <= kLargestHeader && kLengthBytes + header_bytes <= content.size(), where,
+  require(header_bytes <= content.size() && kLengthBytes + header_bytes <= content.size(), where,
           " is cut short, or is not a safetensors file. Download or copy it again.");
+  require(header_bytes <= kLargestHeader, where, ": its header has ", header_bytes,
+          " bytes, and the format's limit is ", kLargestHeader, ". Download or copy the file again.");
   const nlohmann::json header = parse_table(content.substr(kLengthBytes, header_bytes), where);
   const std::string_view data = content.substr(kLengthBytes + header_bytes);
 

@@ -10,6 +10,8 @@
 namespace gloam {
 namespace {
 
+constexpr uintmax_t kLargestIndex = 100'000'000;  // GLM-5's tensors in FP8 take about a tenth of that
+
 fs::path single_file_of(const fs::path& folder, const std::string& stem) { return folder / (stem + ".safetensors"); }
 fs::path index_of(const fs::path& folder, const std::string& stem) {
   return folder / (stem + ".safetensors.index.json");
@@ -18,6 +20,8 @@ fs::path index_of(const fs::path& folder, const std::string& stem) {
 // The file of each tensor.
 nlohmann::json read_index(const fs::path& index_file) {
   const std::string where = index_file.string();
+  require(!fs::is_regular_file(index_file) || fs::file_size(index_file) <= kLargestIndex, where,
+          " is larger than an index may be (100 MB). Check that it is the right file.");
   nlohmann::json index = parse_table(read_file(index_file), where);
   require(index.contains("weight_map") && index["weight_map"].is_object(), where, " has no weight_map.");
   for (const auto& item : index["weight_map"].items()) {

@@ -8,6 +8,8 @@
 namespace gloam {
 namespace {
 
+constexpr int64_t kMostExperts = int64_t{1} << 17U;  // in all layers: six times GLM-5's
+
 const Family& family_of(const Config& config) {
   const std::string type = config.text("model_type");
   const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);
@@ -22,6 +24,10 @@ const Family& family_of(const Config& config) {
 int64_t count_layers(const Config& config, const ModelSettings& settings, const Mesh& mesh) {
   const int64_t all = config.size("num_hidden_layers");
   const int64_t layers = settings.layers.value_or(all);
+  // Declaring that many would itself take gigabytes.
+  config.check(all * config.integer("n_routed_experts", 0, 0) <= kMostExperts,
+               "num_hidden_layers times n_routed_experts is more than ", grouped_digits(kMostExperts),
+               ", which is the limit.");
   require<UsageError>(layers <= all, "--layers ", layers, " is more than the model's ", all, ".");
   require<UsageError>(mesh.pipeline.size() <= layers, "--pipeline-parallel ", mesh.pipeline.size(),
                       " is more than the model's ", counted(layers, "layer"), ".");

@@ -81,6 +81,16 @@ def test_recipe_alone_describes_a_run(tmp_path, llama, dataset, recipe):
     checks.assert_same_bits(tmp_path / "out/final", tmp_path / "flags/final")
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_recipe_reads_the_same_however_it_was_saved(tmp_path, llama, dataset, encoding, end):
+    data = dataset.rename(tmp_path / "données 数据 🌆.jsonl")
+    lines = [f"Model: {llama}", "# Commentaire", "", "dataset:", f"  - {data}", "max_length: 5", ""]
+    (tmp_path / "recipe.yaml").write_bytes(end.join(lines).encode(encoding))
+    rows = product.run("preview --json", tmp_path / "recipe.yaml").splitlines()
+    assert [json.loads(row) for row in rows] == product.preview(llama, data, "--max-length 5")
+
+
 def test_flags_win_over_the_recipe_wherever_it_stands(tmp_path, inputs, recipe):
     file = recipe("learning-rate: 9\nmax-steps: 2\nlr-scheduler: constant\ndataset: absent.jsonl\n")
     product.run("train --learning-rate 0.25", file, *inputs)
@@ -94,6 +104,10 @@ def test_flags_win_over_the_recipe_wherever_it_stands(tmp_path, inputs, recipe):
         pytest.param("lora-rank: 4\nlora_rank: 8\n", ["recipe.yaml:2", "twice"], id="repeated key"),
         pytest.param("batch-size: many\n", ["recipe.yaml:1", "batch-size", "many"], id="bad value"),
         pytest.param("seed: [1\n", ["recipe.yaml:", "YAML"], id="not YAML"),
+        pytest.param("#" * 2**20 + "\nseed: 1\n", ["recipe.yaml", "1 MiB"], id="too large"),
+        pytest.param("seed: " + "[" * 10**5, ["recipe.yaml", "nested"], id="too deep"),
+        pytest.param(",\nseed: 1\n", ["recipe.yaml", "mapping"], id="stray comma"),
+        pytest.param("```yaml\nseed: 1\n```\n", ["recipe.yaml:1", "Markdown fence"], id="pasted with its fence"),
         pytest.param("- seed\n", ["recipe.yaml", "mapping"], id="not a mapping"),
     ],
 )

@@ -124,3 +124,8 @@ def test_row_of_ids_past_the_limit_is_refused(tmp_path, llama):
 def test_config_dimension_past_the_limit_is_refused(tmp_path, glm, dataset, key):
     model = tiny.write_variant(glm, tmp_path / "model", **{key: 2**25 if key == "hidden_size" else 5000})
     assert f"{key} is " in product.error("eval --model", model, "--dataset", dataset)
+
+
+def test_layers_and_experts_that_are_too_many_together_are_refused(tmp_path, glm):
+    model = tiny.write_variant(glm, tmp_path / "model", num_hidden_layers=1024, n_routed_experts=2048)
+    assert "more than 131,072" in product.error("plan --model", model)

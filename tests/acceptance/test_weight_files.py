@@ -1,6 +1,7 @@
 """Weight files in their less common forms, and damaged ones."""
 
 import json
+import os
 import struct
 
 import pytest
@@ -127,7 +128,33 @@ def test_index_that_misplaces_a_tensor_is_refused_by_that_tensor(sharded, refusa
     assert NORM in refusal(sharded)
 
 
-@pytest.mark.parametrize("text", ['{"weight_map": {', "{}", '{"weight_map": {"a": "../model.safetensors"}}'])
+@pytest.mark.parametrize("name", ["../model/model.safetensors", "{file}"], ids=["relative", "absolute"])
+def test_shard_name_cannot_lead_out_of_the_folder(sharded, file, refusal, name):
+    places = dict.fromkeys(tiny.read_weights(file.parent), name.format(file=file))
+    (sharded / INDEX).write_text(json.dumps({"weight_map": places}))
+    assert "must be a file in the same folder" in refusal(sharded)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("model.safetensors", "100000000"), (INDEX, "100 MB"), ("config.json", "16 MiB")]
+)
+def test_file_past_its_limit_is_refused_unread(file, refusal, name, limit):
+    """It is sparse, and larger than any memory."""
+    file.unlink()
+    huge = file.with_name(name)
+    huge.write_bytes(struct.pack("<Q", 2**39))
+    os.truncate(huge, 2**40)
+    message = refusal(file.parent)
+    huge.unlink()
+    assert str(huge) in message and limit in message
+
+
+def test_header_nested_past_the_limit_is_refused(file, refusal):
+    file.write_bytes(join('{"a":' * 10**6, b""))
+    assert "more than 100 levels" in refusal(file.parent)
+
+
+@pytest.mark.parametrize("text", ['{"weight_map": {', "{}"])
 def test_damaged_index_is_named(sharded, refusal, text):
     (sharded / INDEX).write_text(text)
     assert INDEX in refusal(sharded)
