@@ -1,8 +1,11 @@
 """Published checkpoint forms going in, and exports coming out."""
 
+import json
+
 import peft
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import checks
 import product
@@ -26,6 +29,18 @@ def test_fp8_logprobs(tmp_path, fp8):
 @pytest.mark.parametrize("options", ["--attention absorbed", "--attention expanded"])
 def test_lora_step_on_a_frozen_fp8_base(tmp_path, fp8, options):
     checks.lora_step(tmp_path, fp8[0], options, truth=fp8[1])
+
+
+def test_fp8_scales_may_be_in_another_shard_than_their_weights(tmp_path, fp8):
+    packed, plain = fp8
+    tensors = {name: tensor.clone() for name, tensor in tiny.read_weights(packed).items()}
+    places = {name: "scales.safetensors" if name.endswith("_scale_inv") else "codes.safetensors" for name in tensors}
+    for shard in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == shard}, packed / shard)
+    (packed / "model.safetensors").unlink()
+    (packed / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    product.run("export --save-dtype float32 --model", packed, "--output-dir", tmp_path / "out")
+    checks.assert_same_bits(tmp_path / "out", plain)
 
 
 def test_fp8_dequantizes_bit_for_bit(tmp_path, fp8):

@@ -128,6 +128,16 @@ def test_non_finite_steps_in_a_row_end_the_run_before_any_reaches_a_checkpoint(t
     checks.assert_same_bits(output / "checkpoint-3", output / "checkpoint-1")
 
 
+def test_non_finite_loss_on_one_rank_stops_the_step_on_all(tmp_path, poisoned_model):
+    options = "--learning-rate 0.01 --batch-size 2 --nproc 2"
+    bad = tiny.write_dataset([GOOD, POISONED, GOOD, ALSO_GOOD], tmp_path / "bad.jsonl")
+    said = product.messages(*product.training(poisoned_model, bad, tmp_path / "bad", options, "--max-steps 2"))
+    assert said.count("step 1 changes nothing") == 1
+    clean = tiny.write_dataset([GOOD, ALSO_GOOD], tmp_path / "clean.jsonl")
+    product.train(poisoned_model, clean, tmp_path / "clean", options)
+    checks.assert_same_bits(tmp_path / "bad/final", tmp_path / "clean/final")
+
+
 def test_eval_refuses_to_report_a_non_finite_loss(tmp_path, poisoned_model):
     dataset = tiny.write_dataset([GOOD, POISONED], tmp_path / "data.jsonl")
     assert "not finite" in product.error("eval --model", poisoned_model, "--dataset", dataset)

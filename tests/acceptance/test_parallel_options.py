@@ -4,7 +4,9 @@ import os
 import sys
 
 import pytest
+import torch
 
+import checks
 import files
 import layouts
 import product
@@ -72,3 +74,18 @@ def test_conversations_are_tokenized_once_for_the_machine(tmp_path, monkeypatch)
     assert (tmp_path / "workers").read_text() == "0\n"
     product.train(model, files.CONVERSATIONS, tmp_path / "one", *options)
     layouts.assert_same_run(tmp_path / "many", tmp_path / "one", model)
+
+
+def test_exactly_tied_scores_go_backward_as_they_went_forward(tmp_path, glm, samples):
+    """Every score is the same. Biases that fall with the index choose the same experts without a tie."""
+    weights = tiny.read_weights(glm)
+    zeros = {name: 0 * tensor for name, tensor in weights.items() if ".mlp.gate." in name or "weights_proj" in name}
+    ranking = {name: -torch.arange(len(zeros[name])) / 64 for name in zeros if name.endswith("correction_bias")}
+    tied = tiny.write_variant(glm, tmp_path / "tied", zeros)
+    ranked = tiny.write_variant(glm, tmp_path / "ranked", zeros | ranking)
+    step = TWO_STEPS, "--max-steps 1"
+    product.train(ranked, samples, tmp_path / "one", *step, "--kernels reference --micro-batch-tokens 1")
+    product.train(tied, samples, tmp_path / "many", *step, f"--nproc 2 {EP} 2 {CP} 2 --recompute layer")
+    after = tiny.read_weights(tmp_path / "one/final")
+    updates = {name: after[name] - old for name, old in tiny.read_weights(ranked).items() if name not in ranking}
+    checks.assert_moved(tiny.read_weights(tied), tiny.read_weights(tmp_path / "many/final"), updates, tolerance=2e-3)

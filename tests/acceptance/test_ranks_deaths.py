@@ -1,7 +1,10 @@
 """When a rank dies or stalls, all end, the user reads one cause, and `--resume` loses nothing."""
 
+import fcntl
 import os
+import shutil
 import signal
+import time
 
 import pytest
 
@@ -110,3 +113,18 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path, training):
         run.processes[0].kill()
         wait_for(lambda: all(state_of(pid) in "ZX" for pid in ranks), "the ranks to end")
     assert len(ranks) == 2 and not (output / "final").exists()
+
+
+def test_a_slow_save_does_not_time_out_the_other_ranks(tmp_path, llama, dataset):
+    """Rank 0 copies a file that the test holds a lease on, and so waits in `open` for longer than an exchange may."""
+    timeout = 8
+    model = shutil.copytree(llama, tmp_path / "model")
+    words = product.training(model, dataset, tmp_path / "out", "--tuner full --timeout", timeout)
+    with (model / "generation_config.json").open() as file, start_ranks(tmp_path, "nproc", 2, words) as run:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the test
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        wait_for(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK, "rank 0 to open the file")
+        time.sleep(timeout + 2)
+        assert (tmp_path / "out/.final.partial").exists()
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        run.succeeds()

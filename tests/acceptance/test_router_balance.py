@@ -46,7 +46,9 @@ def two_steps(model):
 def test_each_token_counts_once(tmp_path, glm, two_steps, options):
     samples, (history, biases) = two_steps
     dataset = tiny.write_dataset(samples, tmp_path / "data.jsonl")
-    steps = product.train(glm, dataset, tmp_path / "out", BALANCING, "--max-steps 2", options)
+    other = tiny.write_dataset([{"input_ids": [5] * 60}], tmp_path / "other.jsonl")
+    evaluating = f"--eval-steps 1 --eval-dataset {other}"  # whose tokens must not count
+    steps = product.train(glm, dataset, tmp_path / "out", BALANCING, "--max-steps 2", evaluating, options)
     assert [step["max_expert_load"] for step in steps] == approx(
         [(x.amax(1) / x.mean(1)).max().item() for x in history]
     )
@@ -78,3 +80,14 @@ def test_a_rate_of_0_only_logs_the_loads(tmp_path, glm, llama, dataset):
 def test_refusals(tmp_path, model, dataset, family, tuner, cause):
     words = product.training(model(family), dataset, tmp_path / "out", "--router-bias-rate 0.1 --tuner", tuner)
     assert cause in product.error(*words, status=2)
+
+
+def test_biases_near_34_choose_the_same_experts_in_bfloat16(tmp_path, glm, dataset):
+    """A shift of all biases changes no choice, unless it rounds their differences away."""
+    biases = {name: (t * 256).round() / 256 for name, t in tiny.read_weights(glm).items() if "correction_bias" in name}
+    near_0, near_34 = (
+        tiny.write_variant(glm, tmp_path / str(shift), {name: bias + shift for name, bias in biases.items()})
+        for shift in (0, 34)
+    )
+    found, expected = (product.logprobs(each, dataset, "--dtype bfloat16") for each in (near_34, near_0))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -65,6 +65,13 @@ def test_report_draws_every_step_loads_nothing_and_keeps_names_as_text(output):
     assert len(evaluation) == 3
 
 
+def test_report_draws_speed_peak_logits_and_expert_load(tmp_path, glm, dataset):
+    product.train(glm, dataset, tmp_path, "--log-max-logit --router-bias-rate 0")
+    text = Page((tmp_path / "report.html").read_text()).text
+    for title in ("Tokens a second", "Peak attention logit", "Busiest expert's load"):
+        assert title in text
+
+
 def test_saved_recipe_has_the_defaults_and_repeats_the_run_without_a_warning(tmp_path, output):
     recipe = output / "resolved-recipe.yaml"
     assert "lora-rank: 16\n" in recipe.read_text()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import transformers
@@ -93,3 +94,15 @@ def test_cache_that_was_cut_short_is_rebuilt(chat_model, chats, cache):
     [store] = [file for file in cache.rglob("*") if file.is_file()]
     store.write_bytes(store.read_bytes()[:-9])
     assert product.preview(chat_model, chats) == expected
+
+
+def test_another_version_of_gloam_tokenizes_again(tmp_path, chat_model, chats, monkeypatch):
+    prepare = ["prepare --model", chat_model, "--dataset", chats]
+    product.run(*prepare)
+    version = product.run("--version").split()[1].encode()
+    program, copy = Path(shutil.which(product.command()[0])).read_bytes(), tmp_path / "gloam"
+    monkeypatch.setenv("GLOAM", str(copy))
+    for its_version, again in [(version, False), (b"9" * len(version), True)]:
+        copy.write_bytes(program.replace(b"\0" + version + b"\0", b"\0" + its_version + b"\0"))
+        copy.chmod(0o755)
+        assert ("Tokenizing" in product.messages(*prepare)) == again
