@@ -138,6 +138,7 @@ void add_adapter(Report& report, const AdapterFindings& findings, bool relative)
   report.text +=
       concat("\nThe norm of the adapter's change", relative ? ", over that of the weights that it adapts" : "", ":\n",
              change_table(findings.changes, relative));
+  add_names(report, "adapter_whole", findings.whole, " that the adapter holds whole");
   add_names(report, "adapter_unknown", findings.unknown, " of the adapter with no module in use");
 }
 
@@ -149,7 +150,7 @@ void run_inspect(const Options& options, World& world) {
   const auto [config, folder] = find_config(names.model, worker, world);
   const ModelSettings settings = model_settings(options);
   const Mesh mesh;
-  const Model model(config, settings, mesh);
+  Model model(config, settings, mesh);
   std::optional<Weights> weights;
   if (fs::is_directory(names.model) && has_tensor_files(folder, "model")) {
     const bool cut = model.layers() < model.config().size("num_hidden_layers");

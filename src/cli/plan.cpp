@@ -78,15 +78,10 @@ Workload workload_of(const TrainSettings& settings, const Model& model, const fs
   return Workload::of(Dataset(data, folder, model.config().size("vocab_size"), worker), settings.order.batch_size);
 }
 
-void declare_what_trains(Model& model, const TrainSettings& settings, TextWorker& worker, World& world) {
-  const TuningSettings& tuning = settings.tuning;
-  choose_what_trains(model, tuning);
-  if (const std::optional<std::string>& adapter = settings.job.sources.adapter) {
-    declare_adapter(model, LoraConfig::read(find_adapter(*adapter, /*with_weights=*/false, worker, world)));
-  } else if (tuning.tuner == Tuner::kLora) {
-    declare_adapter(model, LoraConfig::create(tuning.new_rank(), tuning.new_alpha(),
-                                              resolve_targets(model, tuning.new_targets()), ""));
-  }
+void declare_what_trains(Model& model, const TuningSettings& tuning, std::optional<LoraConfig> adapter) {
+  if (!adapter && tuning.tuner == Tuner::kLora) adapter = new_adapter_config(model, tuning, "");
+  if (adapter) declare_adapter(model, *adapter);
+  choose_what_trains(model, tuning, adapter ? whole_tensors(model, *adapter) : std::vector<WholeTensor>());
 }
 
 std::string describe_search(const SearchResult& found, const Layout& asked, const Capacity& capacity, int64_t shown) {
@@ -119,8 +114,12 @@ void run_plan(const Options& options, World& world) {
   const auto [config, folder] = find_config(settings.job.sources.model, worker, world);
   const std::vector<TensorInfo> tensors = published_tensors(config, settings.job.model);
   const Mesh mesh;
-  Model model(config, settings.job.model, mesh);
-  declare_what_trains(model, settings, worker, world);
+  std::optional<LoraConfig> adapter;
+  if (const std::optional<std::string>& name = settings.job.sources.adapter) {
+    adapter = LoraConfig::read(find_adapter(*name, /*with_weights=*/false, worker, world));
+  }
+  Model model(adapter ? config_under(*adapter, config) : config, settings.job.model, mesh);
+  declare_what_trains(model, settings.tuning, adapter);
   const Estimator estimator(model, tensors, settings.optimizer, workload_of(settings, model, folder, worker));
   estimator.require_possible(asked.mesh);
   const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);

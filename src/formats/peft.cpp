@@ -11,15 +11,16 @@ namespace {
 
 // Keys that are read below, or that say nothing about what the stored factors compute. Any other key must be switched
 // off, so that a feature of a later PEFT is refused too.
-const std::set<std::string> kUnderstoodKeys = {"peft_type",      "task_type",         "r",
-                                               "lora_alpha",     "lora_dropout",      "use_rslora",
-                                               "rank_pattern",   "alpha_pattern",     "bias",
-                                               "target_modules", "exclude_modules",   "layers_to_transform",
-                                               "layers_pattern", "init_lora_weights", "base_model_name_or_path",
-                                               "revision",       "inference_mode",    "peft_version",
-                                               "auto_mapping",   "megatron_core",     "qalora_group_size",
-                                               "eva_config",     "runtime_config",    "lora_dtype",
-                                               "lorap_lr_ratio", "lorap_emb_lr",      "target_parameters"};
+const std::set<std::string> kUnderstoodKeys = {"peft_type",       "task_type",          "r",
+                                               "lora_alpha",      "lora_dropout",       "use_rslora",
+                                               "rank_pattern",    "alpha_pattern",      "bias",
+                                               "target_modules",  "exclude_modules",    "layers_to_transform",
+                                               "layers_pattern",  "init_lora_weights",  "base_model_name_or_path",
+                                               "revision",        "inference_mode",     "peft_version",
+                                               "auto_mapping",    "megatron_core",      "qalora_group_size",
+                                               "eva_config",      "runtime_config",     "lora_dtype",
+                                               "lorap_lr_ratio",  "lorap_emb_lr",       "target_parameters",
+                                               "modules_to_save", "ensure_weight_tying"};
 
 // Other initialisations, such as PiSSA, also change the base weights when PEFT loads the adapter.
 const std::set<std::string> kPlainInitialisations = {"gaussian", "eva", "orthogonal"};
@@ -55,8 +56,9 @@ LoraConfig::LoraConfig(Config config) : config_(std::move(config)) {
   config_.expect("task_type", "CAUSAL_LM");
   config_.expect("bias", "none");
   config_.check(config_.has("target_modules") || config_.has("target_parameters"), "target_modules is missing.");
-  for (const std::string key : {"target_modules", "exclude_modules", "target_parameters"}) {
-    if (!config_.has(key) || (config_.value(key).is_string() && key != "target_parameters")) continue;
+  for (const std::string key : {"target_modules", "exclude_modules", "target_parameters", "modules_to_save"}) {
+    const bool may_be_pattern = key.ends_with("_modules");
+    if (!config_.has(key) || (config_.value(key).is_string() && may_be_pattern)) continue;
     const std::vector<std::string> names = config_.texts(key);
     lists_[key].insert(names.begin(), names.end());
   }
@@ -128,7 +130,11 @@ bool LoraConfig::targets(const std::string& module, bool in_all_linear) const {
   if (targets_stacked(module)) return true;
   const bool named =
       config_.value("target_modules") == "all-linear" ? in_all_linear : matches("target_modules", module);
-  return named && !matches("exclude_modules", module) && in_chosen_layers(module);
+  const auto saves_whole = [&](const Json& name) {
+    return concat(".", module, ".").find(concat(".", name.get<std::string>(), ".")) != std::string::npos;
+  };
+  return named && !matches("exclude_modules", module) && in_chosen_layers(module) &&
+         std::ranges::none_of(config_.value("modules_to_save"), saves_whole);
 }
 
 std::optional<std::string> LoraConfig::pattern_for(const std::string& key, const std::string& module) const {

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "model/loading.h"
 #include "model/serving.h"
+#include "model/whole_modules.h"
 
 namespace gloam {
 namespace {
@@ -131,10 +132,11 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights&
     return present;
   };
   for (Parameter* factor : add_factors(model, adapter.config, trainable, chosen)) {
-    load(*factor, stored);
+    load(*factor, stored, factor->name);
     if (!trainable && factor->placement.held) factor->assign(stored.view(factor->name).to_float32());
     used.insert(factor->name);
   }
+  for (const WholeTensor& whole : whole_tensors(model, adapter.config)) used.insert(whole.name);
 
   std::vector<std::string> strangers;
   std::vector<std::string> left_out;

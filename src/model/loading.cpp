@@ -54,19 +54,19 @@ void check_weights(const Model& model, const Weights& weights) {
           ". Check that config.json belongs to these weights.");
 }
 
-void load(Parameter& parameter, const Weights& weights) {
-  weights.check(parameter.name, parameter.shape);
+void load(Parameter& parameter, const Weights& weights, const std::string& name) {
+  weights.check(name, parameter.shape);
   if (!parameter.placement.held) return;
-  Stored whole = weights.view(parameter.name);
+  Stored whole = weights.view(name);
   // Products read FP8 blocks in place, but a table is read by row.
   if (parameter.unit == 0 && whole.scales.defined()) whole = whole.to_float32();
   parameter.assign(whole);
-  if (parameter.changes()) weights.release(parameter.name);
+  if (parameter.changes()) weights.release(name);
 }
 
 void load_base(Model& model, const Weights& weights) {
   for (Parameter& parameter : model.registry().parameters) {
-    if (parameter.role != Role::kAdapter) load(parameter, weights);
+    if (parameter.role != Role::kAdapter) load(parameter, weights, parameter.name);
   }
 }
 

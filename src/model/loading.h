@@ -16,8 +16,8 @@ const Parameter* original_of(const Model& model, const std::string& name);
 // own embedding or head. Those follow the model's if they came as copies, or if the block is in use with the model's.
 std::string followed_by(const Model& model, const Weights& weights, const std::string& name);
 
-// Takes this rank's part of the parameter from the tensor of its name.
-void load(Parameter& parameter, const Weights& weights);
+// Takes this rank's part of the parameter from the tensor `name`.
+void load(Parameter& parameter, const Weights& weights, const std::string& name);
 
 // Loads every parameter that is not an adapter's.
 void load_base(Model& model, const Weights& weights);

@@ -21,15 +21,14 @@ void write_tensors(const fs::path& folder, const std::string& stem, const std::v
   world.meet();
 }
 
-void write_adapter(const fs::path& folder, const Model& model, const LoraConfig& config, at::ScalarType type,
-                   World& world) {
-  std::vector<Outgoing> factors;
+void write_adapter(const fs::path& folder, const Model& model, const LoraConfig& config, std::vector<Outgoing> tensors,
+                   at::ScalarType type, World& world) {
   for (const Parameter& parameter : model.registry().parameters) {
     if (parameter.role == Role::kAdapter) {
-      factors.push_back(sharded_tensor({parameter.name, type, parameter.shape}, parameter, parameter.shard_as_used()));
+      tensors.push_back(sharded_tensor({parameter.name, type, parameter.shape}, parameter, parameter.shard_as_used()));
     }
   }
-  write_tensors(folder, kAdapterStem, factors, world);
+  write_tensors(folder, kAdapterStem, tensors, world);
   if (world.leads()) write_json(folder / kAdapterConfigFile, config.config().values());
 }
 

@@ -22,7 +22,8 @@ Outgoing sharded_tensor(const TensorInfo& info, const Parameter& like, const Ten
 void write_tensors(const fs::path& folder, const std::string& stem, const std::vector<Outgoing>& tensors, World& world,
                    int64_t most_shard_bytes = INT64_MAX);
 
-void write_adapter(const fs::path& folder, const Model& model, const LoraConfig& config, at::ScalarType type,
-                   World& world);
+// The model's factors in `type`, after the other tensors that the adapter holds.
+void write_adapter(const fs::path& folder, const Model& model, const LoraConfig& config, std::vector<Outgoing> tensors,
+                   at::ScalarType type, World& world);
 
 }  // namespace gloam

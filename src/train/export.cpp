@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "model/checkpoint_writer.h"
 #include "model/inventory.h"
+#include "model/loading.h"
 #include "ops/float8.h"
 #include "ops/multiply.h"
 #include "train/loaded_model.h"
@@ -144,8 +145,9 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   if (settings.new_indexers) source_settings.index_pattern.reset();
   LoadedModel loaded(folders, source_settings, {}, mesh);
   const Model& model = loaded.model();
-  const std::optional<PeftAdapter> adapter =
-      folders.adapter ? std::optional(PeftAdapter::read(*folders.adapter, model.config())) : std::nullopt;
+  const PeftAdapter* adapter = loaded.stored_adapter();
+  std::unordered_map<std::string, std::string> replaced;  // a tensor's name in the adapter
+  for (const auto& [name, parameter] : loaded.whole_tensors()) replaced.emplace(parameter->name, name);
 
   std::unordered_map<std::string, std::string> adapted;  // a weight's module
   for (const Projection& projection : model.registry().projections) {
@@ -162,7 +164,7 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   };
 
   std::optional<Merger> merger;
-  if (adapter) merger.emplace(loaded.weights(), *adapter);
+  if (adapter != nullptr) merger.emplace(loaded.weights(), *adapter);
   std::optional<Model> converted;
   if (settings.new_indexers) {
     ModelSettings target_settings = model_settings;
@@ -173,10 +175,14 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   CheckpointWriter writer((converted ? *converted : model).own_config(), settings.type, world);
   if (converted) add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   for (const TensorInfo& tensor : loaded.weights().list()) {
+    if (is_left_out(tensor.name)) continue;
+    const std::string source = replaced.empty() ? tensor.name : followed_by(model, loaded.weights(), tensor.name);
     if (const auto module = adapted.find(tensor.name); merger && module != adapted.end()) {
       writer.add_computed(tensor, std::bind_front(&Merger::merge, &*merger, tensor.name, module->second),
                           std::bind_front(&Merger::witness, &*merger));
-    } else if (!is_left_out(tensor.name)) {
+    } else if (const auto whole = replaced.find(source); whole != replaced.end()) {
+      writer.add_computed(tensor, [adapter, name = whole->second] { return adapter->factors.view(name).to_float32(); });
+    } else {
       writer.add_unchanged(loaded.weights(), tensor);
     }
   }

@@ -4,6 +4,7 @@
 
 #include "model/loading.h"
 #include "model/router.h"
+#include "model/whole_modules.h"
 #include "ops/float8.h"
 
 namespace gloam {
@@ -128,7 +129,7 @@ TensorFindings compare_with_files(const Model& model, const Weights& weights) {
   return findings;
 }
 
-AdapterFindings measure_adapter(const Model& model, const PeftAdapter& adapter, const Weights* base) {
+AdapterFindings measure_adapter(Model& model, const PeftAdapter& adapter, const Weights* base) {
   std::unordered_map<std::string_view, const Parameter*> parameters;
   for (const Parameter& parameter : model.registry().parameters) parameters.emplace(parameter.name, &parameter);
   AdapterFindings findings;
@@ -156,6 +157,10 @@ AdapterFindings measure_adapter(const Model& model, const PeftAdapter& adapter, 
     for (const Bands::Band& band : weight.bands.parts) {
       add(module, band.name, band_rows(squares, 0, weight.bands.block, band.rows));
     }
+  }
+  for (const auto& [name, parameter] : whole_tensors(model, adapter.config)) {
+    used.insert(name);
+    findings.whole.push_back(name.substr(kPeftPrefix.size()));
   }
   for (const TensorInfo& tensor : adapter.factors.list()) {
     if (!used.contains(tensor.name)) findings.unknown.push_back(tensor.name);

@@ -53,10 +53,11 @@ struct ModuleChange {
 
 struct AdapterFindings {
   std::vector<ModuleChange> changes;
+  std::vector<std::string> whole;    // the tensors of its modules_to_save
   std::vector<std::string> unknown;  // tensors that belong to no module in use
 };
 
 // `base` may be null. Of it, only the adapted matrices are read.
-AdapterFindings measure_adapter(const Model& model, const PeftAdapter& adapter, const Weights* base);
+AdapterFindings measure_adapter(Model& model, const PeftAdapter& adapter, const Weights* base);
 
 }  // namespace gloam

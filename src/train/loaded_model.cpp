@@ -9,14 +9,49 @@
 namespace gloam {
 namespace {
 
+Config model_config(const Folders& folders) {
+  const Config config = read_model_config(folders.model);
+  return folders.adapter ? config_under(LoraConfig::read(*folders.adapter), config) : config;
+}
+
+// If the adapter has untied the head, that starts as the embedding.
+Weights model_weights(const Folders& folders, const Model& model) {
+  const auto block = read_block_size(model.file_config());
+  MappedTensors tensors = read_tensor_files(folders.model, "model", in_first_layers(folders.fetched_layers));
+  const Decoder& decoder = model.decoder();
+  const bool untied = folders.adapter && read_model_config(folders.model).values() != model.file_config().values();
+  for (const char* suffix : {"", kScaleSuffix}) {
+    const auto table = tensors.find(decoder.embedding.table().name + suffix);
+    if (!untied || table == tensors.end() || table->second.info().shape.size() != 2) continue;
+    const std::string head = decoder.head.weight_name() + suffix;
+    const Shape& shape = table->second.info().shape;
+    tensors.emplace(head, table->second.part(head, shape, {{shape[1], 1}, 0}));
+  }
+  return {std::move(tensors), folders.model.string(), block};
+}
+
+std::set<const Parameter*> trained_whole(Model& model, const LoraConfig& config) {
+  std::set<const Parameter*> parameters;
+  for (const WholeTensor& tensor : whole_tensors(model, config)) {
+    if (tensor.parameter->role == Role::kModel) parameters.insert(tensor.parameter);
+  }
+  return parameters;
+}
+
 // Options that a stored adapter would overrule in silence.
-void require_confirmation(const Model& model, const LoraConfig& stored, const TuningSettings& tuning) {
+void require_confirmation(Model& model, const LoraConfig& stored, const TuningSettings& tuning) {
   const auto confirm = [](bool agrees, const char* option) {
     require<UsageError>(agrees, option, " differs from that of --adapter, which keeps its own. Leave one of them out.");
   };
   confirm(!tuning.rank || *tuning.rank == stored.config().size("r", 8), "--lora-rank");
   confirm(!tuning.alpha || *tuning.alpha == stored.config().number("lora_alpha", 8), "--lora-alpha");
-  confirm(tuning.targets.empty() || resolve_targets(model, tuning.targets) == adapted_modules(model),
+  if (tuning.targets.empty() && tuning.whole_modules.empty()) return;
+  const LoraConfig asked = new_adapter_config(model, tuning, "");
+  confirm(tuning.whole_modules.empty() || trained_whole(model, asked) == trained_whole(model, stored),
+          "--modules-to-save");
+  const std::vector<std::string> adapted = adapted_modules(model);
+  confirm(tuning.targets.empty() || resolve_targets(model, tuning.targets) == adapted ||
+              asked.config().texts("target_modules") == adapted,
           "--target-modules");
 }
 
@@ -25,23 +60,25 @@ void require_confirmation(const Model& model, const LoraConfig& stored, const Tu
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
                          const Check& before_loading)
     : folders_(std::move(folders)),
-      model_(read_model_config(folders_.model), settings, mesh),
-      weights_(read_model_weights(folders_.model, model_.file_config(), in_first_layers(folders_.fetched_layers))),
+      model_(model_config(folders_), settings, mesh),
+      weights_(model_weights(folders_, model_)),
       fingerprint_(derive(weights_.fingerprint(), to_line(model_.file_config().values()))) {
-  choose_what_trains(model_, tuning);
   check_weights(model_, weights_);
   if (folders_.adapter) {
     add_stored(*folders_.adapter, tuning);
   } else if (tuning.tuner == Tuner::kLora) {
     add_fresh(tuning);
   }
+  if (lora_) whole_ = gloam::whole_tensors(model_, *lora_);
+  choose_what_trains(model_, tuning, whole_);
   apply_nora(model_, tuning.nora);
   if (before_loading) before_loading(*this);
   load_base(model_, weights_);
+  if (stored_) load_whole_tensors(whole_, stored_->factors);
 }
 
 void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tuning) {
-  const PeftAdapter adapter = PeftAdapter::read(folder, model_.config());
+  const PeftAdapter& adapter = stored_.emplace(PeftAdapter::read(folder, model_.config()));
   const bool trains = tuning.tuner == Tuner::kLora;
   adapter.config.config().check(!trains || tuning.drop_dropout || adapter.config.dropout() == 0, "lora_dropout is ",
                                 adapter.config.dropout(),
@@ -54,13 +91,28 @@ void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tunin
 }
 
 void LoadedModel::add_fresh(const TuningSettings& tuning) {
-  lora_ = LoraConfig::create(tuning.new_rank(), tuning.new_alpha(), resolve_targets(model_, tuning.new_targets()),
-                             folders_.model_name);
-  add_fresh_adapter(model_, *lora_, tuning.seed);
+  add_fresh_adapter(model_, lora_.emplace(new_adapter_config(model_, tuning, folders_.model_name)), tuning.seed);
+}
+
+// PEFT wants every tensor of a whole module, also one that does not train.
+Outgoing LoadedModel::outgoing(const WholeTensor& tensor, at::ScalarType type, const World& world) const {
+  const Parameter& parameter = *tensor.parameter;
+  const TensorInfo info{tensor.name, parameter.role == Role::kRouterBias ? at::kFloat : type, parameter.shape};
+  if (parameter.trainable) return sharded_tensor(info, parameter, parameter.shard);
+  return {info, [this, &tensor, leads = world.leads()](TensorFileWriter& writer) {
+            if (!leads) return;
+            const Stored values = stored_ ? stored_->factors.view(tensor.name) : weights_.view(tensor.parameter->name);
+            writer.write(tensor.name, Box::whole(tensor.parameter->shape), values.to_float32());
+          }};
 }
 
 void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> type, bool exact, World& world) const {
-  if (lora_) return write_adapter(folder, model_, *lora_, type.value_or(at::kFloat), world);
+  if (lora_) {
+    std::vector<Outgoing> whole;
+    whole.reserve(whole_.size());
+    for (const WholeTensor& tensor : whole_) whole.push_back(outgoing(tensor, type.value_or(at::kFloat), world));
+    return write_adapter(folder, model_, *lora_, std::move(whole), type.value_or(at::kFloat), world);
+  }
   std::unordered_map<std::string_view, const Parameter*> trained;
   for (const Parameter& parameter : model_.registry().parameters) {
     if (parameter.changes()) trained.emplace(parameter.name, &parameter);
@@ -80,7 +132,10 @@ void LoadedModel::restore(const fs::path& folder) {
   const Weights saved = lora_ ? PeftAdapter::read(folder, model_.config()).factors
                               : read_model_weights(folder, read_model_config(folder));
   for (Parameter& parameter : model_.registry().parameters) {
-    if (parameter.changes()) load(parameter, saved);
+    if (parameter.changes() && (!lora_ || parameter.role == Role::kAdapter)) load(parameter, saved, parameter.name);
+  }
+  for (const WholeTensor& tensor : whole_) {
+    if (tensor.parameter->trainable) load(*tensor.parameter, saved, tensor.name);
   }
 }
 
@@ -92,10 +147,10 @@ std::string LoadedModel::describe() const {
     if (parameter.role != Role::kAdapter) base += elements;
     if (parameter.trainable) trained += elements;
   }
-  return concat(
-      model_.file_config().text("model_type"), ", ", counted(model_.layers(), "layer"), ", ",
-      counted(base, "parameter"),
-      trained == 0 ? "" : concat("; training ", grouped_digits(trained), lora_ ? " in LoRA factors" : " of them"));
+  const char* in_adapter = whole_.empty() ? " in LoRA factors" : " in LoRA factors and whole modules";
+  return concat(model_.file_config().text("model_type"), ", ", counted(model_.layers(), "layer"), ", ",
+                counted(base, "parameter"),
+                trained == 0 ? "" : concat("; training ", grouped_digits(trained), lora_ ? in_adapter : " of them"));
 }
 
 void check_attention_form(const Model& model, AttentionForm form) {

@@ -1,7 +1,8 @@
 // A model with its values, its adapter, and the knowledge of where they came from.
 #pragma once
 
-#include "formats/peft.h"
+#include "model/saving.h"
+#include "model/whole_modules.h"
 #include "train/sources.h"
 
 namespace gloam {
@@ -19,6 +20,9 @@ class LoadedModel {
   const Model& model() const { return model_; }
   const Folders& folders() const { return folders_; }
   const Weights& weights() const { return weights_; }
+  // Null without --adapter.
+  const PeftAdapter* stored_adapter() const { return stored_ ? &*stored_ : nullptr; }
+  const std::vector<WholeTensor>& whole_tensors() const { return whole_; }
 
   // Changes with the model's and the adapter's files.
   uint64_t fingerprint() const { return fingerprint_; }
@@ -34,11 +38,14 @@ class LoadedModel {
  private:
   void add_stored(const fs::path& folder, const TuningSettings& tuning);
   void add_fresh(const TuningSettings& tuning);
+  Outgoing outgoing(const WholeTensor& tensor, at::ScalarType type, const World& world) const;
 
   Folders folders_;
   Model model_;
   Weights weights_;
-  std::optional<LoraConfig> lora_;
+  std::optional<PeftAdapter> stored_;
+  std::optional<LoraConfig> lora_;  // as it is saved
+  std::vector<WholeTensor> whole_;
   uint64_t fingerprint_;
 };
 

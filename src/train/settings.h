@@ -30,6 +30,9 @@ struct TuningSettings {
   std::optional<int64_t> rank{};
   std::optional<double> alpha{};
   std::vector<std::string> targets{};
+  std::vector<std::string> whole_modules{};
+  std::vector<std::string> train_only{};  // patterns: see base/name_pattern.h
+  std::vector<std::string> freeze{};
   bool drop_dropout = false;
   uint64_t seed = 0;
   Nora nora = Nora::kOff;

@@ -46,6 +46,15 @@ void backpropagate_where_possible(const Tensors& outputs, const Tensors& gradien
   if (!roots.empty()) backpropagate(roots, root_gradients);
 }
 
+// The same on every rank, as all declare every parameter.
+int64_t first_trained_unit(const Model& model) {
+  int64_t first = model.head_unit();
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (parameter.trainable) first = std::min(first, parameter.unit);
+  }
+  return first;
+}
+
 // Moves what a recomputation starts from to the host.
 void park(Tape& tape, Flight& flight) {
   tape.input.hidden = park_on_host(tape.input.hidden);
@@ -80,6 +89,7 @@ class Stepper::Run {
         tally_(tally),
         observer_(observer),
         units_(model_.held_units()),
+        first_trained_unit_(first_trained_unit(model_)),
         passes_(pack(batch.lengths(), model_.mesh().data.size(), settings_.pass_tokens).at(model_.mesh().data.rank())),
         downstream_(model_.mesh().pipeline, +1),
         upstream_(model_.mesh().pipeline, -1),
@@ -164,16 +174,18 @@ class Stepper::Run {
     return flights_.emplace(pass, std::move(flight)).first->second;
   }
 
-  // Cuts the graph before a unit. When the indexers train alone, no gradient goes through the hidden state.
-  void make_leaves(State& input) const {
+  // Cuts the graph before a unit. No gradient goes through the hidden state when the indexers train alone, or below
+  // the first unit that trains.
+  void make_leaves(State& input, int64_t unit) const {
+    const bool through_hidden = predicts() && unit >= first_trained_unit_;
     for (Tensor* part : {&input.hidden, &input.scoring.queries, &input.scoring.weights, &input.scoring.keys}) {
-      if (part->defined()) *part = part->detach().requires_grad_(part != &input.hidden || predicts());
+      if (part->defined()) *part = part->detach().requires_grad_(part != &input.hidden || through_hidden);
     }
   }
 
   State compute(int64_t unit, PackedPass& packed, Tape& tape) const {
     const ops::TimedScope timed(name_of(unit));
-    if (training_) make_leaves(tape.input);
+    if (training_) make_leaves(tape.input, unit);
     packed.pass.memo = training_ && is_layer(unit) && settings_.recompute == Recompute::kPartial ? &tape.memo : nullptr;
     const Decoder& decoder = model_.decoder();
     if (unit == 0) return {decoder.embedding.forward(packed.pass, settings_.type), {}};
@@ -246,6 +258,7 @@ class Stepper::Run {
   Tally* tally_;
   ChoiceObserver* observer_;
   Range units_;
+  int64_t first_trained_unit_;
   std::vector<PassMembers> passes_;
   StageLink downstream_;
   StageLink upstream_;

@@ -51,6 +51,9 @@ class Trainer {
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
     identity_.update(job_.identity());
     warn_about_serving(job_.model());
+    if (!job_.loaded().whole_tensors().empty()) {
+      log::warning("vLLM refuses an adapter with whole modules. Merge it with `gloam export` before serving there.");
+    }
   }
 
   TrainResult run() {

@@ -30,7 +30,6 @@ REFUSED = {
     "use_dora": dict(use_dora=True),
     "bias": dict(bias="all"),
     "lora_bias": dict(lora_bias=True),
-    "modules_to_save": dict(modules_to_save=["norm"]),
     "init_lora_weights": dict(init_lora_weights="pissa"),
     "embed_tokens": dict(target_modules=["q_proj", "embed_tokens"]),
 }

@@ -19,6 +19,9 @@ constexpr auto kTuning = std::to_array<Option>({
     {"nora", kChoice, "off|on|init", "off", kTraining, "scale the columns of A to length 1: in every pass, or once at the start"},
     {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
     {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: all-linear, which leaves out indexers, routers, routed experts and the head)"},
+    {"modules-to-save", kList, "A,B", "", kTraining, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
+    {"train-only", kList, "A,B", "", kTraining, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
+    {"freeze", kList, "A,B", "", kTraining, "leave the tensors that match one of these patterns as they are; it wins over --train-only"},
     {"batch-size", kInteger, "N", "8", kTraining, "samples in one optimizer step, over all ranks together", 1},
     {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
     {"optimizer", kChoice, "adamw|muon|sgd", "adamw", kTraining, "AdamW as in torch; Muon for the layers' matrices and AdamW for the rest; or SGD with no momentum"},
@@ -53,13 +56,19 @@ TuningSettings tuning_settings(const Options& options) {
     const std::string flag = "--tuner " + options.get<std::string>("tuner");
     require<UsageError>(!options.given("adapter"), flag,
                         " cannot start from --adapter. Merge it first with `gloam export`.");
-    options.warn_unused({"lora-rank", "lora-alpha", "target-modules", "nora"}, flag.c_str());
+    options.warn_unused({"lora-rank", "lora-alpha", "target-modules", "modules-to-save", "nora"}, flag.c_str());
   }
+  const auto list = [&](const char* name) {
+    return options.find<std::vector<std::string>>(name).value_or(std::vector<std::string>());
+  };
   TuningSettings tuning{
       .tuner = tuner,
       .rank = options.find<int64_t>("lora-rank"),
       .alpha = options.find<double>("lora-alpha"),
-      .targets = options.find<std::vector<std::string>>("target-modules").value_or(std::vector<std::string>()),
+      .targets = list("target-modules"),
+      .whole_modules = tuner == Tuner::kLora ? list("modules-to-save") : std::vector<std::string>(),
+      .train_only = list("train-only"),
+      .freeze = list("freeze"),
       .drop_dropout = dropout.has_value(),
       .seed = options.get<uint64_t>("seed"),
       .nora = options.choose<Nora>("nora", {{"off", Nora::kOff}, {"on", Nora::kAlways}, {"init", Nora::kAtStart}})};
