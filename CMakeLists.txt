@@ -16,6 +16,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow>")
 
 include(cmake/Torch.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Kernels.cmake)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(Threads REQUIRED)

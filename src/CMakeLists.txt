@@ -14,25 +14,7 @@ target_link_libraries(gloam_base PUBLIC nlohmann_json::nlohmann_json Threads::Th
 folder_sources(kernel_sources kernels/cpu)
 add_library(gloam_kernels STATIC ${kernel_sources})
 target_link_libraries(gloam_kernels PUBLIC gloam_base PRIVATE ${TORCH_OPENMP})
-
-# The innermost loops, once for an instruction set with so many lanes and vector registers. Its flags follow.
-function(add_instruction_set name table lanes registers)
-  add_library(gloam_simd_${name} OBJECT kernels/cpu/simd/table.cpp)
-  target_include_directories(gloam_simd_${name} PRIVATE .)
-  target_compile_definitions(gloam_simd_${name} PRIVATE GLOAM_TABLE=${table} GLOAM_TABLE_NAME="${name}"
-                                                        GLOAM_LANES=${lanes} GLOAM_REGISTERS=${registers})
-  target_compile_options(gloam_simd_${name} PRIVATE -O3 -ffp-contract=fast -Wno-psabi ${ARGN})
-  target_sources(gloam_kernels PRIVATE $<TARGET_OBJECTS:gloam_simd_${name}>)
-endfunction()
-
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(sse2 kSimdBaseline 4 16)
-  add_instruction_set(avx2 kSimdAvx2 8 16 -mavx2 -mfma)
-  add_instruction_set(avx512 kSimdAvx512 16 32 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
-                      -mprefer-vector-width=512)
-else()
-  add_instruction_set(neon kSimdBaseline 4 32)
-endif()
+add_instruction_sets(gloam_kernels)
 
 folder_sources(engine_sources formats data device parallel ops ops/gpu model model/families optim train cli cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
