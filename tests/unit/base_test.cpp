@@ -5,6 +5,7 @@
 #include "base/arena.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/name_pattern.h"
 #include "base/range.h"
 #include "base/text.h"
 
@@ -86,6 +87,18 @@ TEST_F(Files, LiesWithinFollowsLinksAndWholeNames) {
   fs::create_directory_symlink(root() / "model", root() / "link");
   EXPECT_TRUE(lies_within(root() / "link/out", root() / "model"));
   EXPECT_FALSE(lies_within(root() / "model-tuned", root() / "model"));
+}
+
+TEST(NamePattern, MatchesWholePartsInARow) {
+  const std::string name = "model.layers.12.mlp.gate_proj.weight";
+  for (const char* text :
+       {"layers.12", "layers.9-12.mlp", "12-12", "layers.*.mlp", "*_proj", "layers.1[0-3]", "weight"}) {
+    EXPECT_TRUE(NamePattern(text).matches(name)) << text;
+  }
+  for (const char* text :
+       {"layers.1", "layers.13-20", "layers.12-9", "mlp.gate", "layers.mlp", "model.*.mlp", "mlp.", "12-"}) {
+    EXPECT_FALSE(NamePattern(text).matches(name)) << text;
+  }
 }
 
 TEST(Text, FormatsNumbers) {

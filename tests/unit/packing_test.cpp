@@ -1,0 +1,83 @@
+#include "data/packing.h"
+
+#include <gtest/gtest.h>
+
+#include "draws.h"
+
+namespace gloam::test {
+namespace {
+
+struct Case {
+  explicit Case(uint64_t seed) {
+    Draws draws(seed);
+    ranks = draws.between(1, 6);
+    most_tokens = draws.between(1, 100);
+    const int64_t longest = draws.between(1, 150);
+    lengths.resize(draws.between(0, 40));
+    for (int64_t& length : lengths) length = draws.between(1, longest);
+    packed = pack(lengths, ranks, most_tokens);
+  }
+
+  int64_t tokens(const PassMembers& pass) const {
+    int64_t sum = 0;
+    for (const int64_t sample : pass) sum += lengths.at(sample);
+    return sum;
+  }
+
+  int64_t ranks;
+  int64_t most_tokens;
+  std::vector<int64_t> lengths;
+  std::vector<std::vector<PassMembers>> packed;
+};
+
+void for_many_cases(const std::function<void(const Case&)>& check) {
+  for (uint64_t seed = 0; seed < 2000 && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    check(Case(seed));
+  }
+}
+
+TEST(Packing, TakesEachSampleOnceAndGivesAllRanksAsManyPasses) {
+  for_many_cases([](const Case& drawn) {
+    ASSERT_EQ(std::ssize(drawn.packed), drawn.ranks);
+    std::vector<int> uses(drawn.lengths.size());
+    for (const std::vector<PassMembers>& passes : drawn.packed) {
+      EXPECT_EQ(passes.size(), drawn.packed.front().size());
+      for (const int64_t sample : passes | std::views::join) ++uses.at(sample);
+      for (const PassMembers& pass : passes) EXPECT_TRUE(std::ranges::is_sorted(pass));
+    }
+    EXPECT_EQ(uses, std::vector<int>(uses.size(), 1));
+  });
+}
+
+TEST(Packing, KeepsToTheLimitAndLeavesNoTwoPassesThatWouldFitInOne) {
+  for_many_cases([](const Case& drawn) {
+    for (const std::vector<PassMembers>& passes : drawn.packed) {
+      for (size_t later = 0; later < passes.size() && !passes[later].empty(); ++later) {
+        const int64_t tokens = drawn.tokens(passes[later]);
+        EXPECT_TRUE(tokens <= drawn.most_tokens || passes[later].size() == 1);
+        for (size_t earlier = 0; earlier < later; ++earlier) {
+          EXPECT_GT(drawn.tokens(passes[earlier]) + tokens, drawn.most_tokens);
+        }
+      }
+    }
+  });
+}
+
+TEST(Packing, LeavesNoSampleWhoseMoveWouldLowerTheHeavierOfTwoRanks) {
+  for_many_cases([](const Case& drawn) {
+    std::vector<int64_t> loads;
+    for (const std::vector<PassMembers>& passes : drawn.packed) {
+      loads.push_back(0);
+      for (const PassMembers& pass : passes) loads.back() += drawn.tokens(pass);
+    }
+    for (int64_t rank = 0; rank < drawn.ranks; ++rank) {
+      for (const int64_t sample : drawn.packed[rank] | std::views::join) {
+        EXPECT_GE(std::ranges::min(loads) + drawn.lengths[sample], loads[rank]);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace gloam::test
