@@ -49,8 +49,9 @@ bool wants_gpu(const Options& options) {
 Json shared_options(const Command& command, const Options& options) {
   Json facts = options.all();
   for (const char* local :
-       {"--threads", "--model", "--adapter", "--dataset", "--eval-dataset", "--chat-template", "--data-processes"})
+       {"--threads", "--model", "--adapter", "--dataset", "--eval-dataset", "--chat-template", "--data-processes"}) {
     facts.erase(local);
+  }
   facts["the use of a GPU"] = wants_gpu(options);
   facts["the command"] = command.name;
   facts["gloam's version"] = kVersion;

@@ -79,8 +79,9 @@ void add_parts(Report& report, const Model& model, const std::vector<ModelPart>&
 
 void add_names(Report& report, const char* key, const std::vector<std::string>& names, const char* meaning) {
   report.data[key] = names;
-  if (!names.empty())
+  if (!names.empty()) {
     report.text += concat("\n", counted(std::ssize(names), "tensor"), meaning, ": ", list_some(names), "\n");
+  }
 }
 
 void add_findings(Report& report, const TensorFindings& findings) {

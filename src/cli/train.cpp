@@ -6,8 +6,9 @@ namespace gloam::cli {
 namespace {
 
 std::string describe(const TrainResult& result, Tuner tuner) {
-  if (result.finished)
+  if (result.finished) {
     return concat("The ", tuner == Tuner::kLora ? "adapter" : "model", " is in ", result.folder.string());
+  }
   if (result.folder.empty()) return "The run stopped before it had anything to save.";
   return concat("The run is saved in ", result.folder.string(), ". The same command with --resume goes on from there.");
 }

@@ -36,7 +36,7 @@ Stored Stored::transposed() const {
 }
 
 Tensor Stored::to_float32() const {
-  const Tensor widened = values.to(at::kFloat);
+  Tensor widened = values.to(at::kFloat);
   if (!scales.defined()) return widened;
   return widened.mul_(widened.is_contiguous() ? spread_scales(*this) : spread_scales(transposed()).t());
 }

@@ -57,6 +57,23 @@ std::vector<Parameter*> add_factors(Model& model, const LoraConfig& config, bool
   return factors;
 }
 
+void check_unused(const Model& model, const Weights& stored, const std::unordered_set<std::string>& used,
+                  bool trainable) {
+  std::vector<std::string> strangers;
+  std::vector<std::string> left_out;
+  for (const TensorInfo& tensor : stored.list()) {
+    if (used.contains(tensor.name)) continue;
+    const bool carried =
+        tensor.name.starts_with(kPeftPrefix) && model.registry().carries(tensor.name.substr(kPeftPrefix.size()));
+    (carried && !trainable ? left_out : strangers).push_back(tensor.name);
+  }
+  require(strangers.empty(), stored.where(), ": the model in use has no place for ", list_some(strangers),
+          ". Check that the adapter was made for this model, with the same --layers.");
+  if (!left_out.empty()) {
+    log::warning("the adapter's tensors for layers that are not in use are left out: ", list_some(left_out), ".");
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> resolve_targets(const Model& model, const std::vector<std::string>& targets) {
@@ -138,25 +155,13 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights&
   }
   for (const WholeTensor& whole : whole_tensors(model, adapter.config)) used.insert(whole.name);
 
-  std::vector<std::string> strangers;
-  std::vector<std::string> left_out;
-  for (const TensorInfo& tensor : stored.list()) {
-    if (used.contains(tensor.name)) continue;
-    const bool carried =
-        tensor.name.starts_with(kPeftPrefix) && model.registry().carries(tensor.name.substr(kPeftPrefix.size()));
-    (carried && !trainable ? left_out : strangers).push_back(tensor.name);
-  }
-  require(strangers.empty(), stored.where(), ": the model in use has no place for ", list_some(strangers),
-          ". Check that the adapter was made for this model, with the same --layers.");
+  check_unused(model, stored, used, trainable);
   require(!used.empty(), stored.where(), ": the adapter has no tensor for the layers in use.");
   if (trainable && !adapter.config.config().value("target_parameters").empty()) {
     log::info("The adapter's stacked experts are trained and saved one by one, each projection with an A of its own.");
   }
   if (!inert.empty()) {
     log::warning("the adapter's factors for ", list_some(inert), " are zero and cannot learn, so they are left out.");
-  }
-  if (!left_out.empty()) {
-    log::warning("the adapter's tensors for layers that are not in use are left out: ", list_some(left_out), ".");
   }
 }
 

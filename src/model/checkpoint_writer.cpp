@@ -156,8 +156,9 @@ Json CheckpointWriter::saved_config(const std::vector<TensorInfo>& saved) const 
     const char* name = *type_ == at::kFloat ? "float32" : "bfloat16";
     if (config.contains("torch_dtype")) config["torch_dtype"] = name;
     if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = name;
-    if (config.contains("text_config") && config["text_config"].contains("dtype"))
+    if (config.contains("text_config") && config["text_config"].contains("dtype")) {
       config["text_config"]["dtype"] = name;
+    }
   }
   describe_fp8(config, saved, block_, [&](size_t index) { return type_ == kFp8 || entries_[index].came_as_fp8(); });
   return config;

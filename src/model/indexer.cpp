@@ -69,8 +69,9 @@ ops::IndexerInputs Indexer::select(const Tensor& x, const Tensor& query_latent, 
                             head_weights_->apply(own_x, at::kFloat) / std::sqrt(heads_ * width_), all_keys};
   const ops::Runs runs = runs_within(layout.runs(), own);
   std::optional<KeyPools> pools;
-  if (pool_gate_ != nullptr)
+  if (pool_gate_ != nullptr) {
     inputs.keys = pool_keys(all_keys, pools.emplace(runs, candidates_.pool_size, all_keys.device()));
+  }
   if (chooses) {
     const at::NoGradGuard no_gradient;
     const Tensor given = replayed ? rows_of(choices.selection, own) : Tensor();
@@ -79,8 +80,9 @@ ops::IndexerInputs Indexer::select(const Tensor& x, const Tensor& query_latent, 
     if (!replayed) choices.selection = layout.own_to_rows(made);
   }
   if (!learns) return {};
-  if (pools)
+  if (pools) {
     inputs.keys = all_keys.new_zeros({all_keys.size(0), width_}).index_copy(0, pools->student_rows(), inputs.keys);
+  }
   return inputs;
 }
 

@@ -35,8 +35,9 @@ std::vector<Candidate> list_candidates(Model& model) {
     } else {
       candidates.push_back({parameter.name, &parameter, module.ends_with("norm") || module.ends_with(kEmbedding)});
     }
-    if (parameter.tied && model.decoder().head.is_tied())
+    if (parameter.tied && model.decoder().head.is_tied()) {
       candidates.push_back({concat(kHead, ".weight"), &parameter, true});
+    }
   }
   return candidates;
 }

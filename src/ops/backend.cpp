@@ -61,8 +61,9 @@ bool uses_gpu_kernel(const Tensor& tensor) {
 
 void note_twin(const std::string& what) {
   static std::set<std::string> noted;
-  if (noted.insert(what).second)
+  if (noted.insert(what).second) {
     log::warning(what, " has no kernel for ", gpu()->facts().name, ", and runs on its slower twin.");
+  }
 }
 
 void prepare_cpu(int64_t threads) {

@@ -315,29 +315,32 @@ Estimator::Estimator(const Model& model, std::span<const TensorInfo> stored, con
   std::unordered_map<std::string_view, at::ScalarType> types;
   for (const TensorInfo& tensor : stored) types.emplace(tensor.name, tensor.type);
   for (const Parameter& parameter : model.registry().parameters) {
-    Unit& unit = units_[parameter.unit];
-    const int64_t granules = parameter.placement.granules;
-    Holding& placed = granules > 0 ? unit.split : unit.whole;
-    Holding& unrouted = parameter.tied ? tied_ : placed;
-    Holding& holding = parameter.routed ? unit.routed : unrouted;
-    const int64_t elements = c10::multiply_integers(parameter.shape);
-    const bool is_matrix = parameter.shape.size() == 2;
-    if (parameter.trainable) {
-      holding.trained += real(elements);
-      holding.state += real(elements * std::ssize(state_names(optimizer, parameter)));
-      trained_elements_ += elements;
-    } else {
-      const auto found = types.find(parameter.name);
-      const at::ScalarType type = found == types.end() ? at::kFloat : found->second;
-      (is_matrix ? holding.streamed : holding.resident) += real(TensorInfo{"", type, parameter.shape}.bytes());
-      if (type == at::kFloat8_e4m3fn) unit.largest_fp8 = std::max(unit.largest_fp8, real(elements));
-    }
-    if (is_matrix && !parameter.routed) (parameter.tied ? units_.back() : unit).multiply_adds += real(elements);
-    if (granules > 0) granules_ = std::min(granules_, granules);
+    const auto found = types.find(parameter.name);
+    add(parameter, found == types.end() ? at::kFloat : found->second, std::ssize(state_names(optimizer, parameter)));
   }
   for (int64_t layer = 0; layer < model.layers_in_use(); ++layer) {
     if (const Router* router = model.layer(layer).mlp().router()) experts_ = router->experts();
   }
+}
+
+void Estimator::add(const Parameter& parameter, at::ScalarType type, int64_t states) {
+  Unit& unit = units_[parameter.unit];
+  const int64_t granules = parameter.placement.granules;
+  Holding& placed = granules > 0 ? unit.split : unit.whole;
+  Holding& unrouted = parameter.tied ? tied_ : placed;
+  Holding& holding = parameter.routed ? unit.routed : unrouted;
+  const int64_t elements = c10::multiply_integers(parameter.shape);
+  const bool is_matrix = parameter.shape.size() == 2;
+  if (parameter.trainable) {
+    holding.trained += real(elements);
+    holding.state += real(elements * states);
+    trained_elements_ += elements;
+  } else {
+    (is_matrix ? holding.streamed : holding.resident) += real(TensorInfo{"", type, parameter.shape}.bytes());
+    if (type == at::kFloat8_e4m3fn) unit.largest_fp8 = std::max(unit.largest_fp8, real(elements));
+  }
+  if (is_matrix && !parameter.routed) (parameter.tied ? units_.back() : unit).multiply_adds += real(elements);
+  if (granules > 0) granules_ = std::min(granules_, granules);
 }
 
 bool Estimator::admits(const MeshSettings& mesh) const {

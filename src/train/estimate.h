@@ -104,6 +104,9 @@ class Estimator {
  private:
   class Stage;
 
+  // `type` is the stored one, and `states` the number of tensors that the optimizer would keep for it.
+  void add(const Parameter& parameter, at::ScalarType type, int64_t states);
+
   const Model* model_;
   Workload workload_;
   std::vector<Unit> units_;

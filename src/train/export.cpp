@@ -173,7 +173,8 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
     converted.emplace(with_indexers(model.file_config(), *settings.new_indexers), target_settings, mesh);
   }
   CheckpointWriter writer((converted ? *converted : model).own_config(), settings.type, world);
-  if (converted) add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
+  if (converted && settings.new_indexers)
+    add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   for (const TensorInfo& tensor : loaded.weights().list()) {
     if (is_left_out(tensor.name)) continue;
     const std::string source = replaced.empty() ? tensor.name : followed_by(model, loaded.weights(), tensor.name);

@@ -66,7 +66,7 @@ Tensor squared_change(const PeftAdapter& adapter, const std::string& module, con
 
 Tensor squared_base(const Weights* base, const Parameter& weight) {
   constexpr int64_t kRowsAtOnce = 1024;
-  const Tensor squares = at::zeros({weight.shape[0]}, at::kDouble);
+  Tensor squares = at::zeros({weight.shape[0]}, at::kDouble);
   if (base == nullptr) return squares;
   base->check(weight.name, weight.shape);
   const Stored matrix = base->view(weight.name);

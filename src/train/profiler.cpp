@@ -39,8 +39,9 @@ std::vector<Row> time_by_scope(const std::vector<kineto::KinetoEvent>& events) {
     while (!ends.empty() && ends.back() <= scope->startNs()) ends.pop_back();
     path.resize(ends.size());
     auto row = std::ranges::find(rows, path, &Row::path);
-    if (row != rows.end())
+    if (row != rows.end()) {
       row = std::find_if(row + 1, rows.end(), [&](const Row& r) { return r.path.size() <= path.size(); });
+    }
     path.push_back(kind_of(scope->name()));
     ends.push_back(scope->startNs() + scope->durationNs());
     const auto known = std::ranges::find(rows, path, &Row::path);

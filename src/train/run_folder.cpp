@@ -203,8 +203,9 @@ void RunFolder::tidy_checkpoints(int64_t best_step) const {
     std::error_code error;
     fs::create_directory_symlink(best.filename(), draft, error);
     if (!error) fs::rename(draft, folder / kBestLink, error);
-    if (error)
+    if (error) {
       log::warning("cannot link ", (folder / kBestLink).string(), " to ", best.string(), ": ", error.message());
+    }
     fs::remove(draft, error);
   }
   if (care_.keep_checkpoints == 0) return;

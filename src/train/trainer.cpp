@@ -136,8 +136,9 @@ class Trainer {
       log::warning("the set that decides what is best has changed, so the loss of step ", best.step,
                    " no longer counts.");
     }
-    if (std::isfinite(candidate.loss) && (best.set != candidate.set || candidate.loss < best.loss))
+    if (std::isfinite(candidate.loss) && (best.set != candidate.set || candidate.loss < best.loss)) {
       state_.best = candidate;
+    }
   }
 
   // Older checkpoints go only once the new one is whole.

@@ -189,8 +189,9 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   result.plain_loss = plain.loss();
   const NamedTensors right = gather_trained(model, &Parameter::gradient);
 
-  for (Parameter* parameter : trained)
+  for (Parameter* parameter : trained) {
     parameter->gradient = asked.gradients.at(parameter->name).to(parameter->shard.options(), false, /*copy=*/true);
+  }
   const double norm = update(model, stepper, settings, asked.peak_logits);
   result.updates = compare_updates(before, asked.updated, gather_trained(model, &Parameter::shard));
   for (Finding& finding : result.updates) {

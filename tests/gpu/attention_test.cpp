@@ -86,8 +86,9 @@ TEST(SparseAttention, TakesAnyNumberOfHeads) {
 }
 
 TEST(SparseAttention, TakesEveryLengthAroundAStage) {
-  for (const int64_t length : {1, 33, 49, 65, 97, 193, 258})
+  for (const int64_t length : {1, 33, 49, 65, 97, 193, 258}) {
     Sparse{end_of_sample(length, std::min<int64_t>(length, 2)), 64, length % 2 * 64}.check();
+  }
 }
 
 TEST(SparseAttention, KeepsPackedSamplesApart) {

@@ -14,13 +14,15 @@ TEST(Uploader, BringsEveryByteAfterTheMemorysLastUse) {
   const Tensors sources{large, large.narrow(1, 5, 777), at::randn({3, 7}), at::empty({0, 7})};
   Uploader uploader(gpu()->device());
   Tensors destinations;
-  for (const Tensor& source : sources)
+  for (const Tensor& source : sources) {
     destinations.push_back(at::empty(source.sizes(), source.options().device(gpu()->device())));
+  }
   for (int turn = 0; turn < (on_real_card() ? 200 : 1); ++turn) destinations[0].fill_(1);
   uploader.start(sources, destinations).get();
   uploader.hand_over();
-  for (size_t index = sources.size(); index-- > 0;)
+  for (size_t index = sources.size(); index-- > 0;) {
     EXPECT_TRUE(destinations[index].cpu().equal(sources[index])) << index;
+  }
 }
 
 TEST(ScheduleByUnit, VisitsEachUnitOnceEachWay) {

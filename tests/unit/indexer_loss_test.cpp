@@ -17,8 +17,9 @@ Tensor plain_loss(const Tensors& inputs, const ops::Teacher& teacher, const ops:
   for (const ops::Run& run : visibility.runs) {
     for (int64_t row = run.rows.begin; row < run.rows.end; ++row) {
       Tensor positions = at::arange(run.position_of(row) + 1);
-      if (visibility.selection.defined())
+      if (visibility.selection.defined()) {
         positions = visibility.selection[row].masked_select(visibility.selection[row] >= 0);
+      }
       const Tensor keys = positions + run.first_key;
       const Tensor logits =
           teacher.queries[row].to(at::kDouble).mm(teacher.keys.index_select(0, keys).to(at::kDouble).t());

@@ -73,8 +73,9 @@ struct Census {
 };
 
 void count(Census& census, const Parameter& parameter) {
-  if (!census.owners.defined())
+  if (!census.owners.defined()) {
     census = {at::zeros(parameter.shape), at::zeros(parameter.shape), at::zeros(parameter.shape)};
+  }
   const Placement& placement = parameter.placement;
   if (!placement.held) return;
   if (placement.owns_shard()) placement.shard().cut(census.owners).values.add_(1);

@@ -66,8 +66,9 @@ struct Scores {
       const int eight = (query * kHeads + head) / 8;
       const auto own = load<Vector<float, 2>>(weights + 8 * eight + first_column());
       GLOAM_UNROLL
-      for (int part = 0; part < 4; ++part)
+      for (int part = 0; part < 4; ++part) {
         scores[part / 2] += own.values[part % 2] * fmaxf(dots.values[eight][part], 0);
+      }
     }
   }
 

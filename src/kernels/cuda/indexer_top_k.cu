@@ -151,8 +151,9 @@ struct TopK {
       GLOAM_UNROLL
       for (int index = 0; index < kOwnScores; ++index) {
         const uint32_t rank = ranks.values[index];
-        if (rank > threshold.rank || (rank == threshold.rank && tie < threshold.wanted))
+        if (rank > threshold.rank || (rank == threshold.rank && tie < threshold.wanted)) {
           positions[slot++] = first + index;
+        }
         tie += int{rank == threshold.rank};
       }
       above += sum.total % kTie;

@@ -54,10 +54,12 @@ struct Inputs {
   Wide strengths;
 };
 
+// NOLINTBEGIN(*-c-arrays): device code has no std::array
 struct Scales {
   float decays[kKeyWidth];  // D(start, end)
   float strengths[kChunkTokens];
 };
+// NOLINTEND(*-c-arrays)
 
 struct Prepared {
   Narrow queries;            // Q

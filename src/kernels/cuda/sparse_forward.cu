@@ -187,8 +187,9 @@ struct Forward {
     for (int index = 0; index < kKeys / kRowsAtOnce; ++index) {
       const int row = index * kRowsAtOnce + thread_in_warpgroup() / kTilePieces;
       chosen.copy<kHalfTiles>(positions.of_row[index], shared.keys[stage], mixer * kHalfTiles, row);
-      if (kWithTail && index % 2 == mixer)
+      if (kWithTail && index % 2 == mixer) {
         chosen.copy<1>(positions.of_row[index], shared.keys[stage], kLatentTiles, row);
+      }
     }
     arrive_after_copies(shared.gathered[stage]);
   }

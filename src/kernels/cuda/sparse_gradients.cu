@@ -54,8 +54,9 @@ struct QueryGradients {
   GLOAM_DEVICE static void add_up(const Problem& problem, Shared& shared, int warpgroup) {
     const ChosenKeys chosen(problem.keys, block_index());
     GLOAM_UNROLL
-    for (int round = 0; round < kStages - 1; ++round)
+    for (int round = 0; round < kStages - 1; ++round) {
       gather(problem.weights, chosen, round, chosen.position(slot_in(round)), shared);
+    }
     int position = chosen.position(slot_in(kStages - 1));
 
     Sums<kLatent / 2> latents{};

@@ -78,8 +78,9 @@ struct Weights {
 
     GLOAM_DEVICE void look_up() {
       GLOAM_UNROLL
-      for (int index = 0; index < kKeys / kRowsAtOnce; ++index)
+      for (int index = 0; index < kKeys / kRowsAtOnce; ++index) {
         positions_[index] = chosen_.position(round_ * kKeys + row(index));
+      }
     }
 
     ChosenKeys chosen_;
@@ -171,8 +172,9 @@ struct Weights {
       arrive_at_barrier(kProbabilitiesReady, kThreads);
       gatherer.start_next();
       GLOAM_UNROLL
-      for (int group = 0; group < kKeys / 8; ++group)
+      for (int group = 0; group < kKeys / 8; ++group) {
         destinations.write(problem.weights, group, kMostHeads, probabilities[group]);
+      }
       destinations.note_slots(problem);
     }
   }

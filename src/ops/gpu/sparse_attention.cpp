@@ -21,6 +21,8 @@ namespace cuda = kernels::cuda;
 using cuda::BFloat16;
 using cuda::kMostHeads;
 
+constexpr int64_t kWeightsPerKey = int64_t{2} * kMostHeads;  // see cuda::KeyWeights
+
 // The backward pass takes the queries in chunks, which bounds its temporaries to about this much.
 constexpr int64_t kChunkBytes = int64_t{3} << 29;
 constexpr int64_t kMostChunkWaves = 4;
@@ -99,15 +101,15 @@ class SparseBackward {
     const int64_t queries = all_.queries.size(0);
     const int64_t wave = gpu()->facts().multiprocessors;
     const int64_t query_bytes =
-        2 * (all_.selection.defined() ? all_.slots() * (width_ + 2 * kMostHeads) : all_.keys.size(0) * 2 * kMostHeads);
+        2 * (all_.selection.defined() ? all_.slots() * (width_ + kWeightsPerKey) : all_.keys.size(0) * kWeightsPerKey);
     const int64_t chunk = wave * std::clamp<int64_t>(kChunkBytes / (wave * query_bytes), 1, kMostChunkWaves);
-    factors_ = at::zeros({std::min(chunk, queries), 2 * kMostHeads, width_}, all_.keys.options());
+    factors_ = at::zeros({std::min(chunk, queries), kWeightsPerKey, width_}, all_.keys.options());
     for (const Range rows : pieces({0, queries}, chunk)) take_chunk(rows);
     return {to_queries_, to_tails_, to_keys_};
   }
 
  private:
-  // [queries, 2 * kMostHeads, width]: what the weights multiply to give the keys' gradients
+  // [queries, kWeightsPerKey, width]: what the weights multiply to give the keys' gradients
   Tensor factors_for(const Operands& part, const Tensor& out_gradient) const {
     const Tensor factors = factors_.narrow(0, 0, part.queries.size(0));
     const int64_t heads = part.queries.size(1);
@@ -123,8 +125,8 @@ class SparseBackward {
     const Range keys = keys_seen(runs_, rows);
     const bool by_key = !part.selection.defined() || keys.size() <= kMostKeysPerSlot * part.slots();
     const at::TensorOptions options = part.keys.options();
-    const Tensor weights = by_key ? at::zeros({keys.size(), rows.size(), 2 * kMostHeads}, options).transpose(0, 1)
-                                  : at::empty({rows.size(), part.slots(), 2 * kMostHeads}, options);
+    const Tensor weights = by_key ? at::zeros({keys.size(), rows.size(), kWeightsPerKey}, options).transpose(0, 1)
+                                  : at::empty({rows.size(), part.slots(), kWeightsPerKey}, options);
     const Tensor slot_of = by_key ? Tensor() : at::full({keys.size(), rows.size()}, -1, options.dtype(at::kShort));
     const cuda::KeyWeights weights_view{device_heads<BFloat16>(weights), by_key, static_cast<int32_t>(keys.begin)};
     const cuda::SparseQueries queries = part.queries_view(scale_);
@@ -222,8 +224,9 @@ Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails,
     return {};
   }
   prove_once(what, [&] { return error_at(slots + 200, heads, tail, slots); });
-  if (slots > 0)
+  if (slots > 0) {
     prove_once(what + " of many keys", [&] { return error_at(kMostKeysPerSlot * slots + 200, heads, tail, slots); });
+  }
 
   if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks, savings);
   Tensors parts;
