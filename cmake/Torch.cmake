@@ -9,7 +9,8 @@ execute_process(
   RESULT_VARIABLE torch_status
   ERROR_QUIET)
 if(NOT torch_status EQUAL 0)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Run scripts/build, or pass -DPython_EXECUTABLE=... for one that has.")
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install torch there, run scripts/build, or pass "
+                      "-DPython_EXECUTABLE=... for a Python that has it.")
 endif()
 list(GET torch_facts 0 TORCH_ROOT)
 list(GET torch_facts 1 TORCH_WHEEL_VERSION)

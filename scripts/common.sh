@@ -118,10 +118,10 @@ job_count() {
 
 build_targets() { flock "$build_dir" cmake --build "$build_dir" --parallel "$(job_count)" --target "$@"; }
 
-# Builds the program and any other targets, and points build/gloam at it.
+# Builds the program, the module of `import gloam` and any other targets, and points build/gloam at the program.
 build() {
   configure
-  build_targets gloam "$@"
+  build_targets gloam gloam_ops "$@"
   ln -sfn "$build_dir/gloam" build/gloam
 }
 

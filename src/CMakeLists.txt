@@ -18,21 +18,32 @@ add_instruction_sets(gloam_kernels)
 
 folder_sources(engine_sources formats data device parallel ops ops/gpu model model/families optim train cli cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
-target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch yaml-cpp ${CMAKE_DL_LIBS})
+target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch ${YAML_LIBRARY} ${CMAKE_DL_LIBS})
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)
 target_compile_options(gloam_engine INTERFACE -fPIC) # programs can use that header only if compiled alike
 # This code only steers the kernels, so it is optimised for the time that it takes to build.
 target_compile_options(gloam_engine PUBLIC $<$<CONFIG:Release>:-O1>)
-set_source_files_properties(
-  data/text_worker.cpp
-  PROPERTIES COMPILE_DEFINITIONS
-             "GLOAM_PYTHON=\"${Python_EXECUTABLE}\";GLOAM_PYTHON_PATH=\"${PROJECT_SOURCE_DIR}/python\"")
+# pip builds in folders that it then deletes, so a wheel's program may remember none of them.
+if(SKBUILD)
+  set(worker_location GLOAM_PYTHON="python3" GLOAM_PYTHON_PATH="python")
+else()
+  set(worker_location GLOAM_PYTHON="${Python_EXECUTABLE}" GLOAM_PYTHON_PATH="${PROJECT_SOURCE_DIR}/python")
+endif()
+set_source_files_properties(data/text_worker.cpp PROPERTIES COMPILE_DEFINITIONS "${worker_location}")
 configure_file(base/version.h.in "${PROJECT_BINARY_DIR}/generated/base/version.h")
 target_include_directories(gloam_engine PUBLIC "${PROJECT_BINARY_DIR}/generated" PRIVATE parallel/gloo_declarations)
 
 add_executable(gloam main.cpp)
 target_link_libraries(gloam PRIVATE gloam_engine)
 set_target_properties(gloam PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+
+# `import gloam` loads this module into Python, after checking that torch is the one named beside it.
+add_library(gloam_ops MODULE bindings/library.cpp)
+target_link_libraries(gloam_ops PRIVATE gloam_engine)
+target_link_options(gloam_ops PRIVATE LINKER:--as-needed LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+target_precompile_headers(gloam_ops REUSE_FROM gloam_engine)
+set_target_properties(gloam_ops PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" DEFINE_SYMBOL "")
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/torch-version.txt" CONTENT "${TORCH_WHEEL_VERSION}\n")
 
 # The program loads this module from its own folder, and only to compute on a GPU.
 if(GLOAM_HAS_CUDA)

@@ -10,9 +10,12 @@ namespace {
 
 std::string python() { return environment("GLOAM_PYTHON").value_or(GLOAM_PYTHON); }
 
+// The folder that holds the worker's package. An installed program has it in its own folder, by a relative path.
+fs::path python_path() { return fs::read_symlink("/proc/self/exe").parent_path() / GLOAM_PYTHON_PATH; }
+
 std::unique_ptr<LineProcess> start_worker() {
   const std::string inherited = environment("PYTHONPATH").value_or("");
-  const std::string path = concat(GLOAM_PYTHON_PATH, inherited.empty() ? "" : ":", inherited);
+  const std::string path = concat(python_path().string(), inherited.empty() ? "" : ":", inherited);
   // With -P the current folder, which may be a checkpoint, is not searched for modules.
   return std::make_unique<LineProcess>(std::vector<std::string>{python(), "-P", "-m", "gloam_worker"},
                                        Environment{{"PYTHONPATH", path}});
@@ -42,7 +45,7 @@ std::vector<std::string> TextWorker::decode(const fs::path& model, const std::ve
 }
 
 uint64_t TextWorker::fingerprint() {
-  const fs::path package = fs::path(GLOAM_PYTHON_PATH) / "gloam_worker";
+  const fs::path package = python_path() / "gloam_worker";
   uint64_t hash = 0;
   for (const fs::path& folder : {package, package / "files"}) {
     for (const fs::path& entry : list_folder(folder)) {
