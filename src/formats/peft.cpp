@@ -28,6 +28,9 @@ const std::set<std::string> kPlainInitialisations = {"gaussian", "eva", "orthogo
 bool is_switched_off(const Json& value) { return value.empty() || value == false; }
 
 bool matches_whole(const std::string& text, const std::string& pattern, const Config& config) {
+  constexpr size_t kLongestPattern = 4096;  // std::regex recurses for each character
+  config.check(pattern.size() <= kLongestPattern, "a pattern has more than ", grouped_digits(kLongestPattern),
+               " characters, which is the limit. List the modules instead.");
   static std::map<std::string, std::regex> compiled;
   try {
     if (!compiled.contains(pattern)) compiled.emplace(pattern, pattern);

@@ -148,3 +148,9 @@ def test_factor_that_does_not_fit_is_refused_by_name(llama, dataset, make_adapte
     adapter = make_adapter(llama, target_modules=["q_proj"])
     replace_tensor(adapter, f"base_model.model.model.{name}", tensor)
     assert name in product.error("eval --model", llama, "--adapter", adapter, "--dataset", dataset)
+
+
+@pytest.mark.parametrize(("length", "cause"), [(4096, "cannot read the pattern"), (200_000, "4,096 characters")])
+def test_deeply_nested_pattern_is_refused_and_does_not_overflow_the_stack(tmp_path, llama, length, cause):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"target_modules": "(" * length}))
+    assert cause in product.error("plan --model", llama, "--adapter", tmp_path)
