@@ -30,6 +30,7 @@ struct Row {
   std::string name;
   int64_t multiply_adds;
   std::function<Work()> prepare;
+  at::ScalarType activations = at::kFloat;
 };
 
 // The best of several runs, which is the one that other processes disturbed least.
@@ -80,46 +81,56 @@ struct Layer {
   int64_t outer;
   at::ScalarType type = at::kFloat;
   int64_t experts = 1;  // each with so many tokens
+  at::ScalarType activations = at::kFloat;
 };
 
 Row product(std::string_view name, Pass pass, Layer layer) {
   const auto term = [=]() -> ops::Term {
     const Stored weight = matrix(layer.outer, layer.inner, layer.type);
-    if (pass == Pass::kForward) return {matrix(layer.tokens, layer.inner), weight.transposed()};
-    if (pass == Pass::kInputGradient) return {matrix(layer.tokens, layer.outer), weight};
-    return {matrix(layer.tokens, layer.outer).transposed(), matrix(layer.tokens, layer.inner)};
+    const auto rows = [&](int64_t width) { return matrix(layer.tokens, width, layer.activations); };
+    if (pass == Pass::kForward) return {rows(layer.inner), weight.transposed()};
+    if (pass == Pass::kInputGradient) return {rows(layer.outer), weight};
+    return {rows(layer.outer).transposed(), rows(layer.inner)};
   };
   return {
       concat(name, ", ", layer.tokens, " x ", layer.inner, " to ", layer.outer),
-      layer.experts * layer.tokens * layer.inner * layer.outer, [=] {
+      layer.experts * layer.tokens * layer.inner * layer.outer,
+      [=] {
         std::vector<ops::Product> products;
         for (int64_t expert = 0; expert < layer.experts; ++expert) {
           const ops::Term operands = term();
           products.push_back({at::empty({operands.left.values.size(0), operands.right.values.size(1)}), {operands}});
         }
         return [=] { ops::multiply(products); };
-      }};
+      },
+      layer.activations};
 }
 
 void add_products(std::vector<Row>& rows) {
   using enum Pass;
-  rows.insert(rows.end(),
-              {product("product", kForward, {2048, 4096, 1024}), product("product", kForward, {2048, 576, 1536}),
-               product("product", kForward, {1024, 6144, 2048}),
-               product("product, bfloat16", kForward, {1024, 6144, 2048, at::kBFloat16}),
-               product("product, FP8", kForward, {1024, 6144, 2048, at::kFloat8_e4m3fn}),
-               product("product, input gradient", kInputGradient, {2048, 4096, 1024}),
-               product("product, weight gradient", kWeightGradient, {2048, 4096, 1024}),
-               product("LoRA A", kForward, {2048, 4096, 16}), product("LoRA B", kForward, {2048, 16, 4096}),
-               product("LoRA A's gradient", kWeightGradient, {2048, 4096, 16}),
-               product("LoRA B's gradient", kWeightGradient, {2048, 16, 4096}),
-               product("32 experts", kForward, {256, 1024, 384, at::kFloat, 32}),
-               product("32 experts", kForward, {16, 1024, 384, at::kFloat, 32}),
-               product("32 experts, input gradient", kInputGradient, {16, 1024, 384, at::kFloat, 32}),
-               product("2 experts, FP8", kForward, {64, 6144, 2048, at::kFloat8_e4m3fn, 2}),
-               product("one row", kForward, {1, 6144, 2048}),
-               product("one row, bfloat16", kForward, {1, 6144, 2048, at::kBFloat16}),
-               product("one row, FP8", kForward, {1, 6144, 2048, at::kFloat8_e4m3fn})});
+  rows.insert(
+      rows.end(),
+      {product("product", kForward, {2048, 4096, 1024}),
+       product("product", kForward, {2048, 576, 1536}),
+       product("product", kForward, {1024, 6144, 2048}),
+       product("product, bfloat16", kForward, {1024, 6144, 2048, at::kBFloat16}),
+       product("bfloat16 run", kForward, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
+       product("bfloat16 run, input gradient", kInputGradient, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
+       product("bfloat16 run, weight gradient", kWeightGradient, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
+       product("product, FP8", kForward, {1024, 6144, 2048, at::kFloat8_e4m3fn}),
+       product("product, input gradient", kInputGradient, {2048, 4096, 1024}),
+       product("product, weight gradient", kWeightGradient, {2048, 4096, 1024}),
+       product("LoRA A", kForward, {2048, 4096, 16}),
+       product("LoRA B", kForward, {2048, 16, 4096}),
+       product("LoRA A's gradient", kWeightGradient, {2048, 4096, 16}),
+       product("LoRA B's gradient", kWeightGradient, {2048, 16, 4096}),
+       product("32 experts", kForward, {256, 1024, 384, at::kFloat, 32}),
+       product("32 experts", kForward, {16, 1024, 384, at::kFloat, 32}),
+       product("32 experts, input gradient", kInputGradient, {16, 1024, 384, at::kFloat, 32}),
+       product("2 experts, FP8", kForward, {64, 6144, 2048, at::kFloat8_e4m3fn, 2}),
+       product("one row", kForward, {1, 6144, 2048}),
+       product("one row, bfloat16", kForward, {1, 6144, 2048, at::kBFloat16}),
+       product("one row, FP8", kForward, {1, 6144, 2048, at::kFloat8_e4m3fn})});
 }
 
 // The last `queries` queries of a sample of `length` tokens, each attending to at most `slots` keys.
@@ -245,6 +256,7 @@ void run(int64_t threads, std::string_view word) {
   for (const Row& row : all_rows()) {
     if (row.name.find(word) == std::string::npos) continue;
     const Work work = row.prepare();
+    const ops::KernelScope kernels(ops::Kernels::kFast, row.activations);
     const double rate = gigaflops(row.multiply_adds, work);
     const ops::KernelScope twins(ops::Kernels::kReference);
     print_line(row.name,

@@ -8,7 +8,7 @@
 
 namespace gloam::kernels {
 
-// Arithmetic is always float32. Float16 and float8 (e4m3) are read only, as frozen weights.
+// Sums are always float32. Float16 and float8 (e4m3) are read only, as frozen weights.
 enum class Element : uint8_t { kFloat32, kBFloat16, kFloat16, kFloat8 };
 
 constexpr int64_t bytes_of(Element element) {

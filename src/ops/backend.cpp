@@ -52,11 +52,13 @@ KernelScope::~KernelScope() {
   chosen_type = previous_type_;
 }
 
+bool is_bfloat16_run() { return chosen_type == at::kBFloat16; }
+
 bool uses_cpu_kernel(const Tensor& tensor) { return chosen_kernels == Kernels::kFast && tensor.is_cpu(); }
 
 bool uses_gpu_kernel(const Tensor& tensor) {
   return chosen_kernels == Kernels::kFast && gpu() != nullptr && !tensor.is_cpu() &&
-         (chosen_type == at::kBFloat16 || tensor.scalar_type() == at::kBFloat16);
+         (is_bfloat16_run() || tensor.scalar_type() == at::kBFloat16);
 }
 
 void note_twin(const std::string& what) {
@@ -75,9 +77,8 @@ void prepare_cpu(int64_t threads) {
 std::string describe_device() {
   if (gpu() != nullptr) {
     if (chosen_kernels == Kernels::kReference) return gpu()->facts().name + ", reference kernels";
-    return gpu()->facts().name + (chosen_type == at::kBFloat16
-                                      ? ", CUDA kernels"
-                                      : ", reference kernels: the CUDA ones need --dtype bfloat16");
+    return gpu()->facts().name +
+           (is_bfloat16_run() ? ", CUDA kernels" : ", reference kernels: the CUDA ones need --dtype bfloat16");
   }
   return concat(counted(kernels::thread_count(), "thread"), ", ",
                 chosen_kernels == Kernels::kFast ? kernels::simd().name : "reference kernels");

@@ -22,6 +22,8 @@ class KernelScope {
   at::ScalarType previous_type_;
 };
 
+bool is_bfloat16_run();
+
 // Whether an operation on this tensor takes its tuned CPU kernel, and not its ATen twin.
 bool uses_cpu_kernel(const Tensor& tensor);
 

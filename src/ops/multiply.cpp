@@ -29,7 +29,10 @@ void multiply_twin(const Product& product) {
 kernels::Product view_of(const Product& product) {
   kernels::Product view{matrix_view(product.out), {}, product.accumulate};
   require(view.out.column_stride == 1, "multiply: the output's rows are not contiguous");
-  for (const Term& term : product.terms) view.terms.push_back({matrix_view(term.left), matrix_view(term.right)});
+  for (const auto& [left, right] : product.terms) {
+    const bool is_narrow = left.values.scalar_type() == at::kBFloat16 || right.values.scalar_type() == at::kBFloat16;
+    view.terms.push_back({matrix_view(left), matrix_view(right), is_narrow && is_bfloat16_run()});
+  }
   return view;
 }
 

@@ -10,8 +10,8 @@ struct Term {
   Stored right;  // [depth, columns]
 };
 
-// out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type. The GPU of a bfloat16
-// run rounds them to that first.
+// out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type. In a bfloat16 run a
+// GPU rounds them to that first, and a CPU may where one of a term's two is bfloat16 already.
 struct Product {
   Tensor out;  // float32 or bfloat16, with contiguous rows
   std::vector<Term> terms;

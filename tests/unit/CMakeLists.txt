@@ -16,9 +16,9 @@ function(add_unit_tests name filter)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 300)
 endfunction()
 
-# A suite's name says how it runs: *Kernel once for each instruction set, and all others on the widest.
+# A suite's name says how it runs: *Kernel once for each instruction set, and all others on the fastest.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(instruction_sets sse2 avx2 avx512)
+  set(instruction_sets sse2 avx2 avx512 avx512bf16)
 else()
   set(instruction_sets neon)
 endif()

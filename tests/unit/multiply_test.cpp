@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "checks.h"
 #include "inputs.h"
+#include "kernels/cpu/bfloat16_pairs.h"
 #include "ops/backend.h"
 
 namespace gloam::test {
@@ -112,6 +113,53 @@ TEST_P(MultiplyKernel, GivesTheSameBitsOnAnyThreads) {
       const Stored right = operand(530, 270, type(), !transposed);
       expect_same_bits_on_any_threads([&] { return Tensors{product_of(left, right, type())}; });
     }
+  }
+}
+
+// The operands as the kernel of a bfloat16 run takes them.
+Tensor as_multiplied(const Stored& operand) {
+  return operand.to_float32().to(kernels::multiplies_pairs() ? at::kBFloat16 : at::kFloat).to(at::kDouble);
+}
+
+TEST(BFloat16RunKernel, RoundsEachOperandOnceOrNotAtAll) {
+  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
+  for (const auto [rows, depth, columns] : {std::array{53, 70, 83}, {9, 71, 17}, {110, 1131, 300}, {40, 1, 64}}) {
+    for (const at::ScalarType other : kOperandTypes) {
+      for (const int64_t form : {0, 1, 2, 3, 4, 5, 6, 7}) {
+        SCOPED_TRACE(concat(rows, " by ", depth, " by ", columns, " with ", other, " in form ", form));
+        const Stored left = operand(rows, depth, form < 4 ? other : at::kBFloat16, form % 2 == 1);
+        const Stored right = operand(depth, columns, form < 4 ? at::kBFloat16 : other, form % 4 >= 2);
+        EXPECT_TRUE(is_close(product_of(left, right), as_multiplied(left).mm(as_multiplied(right)), kFloat32Sums));
+      }
+    }
+  }
+}
+
+// A cut may start and end in the middle of a word, beside values that must not be read.
+TEST(BFloat16RunKernel, ReadsNothingBesideItsOperands) {
+  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
+  for (const int64_t start : {1, 2}) {
+    for (const int64_t depth : {35, 36}) {
+      const Tensor rows = at::full({50, 40}, NAN, at::kBFloat16).narrow(1, start, depth).normal_();
+      const Tensor exact = rows.to(at::kDouble);
+      EXPECT_TRUE(is_close(product_of(rows, rows.t()), exact.mm(exact.t()), kFloat32Sums));
+      EXPECT_TRUE(is_close(product_of(rows.t(), rows), exact.t().mm(exact), kFloat32Sums));
+    }
+  }
+}
+
+TEST(BFloat16RunKernel, KeepsFloat32TermsExact) {
+  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
+  const Tensor values = at::randn({40, 50});
+  expect_read_exactly(values, values);
+}
+
+TEST(BFloat16RunKernel, GivesTheSameBitsOnAnyThreads) {
+  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
+  for (const bool transposed : {false, true}) {
+    const Stored left = operand(601, 1131, at::kBFloat16, transposed);
+    const Stored right = operand(1131, 270, at::kFloat8_e4m3fn, !transposed);
+    expect_same_bits_on_any_threads([&] { return Tensors{product_of(left, right)}; });
   }
 }
 

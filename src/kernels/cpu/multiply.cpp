@@ -1,11 +1,12 @@
 // A task owns a block of one output and runs through the whole depth, so threads never meet. Within it, a block of the
 // right operand is packed to stay in the L2 cache while strips of the left one pass through L1. Packing is also where
-// narrow types become float32, which is why no dequantised copy of a weight ever exists.
+// types are converted, which is why no dequantised copy of a weight ever exists.
 #include "kernels/cpu/multiply.h"
 
 #include <algorithm>
 #include <array>
 
+#include "kernels/cpu/bfloat16_pairs.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/cpu/tiles.h"
 
@@ -75,14 +76,18 @@ int64_t block_depth(int64_t columns) {
 void multiply_term(const Term& term, int64_t most_depth, const OutRows& sums, Write write) {
   thread_local Scratch packed;
   thread_local Scratch staged;
-  const auto& [left, right] = term;
+  const auto& [left, right, may_round] = term;
+  const bool paired = may_round && multiplies_pairs();
+  const int64_t per_word = paired ? 2 : 1;
+  const auto pack = paired ? pack_paired_panels : pack_panels;
+  const auto stage = paired ? as_pairs : as_float32;
   const int64_t row_step = left.column_stride == 1 ? kStripRows : kTransposedRows;
-  for (const Range depth : pieces({0, left.columns}, even_step(left.columns, most_depth, 1))) {
-    const Panels panels = pack_panels(right.row_block(depth), packed);
+  for (const Range depth : pieces({0, left.columns}, even_step(left.columns, most_depth * per_word, per_word))) {
+    const Panels panels = pack(right.row_block(depth), packed);
     for (int64_t row = 0; row < left.rows; row += row_step) {
       const Matrix part = left.block({row, std::min(row + row_step, left.rows)}, depth);
-      multiply_tiles(as_float32(part, staged), panels, {sums.row(row), sums.stride},
-                     {part.rows, depth.size(), right.columns}, write);
+      multiply_tiles(stage(part, staged), panels, {sums.row(row), sums.stride},
+                     {part.rows, ceil_div(depth.size(), per_word), right.columns}, write);
     }
     write = Write::kAdd;
   }
@@ -94,8 +99,8 @@ void multiply_term_transposed(const Term& term, const OutRows& sums, Write write
   const int64_t rows = term.left.rows;
   const int64_t columns = term.right.columns;
   float* transposed = storage.reserve(columns * rows);
-  multiply_term({term.right.transposed(), term.left.transposed()}, block_depth(rows), {transposed, rows},
-                Write::kReplace);
+  multiply_term({term.right.transposed(), term.left.transposed(), term.may_round}, block_depth(rows),
+                {transposed, rows}, Write::kReplace);
   for (int64_t row = 0; row < rows; ++row) {
     float* sum = sums.row(row);
     for (int64_t column = 0; column < columns; ++column) {
@@ -122,7 +127,7 @@ void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
 
 // The whole term decides on the method, and not a task's part of it, whose size depends on the number of threads.
 void multiply_part(const Term& whole, const Task& task, const OutRows& sums, Write write) {
-  const Term part{whole.left.row_block(task.rows), whole.right.column_block(task.columns)};
+  const Term part{whole.left.row_block(task.rows), whole.right.column_block(task.columns), whole.may_round};
   if (whole.right.column_stride == 1 || whole.left.rows > kFewRows) {
     multiply_term(part, block_depth(whole.right.columns), sums, write);
   } else if (whole.left.rows == 1) {

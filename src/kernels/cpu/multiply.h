@@ -9,8 +9,9 @@
 namespace gloam::kernels {
 
 struct Term {
-  Matrix left;   // [rows, depth]
-  Matrix right;  // [depth, columns]
+  Matrix left;             // [rows, depth]
+  Matrix right;            // [depth, columns]
+  bool may_round = false;  // both to bfloat16, on a processor that multiplies those faster
 };
 
 // out (+)= the sum of the terms, taken in float32 and rounded once. `out` has contiguous rows.

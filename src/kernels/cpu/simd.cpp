@@ -12,17 +12,22 @@ extern const Simd kSimdBaseline;
 #ifdef __x86_64__
 extern const Simd kSimdAvx2;
 extern const Simd kSimdAvx512;
+extern const Simd kSimdAvx512Bf16;
 #endif
 
 namespace {
 
-// Widest first.
+// Fastest first.
 std::vector<const Simd*> supported() {
   std::vector<const Simd*> sets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     sets.push_back(&kSimdAvx512);
+    // AMD's cores take a bfloat16 pair in the time of one float. Intel's gain nothing by it outside their AMX units.
+    if (__builtin_cpu_supports("avx512bf16")) {
+      sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), &kSimdAvx512Bf16);
+    }
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&kSimdAvx2);
 #endif

@@ -23,6 +23,7 @@ struct Panels {
   int64_t row_stride;
   int64_t panel_stride;
   const int32_t* rows;
+  bool paired = false;  // as bfloat16_pairs.h describes. The left operand must then be so too.
 };
 
 // A few rows of a product: out[i][j] (+)= sum over k of left[i][k * left_step] * right(k, j).
@@ -82,9 +83,12 @@ struct Simd {
   const char* name;
   int64_t panel_width;
   void (*multiply_strip)(const Strip&);
+  void (*multiply_paired_strip)(const Strip&);  // null without bfloat16 instructions
 
   void (*copy_float32)(const Copy&);
   void (*transpose_float32)(const Copy&);
+  // Rows 2i and 2i + 1 of bfloat16 become the low and high halves of row i of words. An odd last row pairs with zeros.
+  void (*pair_bfloat16_rows)(const Copy&);
   void (*widen_bfloat16)(const Copy&);
   void (*widen_float16)(const Copy&);
   void (*widen_float8)(const Copy&, float scale);
@@ -121,7 +125,7 @@ struct Simd {
   void (*decayed_pairs_gradient)(const ChunkPairs&, float* to_queries, float* to_later_keys, float* to_earlier_keys);
 };
 
-// The widest instruction set that the processor has, or the one that GLOAM_SIMD names.
+// The fastest instruction set that the processor has, or the one that GLOAM_SIMD names.
 const Simd& simd();
 
 }  // namespace gloam::kernels

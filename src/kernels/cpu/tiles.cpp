@@ -8,15 +8,16 @@ namespace gloam::kernels {
 namespace {
 
 // Block by block, each with its own scale.
-void read_float8(const Matrix& from, float* to, int64_t stride) {
+template <typename To>
+void read_float8(const Matrix& from, To* to, int64_t stride, void (*convert)(const Copy&, float scale)) {
   for (int64_t row = 0, row_end = 0; row < from.rows; row = row_end) {
     row_end = from.row_blocks.block_end(row, from.rows);
     const float* scales = from.scales + from.row_blocks.offset(row);
     for (int64_t column = 0, column_end = 0; column < from.columns; column = column_end) {
       column_end = from.column_blocks.block_end(column, from.columns);
-      simd().widen_float8({from.address(row, column), from.row_stride, to + row * stride + column, stride,
-                           row_end - row, column_end - column},
-                          scales[from.column_blocks.offset(column)]);
+      convert({from.address(row, column), from.row_stride, to + row * stride + column, stride, row_end - row,
+               column_end - column},
+              scales[from.column_blocks.offset(column)]);
     }
   }
 }
@@ -45,8 +46,15 @@ void read_rows(const Matrix& from, float* to, int64_t stride) {
     case Element::kFloat32: return simd().copy_float32(copy);
     case Element::kBFloat16: return simd().widen_bfloat16(copy);
     case Element::kFloat16: return simd().widen_float16(copy);
-    case Element::kFloat8: return read_float8(from, to, stride);
+    case Element::kFloat8: return read_float8(from, to, stride, simd().widen_float8);
   }
+}
+
+void read_rows(const Matrix& from, uint16_t* to, int64_t stride) {
+  thread_local Scratch widened;
+  if (from.element == Element::kFloat8) return read_float8(from, to, stride, simd().float8_to_bfloat16);
+  const InRows rows = rows_as_float32(from, widened);
+  simd().round_to_bfloat16({rows.data, rows.stride, to, stride, from.rows, from.columns});
 }
 
 InRows as_float32(const Matrix& matrix, Scratch& storage) {
@@ -64,39 +72,43 @@ void write_rows(const float* from, int64_t stride, const Matrix& to) {
   (to.element == Element::kFloat32 ? simd().copy_float32 : simd().round_to_bfloat16)(copy);
 }
 
-Panels pack_panels(const Matrix& matrix, Scratch& storage) {
-  thread_local Scratch converted;
-  const Simd& loops = simd();
-  const int64_t width = std::min(loops.panel_width, round_up(matrix.columns, kPadding));
-  const int64_t panel_size = matrix.rows * width;
-  const int64_t panels = ceil_div(matrix.columns, loops.panel_width);
+Panels reserve_panels(int64_t depth, int64_t columns, Scratch& storage) {
+  const int64_t width = std::min(simd().panel_width, round_up(columns, kPadding));
+  const int64_t panel_size = depth * width;
+  const int64_t panels = ceil_div(columns, width);
   float* packed = storage.reserve(panels * panel_size);
   // The padding is multiplied too. Left as it was, it could hold subnormal numbers, which are slow.
-  if (matrix.columns % width != 0) std::fill_n(packed + (panels - 1) * panel_size, panel_size, 0.0F);
-
-  const auto columns_of = [&](int64_t panel) {
-    return Range{panel * width, std::min((panel + 1) * width, matrix.columns)};
-  };
-  if (matrix.column_stride == 1) {
-    constexpr int64_t kRowsAtOnce = 8;  // few enough for the prefetcher to follow each
-    for (int64_t row = 0; row < matrix.rows; row += kRowsAtOnce) {
-      const int64_t count = std::min(kRowsAtOnce, matrix.rows - row);
-      const InRows rows = as_float32(matrix.row_block({row, row + count}), converted);
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        loops.copy_float32({rows.data + panel * width, rows.stride, packed + panel * panel_size + row * width, width,
-                            count, columns_of(panel).size()});
-      }
-    }
-  } else {
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      read_columns(matrix.column_block(columns_of(panel)), packed + panel * panel_size, width);
-    }
-  }
+  if (columns % width != 0) std::fill_n(packed + (panels - 1) * panel_size, panel_size, 0.0F);
   return {packed, width, panel_size, nullptr};
 }
 
+Panels pack_panels(const Matrix& matrix, Scratch& storage) {
+  thread_local Scratch converted;
+  const Panels panels = reserve_panels(matrix.rows, matrix.columns, storage);
+  const int64_t width = panels.row_stride;
+  const auto for_panels = [&](const auto& visit) {
+    float* panel = storage.data();
+    for (int64_t column = 0; column < matrix.columns; column += width, panel += panels.panel_stride) {
+      visit(Range{column, std::min(column + width, matrix.columns)}, panel);
+    }
+  };
+  if (matrix.column_stride != 1) {
+    for_panels([&](Range columns, float* panel) { read_columns(matrix.column_block(columns), panel, width); });
+    return panels;
+  }
+  constexpr int64_t kRowsAtOnce = 8;  // few enough for the prefetcher to follow each
+  for (int64_t row = 0; row < matrix.rows; row += kRowsAtOnce) {
+    const int64_t count = std::min(kRowsAtOnce, matrix.rows - row);
+    const InRows rows = as_float32(matrix.row_block({row, row + count}), converted);
+    for_panels([&](Range columns, float* panel) {
+      simd().copy_float32({rows.data + columns.begin, rows.stride, panel + row * width, width, count, columns.size()});
+    });
+  }
+  return panels;
+}
+
 void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write) {
-  const auto multiply_strip = simd().multiply_strip;
+  const auto multiply_strip = right.paired ? simd().multiply_paired_strip : simd().multiply_strip;
   Strip strip{.rows = 0,
               .depth = extent.depth,
               .columns = extent.columns,

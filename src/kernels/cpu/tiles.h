@@ -15,10 +15,16 @@ constexpr int64_t padded_stride(int64_t width) {
 // Copies a matrix with contiguous rows into float32 rows `stride` apart.
 void read_rows(const Matrix& from, float* to, int64_t stride);
 
-// The reverse, into float32 or bfloat16.
+// The same into bfloat16 rows.
+void read_rows(const Matrix& from, uint16_t* to, int64_t stride);
+
+// From float32 rows into float32 or bfloat16.
 void write_rows(const float* from, int64_t stride, const Matrix& to);
 
-// Copies any matrix into the layout that a right operand is read fastest in.
+// Room for a right operand in the layout that is read fastest, with zeros in its padding.
+Panels reserve_panels(int64_t depth, int64_t columns, Scratch& storage);
+
+// Copies any matrix into that layout.
 Panels pack_panels(const Matrix& matrix, Scratch& storage);
 
 // Float32 rows: row i starts at data + (index ? index[i] : i) * stride, and its elements are `step` apart.

@@ -78,6 +78,21 @@ inline void copy_float32(const Copy& copy) {
   convert_rows<Floats, float, float>(copy, [](Floats values) { return values; });
 }
 
+inline void pair_bfloat16_rows(const Copy& copy) {
+  const Copy job = copy;
+  for (int64_t row = 0; row < job.rows; row += 2) {
+    const uint16_t* low = static_cast<const uint16_t*>(job.from) + row * job.from_stride;
+    uint32_t* to = static_cast<uint32_t*>(job.to) + row / 2 * job.to_stride;
+    for_vectors(job.columns, [&](int64_t at, int64_t lanes) {
+      const auto half = [&](int64_t offset) {
+        prefetch(low, 2 * kPrefetchRows * job.from_stride + offset);
+        return __builtin_convertvector(load<HalfWords>(low + offset, lanes), Words);
+      };
+      store(row + 1 < job.rows ? half(at) | half(job.from_stride + at) << 16U : half(at), to + at, lanes);
+    });
+  }
+}
+
 inline void widen_bfloat16(const Copy& copy) {
   convert_rows<HalfWords, uint16_t, float>(
       copy, [](HalfWords codes) { return same_bits<Floats>(__builtin_convertvector(codes, Words) << 16U); });

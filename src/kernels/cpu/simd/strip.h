@@ -1,6 +1,10 @@
 // The register tile of every product.
 #pragma once
 
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
+
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/simd/vector.h"
 
@@ -10,8 +14,25 @@ namespace {
 constexpr int64_t kTileVectors = GLOAM_REGISTERS / 8;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 
+// What a word of an operand holds, and how a step of the depth multiplies it.
+struct SingleFloats {
+  GLOAM_INLINE static Floats broadcast(const float* word) { return splat(*word); }
+  GLOAM_INLINE static Floats multiply_add(Floats sum, Floats left, Floats right) { return sum + left * right; }
+};
+
+#ifdef __AVX512BF16__
+struct BFloat16Pairs {
+  GLOAM_INLINE static Floats broadcast(const float* word) {
+    return same_bits<Floats>(Words{} + load<uint32_t>(word, 1));
+  }
+  GLOAM_INLINE static Floats multiply_add(Floats sum, Floats left, Floats right) {
+    return _mm512_dpbf16_ps(sum, same_bits<__m512bh>(left), same_bits<__m512bh>(right));
+  }
+};
+#endif
+
 // One panel of a strip. Its last vector holds `last_lanes` columns.
-template <int64_t Rows, int64_t Vectors, bool Gathered>
+template <typename Format, int64_t Rows, int64_t Vectors, bool Gathered>
 GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t column, int64_t last_lanes) {
   Floats sums[Rows][Vectors] = {};
   const float* left[Rows];
@@ -34,9 +55,11 @@ GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t 
     for (int64_t vector = 0; vector < Vectors; ++vector) right[vector] = load(from + vector * kLanes);
 #pragma GCC unroll 6
     for (int64_t row = 0; row < Rows; ++row) {
-      const Floats factor = splat(left[row][k * left_step]);
+      const Floats factor = Format::broadcast(left[row] + k * left_step);
 #pragma GCC unroll 4
-      for (int64_t vector = 0; vector < Vectors; ++vector) sums[row][vector] += factor * right[vector];
+      for (int64_t vector = 0; vector < Vectors; ++vector) {
+        sums[row][vector] = Format::multiply_add(sums[row][vector], factor, right[vector]);
+      }
     }
   }
 
@@ -54,30 +77,31 @@ GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t 
 }
 
 // The columns from `column` on, which are fewer than a panel's.
-template <int64_t Rows, int64_t Vectors, bool Gathered>
+template <typename Format, int64_t Rows, int64_t Vectors, bool Gathered>
 void multiply_edge(const Strip& strip, const float* panel, int64_t column) {
   const int64_t last_lanes = strip.columns - column - (Vectors - 1) * kLanes;
-  if (last_lanes == kLanes) return multiply_tile<Rows, Vectors, Gathered>(strip, panel, column, kLanes);
-  if (last_lanes > 0) return multiply_tile<Rows, Vectors, Gathered>(strip, panel, column, last_lanes);
-  if constexpr (Vectors > 1) multiply_edge<Rows, Vectors - 1, Gathered>(strip, panel, column);
+  if (last_lanes == kLanes) return multiply_tile<Format, Rows, Vectors, Gathered>(strip, panel, column, kLanes);
+  if (last_lanes > 0) return multiply_tile<Format, Rows, Vectors, Gathered>(strip, panel, column, last_lanes);
+  if constexpr (Vectors > 1) multiply_edge<Format, Rows, Vectors - 1, Gathered>(strip, panel, column);
 }
 
-template <int64_t Rows, bool Gathered>
+template <typename Format, int64_t Rows, bool Gathered>
 void multiply_rows(const Strip& strip) {
   if constexpr (Rows > 1) {
-    if (strip.rows < Rows) return multiply_rows<Rows - 1, Gathered>(strip);
+    if (strip.rows < Rows) return multiply_rows<Format, Rows - 1, Gathered>(strip);
   }
   const float* panel = strip.right.data;
   int64_t column = 0;
   for (; column + kPanelWidth <= strip.columns; column += kPanelWidth, panel += strip.right.panel_stride) {
-    multiply_tile<Rows, kTileVectors, Gathered>(strip, panel, column, kLanes);
+    multiply_tile<Format, Rows, kTileVectors, Gathered>(strip, panel, column, kLanes);
   }
-  if (column < strip.columns) multiply_edge<Rows, kTileVectors, Gathered>(strip, panel, column);
+  if (column < strip.columns) multiply_edge<Format, Rows, kTileVectors, Gathered>(strip, panel, column);
 }
 
-inline void multiply_strip(const Strip& strip) {
-  if (strip.right.rows != nullptr) return multiply_rows<kStripRows, true>(strip);
-  multiply_rows<kStripRows, false>(strip);
+template <typename Format>
+void multiply_strip(const Strip& strip) {
+  if (strip.right.rows != nullptr) return multiply_rows<Format, kStripRows, true>(strip);
+  multiply_rows<Format, kStripRows, false>(strip);
 }
 
 }  // namespace

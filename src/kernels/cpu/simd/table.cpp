@@ -12,9 +12,15 @@ namespace gloam::kernels {
 extern constinit const Simd GLOAM_TABLE = {
     .name = GLOAM_TABLE_NAME,
     .panel_width = kPanelWidth,
-    .multiply_strip = multiply_strip,
+    .multiply_strip = multiply_strip<SingleFloats>,
+#ifdef __AVX512BF16__
+    .multiply_paired_strip = multiply_strip<BFloat16Pairs>,
+#else
+    .multiply_paired_strip = nullptr,
+#endif
     .copy_float32 = copy_float32,
     .transpose_float32 = transpose_float32,
+    .pair_bfloat16_rows = pair_bfloat16_rows,
     .widen_bfloat16 = widen_bfloat16,
     .widen_float16 = widen_float16,
     .widen_float8 = widen_float8,

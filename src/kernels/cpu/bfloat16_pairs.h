@@ -1,0 +1,17 @@
+// Operands for processors that multiply bfloat16. Two neighbours along the depth share the word that would hold one
+// float, so the float32 code moves and tiles them as a matrix of half the depth. An odd depth ends in a zero.
+#pragma once
+
+#include "kernels/cpu/tiles.h"
+
+namespace gloam::kernels {
+
+inline bool multiplies_pairs() { return simd().multiply_paired_strip != nullptr; }
+
+// Any [rows, depth] matrix as a left operand: in place if it is that already, and otherwise rounded into `storage`.
+InRows as_pairs(const Matrix& matrix, Scratch& storage);
+
+// Any [depth, columns] matrix as a right operand.
+Panels pack_paired_panels(const Matrix& matrix, Scratch& storage);
+
+}  // namespace gloam::kernels
