@@ -11,7 +11,7 @@ from transformers.models.glm5_next.modeling_glm5_next import causal_conv1d_fn, l
 from gloam.packing import Packing
 
 
-@force_accelerate_hooks("conv1d")  # type: ignore[untyped-decorator]  # It fetches the weights if they are offloaded.
+@force_accelerate_hooks("conv1d")  # It fetches the weights if they are offloaded.
 def forward(
     layer: Any, *, hidden_states: Tensor, attention_mask: Packing, cache_params: Cache | None, **_: object
 ) -> Tensor:

@@ -12,24 +12,20 @@ matching_torch()
 torch.ops.load_library(compiled_file("libgloam_ops.so"))  # type: ignore[no-untyped-call]
 
 
-@torch.library.register_fake("gloam::sparse_attention")
 def _sparse_attention_shape(queries: Tensor, *_: object) -> Tensor:
     return queries.new_empty(queries.shape)
 
 
-@torch.library.register_fake("gloam::expanded_attention")
 def _expanded_attention_shape(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> Tensor:
     return queries.new_empty(*queries.shape[:2], values.shape[2])
 
 
-@torch.library.register_fake("gloam::select_keys")
 def _selection_shape(
     queries: Tensor, weights: Tensor, keys: Tensor, cu_seqlens: Tensor, slots: int, pool_size: int = 1
 ) -> Tensor:
     return queries.new_empty(queries.shape[0], (slots + 1) * pool_size - 1, dtype=torch.int32)
 
 
-@torch.library.register_fake("gloam::kda")
 def _kda_shapes(
     queries: Tensor, keys: Tensor, values: Tensor, log_decays: Tensor, strengths: Tensor, cu_seqlens: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -63,6 +59,10 @@ def _register_gradient(name: str, *, outputs: int, differentiable: int, tensors:
     torch.library.register_autograd(f"gloam::{name}_backward", refuse)
 
 
+torch.library.register_fake("gloam::sparse_attention", _sparse_attention_shape)
+torch.library.register_fake("gloam::expanded_attention", _expanded_attention_shape)
+torch.library.register_fake("gloam::select_keys", _selection_shape)
+torch.library.register_fake("gloam::kda", _kda_shapes)
 _register_gradient("sparse_attention", outputs=1, differentiable=3, tensors=5)
 _register_gradient("expanded_attention", outputs=1, differentiable=3, tensors=5)
 _register_gradient("kda", outputs=2, differentiable=5, tensors=6)

@@ -48,5 +48,5 @@ class Packing:
 
     def whole_pools(self, tokens: Tensor, size: int) -> Tensor:
         """[tokens, width] to [pools, size, width], without the tokens that follow each sample's last whole pool."""
-        samples = [sample[: len(sample) // size * size] for sample in tokens.split(list(self.lengths))]
+        samples = [sample[: len(sample) // size * size] for sample in tokens.split_with_sizes(self.lengths)]
         return torch.cat(samples).view(-1, size, tokens.shape[1])

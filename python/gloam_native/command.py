@@ -23,6 +23,6 @@ def main() -> None:
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     try:
         program = compiled_file("gloam")
-        os.execve(program, [program, *sys.argv[1:]], program_environment(matching_torch()))
+        os.execve(program, [str(program), *sys.argv[1:]], program_environment(matching_torch()))
     except (InstallationError, OSError) as error:
         sys.exit(f"gloam: error: {error}")

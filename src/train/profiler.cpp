@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/profiler_kineto.h>
 
+#include <cstdlib>
 #include <iomanip>
 
 #include "base/error.h"
@@ -15,6 +16,7 @@ namespace kineto = torch::autograd::profiler;
 namespace profiler = torch::profiler::impl;
 
 constexpr int kNameColumns = 28;
+constexpr const char* kKinetoSilence = "6";
 
 // All scopes that have the same name within the same scopes. Layers count as one.
 struct Row {
@@ -84,7 +86,11 @@ void Profiler::before(int64_t step) {
   if (recording_since_ || !Range{0, settings_.steps.size()}.contains(phase(step))) return;
   const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
   std::set activities{profiler::ActivityType::CPU};
-  if (on_gpu_) activities.insert(profiler::ActivityType::CUDA);
+  if (on_gpu_) {
+    activities.insert(profiler::ActivityType::CUDA);
+  } else {
+    setenv("KINETO_LOG_LEVEL", kKinetoSilence, 0);  // or it reports the lack of a GPU as an error
+  }
   kineto::prepareProfiler(config, activities);
   kineto::enableProfiler(config, activities);
   recording_since_ = step;

@@ -56,7 +56,8 @@ def test_log_gets_plain_lines_and_stdout_the_result_alone(tmp_path, training):
         product.command(*training, "--json"), capture_output=True, timeout=product.TIMEOUT, check=True
     )
     losses = [step["loss"] for step in product.steps(tmp_path / "out")]
-    assert json.loads(result.stdout) == {"output": str(tmp_path / "out/final"), "steps": STEPS, "loss": losses[-1]}
+    summary = {"output": str(tmp_path / "out/final"), "steps": STEPS, "loss": losses[-1], "finished": True}
+    assert json.loads(result.stdout) == summary
     log = result.stderr.decode()
     assert not set(log) & set("\r\x1b█░")
     shown = {int(step): loss for step, loss, _ in re.findall(rf"^{PROGRESS}$", log, flags=re.MULTILINE)}

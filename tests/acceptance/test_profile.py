@@ -22,6 +22,7 @@ def test_shared_layers_show_no_indexer(tmp_path, glm, dataset):
     indexed = [layer["name"] for layer in layers if any(0 <= start - layer["ts"] <= layer["dur"] for start in starts)]
     assert sorted(indexed) == ["layer.0", "layer.1", "layer.4"]
 
+    assert "ERROR" not in messages
     rows = [line.split()[:2] for line in messages.splitlines()]
     assert all(row in rows for row in (["indexer", "3"], ["experts", "4"], ["backward", "7"], ["optimizer", "1"]))
     product.train(glm, dataset, tmp_path / "plain", "--max-steps 3")

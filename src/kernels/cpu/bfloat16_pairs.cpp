@@ -33,8 +33,8 @@ void pair_rows(const Matrix& matrix, float* to, int64_t panel_width, int64_t row
   for (int64_t row = 0; row < matrix.rows; row += kRowsAtOnce) {
     const Matrix part = matrix.row_block({row, std::min(row + kRowsAtOnce, matrix.rows)});
     const Matrix rows = part.element == Element::kBFloat16 ? part : rounded(part, converted);
-    float* panel = to + row / 2 * row_stride;
-    for (int64_t column = 0; column < rows.columns; column += panel_width, panel += panel_stride) {
+    for (int64_t column = 0; column < rows.columns; column += panel_width) {
+      void* panel = to + column / panel_width * panel_stride + row / 2 * row_stride;
       simd().pair_bfloat16_rows({rows.address(0, column), rows.row_stride, panel, row_stride, rows.rows,
                                  std::min(panel_width, rows.columns - column)});
     }
@@ -61,8 +61,8 @@ Panels pack_paired_panels(const Matrix& matrix, Scratch& storage) {
     pair_rows(matrix, storage.data(), width, width, panels.panel_stride);
     return panels;
   }
-  float* panel = storage.data();
-  for (int64_t column = 0; column < matrix.columns; column += width, panel += panels.panel_stride) {
+  for (int64_t column = 0; column < matrix.columns; column += width) {
+    void* panel = storage.data() + column / width * panels.panel_stride;
     const Matrix part = matrix.column_block({column, std::min(column + width, matrix.columns)}).transposed();
     const InRows words = pair_columns(part, converted);
     simd().transpose_float32({words.data, words.stride, panel, width, part.rows, depth});
