@@ -42,9 +42,7 @@ def patch_model(model: nn.Module) -> None:
         raise ValueError(
             f"gloam.accelerate takes glm_moe_dsa and glm5_next models, and {type(model).__name__} is neither."
         )
-    modules: dict[str, nn.Module] = {
-        name: module for name, module in model.named_modules() if isinstance(module, tuple(FORWARDS))
-    }
+    modules = {name: module for name, module in model.named_modules() if issubclass(type(module), tuple(FORWARDS))}
     for name, module in modules.items():
         if obstacle := _obstacle(module):
             raise ValueError(f"gloam cannot accelerate {name or 'the model'}: {obstacle}.")
