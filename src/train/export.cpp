@@ -106,6 +106,14 @@ void add_new_indexers(CheckpointWriter& writer, const Model& model, const Weight
   }
 }
 
+// The indexers of shared layers, and what follows the last layer of a model that is cut.
+bool is_left_out(const Model& model, const std::string& name) {
+  const std::optional<int64_t> layer = layer_of(name);
+  if (!layer || !model.registry().carries(name)) return false;
+  const bool cut = model.layers() < model.config().size("num_hidden_layers");
+  return *layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
+}
+
 }  // namespace
 
 void write_new_model(const fs::path& config_file, const ModelSettings& model_settings, uint64_t seed,
@@ -156,12 +164,6 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
             projection.weight_name(), ".");
     adapted.emplace(projection.weight_name(), projection.name());
   }
-  const auto is_left_out = [&](const std::string& name) {
-    const std::optional<int64_t> layer = layer_of(name);
-    if (!layer || !model.registry().carries(name)) return false;
-    const bool cut = model.layers() < model.config().size("num_hidden_layers");
-    return *layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
-  };
 
   std::optional<Merger> merger;
   if (adapter != nullptr) merger.emplace(loaded.weights(), *adapter);
@@ -173,10 +175,11 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
     converted.emplace(with_indexers(model.file_config(), *settings.new_indexers), target_settings, mesh);
   }
   CheckpointWriter writer((converted ? *converted : model).own_config(), settings.type, world);
-  if (converted && settings.new_indexers)
+  if (converted && settings.new_indexers) {
     add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
+  }
   for (const TensorInfo& tensor : loaded.weights().list()) {
-    if (is_left_out(tensor.name)) continue;
+    if (is_left_out(model, tensor.name)) continue;
     const std::string source = replaced.empty() ? tensor.name : followed_by(model, loaded.weights(), tensor.name);
     if (const auto module = adapted.find(tensor.name); merger && module != adapted.end()) {
       writer.add_computed(tensor, std::bind_front(&Merger::merge, &*merger, tensor.name, module->second),

@@ -33,11 +33,12 @@ TEST(Dequantize, GivesEveryCodeTimesItsScale) {
 
 // The inputs are x, A and B, and then W if it trains.
 void expect_like_twin(const Shape& x, const std::function<Tensor(const Tensor&, const ops::Weight&)>& product) {
-  const Tensor matrix = at::randn({4 * 72, 160});
+  constexpr int64_t kOutputs = 288;  // 4 heads of 72
+  const Tensor matrix = at::randn({kOutputs, 160});
   for (const Stored& base : {quantize(matrix, {128, 128}), Stored(matrix.to(at::kBFloat16)), Stored(matrix)}) {
     SCOPED_TRACE(base.values.scalar_type());
     const Stored frozen = on_gpu(base);
-    Tensors inputs{gpu_noise(x), to_gpu(at::randn({6, 160})), to_gpu(at::randn({4 * 72, 6}))};
+    Tensors inputs{gpu_noise(x), to_gpu(at::randn({6, 160})), to_gpu(at::randn({kOutputs, 6}))};
     if (base.values.scalar_type() == at::kFloat) inputs.push_back(frozen.values);
     const auto adapted = [&](const Tensors& in) {
       return product(in[0], {in.size() > 3 ? Stored(in[3]) : frozen, in[1], in[2], 0.5});

@@ -46,13 +46,13 @@ void start(const typename Kernel::Problem& problem, int64_t blocks, void* stream
 
 template <typename Kernel>
 struct Registration {
-  using Problem = typename Kernel::Problem;
+  using Problem = Kernel::Problem;
 
   Registration() noexcept { registry().push_back({Problem::kName, fits, launch}); }
 
   static bool fits(const void* problem, const Card& card) {
-    return static_cast<int64_t>(sizeof(typename Kernel::Shared)) <= card.shared_bytes &&
-           Kernel::fits(*static_cast<const Problem*>(problem), card);
+    constexpr int64_t kSharedBytes = sizeof(typename Kernel::Shared);
+    return kSharedBytes <= card.shared_bytes && Kernel::fits(*static_cast<const Problem*>(problem), card);
   }
 
   static void launch(const void* erased, void* stream) {

@@ -26,7 +26,7 @@ inline constexpr int kTileSteps = kTileColumns / kStep;
 
 // Whether to compile the version of a kernel that is for Hopper, or the one for other cards. The emulator takes both.
 constexpr bool compiles_here([[maybe_unused]] bool for_hopper) {
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   return for_hopper;
 #elif defined(__CUDA_ARCH__)
   return !for_hopper;

@@ -1,11 +1,13 @@
 // Reading and writing values and vectors of them, on the device.
 #pragma once
 
+#include <numbers>
+
 #include "kernels/cuda/primitives.h"
 
 namespace gloam::kernels::cuda {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 inline constexpr float kInfinity = INFINITY;
 
 GLOAM_DEVICE float first_of(Pair pair) { return from_bits(pair << 16U); }
