@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "model/router.h"
+#include "train/pass_size.h"
 
 namespace gloam {
 namespace {
@@ -75,12 +76,13 @@ class Estimator::Stage {
     const Workload& workload = estimator.workload_;
     const int64_t samples = ceil_div(workload.samples, layout.data_ranks());
     const int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
-    const int64_t packed = layout.execution.pass_tokens / workload.typical * workload.typical;
-    const int64_t pass_tokens = std::min(step_tokens, std::max(workload.longest, packed));
-    passes_ = real(ceil_div(step_tokens, pass_tokens));
-    pass_tokens_ = real(pass_tokens);
+    const int64_t room = pass_tokens(layout.execution, model_, mesh_.context, layout.gpu);
+    const int64_t packed = room / workload.typical * workload.typical;
+    const int64_t tokens = std::min(step_tokens, std::max(workload.longest, packed));
+    passes_ = real(ceil_div(step_tokens, tokens));
+    pass_tokens_ = real(tokens);
     rows_ = pass_tokens_ / real(mesh_.context);
-    shape_.rows = ceil_div(pass_tokens, mesh_.context * mesh_.tensor);
+    shape_.rows = ceil_div(tokens, mesh_.context * mesh_.tensor);
     step_rows_ = real(step_tokens) / real(mesh_.context);
     in_flight_ = std::min(step_rows_ / rows_, offload_.base ? passes_ : real(mesh_.pipeline - stage));
     for (int64_t unit = units_.begin; unit < units_.end; ++unit) shares_.push_back(share_of(unit));

@@ -5,6 +5,7 @@
 #include "base/progress.h"
 #include "data/sources.h"
 #include "train/job.h"
+#include "train/pass_size.h"
 
 namespace gloam {
 namespace {
@@ -113,7 +114,8 @@ Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& 
   Evaluation result;
   Progress progress("sample", dataset.size());
   while (result.samples < dataset.size()) {
-    const Batch batch = next_batch(dataset, result.samples, job.model().mesh(), settings.execution.pass_tokens);
+    const Batch batch =
+        next_batch(dataset, result.samples, job.model().mesh(), pass_tokens(settings.execution, job.model()));
     std::optional<double> loss;
     if (logprobs) {
       const Tensor scores = stepper.score(batch, Predict::kEveryToken);

@@ -7,6 +7,7 @@
 #include "device/gpu.h"
 #include "train/batch.h"
 #include "train/job.h"
+#include "train/pass_size.h"
 #include "train/replicas.h"
 #include "train/stage_link.h"
 #include "train/weight_stream.h"
@@ -24,7 +25,8 @@ class PatternScorer {
         settings_(settings),
         batch_(batch),
         units_(model.held_units()),
-        passes_(pack(batch.lengths(), model.mesh().data.size(), settings.pass_tokens).at(model.mesh().data.rank())),
+        passes_(
+            pack(batch.lengths(), model.mesh().data.size(), pass_tokens(settings, model)).at(model.mesh().data.rank())),
         replicas_(model),
         weight_stream_(model),
         link_(model.mesh().pipeline, +1) {}

@@ -63,7 +63,7 @@ struct ExecutionSettings {
   at::ScalarType type;
   AttentionForm attention;
   ops::Kernels kernels;
-  int64_t pass_tokens;
+  std::optional<int64_t> pass_tokens;  // see train/pass_size.h
   Recompute recompute = Recompute::kNone;
   Offload offload{};
 };

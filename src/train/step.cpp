@@ -3,6 +3,7 @@
 #include "device/gpu.h"
 #include "ops/timed_scope.h"
 #include "parallel/differentiable.h"
+#include "train/pass_size.h"
 #include "train/schedule.h"
 #include "train/stage_link.h"
 
@@ -90,7 +91,8 @@ class Stepper::Run {
         observer_(observer),
         units_(model_.held_units()),
         first_trained_unit_(first_trained_unit(model_)),
-        passes_(pack(batch.lengths(), model_.mesh().data.size(), settings_.pass_tokens).at(model_.mesh().data.rank())),
+        passes_(pack(batch.lengths(), model_.mesh().data.size(), pass_tokens(settings_, model_))
+                    .at(model_.mesh().data.rank())),
         downstream_(model_.mesh().pipeline, +1),
         upstream_(model_.mesh().pipeline, -1),
         logprobs_(at::zeros({batch.tokens()}, at::device(compute_device()).dtype(at::kFloat))) {}

@@ -11,6 +11,7 @@
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/liveness.h"
+#include "train/pass_size.h"
 #include "train/run_folder.h"
 #include "train/step.h"
 #include "train/stopping.h"
@@ -120,7 +121,7 @@ class Trainer {
 
   void validate() {
     const std::vector<Validation::Score> scores =
-        validation_.score(stepper_, job_.model().mesh(), execution_.pass_tokens);
+        validation_.score(stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model()));
     for (const auto& [set, result] : scores) {
       log::info("step ", state_.step, ": loss ", fixed(result.loss(), 4), " on ", set);
       if (!folder_) continue;

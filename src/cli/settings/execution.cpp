@@ -9,7 +9,7 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
-    {"micro-batch-tokens", kInteger, "N", "4096", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone", 1},
+    {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone (default: 4096; on CPUs without experts, 1536 for each context rank, up to that)", 1},
     {"recompute", kChoice, "auto|none|partial|layer", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; auto goes by the memory at hand"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
@@ -74,7 +74,7 @@ ExecutionSettings execution_settings(const Options& options) {
                                                                    {"expanded", AttentionForm::kExpanded}}),
           .kernels = options.choose<ops::Kernels>(
               "kernels", {{"fast", ops::Kernels::kFast}, {"reference", ops::Kernels::kReference}}),
-          .pass_tokens = options.find<int64_t>("micro-batch-tokens").value_or(1),
+          .pass_tokens = options.find<int64_t>("micro-batch-tokens"),
           .offload = offload_settings(options)};
 }
 

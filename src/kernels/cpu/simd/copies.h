@@ -114,7 +114,44 @@ inline void round_to_bfloat16(const Copy& copy) {
   });
 }
 
+#ifdef __AVX2__
+// Codes with one mantissa give products with one mantissa, unless those leave float32's normal range. So the products
+// of the first 16 codes, which are the subnormal ones and those of the least exponent, are a table for all.
+inline void look_up_float8(const Copy& copy, float scale) {
+  using Codes = uint8_t __attribute__((vector_size(32)));
+  using SignedCodes = int8_t __attribute__((vector_size(32)));
+  using Characters = char __attribute__((vector_size(32)));
+  using Values = uint16_t __attribute__((vector_size(64)));
+  SignedBytePairs first_codes{};
+  for (int code = 0; code < 16; ++code) first_codes[code] = static_cast<int8_t>(code);
+  const HalfWordPairs products = scaled_bfloat16(first_codes, scale);
+  const auto table = [](HalfWordPairs bytes) {
+    const auto half = __builtin_convertvector(bytes, SignedBytePairs);
+    return same_bits<Characters>(__builtin_shufflevector(half, half, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
+                                                         15, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+  };
+  const Characters low_bytes = table(products);
+  const Characters high_bytes = table(products >> 8U);
+  convert_rows<Codes, uint8_t, uint16_t>(copy, [&](Codes codes) {
+    const Codes magnitude = codes & 0x7fU;
+    const Codes as_if_least = (codes & 7U) | 8U;
+    const Codes entry = magnitude < as_if_least ? magnitude : as_if_least;
+    const auto look_up = [&](Characters bytes) {
+      return __builtin_convertvector(same_bits<Codes>(__builtin_ia32_pshufb256(bytes, same_bits<Characters>(entry))),
+                                     Values);
+    };
+    const Values sign_and_exponent =
+        (__builtin_convertvector(same_bits<SignedCodes>(codes - entry), Values) << 4U) & 0x8780U;
+    return ((look_up(low_bytes) | look_up(high_bytes) << 8U) + sign_and_exponent) |
+           __builtin_convertvector(same_bits<SignedCodes>(magnitude == 0x7fU), Values);
+  });
+}
+#endif
+
 inline void float8_to_bfloat16(const Copy& copy, float scale) {
+#ifdef __AVX2__
+  if (scale > 0x1p-100F && scale < 0x1p100F) return look_up_float8(copy, scale);
+#endif
   if (__builtin_isnan(scale) != 0) scale = __builtin_nanf("");  // one whose low half is empty
   convert_rows<SignedBytePairs, uint8_t, uint16_t>(
       copy, [scale](SignedBytePairs codes) { return scaled_bfloat16(codes, scale); });

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kTileVectors = GLOAM_REGISTERS / 8;
 constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+constexpr int64_t kUnrolledSteps = 4;
 
 // What a word of an operand holds, and how a step of the depth multiplies it.
 struct SingleFloats {
@@ -31,6 +32,23 @@ struct BFloat16Pairs {
 };
 #endif
 
+// One step of the depth: a column of the left operand times a row of the right one.
+template <typename Format, int64_t Rows, int64_t Vectors>
+GLOAM_INLINE void add_step(Floats (&sums)[Rows][Vectors], const float* const (&left)[Rows], int64_t offset,
+                           const float* right_row) {
+  Floats right[Vectors];
+#pragma GCC unroll 4
+  for (int64_t vector = 0; vector < Vectors; ++vector) right[vector] = load(right_row + vector * kLanes);
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < Rows; ++row) {
+    const Floats factor = Format::broadcast(left[row] + offset);
+#pragma GCC unroll 4
+    for (int64_t vector = 0; vector < Vectors; ++vector) {
+      sums[row][vector] = Format::multiply_add(sums[row][vector], factor, right[vector]);
+    }
+  }
+}
+
 // One panel of a strip. Its last vector holds `last_lanes` columns.
 template <typename Format, int64_t Rows, int64_t Vectors, bool Gathered>
 GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t column, int64_t last_lanes) {
@@ -46,21 +64,20 @@ GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t 
   const int64_t row_stride = strip.right.row_stride;
   const int32_t* right_rows = strip.right.rows;
 
-  // Unrolled, this loop runs out of registers for the rows' addresses.
-#pragma GCC unroll 1
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* from = panel + (Gathered ? right_rows[k] : k) * row_stride;
-    Floats right[Vectors];
+  int64_t k = 0;
+  // Unrolling leaves fewer instructions beside the multiplications, which counts where two threads share a core. It
+  // needs constant steps, or there would be too few registers for the addresses.
+  if constexpr (!Gathered && Rows == kStripRows && Vectors == kTileVectors) {
+    if (left_step == 1 && row_stride == kPanelWidth) {
+      for (; k + kUnrolledSteps <= depth; k += kUnrolledSteps) {
 #pragma GCC unroll 4
-    for (int64_t vector = 0; vector < Vectors; ++vector) right[vector] = load(from + vector * kLanes);
-#pragma GCC unroll 6
-    for (int64_t row = 0; row < Rows; ++row) {
-      const Floats factor = Format::broadcast(left[row] + k * left_step);
-#pragma GCC unroll 4
-      for (int64_t vector = 0; vector < Vectors; ++vector) {
-        sums[row][vector] = Format::multiply_add(sums[row][vector], factor, right[vector]);
+        for (int64_t at = k; at < k + kUnrolledSteps; ++at) add_step<Format>(sums, left, at, panel + at * kPanelWidth);
       }
     }
+  }
+#pragma GCC unroll 1
+  for (; k < depth; ++k) {
+    add_step<Format>(sums, left, k * left_step, panel + (Gathered ? right_rows[k] : k) * row_stride);
   }
 
   const bool accumulate = strip.accumulate;
