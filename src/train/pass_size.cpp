@@ -5,8 +5,7 @@
 namespace gloam {
 namespace {
 
-// A CPU repacks a weight after so many rows, so more gain nothing. A GPU needs more, and so do experts, which each see
-// few.
+// A CPU's products pack a weight anew after so many rows, so more gain nothing. GPUs and experts need more.
 constexpr int64_t kDenseCpuRows = 1536;
 constexpr int64_t kMostTokens = 4096;
 
