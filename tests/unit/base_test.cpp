@@ -40,6 +40,17 @@ TEST(Arena, JoinsAGapWithBothNeighbours) {
   EXPECT_EQ(arena.allocate(3072), blocks[0]);
 }
 
+// Pages that one step has touched stay resident, so any others that the next one took would add to its peak.
+TEST(Arena, RepeatsItsAddressesAcrossSeveralMappings) {
+  Arena arena;
+  std::array<std::vector<void*>, 2> steps;
+  for (std::vector<void*>& blocks : steps) {
+    for (int index = 0; index < 6; ++index) blocks.push_back(arena.allocate(size_t{1} << 30U));
+    for (void* block : blocks) arena.release(block);
+  }
+  EXPECT_EQ(steps[0], steps[1]);
+}
+
 TEST(Arena, ReportsRunningOut) { EXPECT_THROW(Arena().allocate(size_t{1} << 60U), Error); }
 
 class Files : public testing::Test {
