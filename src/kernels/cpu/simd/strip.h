@@ -49,16 +49,9 @@ GLOAM_INLINE void add_step(Floats (&sums)[Rows][Vectors], const float* const (&l
   }
 }
 
-// One panel of a strip. Its last vector holds `last_lanes` columns.
-template <typename Format, int64_t Rows, int64_t Vectors, bool Gathered>
-GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t column, int64_t last_lanes) {
-  Floats sums[Rows][Vectors] = {};
-  const float* left[Rows];
-#pragma GCC unroll 6
-  for (int64_t row = 0; row < Rows; ++row) {
-    left[row] = strip.left[row];
-    for (int64_t at = 0; at < Vectors * kLanes; at += kPadding) __builtin_prefetch(strip.out[row] + column + at, 1);
-  }
+template <typename Format, bool Gathered, int64_t Rows, int64_t Vectors>
+GLOAM_INLINE void add_all_steps(Floats (&sums)[Rows][Vectors], const float* const (&left)[Rows], const Strip& strip,
+                                const float* panel) {
   const int64_t depth = strip.depth;
   const int64_t left_step = strip.left_step;
   const int64_t row_stride = strip.right.row_stride;
@@ -79,6 +72,19 @@ GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t 
   for (; k < depth; ++k) {
     add_step<Format>(sums, left, k * left_step, panel + (Gathered ? right_rows[k] : k) * row_stride);
   }
+}
+
+// One panel of a strip. Its last vector holds `last_lanes` columns.
+template <typename Format, int64_t Rows, int64_t Vectors, bool Gathered>
+GLOAM_INLINE void multiply_tile(const Strip& strip, const float* panel, int64_t column, int64_t last_lanes) {
+  Floats sums[Rows][Vectors] = {};
+  const float* left[Rows];
+#pragma GCC unroll 6
+  for (int64_t row = 0; row < Rows; ++row) {
+    left[row] = strip.left[row];
+    for (int64_t at = 0; at < Vectors * kLanes; at += kPadding) __builtin_prefetch(strip.out[row] + column + at, 1);
+  }
+  add_all_steps<Format, Gathered>(sums, left, strip, panel);
 
   const bool accumulate = strip.accumulate;
 #pragma GCC unroll 6
