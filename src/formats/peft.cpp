@@ -33,7 +33,8 @@ bool matches_whole(const std::string& text, const std::string& pattern, const Co
                " characters, which is the limit. List the modules instead.");
   static std::map<std::string, std::regex> compiled;
   try {
-    if (!compiled.contains(pattern)) compiled.emplace(pattern, pattern);
+    // Backtracking can take exponential time. This matcher of libstdc++ does none, and refuses back-references.
+    compiled.try_emplace(pattern, pattern, std::regex::ECMAScript | std::regex_constants::__polynomial);
     return std::regex_match(text, compiled.at(pattern));
   } catch (const std::regex_error& error) {
     config.check(false, "gloam cannot read the pattern ", pattern, " (", error.what(), "). List the modules instead.");

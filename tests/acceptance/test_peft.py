@@ -20,6 +20,7 @@ FEATURES = {
         alpha_pattern={"^model.layers.2.self_attn.kv_b_proj": 30, "q_b_proj": 2},
     ),
     "regex targets": dict(target_modules=r".*\.(1|3)\.(self_attn\.kv_._proj\w*|mlp\.shared_experts\.up_proj)"),
+    "regex with a lookahead": dict(target_modules=r"^(?!.*\.2\.).*\.(o|q_a)_proj$"),
     "short names of MLPs": dict(target_modules=["gate_proj", "down_proj"]),
     "chosen layers and exclusions": dict(
         target_modules=ATTENTION, layers_to_transform=[0, 2], exclude_modules=["2.self_attn.o_proj"]
@@ -154,3 +155,13 @@ def test_factor_that_does_not_fit_is_refused_by_name(llama, dataset, make_adapte
 def test_deeply_nested_pattern_is_refused_and_does_not_overflow_the_stack(tmp_path, llama, length, cause):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"target_modules": "(" * length}))
     assert cause in product.error("plan --model", llama, "--adapter", tmp_path)
+
+
+def test_no_pattern_can_backtrack_without_end(tmp_path, llama):
+    def plan_for(targets):
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 2, "target_modules": targets}))
+        return "plan --model", llama, "--adapter", tmp_path
+
+    trained = [product.report(*plan_for(targets))["memory"]["trained"] for targets in (["o_proj"], "((.*)*)*o_proj")]
+    assert trained[0] == trained[1] > 0
+    assert "cannot read the pattern" in product.error(*plan_for(r"(.*)\1"))
