@@ -26,7 +26,10 @@ void Config::check_kind(bool matches, const std::string& key, const std::string&
 }
 
 int64_t Config::integer(const std::string& key, int64_t least, std::optional<int64_t> fallback) const {
-  if (fallback && !has(key)) return *fallback;
+  if (fallback && !has(key)) {
+    check(*fallback >= least, key, " is missing, and the other keys would make it ", *fallback, ".");
+    return *fallback;
+  }
   const Json& found = value(key);
   const int64_t most = largest_value_of(key);
   check_kind(found.is_number_integer() && found.get<double>() >= static_cast<double>(least) &&

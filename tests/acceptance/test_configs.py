@@ -84,6 +84,12 @@ def test_value_that_gloam_cannot_honour_is_refused_by_its_key(tmp_path, model, d
     assert "config.json" in message
 
 
+def test_size_that_other_keys_make_zero_is_refused(tmp_path, model):
+    granite = model("granitemoehybrid")
+    folder = tiny.write_variant(granite, tmp_path / "model", without=("head_dim",), num_attention_heads=1024)
+    assert "head_dim is missing" in product.error("plan --model", folder)
+
+
 def test_config_that_is_not_json_is_named(tmp_path, llama, dataset):
     config = tiny.write_variant(llama, tmp_path / "model") / "config.json"
     config.write_text(config.read_text()[:-20])
