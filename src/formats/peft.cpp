@@ -187,7 +187,7 @@ LoraConfig LoraConfig::for_saving(const std::vector<std::string>& modules, const
   }
   for (auto [key, patterns] : {std::pair("rank_pattern", ranks), std::pair("alpha_pattern", alphas)}) {
     if (patterns.empty()) continue;
-    if (config_.has(key)) patterns.update(config_.value(key));
+    if (!config_.value(key).empty()) patterns.update(config_.section(key).values());
     values[key] = patterns;
   }
   return LoraConfig(Config(values, config_.where()));

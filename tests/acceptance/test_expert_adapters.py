@@ -59,6 +59,15 @@ def test_stacked_adapter_gives_pefts_logprobs_either_way_round_and_after_a_save(
     torch.testing.assert_close(reference.load(tmp_path / "merged").state_dict(), truth.state_dict())
 
 
+def test_an_empty_list_may_stand_for_no_patterns(tmp_path, glm, dataset):
+    settings = dict(target_modules=[], target_parameters=BOTH, alpha_pattern={"down_proj": 30})
+    adapter = tiny.write_peft_adapter(reference.load(glm), tmp_path / "adapter", **settings)
+    truth = reference.adapted(glm, adapter).merge_and_unload()
+    edit_config(adapter, rank_pattern=[])
+    product.train(glm, dataset, tmp_path / "out", "--learning-rate 0 --adapter", adapter)
+    checks.logprobs_match(tmp_path, glm, truth, "--adapter", tmp_path / "out/final")
+
+
 def test_square_matrices_go_by_the_version_of_peft(tmp_path, glm, dataset):
     """The tiny model's gate_up_proj is square, as GLM-5.3-Flash's is."""
     adapter = tiny.write_peft_adapter(
