@@ -19,7 +19,8 @@ Stored with_scales(const Tensor& values, const Tensor& scales, std::array<int64_
 Tensor all_codes() { return at::arange(256).to(at::kByte).view(at::kFloat8_e4m3fn).unsqueeze(0); }
 
 TEST(Float8Kernel, WidensEveryCodeAsTheTwinDoes) {
-  std::vector<double> scales{1.0, 1 + 0x1p-8, 1 + 0x3p-8, 2 - 0x1p-9, 0, 7.7e30, -0.3, 1e-36, NAN};  // with ties
+  std::vector<double> scales{1.0,    1 + 0x1p-8, 1 + 0x3p-8, 2 - 0x1p-9, 0,
+                             3.1e-5, 7.7e30,     -0.3,       1e-36,      NAN};  // with ties
   for (int power = -104; power < 104; ++power) scales.push_back(std::ldexp(1 + at::rand({}).item<float>(), power));
   for (const double scale : scales) {
     const Stored codes = with_scales(all_codes(), at::full({1, 1}, scale, at::kFloat), {1, 256});
