@@ -10,6 +10,7 @@
 #include "ops/backend.h"
 #include "ops/gpu/multiply.h"
 #include "ops/recurrence.h"
+#include "ops/streams.h"
 #include "ops/top_k.h"
 #include "parallel/differentiable.h"
 
@@ -116,6 +117,17 @@ void delta_rule(const Table& table) {
   Table::both_passes(name, forward, inputs, {kQueries * 1e-6, kQueries * 1e-6}, "million tokens/s");
 }
 
+// In the bytes of streams that are read and written.
+void streams(const Table& table) {
+  const std::string name = "mixing 4 + 1 streams of 4096";
+  if (!table.wants(name)) return;
+  const Tensors inputs{noise({kQueries, 4, 4096}), noise({kQueries, 4096}), noise({kQueries, 4, 5}, at::kFloat)};
+  const double stream = 1e-9 * static_cast<double>(inputs[1].nbytes());
+  Table::both_passes(
+      name, [&] { return ops::mix_streams(inputs[0], inputs[1], inputs[2]); }, inputs, {9 * stream, 14 * stream},
+      "GB/s");
+}
+
 void dequantization(const Table& table) {
   const std::string name = "FP8 to bfloat16, 6144 x 16384";
   if (!table.wants(name)) return;
@@ -136,6 +148,7 @@ void run(const Table& table) {
   sparse_attention(table, 8192, 8, 64);
   for (const int64_t length : {8192, 32768, 131072}) indexer(table, length);
   delta_rule(table);
+  streams(table);
   dequantization(table);
 }
 

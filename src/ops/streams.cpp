@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "kernels/cpu/streams.h"
 #include "ops/backend.h"
+#include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -17,6 +18,7 @@ Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& wei
               weights.scalar_type() == at::kFloat,
           "mix_streams: streams ", streams.sizes(), ", extra rows ", appended.sizes(), " and float32 weights ",
           weights.sizes(), " do not fit");
+  if (const auto out = uses_gpu_kernel(streams) ? gpu_mix_streams(streams, extra, weights) : std::nullopt) return *out;
   if (!uses_cpu_kernel(streams)) {
     return weights.bmm(at::cat({streams, appended}, 1).to(at::kFloat)).to(streams.scalar_type());
   }

@@ -4,6 +4,7 @@
 #include "gpu/on_gpu.h"
 #include "kernels/cuda/rowwise.h"
 #include "ops/convolution.h"
+#include "ops/streams.h"
 
 namespace gloam::test {
 namespace {
@@ -89,6 +90,24 @@ TEST_P(RowwiseOnGpu, Convolution) {
 TEST(ConvolutionOnGpu, RefusesARowThatTwoTokensReadAtOneTap) {
   const Tensors inputs{gpu_noise({2, 8}), gpu_noise({8, 4})};
   EXPECT_THROW(output_and_gradients(convolution(at::zeros({2, 4}, at::kLong)), inputs), Error);
+}
+
+TEST_P(RowwiseOnGpu, MixStreams) {
+  const Operation mix = [](const Tensors& in) {
+    return ops::mix_streams(in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
+  };
+  const std::vector<std::string_view> problems{cuda::MixStreams::kName, cuda::MixStreamsBackward::kName};
+  for (const auto [tokens, streams, width] :
+       {std::array<int64_t, 3>{9, 4, 4096}, {5, 3, 264}, {1, 1, 8}, {0, 4, 16}, {3, 5, 16}, {3, 4, 20}}) {
+    SCOPED_TRACE(width);
+    const bool launches = tokens > 0 && streams <= cuda::kMostStreams && width % cuda::kOctet == 0;
+    const Tensor stream = gpu_noise({tokens, streams, width}, type());
+    for (const Tensors& inputs :
+         {Tensors{stream, gpu_noise({tokens, 1, streams}, at::kFloat)},
+          Tensors{stream, gpu_noise({tokens, streams, streams + 1}, at::kFloat), gpu_noise({tokens, width}, type())}}) {
+      expect_kernels_match_twin(mix, inputs, launches ? problems : std::vector<std::string_view>());
+    }
+  }
 }
 
 }  // namespace

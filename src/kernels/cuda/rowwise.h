@@ -1,4 +1,4 @@
-// The operations of ops/rowwise.h and ops/convolution.h. They compute in float32, and round once.
+// The operations of ops/rowwise.h, ops/convolution.h and ops/streams.h. They compute in float32, and round once.
 #pragma once
 
 #include "kernels/cuda/problem.h"
@@ -120,6 +120,31 @@ struct ConvolutionTransposed {
   static constexpr std::string_view kName = "convolution transposed";
 
   Convolution linear;
+};
+
+inline constexpr int kMostStreams = 4;
+
+// A token's streams lie side by side in its row.
+struct MixStreams {
+  static constexpr std::string_view kName = "mixing of streams";
+
+  Extent extent;  // of one stream
+  int inputs = 0;
+  int outputs = 0;
+  bool has_extra = false;
+  AnyRows streams{};
+  AnyRows extra{};
+  const float* weights = nullptr;  // [rows, outputs, inputs and then any extra], unaligned
+  AnyRows out{};
+};
+
+struct MixStreamsBackward {
+  static constexpr std::string_view kName = "mixing of streams backward";
+
+  MixStreams forward;  // `out` holds the output's gradient
+  AnyRows stream_gradients{};
+  AnyRows extra_gradient{};
+  float* weight_gradients = nullptr;
 };
 
 }  // namespace gloam::kernels::cuda

@@ -7,6 +7,7 @@
 #include "ops/convolution.h"
 #include "ops/gpu/proof.h"
 #include "ops/gpu/views.h"
+#include "ops/streams.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
@@ -25,6 +26,12 @@ cuda::AnyRows any_rows(const Tensor& tensor) {
 cuda::Extent extent_of(const Tensor& matrix) { return {matrix.size(0), matrix.size(1)}; }
 
 Tensor empty_rows_like(const Tensor& x) { return at::empty(x.sizes(), x.options()); }
+
+Tensors empty_gradients(const Tensors& inputs) {
+  Tensors gradients;
+  for (const Tensor& input : inputs) gradients.push_back(input.defined() ? empty_rows_like(input) : input);
+  return gradients;
+}
 
 Tensor rows_of_noise(const Tensor& like, uint64_t seed) {
   return proof_noise(resized(like.sizes(), 0, kProofRows), like.scalar_type(), seed);
@@ -98,6 +105,24 @@ Tensors convolution_backward(const Tensors& saved, const Tensor& gradient, const
   return {to_x, wants_filter ? parts.sum(0) : Tensor()};
 }
 
+// [tokens, streams, width], with each token's streams side by side.
+Tensor aligned_streams(const Tensor& streams) { return aligned_rows(streams.flatten(1)).view(streams.sizes()); }
+
+cuda::AnyRows rows_if_any(const Tensor& tensor) { return tensor.defined() ? any_rows(tensor) : cuda::AnyRows(); }
+
+// saved: the streams, the extra rows and the weights
+cuda::MixStreams streams_problem(const Tensors& saved, const Tensor& out) {
+  const Tensor& streams = saved[0];
+  return {.extent = {streams.size(0), streams.size(2)},
+          .inputs = static_cast<int>(streams.size(1)),
+          .outputs = static_cast<int>(saved[2].size(1)),
+          .has_extra = saved[1].defined(),
+          .streams = any_rows(streams),
+          .extra = rows_if_any(saved[1]),
+          .weights = device_data<float>(saved[2]),
+          .out = rows_if_any(out)};
+}
+
 }  // namespace
 
 std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
@@ -133,8 +158,7 @@ std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Ten
     gpu()->launch(swiglu_problem(inputs, bound, out));
     return Recorded{out, inputs, [bound](const Tensors& saved, const Tensor& gradient) {
                       const Tensor incoming = aligned_rows(gradient);
-                      Tensors to;
-                      for (const Tensor& input : saved) to.push_back(input.defined() ? empty_rows_like(input) : input);
+                      Tensors to = empty_gradients(saved);
                       gpu()->launch(cuda::SwiGluBackward{swiglu_problem(saved, bound, incoming), any_rows(to[0]),
                                                          any_rows(to[1]), device_data<float>(to[2])});
                       return to;
@@ -196,6 +220,31 @@ std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, co
     gpu()->launch(convolution_problem(inputs[0], inputs[1], filter, out));
     return Recorded{out, inputs, [sources, wanted](const Tensors& saved, const Tensor& gradient) {
                       return convolution_backward(saved, gradient, sources, wanted[1]);
+                    }};
+  });
+}
+
+std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& weights) {
+  const auto error = [&] {
+    Tensors inputs{rows_of_noise(streams, 1), rows_of_noise(weights, 2)};
+    if (extra.defined()) inputs.push_back(rows_of_noise(extra, 3));
+    return error_against_twin(
+        [](const Tensors& in) { return mix_streams(in[0], in.size() > 2 ? in[2] : Tensor(), in[1]); }, inputs);
+  };
+  const std::string what =
+      concat("a mix of ", weights.size(2), " streams of ", streams.size(2), " channels into ", weights.size(1));
+  if (!is_proven(streams_problem({streams, extra, weights}, {}), what, error)) return {};
+
+  return differentiable({streams, extra, weights}, [&](const Wanted&) {
+    const Tensors inputs{aligned_streams(streams), extra.defined() ? aligned_rows(extra) : extra, weights.contiguous()};
+    const Tensor out = at::empty(resized(streams.sizes(), 1, weights.size(1)), streams.options());
+    gpu()->launch(streams_problem(inputs, out));
+    return Recorded{out, inputs, [](const Tensors& saved, const Tensor& gradient) {
+                      const Tensor incoming = aligned_streams(gradient);
+                      Tensors to = empty_gradients(saved);
+                      gpu()->launch(cuda::MixStreamsBackward{streams_problem(saved, incoming), any_rows(to[0]),
+                                                             rows_if_any(to[1]), device_data<float>(to[2])});
+                      return to;
                     }};
   });
 }

@@ -1,5 +1,5 @@
-// The operations of ops/rowwise.h and ops/convolution.h on the CUDA kernels, for inputs that have been checked. Each
-// gives nothing, and a warning, if its kernels do not fit.
+// The operations of ops/rowwise.h, ops/convolution.h and ops/streams.h on the CUDA kernels, for inputs that have been
+// checked. Each gives nothing, and a warning, if its kernels do not fit.
 #pragma once
 
 #include <optional>
@@ -16,5 +16,7 @@ std::optional<Tensor> gpu_rotate(const Tensor& x, const Angles& angles, int64_t 
 
 // filter: [taps and then the bias, channels], float32, contiguous.
 std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, const Tensor& filter);
+
+std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& weights);
 
 }  // namespace gloam::ops
