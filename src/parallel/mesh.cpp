@@ -1,6 +1,22 @@
 #include "parallel/mesh.h"
 
+#include "device/gpu.h"
+
 namespace gloam {
+namespace {
+
+// NCCL connects two ranks at their first message, and until then holds up both hosts. Within a step, a message may by
+// then be waiting in the other direction, and the two could deadlock.
+void connect_stages(const Group& pipeline) {
+  const Tensor message = at::zeros({1}, compute_device());
+  const Range stages{0, pipeline.size()};
+  for (const int64_t step : {1, -1}) {
+    if (stages.contains(pipeline.rank() - step)) pipeline.receive(message, pipeline.rank() - step, 0);
+    if (stages.contains(pipeline.rank() + step)) pipeline.start_send(message, pipeline.rank() + step, 0).wait();
+  }
+}
+
+}  // namespace
 
 void MeshSettings::check(int64_t ranks) const {
   const double needed = static_cast<double>(tensor) * static_cast<double>(context) * static_cast<double>(pipeline);
@@ -41,6 +57,7 @@ Mesh::Mesh(const MeshSettings& chosen, World& world) : settings(chosen), all(wor
     const int64_t own_stage = rank / stage_size;
     return std::pair(rank % settings.tensor, own_stage == settings.pipeline - 1 ? 0 : own_stage);
   });
+  if (gpu() != nullptr && !pipeline.alone()) connect_stages(pipeline);
 }
 
 std::string Mesh::describe() const {
