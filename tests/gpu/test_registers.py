@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -14,7 +15,7 @@ MODULE = BUILD / "libgloam_cuda.so"
 # Not every toolkit has this program. Triton, which a CUDA wheel of torch brings along, has a copy.
 TRITON_TOOLS = Path(sysconfig.get_path("platlib"), "triton/backends/nvidia/bin")
 CUOBJDUMP = shutil.which("cuobjdump") or shutil.which("cuobjdump", path=TRITON_TOOLS)
-USAGE = re.compile(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
+USAGE = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:\d+ LOCAL:(\d+)")
 
 pytestmark = [
     pytest.mark.skipif(not MODULE.exists(), reason="this build has no CUDA module"),
@@ -22,20 +23,34 @@ pytestmark = [
 ]
 
 
+class Usage(NamedTuple):
+    registers: int
+    local_bytes: int  # what a thread keeps in memory: spills, and indexed arrays
+
+
 @pytest.fixture(scope="module")
-def local_bytes() -> dict[str, dict[str, int]]:
-    """For each architecture and kernel, the bytes that a thread keeps in memory: spills, and indexed arrays."""
+def usage() -> dict[str, dict[str, Usage]]:
+    """By architecture and kernel."""
     report = subprocess.run([CUOBJDUMP, "-res-usage", MODULE], capture_output=True, text=True, check=True).stdout
-    found: dict[str, dict[str, int]] = {}
+    found: dict[str, dict[str, Usage]] = {}
     for section in report.split("arch = ")[1:]:
         kernels = found.setdefault(section.split()[0], {})
-        kernels.update({name: int(stack) + int(local) for name, stack, local in USAGE.findall(section)})
+        for name, registers, stack, local in USAGE.findall(section):
+            kernels[name] = Usage(int(registers), int(stack) + int(local))
     return found
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_100"])
-def test_kernels_keep_their_values_in_registers(local_bytes: dict[str, dict[str, int]], architecture: str) -> None:
-    kernels = local_bytes.get(architecture, {})
+def test_kernels_keep_their_values_in_registers(usage: dict[str, dict[str, Usage]], architecture: str) -> None:
+    kernels = usage.get(architecture, {})
     assert kernels, f"no kernel was compiled for {architecture}"
-    assert kernels.keys() == set().union(*local_bytes.values())
-    assert {name: size for name, size in kernels.items() if size} == {}
+    assert kernels.keys() == set().union(*usage.values())
+    assert {name: used for name, used in kernels.items() if used.local_bytes} == {}
+
+
+def test_hoppers_attention_starts_with_the_registers_that_its_warpgroups_trade(
+    usage: dict[str, dict[str, Usage]],
+) -> None:
+    """With fewer, the warpgroup that asks for 184 would wait for ever on the two that keep 160."""
+    trading = [used.registers for name, used in usage["sm_90a"].items() if re.search("sparse_forward.*ILb1E", name)]
+    assert trading == [(184 + 2 * 160) // 3] * 2
