@@ -1,0 +1,10 @@
+model: model
+dataset: data.jsonl
+output-dir: lora
+tuner: lora
+batch-size: 2
+max-steps: 4
+save-steps: 2
+learning-rate: 0.05
+lora-rank: 2
+nora: "on"

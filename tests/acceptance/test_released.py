@@ -1,0 +1,39 @@
+"""What the first release wrote and accepted, every later one must. The files in released/ are never made anew."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import product
+
+RELEASED = Path(__file__).parent / "released"
+FLAGS = dict(part.split(":") for part in (RELEASED / "flags.txt").read_text().split("\n\n"))
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Each run in it took four steps, and has the checkpoint of the second."""
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+    return Path.cwd()
+
+
+@pytest.mark.parametrize("run", ["lora", "full"])
+def test_stored_run_resumes_to_the_steps_that_it_took(stored, run):
+    product.run("train --resume", stored / f"{run}.yaml")
+    found, recorded = product.steps(stored / run), product.steps(RELEASED / run)
+    assert found[:2] == recorded[:2]  # times and all, so they were not taken again
+    assert len(found) == len(recorded) == 4
+    assert (stored / run / "final").is_dir()
+    for new, old in zip(found[2:], recorded[2:], strict=True):
+        assert new.keys() >= old.keys()
+        for key in old.keys() - {"step_seconds", "peak_memory_bytes"}:
+            assert new[key] == approx(old[key], rel=1e-4), key
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_command_has_every_flag_that_it_had(command):
+    listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", product.run(command, "--help"), flags=re.MULTILINE)
+    assert set(listed) >= set(FLAGS[command].split())
