@@ -1,12 +1,11 @@
 #include "train/pass_size.h"
 
 #include "device/gpu.h"
+#include "kernels/cpu/multiply.h"
 
 namespace gloam {
 namespace {
 
-// A CPU's products pack a weight anew after so many rows, so more gain nothing. GPUs and experts need more.
-constexpr int64_t kDenseCpuRows = 1536;
 constexpr int64_t kMostTokens = 4096;
 
 bool has_experts(const Model& model) {
@@ -20,7 +19,8 @@ bool has_experts(const Model& model) {
 
 int64_t pass_tokens(const ExecutionSettings& settings, const Model& model, int64_t context_ranks, bool on_gpu) {
   if (settings.pass_tokens) return *settings.pass_tokens;
-  return on_gpu || has_experts(model) ? kMostTokens : std::min(kMostTokens, kDenseCpuRows * context_ranks);
+  // A CPU's products gain nothing from more rows than one task takes. GPUs and experts need more.
+  return on_gpu || has_experts(model) ? kMostTokens : std::min(kMostTokens, kernels::kMostTaskRows * context_ranks);
 }
 
 int64_t pass_tokens(const ExecutionSettings& settings, const Model& model) {

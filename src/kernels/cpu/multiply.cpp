@@ -19,9 +19,8 @@ constexpr int64_t kBlockColumns = 256;
 constexpr int64_t kMostBlockDepth = 1024;
 constexpr int64_t kColumnMultiple = 64;  // whole panels on every instruction set
 
-// Fewer rows would not repay the packing of the right operand, and more would push the sums out of the cache.
+// Fewer rows would not repay the packing of the right operand.
 constexpr int64_t kFewestTaskRows = 96;
-constexpr int64_t kMostTaskRows = 1536;
 constexpr int64_t kTasksPerThread = 4;
 
 // A transposed left operand is staged this many rows at a time, which is several whole cache lines of it.
