@@ -19,10 +19,19 @@ void check(const Product& product) {
   }
 }
 
+// A weight is widened some columns at a time, since a head would take gigabytes in float32.
 void multiply_twin(const Product& product) {
+  constexpr int64_t kMostWidenedAtOnce = int64_t{1} << 25U;
   const Tensor sum = at::zeros(product.out.sizes(), float32_like(product.out));
   if (product.accumulate) sum.copy_(product.out);
-  for (const Term& term : product.terms) sum.addmm_(term.left.to_float32(), term.right.to_float32());
+  for (const auto& [left, right] : product.terms) {
+    const Tensor wide_left = left.to_float32();
+    const int64_t parts = ceil_div(right.values.numel(), kMostWidenedAtOnce);
+    for (int64_t index = 0; index < parts; ++index) {
+      const Range columns = share(sum.size(1), parts, index);
+      slice_of(sum, 1, columns).addmm_(wide_left, right.slice(1, columns).to_float32());
+    }
+  }
   product.out.copy_(sum);
 }
 

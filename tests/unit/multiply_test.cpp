@@ -222,6 +222,14 @@ TEST(ElementKernel, IndexesBeyondTwoToThe32) {
   expect_read_exactly(tall, values);
 }
 
+TEST(Multiply, TheTwinTakesALargeWeightInParts) {
+  const Stored weight = operand(4100, 8201, at::kFloat8_e4m3fn);
+  for (const Stored& right : {weight, weight.transposed()}) {
+    expect_product_matches_twin(
+        {at::empty({3, right.values.size(1)}), {{at::randn({3, right.values.size(0)}), right}}});
+  }
+}
+
 TEST(Multiply, RefusesShapesThatDoNotFit) {
   EXPECT_THROW(ops::multiply({{at::empty({2, 3}), {{at::ones({2, 4}), at::ones({5, 3})}}}}), Error);
   EXPECT_THROW(ops::multiply({{at::empty({2, 2}), {{at::ones({2, 4}), at::ones({4, 3})}}}}), Error);
