@@ -39,7 +39,11 @@ State DecoderLayer::forward(const State& input, const Pass& pass, Choices& choic
 }
 
 Footprint DecoderLayer::footprint(const PassShape& pass) const {
-  const Footprint mixer = blocks_.mixer->footprint(pass);
+  Footprint mixer = blocks_.mixer->footprint(pass);
+  if (pass.nested) {
+    mixer.passing = (mixer.kept - mixer.nesting.kept + mixer.passing) * mixer.nesting.share;
+    mixer.kept = mixer.nesting.kept;
+  }
   const Footprint mlp = blocks_.mlp->footprint(pass);
   const int64_t streams = blocks_.around_mixer->saved_streams() + blocks_.around_mlp->saved_streams();
   return {.kept = mixer.kept + mlp.kept + pass.bytes_of(streams * hidden_),

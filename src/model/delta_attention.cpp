@@ -17,7 +17,9 @@ Tensor unit_heads(const Tensor& heads, double scale) {
 }  // namespace
 
 DeltaAttention::DeltaAttention(const Scope& scope, const DeltaShape& shape)
-    : shape_(shape), output_norm_(scope.child("o_norm"), shape.width, shape.norm_epsilon) {
+    : shape_(shape),
+      own_heads_(scope.mesh().tensor.share(shape.heads).size()),
+      output_norm_(scope.child("o_norm"), shape.width, shape.norm_epsilon) {
   const int64_t channels = shape.heads * shape.width;
   const Split by_head = Split::rows(shape.width);
   const Initial filter{Initial::kUniform, 1 / std::sqrt(shape.taps)};
@@ -44,26 +46,37 @@ DeltaAttention::DeltaAttention(const Scope& scope, const DeltaShape& shape)
   output_ = &scope.projection("o_proj", shape.hidden, channels, Split::columns(shape.width));
 }
 
-Tensor DeltaAttention::log_decays(const Tensor& x) const {
-  const Tensor gate = (forget_up_->apply(forget_down_->apply(x), at::kFloat) + forget_bias_->working.values)
+Tensor DeltaAttention::log_decays(const Tensor& x, Range heads) const {
+  const Range channels = heads.scaled(shape_.width);
+  const Tensor gate = (forget_up_->apply_rows(forget_down_->apply(x), channels, at::kFloat) +
+                       rows_of(forget_bias_->working.values, channels))
                           .unflatten(1, {-1, shape_.width});
-  const Tensor rates = log_rates_->working.to_float32().exp().unsqueeze(1);
+  const Tensor rates = rows_of(log_rates_->working.to_float32(), heads).exp().unsqueeze(1);
   return shape_.least_log_decay ? (gate * rates).sigmoid() * *shape_.least_log_decay : at::softplus(gate) * -rates;
 }
 
-State DeltaAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
-  const Tensor x = pass.layout.enter(input.hidden);
-  Tensors heads;
+Tensor DeltaAttention::gated_heads(const Tensor& x, Range heads, const Pass& pass) const {
+  const Range channels = heads.scaled(shape_.width);
+  Tensors parts;
   for (const auto& [projection, filter] : branches_) {
-    heads.push_back(convolve_samples(projection->apply(x), filter->working.values, {}, pass, filter)
+    parts.push_back(convolve_samples(projection->apply_rows(x, channels), rows_of(filter->working.values, channels), {},
+                                     pass, filter)
                         .unflatten(1, {-1, shape_.width}));
   }
-  const Tensor mixed = recur_samples({unit_heads(heads[0], 1 / std::sqrt(shape_.width)), unit_heads(heads[1], 1),
-                                      heads[2], log_decays(x), strength_->apply(x, at::kFloat).sigmoid().unsqueeze(2)},
-                                     pass, this);
-  const Tensor gate = gate_up_->apply(gate_down_->apply(x), at::kFloat).sigmoid();
-  const Tensor gated = output_norm_(mixed.flatten(0, 1)).view(gate.sizes()) * gate;
-  return {pass.layout.leave(output_->apply(gated.to(x.scalar_type()))), input.selection};
+  const Tensor mixed =
+      recur_samples({unit_heads(parts[0], 1 / std::sqrt(shape_.width)), unit_heads(parts[1], 1), parts[2],
+                     log_decays(x, heads), strength_->apply_rows(x, heads, at::kFloat).sigmoid().unsqueeze(2)},
+                    pass, this);
+  const Tensor gate = gate_up_->apply_rows(gate_down_->apply(x), channels, at::kFloat).sigmoid();
+  return (output_norm_(mixed.flatten(0, 1)).view(gate.sizes()) * gate).to(x.scalar_type());
+}
+
+State DeltaAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
+  const auto of_heads = [this, &pass](const Tensors& inputs, Range heads) {
+    return gated_heads(inputs[0], heads, pass);
+  };
+  const Tensor gated = pass.mix_in_parts({pass.layout.enter(input.hidden)}, 1, own_heads_, of_heads);
+  return {pass.layout.leave(output_->apply(gated)), input.selection};
 }
 
 Footprint DeltaAttention::footprint(const PassShape& pass) const {
@@ -72,7 +85,8 @@ Footprint DeltaAttention::footprint(const PassShape& pass) const {
           .entered = pass.bytes_of(gate_down_->kept_input()),
           .passing = float_bytes(3 * channels),
           .summed = pass.bytes_of(2 * shape_.hidden),
-          .multiply_adds = static_cast<double>(3 * channels * shape_.width)};
+          .multiply_adds = static_cast<double>(3 * channels * shape_.width),
+          .nesting = {pass.bytes_of(output_->kept_input()), 1.0 / kNestedParts}};
 }
 
 }  // namespace gloam

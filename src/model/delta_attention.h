@@ -33,9 +33,12 @@ class DeltaAttention final : public Block {
     const Parameter* filter;
   };
 
-  Tensor log_decays(const Tensor& x) const;
+  // Each is for a range of this rank's heads.
+  Tensor log_decays(const Tensor& x, Range heads) const;
+  Tensor gated_heads(const Tensor& x, Range heads, const Pass& pass) const;  // [rows, their channels]
 
   DeltaShape shape_;
+  int64_t own_heads_;
   std::array<Branch, 3> branches_{};  // queries, keys and values
   const Projection* forget_down_ = nullptr;
   const Projection* forget_up_ = nullptr;

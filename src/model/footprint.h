@@ -13,6 +13,7 @@ struct PassShape {
   AttentionForm attention;
   bool gpu;
   bool spreads_experts;
+  bool nested;       // see Pass
   int64_t rows = 1;  // that a rank routes
 
   double bytes_of(int64_t activations) const {
@@ -39,6 +40,13 @@ struct Footprint {
     double bytes = 0;
     double multiply_adds = 0;
   } memo{};
+
+  // A mixer under --recompute nested: what it keeps outside Pass::mix, and the share of the rest, and of its
+  // temporaries, that exists at one time.
+  struct Nesting {
+    double kept = 0;
+    double share = 1;
+  } nesting{};
 };
 
 }  // namespace gloam

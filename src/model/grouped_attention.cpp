@@ -22,15 +22,19 @@ GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int
 }
 
 State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
-  const Tensor x = pass.layout.enter(input.hidden);
+  const Tensor peaks = pass.new_peaks(own_heads_.size());
+  const Tensor mixed = pass.mix({pass.layout.enter(input.hidden)},
+                                [this, peaks, &pass](const Tensors& inputs) { return attend(inputs[0], peaks, pass); });
+  return {.hidden = pass.layout.leave(mixed), .selection = input.selection, .side = {peaks}};
+}
+
+Tensor GroupedAttention::attend(const Tensor& x, const Tensor& peaks, const Pass& pass) const {
   const auto heads = [&](const Projection* projection) { return projection->apply(x).unflatten(1, {-1, width_}); };
   const auto turned = [&](const Tensor& part) { return ops::rotate(part, pass.angles, 0, ops::Pairing::kHalves); };
   const Tensor q = turned(heads(query_));
   const Tensor k = pass.all_keys(key_, turned(heads(key_)));
   const Tensor v = pass.all_keys(value_, heads(value_));
-  const Tensor peaks = pass.new_peaks(own_heads_.size());
-  const Tensor mixed = ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks, {pass.memo});
-  return {.hidden = pass.layout.leave(output_->apply(mixed.flatten(1))), .selection = input.selection, .side = {peaks}};
+  return output_->apply(ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks, {pass.memo}).flatten(1));
 }
 
 // The keys are shared, so the queries take it all.

@@ -18,6 +18,9 @@ class GroupedAttention final : public Block {
   Footprint footprint(const PassShape& pass) const override;
 
  private:
+  // [rows, hidden], summed over this rank's heads.
+  Tensor attend(const Tensor& x, const Tensor& peaks, const Pass& pass) const;
+
   int64_t heads_;
   int64_t key_heads_;
   Range own_heads_;

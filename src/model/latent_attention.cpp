@@ -14,7 +14,7 @@ constexpr int64_t kNever = std::numeric_limits<int32_t>::max();
 
 // `rows` is ascending, so if it is as long as `x` it is all of it.
 Tensor take(const Tensor& x, const std::vector<int64_t>& rows) {
-  return !x.defined() || x.size(0) == std::ssize(rows) ? x : x.index_select(0, index_tensor(rows, x.device()));
+  return x.size(0) == std::ssize(rows) ? x : x.index_select(0, index_tensor(rows, x.device()));
 }
 
 // From this rank's heads of all rows, [rows, heads, width], to all heads of its own rows.
@@ -91,17 +91,24 @@ State LatentAttention::forward(const State& input, const Pass& pass, Choices& ch
   const Tensor keys =
       pass.all_keys(this, ops::rotate(unturned.unsqueeze(1), pass.angles, latent_, pairing_).squeeze(1));
   const Tensor latents = layout.enter(query_latents);
-  output.hidden = layout.leave(attend(latents, keys, output, pass));
+  const auto of_rows = [this, output, &pass](const Tensors& inputs, Range rows) {
+    return attend(inputs[0], inputs[1], rows, output, pass);
+  };
+  output.hidden = layout.leave(pass.mix_in_parts({latents, keys}, 0, latents.size(0), of_rows));
   if (at::GradMode::is_enabled()) teach_indexer(latents, keys, pass, output);
   return output;
 }
 
-Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, const State& output, const Pass& pass) const {
-  const AttentionPlan plan = plan_attention(pass.layout.runs(), crossover(pass, output.selection));
+Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output,
+                               const Pass& pass) const {
+  const AttentionPlan plan = plan_attention(runs_within(pass.layout.runs(), rows), crossover(pass, output.selection));
   const auto queries = [&](const QuerySubset& subset) {
-    return Queries{take(latents, subset.rows),
-                   {take(pass.angles.cosines, subset.rows), take(pass.angles.sines, subset.rows)},
-                   {subset.runs, take(output.selection, subset.rows)},
+    const auto of_subset = [&](const Tensor& all) {
+      return all.defined() ? take(rows_of(all, rows), subset.rows) : all;
+    };
+    return Queries{of_subset(latents),
+                   {of_subset(pass.angles.cosines), of_subset(pass.angles.sines)},
+                   {subset.runs, of_subset(output.selection)},
                    output.side.peak_logits,
                    pass.memo};
   };
@@ -204,6 +211,8 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
   const int64_t absorbed_kept = query + rotary_ + latent_ + output_->kept_input() / heads_;
   const int64_t absorbed_keys = selects ? selected : pass.length / 2;
   const auto multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
+  // Half of what the expanded form holds is keys and values, and a part of the queries may need all of those.
+  const double whole = static_cast<double>(early) / static_cast<double>(2 * pass.length);
   return {.kept = pass.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
                                 query_up_->inner()),
           .entered = pass.bytes_of(query_up_->kept_input() + keys),
@@ -212,7 +221,8 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
           .summed = pass.bytes_of(query_up_->inner() + keys + hidden),
           .keys = pass.bytes_of(keys) + float_bytes(keys),
           .multiply_adds = multiply_adds,
-          .memo = {pass.bytes_of(mean(pass.gpu ? 0 : value_, latent_)), pass.gpu && early > 0 ? 0 : multiply_adds}};
+          .memo = {pass.bytes_of(mean(pass.gpu ? 0 : value_, latent_)), pass.gpu && early > 0 ? 0 : multiply_adds},
+          .nesting = {0, (1 - whole) / kNestedParts + whole}};
 }
 
 }  // namespace gloam

@@ -37,8 +37,8 @@ class LatentAttention final : public Block {
     ops::Memo* memo;
   };
 
-  // [rows, hidden], summed over this rank's heads.
-  Tensor attend(const Tensor& latents, const Tensor& keys, const State& output, const Pass& pass) const;
+  // [rows, hidden] for some of this rank's rows, summed over its heads.
+  Tensor attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output, const Pass& pass) const;
 
   // The position from which the absorbed form is used.
   int64_t crossover(const Pass& pass, const Tensor& selection) const;

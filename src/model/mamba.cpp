@@ -61,11 +61,16 @@ Tensor Mamba::normalise(const Tensor& x) const {
 }
 
 State Mamba::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
+  const Tensor mixed = pass.mix({pass.layout.enter(input.hidden)},
+                                [this, &pass](const Tensors& inputs) { return recur(inputs[0], pass); });
+  return {pass.layout.leave(mixed), input.selection};
+}
+
+Tensor Mamba::recur(const Tensor& x, const Pass& pass) const {
   const Range heads = tensor_->share(heads_);
   const Range own = heads.scaled(head_width_);
   const Range shared{channels_, channels_ + 2 * groups_ * state_width_};  // among the convolution's channels
-  const Tensor x = pass.layout.enter(input.hidden);
-  const Tensors parts = input_->apply_rows(
+  const Tensors parts = input_->apply_ranges(
       x, {own, own.shifted(channels_), shared.shifted(channels_), heads.shifted(channels_ + shared.end)});
 
   const Tensor values = convolve(parts[1], own, pass, filter_).unflatten(1, {-1, head_width_});
@@ -82,7 +87,7 @@ State Mamba::forward(const State& input, const Pass& pass, Choices& /*choices*/)
   const Tensor mixed = recur_samples({shared_parts[1], shared_parts[0], values * steps, steps * -rates}, pass, this) +
                        values * skip_->working.to_float32().unsqueeze(1);
   const Tensor gated = normalise(ops::swiglu(parts[0].to(at::kFloat), mixed.flatten(1)));
-  return {pass.layout.leave(output_->apply(gated.to(x.scalar_type()))), input.selection};
+  return output_->apply(gated.to(x.scalar_type()));
 }
 
 Footprint Mamba::footprint(const PassShape& pass) const {

@@ -20,6 +20,9 @@ class Mamba final : public Block {
   Footprint footprint(const PassShape& pass) const override;
 
  private:
+  // [rows, hidden], summed over this rank's heads.
+  Tensor recur(const Tensor& x, const Pass& pass) const;
+
   Tensor convolve(const Tensor& x, Range channels, const Pass& pass, const void* owner) const;
   Tensor normalise(const Tensor& x) const;
 

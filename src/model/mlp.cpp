@@ -38,7 +38,7 @@ StackedMlp::StackedMlp(const Scope& scope, int64_t hidden, int64_t width)
 
 State StackedMlp::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
   const Tensors halves =
-      gate_and_up_->apply_rows(pass.layout.enter(input.hidden), {own_channels_, own_channels_.shifted(width_)});
+      gate_and_up_->apply_ranges(pass.layout.enter(input.hidden), {own_channels_, own_channels_.shifted(width_)});
   return {pass.layout.leave(down_->apply(ops::swiglu(halves[0], halves[1]))), input.selection};
 }
 

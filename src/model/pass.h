@@ -8,6 +8,7 @@
 #include "ops/memo.h"
 #include "ops/rowwise.h"
 #include "ops/top_k.h"
+#include "parallel/differentiable.h"
 #include "parallel/token_layout.h"
 
 namespace gloam {
@@ -32,6 +33,9 @@ class KeyCache {
   std::map<const void*, Tensor> states_;
 };
 
+// More would leave a GPU idle, since a recurrence has few heads and is serial in each.
+inline constexpr int64_t kNestedParts = 2;
+
 struct Pass {
   TokenLayout layout;
   Tensor ids;          // [rows], int64
@@ -39,6 +43,7 @@ struct Pass {
   AttentionForm attention = AttentionForm::kAuto;
   KeyCache* cache = nullptr;
   ops::Memo* memo = nullptr;  // of the layer that runs, under --recompute partial
+  bool nested = false;        // the layer runs under --recompute nested
   bool dense = false;         // sparse attention takes every earlier token
   bool wants_peaks = false;   // see SideResults
 
@@ -49,6 +54,16 @@ struct Pass {
   Tensor new_peaks(int64_t heads) const {
     return wants_peaks ? at::full({heads}, std::numeric_limits<float>::lowest(), float32_like(ids)) : Tensor();
   }
+
+  // For the part of a mixer that has its wide activations. `compute` may be called again in the backward pass.
+  Tensor mix(const Tensors& inputs, const Computation& compute) const {
+    return nested ? recomputed(inputs, compute) : compute(inputs);
+  }
+
+  // The same for a result whose `count` rows or heads, along `dimension`, are independent. `compute` gives a range of
+  // them, and under --recompute nested is asked for kNestedParts ranges in turn.
+  using PartComputation = std::function<Tensor(const Tensors& inputs, Range part)>;
+  Tensor mix_in_parts(const Tensors& inputs, int64_t dimension, int64_t count, const PartComputation& compute) const;
 
   // From a layer's keys for this rank's rows, to all the keys that the layout's runs refer to.
   Tensor all_keys(const void* layer, const Tensor& keys) const {

@@ -37,24 +37,26 @@ void Projection::scale_outputs(const Tensor& factors) const {
 }
 
 Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) const {
-  // Of the partial sums, only one takes the bias.
-  if (bias_ == nullptr || (split_.dimension == 1 && scope_.mesh().tensor.rank() > 0)) {
-    return ops::linear(x, weight(), type);
-  }
-  return (ops::linear(x, weight(), at::kFloat) + bias_->working.values).to(type.value_or(x.scalar_type()));
+  return apply_rows(x, {0, weight_->working.values.size(0)}, type);
 }
 
-Tensors Projection::apply_rows(const Tensor& x, const std::vector<Range>& ranges) const {
+Tensor Projection::apply_rows(const Tensor& x, Range rows, std::optional<at::ScalarType> type) const {
+  // Of the partial sums, only one takes the bias.
+  if (bias_ == nullptr || (split_.dimension == 1 && scope_.mesh().tensor.rank() > 0)) {
+    return ops::linear(x, weight(), type, rows);
+  }
+  return (ops::linear(x, weight(), at::kFloat, rows) + rows_of(bias_->working.values, rows))
+      .to(type.value_or(x.scalar_type()));
+}
+
+Tensors Projection::apply_ranges(const Tensor& x, const std::vector<Range>& ranges) const {
   Shape sizes;
   sizes.reserve(ranges.size());
   for (const Range rows : ranges) sizes.push_back(rows.size());
   if (c10::sum_integers(sizes) == weight_->shape[0]) return apply(x).split_with_sizes(sizes, 1);
   Tensors outputs;
   outputs.reserve(ranges.size());
-  for (const Range rows : ranges) {
-    const Tensor part = expand(x.unsqueeze(1), rows).squeeze(1);
-    outputs.push_back(bias_ == nullptr ? part : (part + rows_of(bias_->working.values, rows)).to(part.scalar_type()));
-  }
+  for (const Range rows : ranges) outputs.push_back(apply_rows(x, rows));
   return outputs;
 }
 

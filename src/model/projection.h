@@ -16,8 +16,9 @@ class Projection {
 
   // As in ops/linear.h. With columns split by tensor parallel, the result is this rank's partial sum.
   Tensor apply(const Tensor& x, std::optional<at::ScalarType> type = std::nullopt) const;
-  // The outputs of some ranges of the rows, which are ascending.
-  Tensors apply_rows(const Tensor& x, const std::vector<Range>& ranges) const;
+  // The outputs of some of this rank's rows, and of several ascending ranges of them.
+  Tensor apply_rows(const Tensor& x, Range rows, std::optional<at::ScalarType> type = std::nullopt) const;
+  Tensors apply_ranges(const Tensor& x, const std::vector<Range>& ranges) const;
   Tensor absorb(const Tensor& x, Range rows) const;
   Tensor expand(const Tensor& x, Range rows) const;
   static Tensor apply_grouped(std::span<const Projection* const> bank, const Tensor& x,

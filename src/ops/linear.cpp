@@ -27,19 +27,9 @@ Tensor apply(const Tensor& x, const AdaptedProduct& product, Direction direction
   });
 }
 
-Tensor apply_to_rows(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts,
-                     at::ScalarType type) {
-  require(!weights.empty() && weights.size() == counts.size(), "linear: ", weights.size(), " weights for ",
-          counts.size(), " groups");
-  std::vector<Piece> pieces;
-  int64_t row = 0;
-  for (size_t group = 0; group < weights.size(); ++group) {
-    pieces.push_back({group, {0, weights[group].outer()}, {row, row + counts[group]}, 0});
-    row += counts[group];
-  }
-  require(x.sizes().equals({row, weights.front().inner()}), "linear: wanted an input of shape [", row, ", ",
-          weights.front().inner(), "], and was given ", x.sizes());
-  return apply(x.unsqueeze(1), {std::move(weights), std::move(pieces)}, Direction::kOutward, type).squeeze(1);
+void check_input(const Tensor& x, int64_t rows, const Weight& weight) {
+  require(x.sizes().equals({rows, weight.inner()}), "linear: wanted an input of shape [", rows, ", ", weight.inner(),
+          "], and was given ", x.sizes());
 }
 
 Tensor apply_by_head(const Tensor& x, const Weight& weight, Range rows, Direction direction) {
@@ -56,12 +46,24 @@ Tensor apply_by_head(const Tensor& x, const Weight& weight, Range rows, Directio
 
 }  // namespace
 
-Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type) {
-  return apply_to_rows(x, {weight}, {x.size(0)}, type.value_or(x.scalar_type()));
+Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type, std::optional<Range> rows) {
+  check_input(x, x.size(0), weight);
+  const AdaptedProduct product({weight}, {{0, rows.value_or(Range{0, weight.outer()}), {0, x.size(0)}, 0}});
+  return apply(x.unsqueeze(1), product, Direction::kOutward, type.value_or(x.scalar_type())).squeeze(1);
 }
 
 Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts) {
-  return apply_to_rows(x, std::move(weights), counts, x.scalar_type());
+  require(!weights.empty() && weights.size() == counts.size(), "linear: ", weights.size(), " weights for ",
+          counts.size(), " groups");
+  std::vector<Piece> pieces;
+  int64_t row = 0;
+  for (size_t group = 0; group < weights.size(); ++group) {
+    pieces.push_back({group, {0, weights[group].outer()}, {row, row + counts[group]}, 0});
+    row += counts[group];
+  }
+  check_input(x, row, weights.front());
+  return apply(x.unsqueeze(1), {std::move(weights), std::move(pieces)}, Direction::kOutward, x.scalar_type())
+      .squeeze(1);
 }
 
 Tensor absorb(const Tensor& x, const Weight& weight, Range rows) {

@@ -7,8 +7,9 @@
 
 namespace gloam::ops {
 
-// [tokens, inner] to [tokens, outer], in the type of `x` unless another is given.
-Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type = std::nullopt);
+// [tokens, inner] to [tokens, outer], in the type of `x` unless another is given. With `rows`, only those outputs.
+Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type = std::nullopt,
+              std::optional<Range> rows = std::nullopt);
 
 // The first counts[0] rows of `x` go through weights[0], the next counts[1] through weights[1], and so on.
 Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts);

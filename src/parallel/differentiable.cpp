@@ -60,6 +60,20 @@ Tensor with_adjoint(const Tensor& x, const LinearMap& map, LinearMap adjoint) {
   });
 }
 
+Tensor recomputed(const Tensors& inputs, const Computation& compute) {
+  return differentiable(inputs, [&](const Wanted& wanted) {
+    return Recorded{compute(inputs), inputs, [compute, wanted](const Tensors& saved, const Tensor& gradient) {
+                      const at::AutoGradMode recording(true);
+                      Tensors leaves;
+                      for (const Tensor& input : saved)
+                        leaves.push_back(input.detach().requires_grad_(wanted[leaves.size()]));
+                      backpropagate({compute(leaves)}, {gradient});
+                      for (Tensor& leaf : leaves) leaf = leaf.grad();
+                      return leaves;
+                    }};
+  });
+}
+
 Tensors gradients_of(const Tensor& output, const Tensor& output_gradient, const Tensors& inputs) {
   return torch::autograd::grad({output}, inputs, {output_gradient}, /*retain_graph=*/false, /*create_graph=*/false,
                                /*allow_unused=*/true);

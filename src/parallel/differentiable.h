@@ -28,6 +28,11 @@ Tensor differentiable(const Tensors& inputs, const std::function<Recorded(const 
 using LinearMap = std::function<Tensor(const Tensor&)>;
 Tensor with_adjoint(const Tensor& x, const LinearMap& map, LinearMap adjoint);
 
+// Keeps only the inputs, and computes again in the backward pass. Trained weights that `compute` uses get their
+// gradients then too, provided that some input wants one.
+using Computation = std::function<Tensor(const Tensors&)>;
+Tensor recomputed(const Tensors& inputs, const Computation& compute);
+
 // The gradients of `inputs`, undefined for those that `output` does not depend on.
 Tensors gradients_of(const Tensor& output, const Tensor& output_gradient, const Tensors& inputs);
 

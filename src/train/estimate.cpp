@@ -67,8 +67,12 @@ class Estimator::Stage {
         mesh_(layout.mesh),
         offload_(layout.execution.offload),
         units_(share(model_.layers(), mesh_.pipeline, stage).shifted(1)),
-        shape_{estimator.workload_.longest, layout.execution.type, layout.execution.attention, layout.gpu,
-               mesh_.expert > 1},
+        shape_{estimator.workload_.longest,
+               layout.execution.type,
+               layout.execution.attention,
+               layout.gpu,
+               mesh_.expert > 1,
+               layout.execution.recompute == Recompute::kNested},
         split_(largest_share(estimator.granules_, mesh_.tensor)),
         resident_(mesh_.sequence_parallel ? 1 / real(mesh_.tensor) : 1) {
     if (stage == 0) --units_.begin;
@@ -96,6 +100,8 @@ class Estimator::Stage {
 
  private:
   bool recomputes() const { return layout_.execution.recompute != Recompute::kNone; }
+  // Of a layer's forward pass. A mixer is taken to be half of that.
+  double repeats() const { return (recomputes() ? 1 : 0) + (shape_.nested ? 0.5 : 0); }
   Footprint::Memo memo(int64_t unit) const {
     return is_layer(unit) && layout_.execution.recompute == Recompute::kPartial ? footprint(unit).memo
                                                                                 : Footprint::Memo();
@@ -106,7 +112,9 @@ class Estimator::Stage {
 
   // The head's unit has a layer too, if the MTP block is in use.
   Footprint footprint(int64_t unit) const {
-    return 0 < unit && unit <= model_.layers_in_use() ? model_.layer(unit - 1).footprint(shape_) : Footprint();
+    PassShape shape = shape_;
+    shape.nested &= is_layer(unit);
+    return 0 < unit && unit <= model_.layers_in_use() ? model_.layer(unit - 1).footprint(shape) : Footprint();
   }
 
   double sum_of(double Share::* part) const {
@@ -269,7 +277,7 @@ class Estimator::Stage {
     for (int64_t unit = std::max<int64_t>(units_.begin, 1); unit < units_.end; ++unit) {
       const Unit& parameters = estimator_.units_[unit];
       const Share& own = shares_[unit - units_.begin];
-      const double sweeps = 2 + (estimator_.has_frozen_base() ? 0 : 1) + (recomputes() && is_layer(unit) ? 1 : 0);
+      const double sweeps = 2 + (estimator_.has_frozen_base() ? 0 : 1) + (is_layer(unit) ? repeats() : 0);
       work += sweeps * (step_rows_ * split_ * (parameters.multiply_adds + footprint(unit).multiply_adds) +
                         passes_ * balance.weight * (own.frozen + own.trained + own.gathered));
       work -= step_rows_ * split_ * memo(unit).multiply_adds;

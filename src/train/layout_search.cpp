@@ -35,7 +35,7 @@ std::vector<MeshSettings> meshes(const Layout& asked, const Freedom& open) {
 // The ways to trade time for memory on one mesh, the plainest first.
 std::vector<Layout> economies(const Layout& plain, const Freedom& open, bool has_frozen_base) {
   std::vector<Layout> layouts{plain};
-  for (const Recompute recompute : {Recompute::kPartial, Recompute::kLayer}) {
+  for (const Recompute recompute : {Recompute::kPartial, Recompute::kLayer, Recompute::kNested}) {
     if (open.recompute) layouts.emplace_back(plain).execution.recompute = recompute;
   }
   const auto allow = [&](bool allowed, const auto& change) {
@@ -51,7 +51,7 @@ std::vector<Layout> economies(const Layout& plain, const Freedom& open, bool has
   allow(offloads, [](Layout& layout) { layout.execution.offload.activations = true; });
   allow(offloads && has_frozen_base, [](Layout& layout) { layout.execution.offload.base = true; });
   std::erase_if(layouts, [](const Layout& layout) {
-    return layout.execution.offload.activations && layout.execution.recompute != Recompute::kLayer;
+    return layout.execution.offload.activations && layout.execution.recompute < Recompute::kLayer;
   });
   return layouts;
 }
@@ -126,7 +126,7 @@ std::string layout_flags(const Layout& layout) {
   add("--pipeline-parallel", layout.mesh.pipeline);
   add("--expert-parallel", layout.mesh.expert);
   add("--zero", layout.mesh.zero);
-  constexpr std::array kRecomputeNames{"auto", "none", "partial", "layer"};
+  constexpr std::array kRecomputeNames{"auto", "none", "partial", "layer", "nested"};
   flags.push_back(concat("--recompute ", kRecomputeNames.at(static_cast<size_t>(layout.execution.recompute))));
   const Offload& offload = layout.execution.offload;
   std::vector<std::string> offloaded;

@@ -21,7 +21,8 @@ struct Capacity {
   bool holds(const Layout& layout, const Estimate& estimate) const { return !shortage(layout, estimate); }
 };
 
-// --recompute auto keeps the activations if they fit with room to spare.
+// --recompute auto keeps the activations if they fit with room to spare. It never nests, since that changes the order
+// of sums, and a run's bits would then depend on the free memory.
 Recompute settled_recompute(const Estimator& estimator, Layout layout, const Capacity& capacity);
 
 // Which of a layout's choices are open. The user has made the others.

@@ -48,8 +48,9 @@ struct TuningSettings {
   }
 };
 
-// After kAuto, each keeps less than the one before. kPartial is kLayer, but keeps what attention gives.
-enum class Recompute : uint8_t { kAuto, kNone, kPartial, kLayer };
+// After kAuto, each keeps less than the one before. kPartial is kLayer, but keeps what attention gives. kNested is
+// kLayer, but a layer's mixer is computed a third time, once its MLP has gone backward.
+enum class Recompute : uint8_t { kAuto, kNone, kPartial, kLayer, kNested };
 
 // What a run on a GPU keeps on the host.
 struct Offload {

@@ -189,6 +189,7 @@ class Stepper::Run {
     const ops::TimedScope timed(name_of(unit));
     if (training_) make_leaves(tape.input, unit);
     packed.pass.memo = training_ && is_layer(unit) && settings_.recompute == Recompute::kPartial ? &tape.memo : nullptr;
+    packed.pass.nested = training_ && is_layer(unit) && settings_.recompute == Recompute::kNested;
     const Decoder& decoder = model_.decoder();
     if (unit == 0) return {decoder.embedding.forward(packed.pass, settings_.type), {}};
     if (is_layer(unit)) return decoder.layers[unit - 1].forward(tape.input, packed.pass, tape.choices);
@@ -272,8 +273,9 @@ std::string describe_execution(const ExecutionSettings& settings, const Mesh& me
   const ops::KernelScope kernels(settings.kernels, settings.type);
   return concat("in ", settings.type == at::kFloat ? "float32" : "bfloat16",
                 settings.recompute == Recompute::kPartial ? " with partial recomputation" : "",
-                settings.recompute == Recompute::kLayer ? " with recomputation" : "", " on ", mesh.describe(), " [",
-                ops::describe_device(), "]");
+                settings.recompute == Recompute::kLayer ? " with recomputation" : "",
+                settings.recompute == Recompute::kNested ? " with nested recomputation" : "", " on ", mesh.describe(),
+                " [", ops::describe_device(), "]");
 }
 
 Stepper::Stepper(Model& model, const ExecutionSettings& settings)

@@ -60,10 +60,8 @@ def test_the_newest_models_have_layouts_for_long_samples(tmp_path, cards, tokens
     flash.pop("quantization", None)
     flash["quantization_config"] = dict(quant_method="fp8", weight_block_size=[128, 128])
     (tmp_path / "flash.json").write_text(json.dumps(flash))
-    longest_on_one_card = {glm: 131072, tmp_path / "flash.json": 81920}
-    for config, longest in longest_on_one_card.items():
-        length = tokens if cards > 1 else min(tokens, longest)
-        assert plan(config, EIGHT_CARDS, "--devices", cards, "--batch-size", cards, "--max-length", length)["layouts"]
+    for config in (glm, tmp_path / "flash.json"):
+        assert plan(config, EIGHT_CARDS, "--devices", cards, "--batch-size", cards, "--max-length", tokens)["layouts"]
 
 
 def test_flags_to_paste_run_and_give_the_same_plan(tmp_path, glm, dataset):
@@ -98,7 +96,7 @@ def test_state_and_traffic_follow_from_what_trains(tmp_path, glm, dataset):
 def test_run_that_fits_nowhere_shows_the_smallest_layout(glm):
     text = product.run("plan --devices 2 --device cpu --device-memory 10MB --model", glm)
     assert "No layout fits" in text
-    assert "--recompute layer" in text
+    assert "--recompute nested" in text
 
 
 @pytest.mark.parametrize(

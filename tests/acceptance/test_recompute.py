@@ -1,4 +1,4 @@
-"""--recompute: what each level repeats, and that none changes a bit."""
+"""--recompute: what each level repeats, and that none changes the result."""
 
 import json
 from collections import Counter
@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import checks
+import layouts
 import product
 from layouts import CP, EP, PP, TP
 
@@ -26,8 +27,33 @@ def test_partial_recomputation_changes_no_bit(tmp_path, model, dataset, family, 
     checks.assert_same_bits(tmp_path / "partial/final", tmp_path / "layer/final")
 
 
-def test_partial_recomputation_gives_the_reference_gradients(tmp_path, glm):
-    checks.lora_step(tmp_path, glm, "--recompute partial --micro-batch-tokens 50")
+@pytest.mark.parametrize(
+    ("family", "level"), [("glm_moe_dsa", "partial"), ("glm_moe_dsa", "nested"), ("glm5_next", "nested")]
+)
+def test_adapter_gets_the_reference_gradients(tmp_path, model, family, level):
+    checks.lora_step(tmp_path, model(family), "--micro-batch-tokens 50 --recompute", level)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "granitemoehybrid"])
+@pytest.mark.parametrize("layout", ["", f"--nproc 4 {TP} 2 {CP} 2 --zero 3"])
+def test_nested_recomputation_gives_the_reference_gradients(tmp_path, model, family, layout):
+    checks.full_step(tmp_path, model(family), "--recompute nested --micro-batch-tokens 150", layout)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--qk-clip 1 --indexer-loss-coef 0.1",
+        "--train-only layers.2.self_attn.g_b_proj",
+        f"--nproc 6 {CP} 3 {PP} 2 {EP} 3 --micro-batch-tokens 1",
+    ],
+)
+def test_nested_recomputation_with_side_losses_frozen_layers_and_idle_ranks(tmp_path, model, options):
+    hybrid = model("glm5_next")
+    dataset = layouts.write_samples(tmp_path / "samples.jsonl", [60, 2, 33])
+    for level in ("none", "nested"):
+        product.train(hybrid, dataset, tmp_path / level, layouts.TWO_STEPS, options, "--recompute", level)
+    layouts.assert_same_run(tmp_path / "nested", tmp_path / "none", hybrid)
 
 
 def test_what_each_level_repeats(tmp_path, glm, dataset):
@@ -41,3 +67,6 @@ def test_what_each_level_repeats(tmp_path, glm, dataset):
     assert min(indexer, attention, experts) > 0
     assert calls("partial") == (indexer, attention, 2 * experts)
     assert calls("layer") == (indexer, 2 * attention, 2 * experts)
+    nested_indexer, nested_attention, nested_experts = calls("nested")
+    assert (nested_indexer, nested_experts) == (indexer, 2 * experts)
+    assert 3 * attention <= nested_attention <= 6 * attention  # each time in two halves

@@ -10,7 +10,7 @@ using enum Kind;
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
     {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone (default: 4096; on CPUs without experts, 1536 for each context rank, up to that)", 1},
-    {"recompute", kChoice, "auto|none|partial|layer", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; auto goes by the memory at hand"},
+    {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by the memory at hand"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
@@ -58,8 +58,9 @@ Offload offload_settings(const Options& options) {
   require<UsageError>(!offload.base || options.find<std::string>("tuner") != "full",
                       "--offload base has nothing to act on: --tuner full freezes no matrix.");
   const std::string recompute = options.find<std::string>("recompute").value_or("auto");
-  require<UsageError>(!offload.activations || recompute == "auto" || recompute == "layer",
-                      "--offload activations keeps only each layer's input, and so needs --recompute layer or auto.");
+  require<UsageError>(
+      !offload.activations || (recompute != "none" && recompute != "partial"),
+      "--offload activations keeps only each layer's input, and so needs --recompute layer, nested or auto.");
   return offload;
 }
 

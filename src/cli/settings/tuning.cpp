@@ -125,7 +125,8 @@ TrainSettings train_settings(const Options& options) {
   job.execution.recompute = options.choose<Recompute>("recompute", {{"auto", Recompute::kAuto},
                                                                     {"none", Recompute::kNone},
                                                                     {"partial", Recompute::kPartial},
-                                                                    {"layer", Recompute::kLayer}});
+                                                                    {"layer", Recompute::kLayer},
+                                                                    {"nested", Recompute::kNested}});
   const TuningSettings tuning = tuning_settings(options);
   job.model.mtp = tuning.objective.mtp_coefficient > 0;
   const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),
