@@ -1,8 +1,8 @@
 """What narrow types cost on a CPU, and a run on an FP8 model that is larger than memory.
 
     python benchmarks/precision.py step            times a LoRA step in float32, in bfloat16 and on an FP8 base
-    python benchmarks/precision.py large MODEL     watches the memory of LoRA steps on 1,024 tokens, and then holds a
-                                                   step on 4,096 to the reference kernels
+    python benchmarks/precision.py large MODEL     watches the memory of LoRA steps on 1,024 tokens, and then verifies a
+                                                   step on 4,096 against the reference kernels
 
 The command under test is $GLOAM, or else `gloam`.
 """
@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jobs import SMALL, UPDATE_TOLERANCE, command, gloam, read_steps, train, update_error, write_data, write_model
+from jobs import SMALL, command, gloam, train, write_data, write_model
 
 ATTENTION = "--target-modules q_a_proj,q_b_proj,kv_a_proj_with_mqa,kv_b_proj,o_proj --lora-rank 16 --batch-size 1"
 FORMS = {
@@ -50,40 +50,26 @@ def peak_anonymous_bytes(process: subprocess.Popen[str]) -> int:
     return peak
 
 
-def vocabulary_of(model: Path) -> int:
-    return int(json.loads((model / "config.json").read_text())["vocab_size"])
-
-
-def take_steps(work: Path, model: Path) -> None:
-    write_data(work, [1024], vocabulary_of(model))
-    paths = ["--model", model, "--dataset", work / "data.jsonl", "--output-dir", work / "run"]
-    words = command("train", *paths, "--batch-size", 1, "--max-steps", 2)
+def watch(verb: str, work: Path, model: Path, tokens: int, *options: object) -> None:
+    """Runs a command on one sample, and shows when each line of its log came."""
+    write_data(work, [tokens], json.loads((model / "config.json").read_text())["vocab_size"])
+    paths = ["--model", model, "--dataset", work / "data.jsonl"]
+    words = command(verb, *paths, "--batch-size", 1, "--max-length", tokens, *options)
     start = time.perf_counter()
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as pool:
         peak = pool.submit(peak_anonymous_bytes, process)
         for line in process.stderr or ():
             print(f"{time.perf_counter() - start:6.1f} s  {line}", end="", flush=True)
+        gibibytes = peak.result() / 2**30
+    print(f"{verb} took {time.perf_counter() - start:.0f} s, and {gibibytes:.2f} GiB of anonymous memory", flush=True)
     if process.returncode != 0:
         raise SystemExit(process.returncode)
-    for row in read_steps(work / "run"):
-        print(f"step {row['step']}: {row['step_seconds']:.0f} s, gradient norm {row['grad_norm']:.3f}")
-    print(f"peak of anonymous memory: {peak.result() / 2**30:.2f} GiB")
 
 
-def match_reference(work: Path, model: Path) -> None:
-    """From the adapter that `take_steps` left, whose factors are all nonzero. SGD shows the gradients as they are."""
-    write_data(work, [4096], vocabulary_of(model))
-    start = work / "run/final"
-    options = f"--adapter {start} --batch-size 1 --max-length 4096 --max-steps 1 --optimizer sgd --learning-rate 1"
-    for kernels in ("fast", "reference"):
-        [row] = train(work, kernels, f"{options} --max-grad-norm 0 --kernels {kernels}", model)
-        print(
-            f"{kernels}: {row['step_seconds']:.0f} s, loss {row['loss']:.6f}, norm {row['grad_norm']:.6f}", flush=True
-        )
-    error = update_error(start, work / "fast/final", work / "reference/final")
-    print(f"the worst factor's gradient is off by {error:.1e}")
-    if not error <= UPDATE_TOLERANCE:
-        raise SystemExit("the kernels do not match their twins")
+def large(work: Path, model: Path) -> None:
+    watch("train", work, model, 1024, "--max-steps", 2, "--output-dir", work / "run")
+    # Two `train` runs would not do. Each makes its own top-k choices, and a few near ties fall differently.
+    watch("verify", work, model, 4096)
 
 
 def main() -> None:
@@ -96,8 +82,7 @@ def main() -> None:
         if options.command == "step":
             step(Path(folder), options.rounds)
         else:
-            take_steps(Path(folder), options.model.resolve())
-            match_reference(Path(folder), options.model.resolve())
+            large(Path(folder), options.model.resolve())
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ namespace gloam {
 namespace {
 
 // What is free, and what an estimate counts that has been taken already: the program itself, and an adapter.
-Capacity capacity_at_hand(const Model& model, const Estimate& estimate, const World& world) {
+Capacity capacity_at_hand(const Model& model, const Estimate& estimate, int64_t ranks_on_machine) {
   double taken = estimate.memory.program;
   for (const Parameter& parameter : model.registry().parameters) {
     if (!parameter.shard.defined()) continue;
     taken += static_cast<double>(std::max(parameter.working.values.nbytes(), parameter.shard.nbytes()));
   }
   const auto host = static_cast<double>(available_memory_bytes());
-  if (gpu() == nullptr) return {taken + host / static_cast<double>(world.ranks_on_machine()), std::nullopt};
+  if (gpu() == nullptr) return {taken + host / static_cast<double>(ranks_on_machine), std::nullopt};
   return {taken + static_cast<double>(gpu()->module().free_bytes()), host + estimate.host.program};
 }
 
@@ -28,7 +28,7 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
                             Workload::of(dataset, settings.order.batch_size));
   Layout layout{gpu() != nullptr, world.size(), world.ranks_on_machine(), settings.job.mesh, settings.job.execution};
   world.meet();  // what the text worker and the other ranks take is then known
-  const Capacity capacity = capacity_at_hand(declared.model(), estimator(layout), world);
+  const Capacity capacity = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
   const Tensor own = index_tensor({static_cast<int64_t>(settled_recompute(estimator, layout, capacity))});
   layout.execution.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
 
@@ -39,6 +39,16 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
                  ". `gloam plan`, with the same options, lists the layouts that fit.");
   }
   return layout.execution;
+}
+
+bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& declared, ExecutionSettings execution,
+                              int64_t tokens) {
+  const Model& model = declared.model();
+  const Estimator estimator(model, declared.weights().list(), settings.optimizer, Workload{1, tokens, tokens});
+  execution.recompute = Recompute::kAuto;
+  execution.offload.base = model.mesh().settings.offload_base;
+  const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
+  return settled_recompute(estimator, layout, capacity_at_hand(model, estimator(layout), 1)) == Recompute::kNone;
 }
 
 }  // namespace gloam

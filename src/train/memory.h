@@ -10,4 +10,8 @@ namespace gloam {
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
+// Whether this rank alone can take a sample of so many tokens without recomputation.
+bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& declared, ExecutionSettings execution,
+                              int64_t tokens);
+
 }  // namespace gloam

@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "train/choice_book.h"
 #include "train/job.h"
+#include "train/memory.h"
 
 namespace gloam {
 namespace {
@@ -33,6 +34,7 @@ struct Outcome {
   NamedTensors gradients;
   NamedTensors updated;
   std::vector<std::string> diverged;  // tensors whose replicas differ after the update
+  bool recomputed = false;
 };
 
 // The same whole tensor on every layout.
@@ -98,6 +100,7 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
   ChoiceRecorder recorder(model.layers_in_use(), batch.tokens());
   Outcome outcome;
   const Tally tally = stepper.differentiate(batch, settings.tuning.objective, &recorder);
+  outcome.recomputed = execution.recompute != Recompute::kNone;
   outcome.loss = tally.loss();
   outcome.metrics = tally.metrics();
   outcome.peak_logits = tally.peak_logits();
@@ -172,18 +175,21 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
                                 const Outcome& asked, const ChoiceBook& book) {
   Mesh mesh;
   mesh.settings.offload_base = settings.job.mesh.offload_base;
-  LoadedModel loaded(folders, settings.job.model, settings.tuning, mesh);
+  ExecutionSettings plainly{at::kFloat, AttentionForm::kExpanded, ops::Kernels::kReference, 1};
+  LoadedModel loaded(folders, settings.job.model, settings.tuning, mesh, [&](const LoadedModel& declared) {
+    if (has_room_for_activations(settings, declared, plainly, std::ranges::max(batch.lengths()))) return;
+    plainly.recompute = Recompute::kLayer;
+  });
+  const bool recomputes = plainly.recompute != Recompute::kNone;
+  log::info("The same step plainly, twice", recomputes ? ", but with recomputation for want of memory" : "");
   Model& model = loaded.model();
   const std::vector<Parameter*> trained = model.trained_parameters();
   make_adapters_nonzero(model, settings.tuning.seed);
   const NamedTensors before = gather_trained(model, &Parameter::shard);
-  const auto plainly = [](at::ScalarType type) {
-    return ExecutionSettings{type, AttentionForm::kExpanded, ops::Kernels::kReference, 1};
-  };
 
   Verification result;
   result.loss = asked.loss;
-  Stepper stepper(model, plainly(at::kFloat));
+  Stepper stepper(model, plainly);
   ChoiceReplayer audit(book);
   const Tally plain = stepper.differentiate(batch, settings.tuning.objective, &audit);
   result.plain_loss = plain.loss();
@@ -205,7 +211,8 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
                            (1 + kLastBit * noise_for(*parameter, derive(settings.tuning.seed, "rounding"))));
   }
   ChoiceReplayer replay(book);
-  Stepper(model, plainly(settings.job.execution.type)).differentiate(batch, settings.tuning.objective, &replay);
+  plainly.type = settings.job.execution.type;
+  Stepper(model, plainly).differentiate(batch, settings.tuning.objective, &replay);
   result.gradients = compare_gradients({trained.begin(), trained.end()}, asked.gradients, right,
                                        gather_trained(model, &Parameter::gradient));
 
@@ -221,6 +228,9 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   }
   result.choices = judge_choices(book, audit.regrets(), noise);
   result.not_exercised = list_unexercised(model, settings, batch, book, right);
+  if (recomputes && asked.recomputed) {
+    result.not_exercised.emplace_back("recomputation, which the plain step needed too. Use fewer --layers to try it");
+  }
   return result;
 }
 
@@ -247,7 +257,6 @@ std::optional<Verification> verify(const TrainSettings& settings, World& world) 
   job.unload();
   std::optional<Verification> result;
   if (world.leads()) {
-    log::info("The same step plainly, twice");
     result = compare_with_plain(folders, settings, batch, asked, book);
     result->set_up = set_up;
   }

@@ -44,6 +44,10 @@ def test_lora_step_on_fp8(tmp_path, glm):
     checks.lora_step(tmp_path, fp8, CUDA, OFFLOAD, "--micro-batch-tokens 50", truth=truth)
 
 
+def test_nested_recomputation_from_the_host(tmp_path, model):
+    checks.lora_step(tmp_path, model("glm5_next"), CUDA, OFFLOAD, "--recompute nested --micro-batch-tokens 50")
+
+
 def test_logprobs(tmp_path, glm):
     checks.logprobs_match(tmp_path, glm, reference.load(glm), CUDA, "--offload base --micro-batch-tokens 50")
 
@@ -109,8 +113,25 @@ def test_verify_at_the_published_head_sizes(tmp_path, family):
     samples = layouts.write_samples(tmp_path / "samples.jsonl", lengths)
     report = layouts.verifies(fp8, samples, CUDA, "--dtype bfloat16 --tuner lora --max-length 8192")
     launched = " ".join(report["gpu_kernels"])
-    for kernel in ["sparse attention's weights", "key gradients", "indexer", "FP8", *["KDA"] * (family == "glm5_next")]:
+    of_hybrids = ["KDA", "mixing of streams"] if family == "glm5_next" else []
+    for kernel in ["sparse attention's weights", "key gradients", "indexer", "FP8", *of_hybrids]:
         assert kernel in launched
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the mock's memory can be set")
+def test_verify_on_a_card_too_small_for_the_plain_activations(tmp_path, glm, monkeypatch):
+    samples = layouts.write_samples(tmp_path / "samples.jsonl", [400])
+    options = CUDA, "--tuner lora --attention expanded --batch-size 1"
+
+    def peak(level):
+        product.train(glm, samples, tmp_path / level, *options, "--max-steps 1 --recompute", level)
+        return product.steps(tmp_path / level)[0]["peak_device_memory_bytes"]
+
+    assert not any("recomputation" in gap for gap in layouts.verifies(glm, samples, *options)["not_exercised"])
+    kept, recomputed = peak("none"), peak("layer")
+    assert kept > 1.2 * recomputed
+    monkeypatch.setenv("GLOAM_MOCK_BYTES", str((kept + recomputed) // 2))
+    assert any("recomputation" in gap for gap in layouts.verifies(glm, samples, *options)["not_exercised"])
 
 
 def test_the_run_says_what_runs_on_twins(tmp_path, glm, dataset):
