@@ -31,6 +31,7 @@ RUNS = {
     "GLM-5.2, full, two replicas, zero 3": (SMALL, CHAT, "--tuner full --nproc 2 --zero 3 --recompute layer"),
     "GLM-5.2, LoRA, context parallel": (SMALL, [3072], "--nproc 2 --context-parallel 2 --recompute none"),
     "GLM-5.3-Flash, LoRA, 2,048 tokens": (FLASH, [2048], "--recompute none"),
+    "GLM-5.3-Flash, LoRA, 8,192 tokens, nested recomputation": (FLASH, [8192], "--recompute nested"),
     "SmolLM2, LoRA, chats, two stages": (
         LLAMA, CHAT, "--nproc 2 --pipeline-parallel 2 --micro-batch-tokens 700 --recompute none"),
 }
