@@ -65,8 +65,9 @@ Tensor recomputed(const Tensors& inputs, const Computation& compute) {
     return Recorded{compute(inputs), inputs, [compute, wanted](const Tensors& saved, const Tensor& gradient) {
                       const at::AutoGradMode recording(true);
                       Tensors leaves;
-                      for (const Tensor& input : saved)
+                      for (const Tensor& input : saved) {
                         leaves.push_back(input.detach().requires_grad_(wanted[leaves.size()]));
+                      }
                       backpropagate({compute(leaves)}, {gradient});
                       for (Tensor& leaf : leaves) leaf = leaf.grad();
                       return leaves;

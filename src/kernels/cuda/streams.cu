@@ -73,8 +73,9 @@ struct Forward {
       }
       GLOAM_UNROLL
       for (int output = 0; output < kMostStreams; ++output) {
-        if (output < problem.outputs)
+        if (output < problem.outputs) {
           store_octet(problem.out, row, output * problem.extent.width + column, sums[output]);
+        }
       }
     }
   }
@@ -94,8 +95,9 @@ struct Backward {
     Octet incoming[kMostStreams] = {};
     GLOAM_UNROLL
     for (int output = 0; output < kMostStreams; ++output) {
-      if (output < forward.outputs)
+      if (output < forward.outputs) {
         incoming[output] = load_octet(forward.out, row, output * forward.extent.width + column);
+      }
     }
     GLOAM_UNROLL
     for (int input = 0; input <= kExtra; ++input) {
