@@ -151,7 +151,8 @@ class Stepper::Run {
     flight.state = {output.hidden, {}};
     if (model_.inherits_selection(item.unit)) flight.state = {output.hidden, output.selection, output.scoring};
     if (observed) observer_->after(item.unit - 1, flight.packed, tape.choices);
-    if (keep_graph) tape.output = output;
+    // A frozen embedding has no graph, and keeping its output would hold the first layer's input on the device.
+    if (keep_graph) tape.output = item.unit > 0 || output.hidden.requires_grad() ? output : State{};
     if (parks(item.unit)) park(tape, flight);
     if (training_) flight.tapes.push_back(std::move(tape));
     if (item.unit + 1 < units_.end) return;
