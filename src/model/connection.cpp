@@ -47,4 +47,9 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
   return ops::mix_streams(stream, branch(ops::mix_streams(stream, {}, reading).squeeze(1)), writing.permute({2, 1, 0}));
 }
 
+// Each of an iteration's two normalisations keeps its matrix and its sums.
+double HyperConnection::kept_bytes(const PassShape& pass, int64_t hidden) const {
+  return pass.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * iterations_ * streams_ * (streams_ + 1));
+}
+
 }  // namespace gloam

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "formats/config.h"
+#include "model/footprint.h"
 #include "model/projection.h"
 
 namespace gloam {
@@ -19,8 +20,8 @@ class Connection {
 
   virtual Tensor around(const Tensor& stream, const Branch& branch) const = 0;
 
-  // What the backward pass keeps up to the block's norm, in multiples of the hidden size.
-  virtual int64_t saved_streams() const = 0;
+  // What the backward pass keeps of a token, up to the block's norm.
+  virtual double kept_bytes(const PassShape& pass, int64_t hidden) const = 0;
 };
 
 // stream + scale * branch(stream)
@@ -31,7 +32,7 @@ class Residual final : public Connection {
   Tensor around(const Tensor& stream, const Branch& branch) const override {
     return at::add(stream, branch(stream), scale_);
   }
-  int64_t saved_streams() const override { return 1; }
+  double kept_bytes(const PassShape& pass, int64_t hidden) const override { return pass.bytes_of(hidden); }
 
  private:
   double scale_;
@@ -45,7 +46,7 @@ class HyperConnection final : public Connection {
   HyperConnection(const Scope& layer, const std::string& prefix, const Config& config, double norm_epsilon);
 
   Tensor around(const Tensor& stream, const Branch& branch) const override;
-  int64_t saved_streams() const override { return streams_ + 2; }
+  double kept_bytes(const PassShape& pass, int64_t hidden) const override;
 
  private:
   Tensor sinkhorn(const Tensor& logits) const;

@@ -45,8 +45,9 @@ Footprint DecoderLayer::footprint(const PassShape& pass) const {
     mixer.kept = mixer.nesting.kept;
   }
   const Footprint mlp = blocks_.mlp->footprint(pass);
-  const int64_t streams = blocks_.around_mixer->saved_streams() + blocks_.around_mlp->saved_streams();
-  return {.kept = mixer.kept + mlp.kept + pass.bytes_of(streams * hidden_),
+  const double streams =
+      blocks_.around_mixer->kept_bytes(pass, hidden_) + blocks_.around_mlp->kept_bytes(pass, hidden_);
+  return {.kept = mixer.kept + mlp.kept + streams,
           .entered = mixer.entered + mlp.entered,
           .passing = std::max(mlp.passing, mixer.passing - mlp.kept),  // the MLP's come later, and go sooner
           .choices = mixer.choices + mlp.choices,

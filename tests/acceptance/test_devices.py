@@ -118,17 +118,50 @@ def test_verify_at_the_published_head_sizes(tmp_path, family):
         assert kernel in launched
 
 
+def device_peak(model, samples, output, *options) -> int:
+    product.train(model, samples, output, "--max-steps 1", *options)
+    return product.steps(output)[0]["peak_device_memory_bytes"]
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the mock counts exact bytes")
+def test_offloading_takes_every_layers_input_off_the_card(tmp_path):
+    """The first layer's is also the embedding's output. A large vocabulary puts the peak in the head."""
+    tokens = 200
+    model = tiny.write_model("llama", tmp_path / "model", vocab_size=16384)
+    samples = layouts.write_samples(tmp_path / "samples.jsonl", [tokens])
+    config = tiny.read_config(model)
+    options = CUDA, "--tuner lora --batch-size 1 --recompute layer"
+    kept = device_peak(model, samples, tmp_path / "kept", *options)
+    offloaded = device_peak(model, samples, tmp_path / "offloaded", *options, "--offload activations")
+    assert kept - offloaded == config["num_hidden_layers"] * tokens * config["hidden_size"] * 4
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the mock counts exact bytes")
+def test_plan_counts_what_sinkhorn_iterations_keep(tmp_path):
+    """With the peak in the head and the embedding in training, every connection holds its share."""
+    samples = layouts.write_samples(tmp_path / "samples.jsonl", [400])
+    options = "--tuner full --batch-size 1 --recompute none"
+
+    def peaks(iterations):
+        folder = tmp_path / f"model-{iterations}"
+        model = tiny.write_model("glm5_next", folder, vocab_size=32768, hc_sinkhorn_iters=iterations)
+        planned = product.report("plan --device-memory 80GB --model", model, "--dataset", samples, options)
+        measured = device_peak(model, samples, tmp_path / f"run-{iterations}", CUDA, options)
+        return torch.tensor([planned["peak_memory_bytes"], measured])
+
+    planned, measured = (peaks(20) - peaks(5)).tolist()
+    assert measured > 0
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="only the mock's memory can be set")
 def test_verify_on_a_card_too_small_for_the_plain_activations(tmp_path, glm, monkeypatch):
     samples = layouts.write_samples(tmp_path / "samples.jsonl", [400])
     options = CUDA, "--tuner lora --attention expanded --batch-size 1"
-
-    def peak(level):
-        product.train(glm, samples, tmp_path / level, *options, "--max-steps 1 --recompute", level)
-        return product.steps(tmp_path / level)[0]["peak_device_memory_bytes"]
-
     assert not any("recomputation" in gap for gap in layouts.verifies(glm, samples, *options)["not_exercised"])
-    kept, recomputed = peak("none"), peak("layer")
+    kept, recomputed = (
+        device_peak(glm, samples, tmp_path / level, *options, "--recompute", level) for level in ("none", "layer")
+    )
     assert kept > 1.2 * recomputed
     monkeypatch.setenv("GLOAM_MOCK_BYTES", str((kept + recomputed) // 2))
     assert any("recomputation" in gap for gap in layouts.verifies(glm, samples, *options)["not_exercised"])
