@@ -29,6 +29,11 @@ def device(monkeypatch):
         monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
 
 
+def device_peak(model, samples, output, *options) -> int:
+    [step] = product.train(model, samples, output, "--max-steps 1", *options)
+    return step["peak_device_memory_bytes"]
+
+
 def on_layouts(**more):
     return pytest.mark.parametrize("layout", [pytest.param(flags, id=name) for name, flags in (more | LAYOUTS).items()])
 
@@ -78,14 +83,10 @@ def test_offloading_changes_no_bit(tmp_path, glm, dataset, layout):
 def test_offloading_keeps_the_base_off_the_device(tmp_path, dataset):
     deep = tiny.write_model("llama", tmp_path / "deep", num_hidden_layers=16, hidden_size=512, intermediate_size=4096)
     base_bytes = (deep / "model.safetensors").stat().st_size
-
-    def peak(name, *options):
-        [step] = product.train(
-            deep, dataset, tmp_path / name, CUDA, "--tuner lora --recompute layer --lora-rank 2", *options
-        )
-        return step["peak_device_memory_bytes"]
-
-    assert peak("resident") - peak("offloaded", OFFLOAD) > 0.8 * base_bytes
+    options = CUDA, "--tuner lora --recompute layer --lora-rank 2"
+    resident = device_peak(deep, dataset, tmp_path / "resident", *options)
+    offloaded = device_peak(deep, dataset, tmp_path / "offloaded", *options, OFFLOAD)
+    assert resident - offloaded > 0.8 * base_bytes
 
 
 def test_adamw_with_its_state_on_the_host(tmp_path, glm):
@@ -116,11 +117,6 @@ def test_verify_at_the_published_head_sizes(tmp_path, family):
     of_hybrids = ["KDA", "mixing of streams"] if family == "glm5_next" else []
     for kernel in ["sparse attention's weights", "key gradients", "indexer", "FP8", *of_hybrids]:
         assert kernel in launched
-
-
-def device_peak(model, samples, output, *options) -> int:
-    product.train(model, samples, output, "--max-steps 1", *options)
-    return product.steps(output)[0]["peak_device_memory_bytes"]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the mock counts exact bytes")
