@@ -37,4 +37,6 @@ void catch_stop_signals() {
 
 int take_stop_signal() { return received.exchange(0); }
 
+void survive_broken_pipes() { (void)std::signal(SIGPIPE, SIG_IGN); }
+
 }  // namespace gloam

@@ -1,5 +1,5 @@
 // The signals that ask a run to save and stop: SIGTERM, SIGINT (Ctrl-C) and SIGUSR1, which schedulers send as a
-// warning.
+// warning. And SIGPIPE, which must not stop one.
 #pragma once
 
 #include <csignal>
@@ -14,5 +14,10 @@ void catch_stop_signals();
 
 // The one that has come since the last call, or 0.
 int take_stop_signal();
+
+// From now on a write to a closed socket or pipe fails, instead of ending the process without a word. Gloo and the
+// store's server count on this, as Python does it for them. So does a run with steps to save, whose log may be read by
+// a `tee` that Ctrl-C has ended. Other commands keep the signal, so that `gloam preview | head` ends quietly.
+void survive_broken_pipes();
 
 }  // namespace gloam

@@ -145,6 +145,7 @@ std::optional<Launch> detect_launch() {
 }
 
 int supervise(int count, const std::vector<std::string>& arguments) {
+  survive_broken_pipes();
   const auto store = host_local_store();
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());

@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/random.h"
+#include "base/stop_signals.h"
 #include "device/gpu.h"
 #include "parallel/gloo.h"
 #include "parallel/watchdog.h"
@@ -129,6 +130,7 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
   link.rank = launch.rank;
   link.timeout = timeout;
   silence_torch();
+  survive_broken_pipes();
   const Store store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
   const std::string prefix = prefix_of_run(*store, launch);
   link.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store);

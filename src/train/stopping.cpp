@@ -8,6 +8,7 @@ namespace gloam {
 
 void Stopping::begin() {
   catch_stop_signals();
+  survive_broken_pipes();
   since_step_ = Stopwatch();
 }
 

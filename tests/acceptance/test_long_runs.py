@@ -127,6 +127,22 @@ def test_a_signal_to_any_process_starts_one_agreed_save(tmp_path, careful, unbro
     assert f"Resuming after step {step}" in product.messages(*careful(output, "--resume --max-steps", step + 1))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_saves_when_the_reader_of_its_log_has_gone(tmp_path, training, ranks):
+    """As under `2>&1 | tee`, which the same Ctrl-C ends first."""
+    endless = product.command(*training(tmp_path, "--max-steps 1000000 --save-steps 0 --nproc", ranks))
+    with subprocess.Popen(endless, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        try:
+            launching.wait_for(lambda: len(product.steps(tmp_path)) >= 2, "two steps")
+            run.stdout.close()
+            run.send_signal(signal.SIGINT)
+            assert run.wait(launching.PATIENCE) == 1, "its result could not be printed"
+        finally:
+            run.kill()
+    step = len(product.steps(tmp_path))
+    assert f"Resuming after step {step}" in product.messages(*training(tmp_path, "--resume --max-steps", step + 1))
+
+
 def test_a_save_that_finds_no_room_loses_nothing(tmp_path, careful, unbroken):
     output = shutil.copytree(unbroken, tmp_path / "out", symlinks=True)
     extension = careful(output, "--resume --max-steps 15")

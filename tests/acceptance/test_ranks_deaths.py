@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -41,6 +42,22 @@ def mid_save(output):
     """A later checkpoint is begun, and no rank has yet written its share of the optimizer's state."""
     begun = [folder for folder in output.glob(".checkpoint-*.partial") if not (folder / "trainer").exists()]
     return (output / "checkpoint-2").exists() and any(folder.exists() for folder in begun)
+
+
+@contextmanager
+def leased(path):
+    """A rank that opens the file waits in `open`. `with opened()` begins once one does, and lets it go at its end."""
+
+    @contextmanager
+    def opened():
+        wait_for(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK, f"a rank to open {path.name}")
+        yield
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    with path.open() as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the test
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield opened
 
 
 def contents(folder):
@@ -105,6 +122,18 @@ def test_a_stopped_rank_is_named(tmp_path, training, launcher, victim):
     assert "stopped" in error
 
 
+@pytest.mark.parametrize("launcher", ["nproc", "by-hand"])
+def test_sigpipe_ends_no_rank_and_no_launcher_from_the_moment_they_connect(tmp_path, llama, dataset, launcher):
+    """A write to a dead rank raises it, but only in a rare race with the thread that reads. So the test sends it."""
+    model = shutil.copytree(llama, tmp_path / "model")
+    words = ["eval --model", model, "--dataset", dataset]
+    with leased(model / "config.json") as opened, start_ranks(tmp_path, launcher, 2, words) as run:
+        with opened():
+            for pid in {run.processes[0].pid, *run.ranks()}:
+                os.kill(pid, signal.SIGPIPE)
+        run.succeeds()
+
+
 def test_ranks_do_not_outlive_a_killed_launcher(tmp_path, training):
     output = tmp_path / "out"
     with start_ranks(tmp_path, "nproc", 2, training(output)) as run:
@@ -120,11 +149,8 @@ def test_a_slow_save_does_not_time_out_the_other_ranks(tmp_path, llama, dataset)
     timeout = 8
     model = shutil.copytree(llama, tmp_path / "model")
     words = product.training(model, dataset, tmp_path / "out", "--tuner full --timeout", timeout)
-    with (model / "generation_config.json").open() as file, start_ranks(tmp_path, "nproc", 2, words) as run:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the test
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        wait_for(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK, "rank 0 to open the file")
-        time.sleep(timeout + 2)
-        assert (tmp_path / "out/.final.partial").exists()
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    with leased(model / "generation_config.json") as opened, start_ranks(tmp_path, "nproc", 2, words) as run:
+        with opened():
+            time.sleep(timeout + 2)
+            assert (tmp_path / "out/.final.partial").exists()
         run.succeeds()
