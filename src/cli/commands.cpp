@@ -64,16 +64,16 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
     return kWrongUsage;
   }
   if (arguments[0] == "--version") {
-    std::cout << "gloam " << kVersion << " (torch " << kTorchVersion << ")\n";
+    print(concat("gloam ", kVersion, " (torch ", kTorchVersion, ")\n"));
     return 0;
   }
   if (asks_for_help(arguments[0]) || arguments[0] == "help") {
-    std::cout << (arguments.size() > 1 ? help_for(find_command(arguments[1])) : overview());
+    print(arguments.size() > 1 ? help_for(find_command(arguments[1])) : overview());
     return 0;
   }
   const Command& command = find_command(arguments[0]);
   if (asks_for_help(arguments.size() > 1 ? arguments[1] : "") || std::ranges::count(arguments, "--help") > 0) {
-    std::cout << help_for(command);
+    print(help_for(command));
     return 0;
   }
   const Options options(command.name, command.id, {arguments.begin() + 1, arguments.end()});
@@ -102,15 +102,16 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   } catch (const Unfinished&) {
     status = kStoppedStatus;
   }
-  require_system(std::cout.flush().good(), "cannot write to stdout");
   world->leave();
   return status;
 }
 
 }  // namespace
 
+void print(std::string_view text) { require_system((std::cout << text).flush().good(), "cannot write to stdout"); }
+
 void print_result(const Options& options, const World& world, const Json& data, const std::string& text) {
-  if (world.leads()) std::cout << (options.get<bool>("json") ? to_line(data) : text) << '\n' << std::flush;
+  if (world.leads()) print((options.get<bool>("json") ? to_line(data) : text) + '\n');
 }
 
 int run(const std::vector<std::string>& arguments) {

@@ -1,5 +1,3 @@
-#include <iostream>
-
 #include "base/log.h"
 #include "base/random.h"
 #include "cli/commands.h"
@@ -42,7 +40,7 @@ class Generator {
     const auto show = [&](const std::vector<int64_t>& ids) {
       const std::string text = streaming ? decode(ids) : "";
       if (text.ends_with(kPartialCharacter) || text.size() <= shown) return;
-      std::cout << text.substr(std::exchange(shown, text.size())) << std::flush;
+      print(text.substr(std::exchange(shown, text.size())));
     };
     const Json answer = generate(prompt.at("ids"), prompt.at("stop_ids"), options_.get<uint64_t>("seed"), show);
     const std::string text = answer["text"];
@@ -64,7 +62,7 @@ class Generator {
       line.update(generate(row["ids"], stop_ids_, seed, [](const std::vector<int64_t>&) {}));
       cut += line["finish_reason"] == "length" ? 1 : 0;
       log::status("");
-      require_system((std::cout << to_line(line) << '\n').flush().good(), "cannot write to stdout");
+      print(to_line(line) + '\n');
     }
     log::info("Continued ", counted(std::ssize(rows), "row"), ", of which ", cut, " stopped at --max-new-tokens ",
               most_tokens_, ".");

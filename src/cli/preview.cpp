@@ -1,7 +1,5 @@
 #include <unistd.h>
 
-#include <iostream>
-
 #include "base/machine.h"
 #include "cli/commands.h"
 #include "cli/settings.h"
@@ -58,25 +56,23 @@ void run_preview(const Options& options, World& world) {
       std::min(dataset.size(), options.find<int64_t>("limit").value_or(json ? dataset.size() : kSamplesShown));
 
   const Marks marks = choose_marks();
-  if (!json) std::cout << "Tokens that carry loss look " << marks.open << "like this" << marks.close << ".\n";
+  if (!json) print(concat("Tokens that carry loss look ", marks.open, "like this", marks.close, ".\n"));
   for (int64_t index = 0; index < count; ++index) {
     const Sample sample = dataset.sample(index);
     if (json) {
-      std::cout << to_line({{"input_ids", sample.ids}, {"labels", sample.labels}, {"source", dataset.origin(index)}})
-                << '\n';
+      print(to_line({{"input_ids", sample.ids}, {"labels", sample.labels}, {"source", dataset.origin(index)}}) + '\n');
       continue;
     }
-    std::cout << '\n'
-              << dataset.origin(index) << ": " << counted(sample.size(), "token") << ", " << sample.labelled()
-              << " with loss\n";
+    std::string shown = concat("\n", dataset.origin(index), ": ", counted(sample.size(), "token"), ", ",
+                               sample.labelled(), " with loss\n");
     bool labelled = false;
     for (const std::string& text : spell(stretches_of(sample), model, worker)) {
-      std::cout << (labelled ? concat(marks.open, text, marks.close) : text);
+      shown += labelled ? concat(marks.open, text, marks.close) : text;
       labelled = !labelled;
     }
-    std::cout << '\n';
+    print(shown + '\n');
   }
-  if (!json) std::cout << '\n' << DataStatistics(dataset).table() << '\n';
+  if (!json) print(concat("\n", DataStatistics(dataset).table(), "\n"));
 }
 
 }  // namespace gloam::cli

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -32,6 +33,19 @@ def rates(tmp_path) -> list[float]:
 
 def test_version_is_printed():
     assert re.match(r"gloam \d+\.\d+\.\d+", product.run("--version"))
+
+
+@pytest.mark.parametrize("words", ["--version", "--help", "train --help", "preview --json", "eval"])
+def test_a_result_that_cannot_be_written_is_a_failure(llama, dataset, words):
+    line = product.command(
+        words, *([] if words.endswith(("--help", "--version")) else ["--model", llama, "--dataset", dataset])
+    )
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            line, stdout=full, stderr=subprocess.PIPE, text=True, timeout=product.TIMEOUT, check=False
+        )
+    assert result.returncode == 1
+    assert result.stderr.endswith("gloam: error: cannot write to stdout: No space left on device\n")
 
 
 def test_help_lists_every_command_and_a_bare_call_is_wrong():
