@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_a_result_that_cannot_be_written_is_a_failure(llama, dataset, words):
     line = product.command(
         words, *([] if words.endswith(("--help", "--version")) else ["--model", llama, "--dataset", dataset])
     )
-    with open("/dev/full", "w") as full:
+    with Path("/dev/full").open("w") as full:
         result = subprocess.run(
             line, stdout=full, stderr=subprocess.PIPE, text=True, timeout=product.TIMEOUT, check=False
         )
