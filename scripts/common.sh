@@ -78,6 +78,7 @@ prune_build_folders() {
 }
 
 # Installs what a build needs, and configures $build_dir: a folder for this checkout and this compiler alone.
+# With $other_python, it is a second such folder, for the torch of that Python.
 configure() {
   install_packages ccache cmake g++ libboost-context-dev libgtest-dev libyaml-cpp-dev ninja-build \
     nlohmann-json3-dev python3-venv
@@ -97,12 +98,20 @@ configure() {
   fi
   command -v "$compiler" >/dev/null || die "there is no compiler named $compiler"
 
+  # CMake would remember an earlier choice, so without one its default is restored.
+  if [[ -n ${GLOAM_CUDA_ARCHITECTURES:-} ]]; then
+    options+=(-DCMAKE_CUDA_ARCHITECTURES="$GLOAM_CUDA_ARCHITECTURES")
+  else
+    options+=(-UCMAKE_CUDA_ARCHITECTURES)
+  fi
+
   build_dir=$cache/builds/$({ echo "$PWD $compiler" && "$compiler" --version; } | sha256sum | head -c 12)
+  build_dir+=${other_python:+-other-torch}
   prune_build_folders
   mkdir -p build "$build_dir"
   ln -sfn "$PWD/build" "$build_dir/owner"
   flock "$build_dir" cmake -S . -B "$build_dir" -G Ninja -DGLOAM_TESTS=ON -DGLOAM_CUDA="${GLOAM_CUDA:-AUTO}" \
-    -DCMAKE_CXX_COMPILER="$compiler" -DPython_EXECUTABLE="$venv/bin/python" "${options[@]}" >/dev/null
+    -DCMAKE_CXX_COMPILER="$compiler" -DPython_EXECUTABLE="${other_python:-$venv/bin/python}" "${options[@]}" >/dev/null
 }
 
 # Prints how many compilers may run at once: one a core, as long as each has 2 GiB of memory.
@@ -125,6 +134,14 @@ build() {
   ln -sfn "$build_dir/gloam" build/gloam
 }
 
+run_ctest() { ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"; }
+
+# A process for each core, so each keeps to one thread unless a test asks for more.
+run_pytest() {
+  OMP_NUM_THREADS=1 GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
+    "$venv/bin/pytest" -o testpaths=tests -ra --numprocesses "$(job_count)" --dist loadfile "$@"
+}
+
 # Sorts the named files, or else all that git does not ignore, into cpp_files, python_files and shell_files.
 collect_files() {
   local file
@@ -135,6 +152,7 @@ collect_files() {
     case $file in
       *.cpp | *.cu | *.h) cpp_files+=("$file") ;;
       *.py) python_files+=("$file") ;;
+      *.txt) ;;
       *.sh | scripts/* | .ci/*) shell_files+=("$file") ;;
     esac
   done < <(git ls-files -z --cached --others --exclude-standard -- "$@")

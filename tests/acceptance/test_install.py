@@ -24,6 +24,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = Path(sysconfig.get_path("purelib"))
 TORCH = metadata.version("torch")
 
+pytestmark = pytest.mark.slow
+
 
 class Environment:
     def __init__(self, folder: Path, borrowed: Path) -> None:

@@ -15,4 +15,8 @@ foreach(card sm_80 sm_90)
   add_emulated_tests(emulated ${card} gloam_sanitized_gpu "-*Barriers.*" "LD_PRELOAD=${SANITIZER_RUNTIME}"
                      ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0)
   add_emulated_tests(barriers ${card} gloam_mock_gpu "*Barriers.*")
+  set_tests_properties(barriers_${card} PROPERTIES LABELS slow)
 endforeach()
+
+# For test_registers.py.
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/cuda-architectures.txt" CONTENT "@CMAKE_CUDA_ARCHITECTURES@\n" @ONLY)

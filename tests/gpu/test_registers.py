@@ -40,8 +40,16 @@ def usage() -> dict[str, dict[str, Usage]]:
     return found
 
 
+def skip_unless_chosen(architecture: str) -> None:
+    """Asks the build's settings and not the module, in which a chosen architecture must not be missing."""
+    chosen = (BUILD / "cuda-architectures.txt").read_text().strip()
+    if architecture not in [f"sm_{entry.removesuffix('-real')}" for entry in chosen.split(";")]:
+        pytest.skip(f"this build is for {chosen}. `.ci/full architectures` checks {architecture}")
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90a", "sm_100"])
 def test_kernels_keep_their_values_in_registers(usage: dict[str, dict[str, Usage]], architecture: str) -> None:
+    skip_unless_chosen(architecture)
     kernels = usage.get(architecture, {})
     assert kernels, f"no kernel was compiled for {architecture}"
     assert kernels.keys() == set().union(*usage.values())
@@ -52,5 +60,6 @@ def test_hoppers_attention_starts_with_the_registers_that_its_warpgroups_trade(
     usage: dict[str, dict[str, Usage]],
 ) -> None:
     """With fewer, the warpgroup that asks for 184 would wait for ever on the two that keep 160."""
+    skip_unless_chosen("sm_90a")
     trading = [used.registers for name, used in usage["sm_90a"].items() if re.search("sparse_forward.*ILb1E", name)]
     assert trading == [(184 + 2 * 160) // 3] * 2
