@@ -164,6 +164,8 @@ def main() -> None:
     arguments, failures = parse_arguments(), []
     with tempfile.TemporaryDirectory() as work:
         comparison = Comparison(arguments, Path(work))
+        if arguments.rehearse:
+            print("This is a rehearsal on the CPU: its figures mean nothing.")
         print(f"A large product in bfloat16 sustains {comparison.flops / 1e12:.0f} TFLOP/s.")
         for name in arguments.workloads or WORKLOADS:
             try:
