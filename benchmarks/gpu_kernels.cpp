@@ -8,7 +8,7 @@
 #include "device/gpu.h"
 #include "ops/attention.h"
 #include "ops/backend.h"
-#include "ops/gpu/multiply.h"
+#include "ops/gpu/operands.h"
 #include "ops/recurrence.h"
 #include "ops/streams.h"
 #include "ops/top_k.h"

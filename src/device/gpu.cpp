@@ -4,8 +4,8 @@
 #include <dlfcn.h>
 
 #include <memory>
+#include <utility>
 
-#include "base/error.h"
 #include "base/files.h"
 #include "base/machine.h"
 
@@ -14,6 +14,11 @@ namespace {
 
 // Never destroyed, and nor is its module unloaded, since tensors may be freed while the process ends.
 Gpu* opened = nullptr;
+
+kernels::cuda::Card before_hopper(kernels::cuda::Card card) {
+  card.capability = std::min(card.capability, 89);
+  return card;
+}
 
 fs::path module_path() {
   return environment("GLOAM_GPU_MODULE")
@@ -35,8 +40,9 @@ GpuModule& load_module() {
 }  // namespace
 
 const kernels::cuda::KernelEntry* Gpu::find(std::string_view name, const void* problem) const {
+  const kernels::cuda::Card card = without_wgmma_.contains(name) ? before_hopper(facts_.card) : facts_.card;
   for (const kernels::cuda::KernelEntry& kernel : module_.kernels()) {
-    if (kernel.problem_name == name && kernel.fits(problem, facts_.card)) return &kernel;
+    if (kernel.problem_name == name && kernel.fits(problem, card)) return &kernel;
   }
   return nullptr;
 }
@@ -45,14 +51,29 @@ void Gpu::launch(std::string_view name, const void* problem) {
   const kernels::cuda::KernelEntry* kernel = find(name, problem);
   require(kernel != nullptr, "no kernel for ", name, " fits this problem on ", facts_.name,
           ". Pass --kernels reference.");
-  module_.launch(*kernel, problem);
   ++launches_[name];
+  if (!kernel->fits(problem, before_hopper(facts_.card))) on_wgmma_.insert(name);
+  try {
+    module_.launch(*kernel, problem);
+  } catch (const c10::Error& refusal) {
+    throw LaunchError(refusal.what_without_backtrace());
+  }
 }
 
-void Gpu::without_counting(const std::function<void()>& work) {
-  const Launches before = launches_;
+Gpu::Launches Gpu::apart(const std::function<void()>& work) {
+  Launches before = std::exchange(launches_, {});
   work();
-  launches_ = before;
+  return std::exchange(launches_, std::move(before));
+}
+
+bool Gpu::give_up_wgmma(const Launches& problems) {
+  bool any = false;
+  for (const auto& [name, count] : problems) {
+    if (on_wgmma_.erase(name) == 0) continue;
+    without_wgmma_.insert(name);
+    any = true;
+  }
+  return any;
 }
 
 bool machine_has_gpu() {

@@ -3,10 +3,18 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
+#include "base/error.h"
 #include "device/gpu_module.h"
 
 namespace gloam {
+
+// A kernel that the card refuses to start.
+class LaunchError : public Error {
+ public:
+  using Error::Error;
+};
 
 class Gpu {
  public:
@@ -30,7 +38,11 @@ class Gpu {
   }
 
   const Launches& launches() const { return launches_; }
-  void without_counting(const std::function<void()>& work);
+  // Returns the launches of `work`, which are not counted with the others.
+  Launches apart(const std::function<void()>& work);
+
+  // From now on, these problems take the kernels of the cards before Hopper. Returns whether any took others so far.
+  bool give_up_wgmma(const Launches& problems);
 
  private:
   const kernels::cuda::KernelEntry* find(std::string_view name, const void* problem) const;
@@ -39,6 +51,8 @@ class Gpu {
   GpuModule& module_;
   GpuModule::Facts facts_;
   Launches launches_;
+  std::set<std::string_view> on_wgmma_;       // problems that have taken a kernel for Hopper alone
+  std::set<std::string_view> without_wgmma_;  // and those that may not
 };
 
 // Whether this machine shows the process a GPU. It loads nothing.

@@ -27,6 +27,7 @@ class GpuModule {
     kernels::cuda::Card card;
     int64_t multiprocessors = 0;
     int64_t memory_bytes = 0;
+    bool has_values = true;  // false for a device that only lists the work, on which nothing can be proved
   };
 
   GpuModule() = default;

@@ -35,6 +35,13 @@ Stored Stored::transposed() const {
   return turned;
 }
 
+Stored Stored::member(int64_t index, int64_t count) const {
+  Stored one = *this;
+  one.values = rows_of(values, share(values.size(0), count, index));
+  if (scales.defined()) one.scales = rows_of(scales, share(scales.size(0), count, index));
+  return one;
+}
+
 Tensor Stored::to_float32() const {
   Tensor widened = values.to(at::kFloat);
   if (!scales.defined()) return widened;

@@ -19,6 +19,8 @@ struct Stored {
   // Views. They may cut through blocks.
   Stored slice(int64_t dimension, Range range) const;
   Stored transposed() const;
+  // One of `count` matrices that are stacked by rows. Each has blocks of its own.
+  Stored member(int64_t index, int64_t count) const;
 
   // The values in float32, for FP8 exactly code times scale. A float32 tensor is returned as it is, not copied.
   Tensor to_float32() const;

@@ -22,9 +22,14 @@ inline Tensor rows_of(const Tensor& tensor, Range rows) { return slice_of(tensor
 
 inline at::TensorOptions float32_like(const Tensor& tensor) { return tensor.options().dtype(at::kFloat); }
 
-// The copy to a device does not wait for the work that is queued there.
-inline Tensor index_tensor(const std::vector<int64_t>& values, at::Device device = at::kCPU) {
-  return at::tensor(at::IntArrayRef(values)).to(device, at::kLong, /*non_blocking=*/true);
+// Through pinned memory, since a copy from any other may wait for the work that is queued on the device.
+inline Tensor upload(const Tensor& table, at::Device device) {
+  return device.is_cpu() ? table : table.pin_memory().to(device, table.scalar_type(), /*non_blocking=*/true);
+}
+
+inline Tensor index_tensor(const std::vector<int64_t>& values, at::Device device = at::kCPU,
+                           at::ScalarType type = at::kLong) {
+  return upload(at::tensor(at::IntArrayRef(values)).to(type), device);
 }
 
 inline std::vector<int64_t> to_vector(const Tensor& integers) {

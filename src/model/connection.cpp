@@ -19,16 +19,6 @@ HyperConnection::HyperConnection(const Scope& layer, const std::string& prefix, 
   scales_ = &layer.parameter(prefix + "_scale", {3}, {Initial::kConstant, 1});
 }
 
-// logits: [from, to, rows]. Tokens run along the last dimension, so that these many small sums are vectorised.
-Tensor HyperConnection::sinkhorn(const Tensor& logits) const {
-  const auto normalised = [&](const Tensor& matrix, int64_t dimension) {
-    return matrix / (matrix.sum(dimension, /*keepdim=*/true) + epsilon_);
-  };
-  Tensor matrix = normalised(logits.softmax(1) + epsilon_, 0);
-  for (int64_t iteration = 1; iteration < iterations_; ++iteration) matrix = normalised(normalised(matrix, 1), 0);
-  return matrix;
-}
-
 Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const {
   // The norm has no weight, so it scales the map's few outputs instead of its many inputs.
   const Tensor flat = stream.flatten(1);
@@ -42,8 +32,8 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
       (mapped * scales.unsqueeze(1) + offsets_->working.to_float32().unsqueeze(1)).split_with_sizes(sizes);
 
   const Tensor reading = (logits[0].sigmoid() + epsilon_).t().unsqueeze(1);
-  const Tensor writing =
-      at::cat({sinkhorn(logits[2].unflatten(0, {streams_, streams_})), 2 * logits[1].sigmoid().unsqueeze(0)});
+  const Tensor mixing = logits[2].unflatten(0, {streams_, streams_}).softmax(1) + epsilon_;  // [from, to, rows]
+  const Tensor writing = at::cat({ops::sinkhorn(mixing, iterations_, epsilon_), 2 * logits[1].sigmoid().unsqueeze(0)});
   return ops::mix_streams(stream, branch(ops::mix_streams(stream, {}, reading).squeeze(1)), writing.permute({2, 1, 0}));
 }
 

@@ -49,8 +49,6 @@ class HyperConnection final : public Connection {
   double kept_bytes(const PassShape& pass, int64_t hidden) const override;
 
  private:
-  Tensor sinkhorn(const Tensor& logits) const;
-
   int64_t streams_;
   int64_t iterations_;
   double epsilon_;

@@ -1,5 +1,6 @@
 #include "model/experts.h"
 
+#include "device/download.h"
 #include "ops/dispatch.h"
 #include "parallel/collectives.h"
 
@@ -17,7 +18,10 @@ Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
       hidden_(config.size("hidden_size")),
       width_(config.size("moe_intermediate_size")),
       swiglu_limit_(swiglu_limit),
-      router_(scope, config) {
+      router_(scope, config),
+      gates_(&scope.bank()),
+      ups_(&scope.bank()),
+      downs_(&scope.bank()) {
   const int64_t experts = router_.experts();
   require(experts >= ranks_->size(), "--expert-parallel ", ranks_->size(), " is more than the model's ", experts,
           " experts.");
@@ -27,9 +31,9 @@ Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
     const Projection& up = expert.projection("up_proj", width_, hidden_);
     const Projection& down = expert.projection("down_proj", hidden_, width_);
     if (!expert.held()) continue;
-    gates_.push_back(&gate);
-    ups_.push_back(&up);
-    downs_.push_back(&down);
+    gates_->add(gate);
+    ups_->add(up);
+    downs_->add(down);
   }
   if (const int64_t shared = config.integer("n_shared_experts", 0, 1); shared > 0) {
     shared_.emplace(scope.child("shared_experts"), MlpShape{hidden_, shared * width_, swiglu_limit});
@@ -41,33 +45,40 @@ Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
 State Experts::forward(const State& input, const Pass& pass, Choices& choices) const {
   const Tensor x = pass.layout.resident_to_own(input.hidden);
   const Tensor weights = router_.route(x, choices);
-  const bool whole = !ranks_->alone() || x.size(0) <= kMostTokensAtOnce;
-  const Tensor routed =
-      pass.layout.own_to_resident(whole ? mix(x, choices.experts, weights) : mix_in_parts(x, choices.experts, weights));
+  const Tensor routed = pass.layout.own_to_resident(mix(x, weights, choices));
   return {shared_ ? routed + shared_->forward(input, pass, choices).hidden : routed, input.selection};
 }
 
-Tensor Experts::mix(const Tensor& x, const Tensor& experts, const Tensor& weights) const {
-  const ops::Dispatch dispatch(experts);
-  const Tensor loads = dispatch.loads(router_.experts());
-  // Products are sized on the host, so here a GPU is waited for, and nowhere else in a layer.
-  return dispatch.collect(run_on_ranks(dispatch.spread(x), dispatch.by_slot(weights), loads.cpu()));
-}
-
-Tensor Experts::mix_in_parts(const Tensor& x, const Tensor& experts, const Tensor& weights) const {
-  const int64_t count = ceil_div(x.size(0), kMostTokensAtOnce);
-  Tensors parts = x.chunk(count);
-  const Tensors experts_of_part = experts.chunk(count);
-  const Tensors weights_of_part = weights.chunk(count);
-  for (size_t index = 0; index < parts.size(); ++index) {
-    parts[index] = mix(parts[index], experts_of_part[index], weights_of_part[index]);
+// Products are sized on the host, so here a GPU is waited for, and nowhere else in a layer. A recomputation has the
+// loads from the first time.
+Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices) const {
+  const int64_t count = ranks_->alone() ? ceil_div(x.size(0), kMostTokensAtOnce) : 1;
+  const auto in_parts = [count](const Tensor& rows) { return count > 1 ? rows.chunk(count) : Tensors{rows}; };
+  const auto joined = [](const Tensors& parts) { return parts.size() == 1 ? parts.front() : at::cat(parts); };
+  std::vector<ops::Dispatch> dispatches;
+  Tensors borders;
+  for (const Tensor& experts : in_parts(choices.experts)) {
+    dispatches.emplace_back(experts);
+    if (!choices.loads.defined()) borders.push_back(dispatches.back().borders(router_.experts()).unsqueeze(0));
   }
-  return at::cat(parts);
+  const std::optional<Download> download =
+      borders.empty() ? std::nullopt : std::make_optional<Download>(joined(borders));
+
+  Tensors parts = in_parts(x);
+  const Tensors weights_of_part = in_parts(weights);
+  for (int64_t index = 0; index < std::ssize(parts); ++index) {
+    const ops::Dispatch& dispatch = dispatches[index];
+    const Tensor rows = dispatch.spread(parts[index]);
+    const Tensor row_weights = dispatch.by_slot(weights_of_part[index]);
+    if (download && index == 0) choices.loads = download->wait().diff();
+    parts[index] = dispatch.collect(run_on_ranks(rows, row_weights, choices.loads[index]));
+  }
+  return joined(parts);
 }
 
 Tensor Experts::run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const {
   if (ranks_->alone()) return run_held_experts(x, weights, loads);
-  const int64_t held = std::ssize(gates_);
+  const int64_t held = gates_->size();
   const Counts experts_of_rank = even_counts(router_.experts(), ranks_->size());
   const Tensor incoming =
       ranks_->all_to_all(loads, experts_of_rank, Counts(ranks_->size(), held));  // by rank, then expert
@@ -75,8 +86,7 @@ Tensor Experts::run_on_ranks(const Tensor& x, const Tensor& weights, const Tenso
   for (const Tensor& part : loads.split_with_sizes(experts_of_rank)) outbound.push_back(part.sum().item<int64_t>());
   const Counts inbound = to_vector(incoming.view({-1, held}).sum(1));
 
-  const ops::Dispatch by_expert(
-      at::repeat_interleave(incoming).remainder(held).unsqueeze(1).to(x.device(), at::kLong, /*non_blocking=*/true));
+  const ops::Dispatch by_expert(upload(at::repeat_interleave(incoming).remainder(held).unsqueeze(1), x.device()));
   const Tensor rows = collectives::all_to_all(x, *ranks_, outbound, inbound);
   const Tensor row_weights = collectives::all_to_all(weights, *ranks_, outbound, inbound);
   const Tensor answers =
@@ -87,14 +97,13 @@ Tensor Experts::run_on_ranks(const Tensor& x, const Tensor& weights, const Tenso
 // The routing weights go in before the down-projection, so the backward pass need not keep its output.
 Tensor Experts::run_held_experts(const Tensor& x, const Tensor& weights, const Tensor& loads) const {
   const std::vector<int64_t> counts = to_vector(loads);
-  const Tensor gate = Projection::apply_grouped(gates_, x, counts);
-  const Tensor up = Projection::apply_grouped(ups_, x, counts);
-  return Projection::apply_grouped(downs_, ops::swiglu(gate, up, weights, swiglu_limit_), counts);
+  const Tensors halves = Bank::apply({gates_, ups_}, x, counts);
+  return Bank::apply({downs_}, ops::swiglu(halves[0], halves[1], weights, swiglu_limit_), counts).front();
 }
 
 Footprint Experts::footprint(const PassShape& pass) const {
   const int64_t slots = router_.experts_per_token();
-  const int64_t inputs = gates_.empty() ? 0 : gates_.front()->kept_input() + downs_.front()->kept_input();
+  const int64_t inputs = gates_->kept_input() + downs_->kept_input();
   Footprint sum = shared_ ? shared_->footprint(pass) : Footprint();
   sum.kept += pass.bytes_of(slots * (2 * width_ + inputs)) + float_bytes(router_.experts());
   const int64_t parts = pass.spreads_experts ? 1 : ceil_div(pass.rows, kMostTokensAtOnce);

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "model/bank.h"
 #include "model/mlp.h"
 #include "model/router.h"
 
@@ -19,9 +20,8 @@ class Experts final : public Block {
   Footprint footprint(const PassShape& pass) const override;
 
  private:
-  // x: [tokens, hidden]. experts and weights: [tokens, experts for each token]. Both return [tokens, hidden].
-  Tensor mix(const Tensor& x, const Tensor& experts, const Tensor& weights) const;
-  Tensor mix_in_parts(const Tensor& x, const Tensor& experts, const Tensor& weights) const;
+  // x: [tokens, hidden]. weights: [tokens, experts for each token]. Returns [tokens, hidden].
+  Tensor mix(const Tensor& x, const Tensor& weights, Choices& choices) const;
 
   // x: [slots, hidden], sorted by expert. weights: [slots]. loads: the slots of each expert.
   Tensor run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const;
@@ -32,7 +32,9 @@ class Experts final : public Block {
   int64_t width_;
   double swiglu_limit_;
   Router router_;
-  std::vector<const Projection*> gates_, ups_, downs_;  // of this rank's experts
+  Bank* gates_;
+  Bank* ups_;
+  Bank* downs_;
   std::optional<Mlp> shared_;
 };
 

@@ -29,11 +29,12 @@ State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /
 }
 
 Tensor GroupedAttention::attend(const Tensor& x, const Tensor& peaks, const Pass& pass) const {
-  const auto heads = [&](const Projection* projection) { return projection->apply(x).unflatten(1, {-1, width_}); };
+  Tensors heads = Projection::apply_together({query_, key_, value_}, x);
+  for (Tensor& part : heads) part = part.unflatten(1, {-1, width_});
   const auto turned = [&](const Tensor& part) { return ops::rotate(part, pass.angles, 0, ops::Pairing::kHalves); };
-  const Tensor q = turned(heads(query_));
-  const Tensor k = pass.all_keys(key_, turned(heads(key_)));
-  const Tensor v = pass.all_keys(value_, heads(value_));
+  const Tensor q = turned(heads[0]);
+  const Tensor k = pass.all_keys(key_, turned(heads[1]));
+  const Tensor v = pass.all_keys(value_, heads[2]);
   return output_->apply(ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks, {pass.memo}).flatten(1));
 }
 

@@ -78,7 +78,9 @@ std::string LatentAttention::kind() const {
 
 State LatentAttention::forward(const State& input, const Pass& pass, Choices& choices) const {
   const TokenLayout& layout = pass.layout;
-  const Tensor query_latents = query_norm_ ? (*query_norm_)(query_down_->apply(input.hidden)) : input.hidden;
+  const Tensors down = query_norm_ ? Projection::apply_together({query_down_, key_value_down_}, input.hidden)
+                                   : Tensors{input.hidden, key_value_down_->apply(input.hidden)};
+  const Tensor query_latents = query_norm_ ? (*query_norm_)(down[0]) : down[0];
   State output{{}, input.selection, input.scoring, {pass.new_peaks(softmax_heads().own.size())}};
   if (indexer_) {
     output.scoring = indexer_->select(input.hidden, query_latents, pass, choices);
@@ -86,7 +88,7 @@ State LatentAttention::forward(const State& input, const Pass& pass, Choices& ch
   }
 
   // Only latents cross between ranks: they are a small fraction of the keys and values that they stand for.
-  const Tensors compressed = key_value_down_->apply(input.hidden).split_with_sizes({latent_, rotary_}, 1);
+  const Tensors compressed = down[1].split_with_sizes({latent_, rotary_}, 1);
   const Tensor unturned = layout.enter(at::cat({latent_norm_(compressed[0]), compressed[1]}, 1));
   const Tensor keys =
       pass.all_keys(this, ops::rotate(unturned.unsqueeze(1), pass.angles, latent_, pairing_).squeeze(1));
@@ -101,14 +103,18 @@ State LatentAttention::forward(const State& input, const Pass& pass, Choices& ch
 
 Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output,
                                const Pass& pass) const {
-  const AttentionPlan plan = plan_attention(runs_within(pass.layout.runs(), rows), crossover(pass, output.selection));
+  const ops::Runs runs = runs_within(pass.layout.runs(), rows);
+  const int64_t border = crossover(pass, runs, output.selection);
+  const AttentionPlan plan = plan_attention(runs, border);
   const auto queries = [&](const QuerySubset& subset) {
     const auto of_subset = [&](const Tensor& all) {
       return all.defined() ? take(rows_of(all, rows), subset.rows) : all;
     };
+    // A selection leaves out nothing of what a query sees, until that is more than it has slots for.
+    const bool selects = output.selection.defined() && (&subset == &plan.absorbed || border > output.selection.size(1));
     return Queries{of_subset(latents),
                    {of_subset(pass.angles.cosines), of_subset(pass.angles.sines)},
-                   {subset.runs, of_subset(output.selection)},
+                   {subset.runs, selects ? of_subset(output.selection) : Tensor()},
                    output.side.peak_logits,
                    pass.memo};
   };
@@ -117,23 +123,32 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range 
   Tensor out = attend_expanded(queries(plan.expanded), take(keys, plan.key_rows));
   if (!plan.absorbed.rows.empty()) {
     const Tensor order =
-        at::cat({index_tensor(plan.expanded.rows, out.device()), index_tensor(plan.absorbed.rows, out.device())})
-            .argsort();
+        upload(at::cat({index_tensor(plan.expanded.rows), index_tensor(plan.absorbed.rows)}).argsort(), out.device());
     out = at::cat({out, attend_absorbed(queries(plan.absorbed), keys)}).index_select(0, order);
   }
   return out;
 }
 
-int64_t LatentAttention::crossover(const Pass& pass, const Tensor& selection) const {
+int64_t LatentAttention::crossover(const Pass& pass, const ops::Runs& runs, const Tensor& selection) const {
   // One query does not repay expanding all its keys.
   if (pass.attention == AttentionForm::kAuto && pass.cache != nullptr && pass.layout.rows() == 1) return 0;
-  if (!selection.defined()) return crossover(pass.attention, 0, false);
-  return crossover(pass.attention, selection.size(1), ops::uses_gpu_kernel(selection));
+  if (!selection.defined()) return crossover(pass.attention, 0);
+  const int64_t selected = selection.size(1);
+  if (!ops::uses_gpu_kernel(selection)) return crossover(pass.attention, selected);
+  int64_t early = 0;
+  for (const ops::Run& run : runs) early += std::clamp<int64_t>(selected - run.position, 0, run.rows.size());
+  return crossover_on_gpu(pass.attention, selected, early, runs.empty() ? 0 : runs.back().rows.end);
 }
 
-int64_t LatentAttention::crossover(AttentionForm form, int64_t selected, bool on_gpu) const {
+// LibTorch's flash attention takes no selection, and so only the queries that leave nothing out. To run both forms
+// costs copies and launches, which those queries repay if they are the greater part.
+int64_t LatentAttention::crossover_on_gpu(AttentionForm form, int64_t selected, int64_t early, int64_t queries) const {
+  if (form != AttentionForm::kAuto || selected == 0) return crossover(form, selected);
+  return 2 * early > queries ? std::min(selected, crossover(form, selected)) : 0;
+}
+
+int64_t LatentAttention::crossover(AttentionForm form, int64_t selected) const {
   if (form != AttentionForm::kAuto) return form == AttentionForm::kAbsorbed ? 0 : kNever;
-  if (selected > 0 && on_gpu) return 0;  // LibTorch's flash attention takes no selection
   // Multiply-adds for a query, a key and a head. The expanded form pays them for every key that a query sees, masked
   // or not, and the absorbed form only for those selected.
   const int64_t expanded = content_ + rotary_ + value_;
@@ -203,7 +218,10 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
   const int64_t query = content_ + rotary_;
   const int64_t selected = candidates_ ? candidates_->slots * candidates_->pool_size : kNever;
   const bool selects = selected < pass.length;
-  const int64_t early = std::min(crossover(pass.attention, selects ? selected : 0, pass.gpu), pass.length);
+  const int64_t slots = selects ? selected : 0;
+  const int64_t early = std::min(
+      pass.gpu ? crossover_on_gpu(pass.attention, slots, slots, pass.length) : crossover(pass.attention, slots),
+      pass.length);
   // The mean over a sample's positions of what each form takes, for all heads.
   const auto mean = [&](int64_t expanded, int64_t absorbed) {
     return heads_ * (early * expanded + (pass.length - early) * absorbed) / pass.length;
@@ -217,7 +235,7 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
                                 query_up_->inner()),
           .entered = pass.bytes_of(query_up_->kept_input() + keys),
           .passing = pass.bytes_of(mean(2 * (query + value_), 2 * latent_ + rotary_)),
-          .choices = indexer_ ? float_bytes((selects ? selected : 0) + indexer_->kept_width()) : 0,
+          .choices = indexer_ ? float_bytes(slots + indexer_->kept_width()) : 0,
           .summed = pass.bytes_of(query_up_->inner() + keys + hidden),
           .keys = pass.bytes_of(keys) + float_bytes(keys),
           .multiply_adds = multiply_adds,

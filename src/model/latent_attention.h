@@ -41,8 +41,10 @@ class LatentAttention final : public Block {
   Tensor attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output, const Pass& pass) const;
 
   // The position from which the absorbed form is used.
-  int64_t crossover(const Pass& pass, const Tensor& selection) const;
-  int64_t crossover(AttentionForm form, int64_t selected, bool on_gpu) const;  // 0 selected means all
+  int64_t crossover(const Pass& pass, const ops::Runs& runs, const Tensor& selection) const;
+  int64_t crossover(AttentionForm form, int64_t selected) const;  // 0 selected means all
+  // Of so many queries, the `early` ones see no more keys than they select.
+  int64_t crossover_on_gpu(AttentionForm form, int64_t selected, int64_t early, int64_t queries) const;
 
   // keys: [keys, latent + rotary]. Each returns [queries, hidden], summed over this rank's heads.
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;

@@ -2,6 +2,8 @@
 
 #include <unordered_set>
 
+#include "base/log.h"
+
 namespace gloam {
 
 const Parameter* original_of(const Model& model, const std::string& name) {
@@ -62,6 +64,15 @@ void load(Parameter& parameter, const Weights& weights, const std::string& name)
   if (parameter.unit == 0 && whole.scales.defined()) whole = whole.to_float32();
   parameter.assign(whole);
   if (parameter.changes()) weights.release(name);
+}
+
+void stack_experts(Model& model) {
+  Registry& registry = model.registry();
+  int64_t lists = 0;
+  for (const Bank& bank : registry.banks) lists += bank.stack(registry.stacks) ? 0 : 1;
+  if (lists == 0) return;
+  log::warning("some experts of one layer differ in their precision, in their adapters or in whether they train. ",
+               "A GPU takes those layers' experts one by one, which is much slower.");
 }
 
 void load_base(Model& model, const Weights& weights) {

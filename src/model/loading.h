@@ -22,4 +22,7 @@ void load(Parameter& parameter, const Weights& weights, const std::string& name)
 // Loads every parameter that is not an adapter's.
 void load_base(Model& model, const Weights& weights);
 
+// For a GPU, once all parameters have their values: see model/bank.h.
+void stack_experts(Model& model);
+
 }  // namespace gloam

@@ -20,8 +20,8 @@ Mlp::Mlp(const Scope& scope, const MlpShape& shape)
       down_(&scope.projection("down_proj", shape.hidden, shape.width, Split::columns(), shape.bias)) {}
 
 State Mlp::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
-  const Tensor x = pass.layout.enter(input.hidden);
-  const Tensor gated = ops::swiglu(gate_->apply(x), up_->apply(x), {}, shape_.swiglu_limit);
+  const auto gating = [&](const Tensors& halves) { return ops::swiglu(halves[0], halves[1], {}, shape_.swiglu_limit); };
+  const Tensor gated = gating(Projection::apply_together({gate_, up_}, pass.layout.enter(input.hidden)));
   return {pass.layout.leave(down_->apply(gated)), input.selection};
 }
 

@@ -8,11 +8,18 @@
 namespace gloam {
 
 void Parameter::assign(const Stored& whole) {
+  if (stack != nullptr) {
+    const bool sharded = placement.sharding == Sharding::kWeights;
+    (sharded ? shard : working.values).copy_((sharded ? placement.shard() : placement.slice).cut(whole).to_float32());
+    return;
+  }
   offloaded = offloaded && !trainable;
   if (offloaded) placement.sharding = Sharding::kNothing;  // a machine's ranks share the mapped files anyway
   const at::Device device = compute_device();
   const auto take = [&](const Box& box) {
     const Stored part = box.cut(whole);
+    // Kernels read vectors in float32, and would otherwise widen them for each use.
+    if (!changes() && !device.is_cpu() && shape.size() == 1) return part.to_float32().to(device);
     if (!changes()) return offloaded ? part.values : part.values.to(device);
     return at::empty(box.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
   };
@@ -26,6 +33,12 @@ void Parameter::assign(const Stored& whole) {
     shard = rows_of(working.values.detach(), placement.shard_rows());
   }
   if (trainable) working.values.requires_grad_();
+}
+
+Tensor Parameter::part_of(const Tensor& of_stack) const {
+  const Range rows = placement.shard_rows();
+  if (rows.empty()) return rows_of(of_stack, {});
+  return rows_of(of_stack, rows.shifted(placement.place_in_stack * shape[0] - stack->placement.shard_rows().begin));
 }
 
 Tensor Parameter::shard_as_used() const {
@@ -42,9 +55,21 @@ Tensor Parameter::initial_values(uint64_t seed) const {
              : values.uniform_(initial.mean - initial.value, initial.mean + initial.value, generator);
 }
 
+std::vector<Parameter*> as_stacked(const std::vector<Parameter*>& parameters) {
+  std::vector<Parameter*> stacked;
+  for (Parameter* parameter : parameters) {
+    if (parameter->stack == nullptr) {
+      stacked.push_back(parameter);
+    } else if (parameter == parameter->stack->members.front()) {
+      stacked.push_back(parameter->stack);
+    }
+  }
+  return stacked;
+}
+
 Tensor with_unit_columns(const Tensor& matrix, const Group& sharers) {
   constexpr double kLeastSquaredLength = 1e-24;
-  return matrix / sharers.all_reduce(matrix.square().sum(0)).clamp_min(kLeastSquaredLength).sqrt();
+  return matrix / sharers.all_reduce(matrix.square().sum(-2, /*keepdim=*/true)).clamp_min(kLeastSquaredLength).sqrt();
 }
 
 std::string kind_of(const std::string& name) {

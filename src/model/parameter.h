@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "parallel/placement.h"
@@ -51,6 +52,17 @@ struct Parameter {
   Tensor shard{};     // the rows that this rank updates. Unless the weights are sharded, a view of `working`.
   Tensor gradient{};  // of `shard`, summed over all ranks
 
+  // On a GPU, one more Parameter holds the matrices of a bank's experts, by rows: see model/bank.h. Layers, replicas
+  // and optimizers see only that stack. A member's values are views of it, and only the stack has a `gradient`.
+  Parameter* stack = nullptr;
+  std::vector<Parameter*> members{};
+  // An offloaded stack is told each member's number of rows before they are multiplied.
+  std::function<void(const std::vector<int64_t>& counts)> demand{};
+
+  // This member's part of a tensor that is shaped like its stack's shard.
+  Tensor part_of(const Tensor& of_stack) const;
+  Tensor shard_gradient() const { return stack != nullptr ? part_of(stack->gradient) : gradient; }
+
   bool changes() const { return trainable || balanced; }
 
   // Takes this rank's part of the whole tensor. Whether it changes must be settled by then.
@@ -63,7 +75,11 @@ struct Parameter {
   Tensor initial_values(uint64_t seed) const;
 };
 
-// Of an adapter's A. If the ranks of `sharers` each hold some of its rows, it is not differentiable.
+// With each stack in place of its members.
+std::vector<Parameter*> as_stacked(const std::vector<Parameter*>& parameters);
+
+// Of an adapter's A, or of a batch of them. If the ranks of `sharers` each hold some of its rows, it is not
+// differentiable.
 Tensor with_unit_columns(const Tensor& matrix, const Group& sharers = {});
 
 // The name with each number replaced by a star: "model.layers.*.mlp.experts.*.up_proj.weight".

@@ -75,6 +75,7 @@ struct Pass {
 struct Choices {
   Tensor selection;    // [rows, slots], int32, if the layer has an indexer and a sample is long enough to need it
   Tensor experts;      // [own rows, experts for each token], int64
+  Tensor loads{};      // [parts of those rows, experts], on the host: how many rows chose each
   bool audit = false;  // whether to measure how far the replayed ones are from what the layer would choose
   double regret = 0;   // that measure: see ops::regret
 };

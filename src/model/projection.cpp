@@ -64,12 +64,15 @@ Tensor Projection::absorb(const Tensor& x, Range rows) const { return ops::absor
 
 Tensor Projection::expand(const Tensor& x, Range rows) const { return ops::expand(x, weight(), rows); }
 
-Tensor Projection::apply_grouped(std::span<const Projection* const> bank, const Tensor& x,
-                                 const std::vector<int64_t>& counts) {
+Tensors Projection::apply_together(const std::vector<const Projection*>& projections, const Tensor& x) {
   std::vector<ops::Weight> weights;
-  weights.reserve(bank.size());
-  for (const Projection* projection : bank) weights.push_back(projection->weight());
-  return ops::grouped_linear(x, std::move(weights), counts);
+  for (const Projection* projection : projections) {
+    if (projection->bias_ == nullptr) weights.push_back(projection->weight());
+  }
+  if (weights.size() == projections.size()) return ops::linear_together(x, weights);
+  Tensors outputs;
+  for (const Projection* projection : projections) outputs.push_back(projection->apply(x));
+  return outputs;
 }
 
 ops::HeadLoss Projection::loss(const Tensor& x, const Tensor& targets) const {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "model/scope.h"
 #include "ops/head_loss.h"
@@ -21,8 +20,7 @@ class Projection {
   Tensors apply_ranges(const Tensor& x, const std::vector<Range>& ranges) const;
   Tensor absorb(const Tensor& x, Range rows) const;
   Tensor expand(const Tensor& x, Range rows) const;
-  static Tensor apply_grouped(std::span<const Projection* const> bank, const Tensor& x,
-                              const std::vector<int64_t>& counts);
+  static Tensors apply_together(const std::vector<const Projection*>& projections, const Tensor& x);
 
   // As the language-model head.
   ops::HeadLoss loss(const Tensor& x, const Tensor& targets) const;
@@ -58,14 +56,16 @@ class Projection {
   void add_adapter(int64_t rank, double scale);
 
  private:
+  friend class Bank;
+
   ops::Weight weight() const;
 
   Scope scope_;
   Split split_;
   Parameter* weight_;
   const Parameter* bias_;
-  const Parameter* a_ = nullptr;
-  const Parameter* b_ = nullptr;
+  Parameter* a_ = nullptr;
+  Parameter* b_ = nullptr;
   double scale_ = 0;
   bool closed_ = false;
   bool is_head_ = false;

@@ -3,7 +3,7 @@
 #include <deque>
 #include <set>
 
-#include "model/projection.h"
+#include "model/bank.h"
 
 namespace gloam {
 
@@ -11,7 +11,18 @@ namespace gloam {
 struct Registry {
   std::deque<Parameter> parameters;
   std::deque<Projection> projections;
+  std::deque<Bank> banks;
+  std::deque<Parameter> stacks;   // which the banks make of some parameters, on a GPU
   std::set<std::string> carried;  // paths of modules that are in the checkpoint and not in use
+
+  // What this rank has values for, with each stack in place of its members.
+  std::vector<Parameter*> held() {
+    std::vector<Parameter*> own;
+    for (Parameter& parameter : parameters) {
+      if (parameter.placement.held) own.push_back(&parameter);
+    }
+    return as_stacked(own);
+  }
 
   bool carries(const std::string& name) const {
     for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {

@@ -77,8 +77,7 @@ Rotary::Rotary(const Config& config, int64_t width) {
 }
 
 ops::Angles Rotary::at(const Tensor& positions) const {
-  const Tensor angles =
-      at::outer(positions.to(at::kFloat), frequencies_.to(positions.device(), at::kFloat, /*non_blocking=*/true));
+  const Tensor angles = at::outer(positions.to(at::kFloat), upload(frequencies_.to(at::kFloat), positions.device()));
   return {angles.cos() * magnitude_, angles.sin() * magnitude_};
 }
 

@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "ops/backend.h"
+#include "ops/scatter.h"
 #include "ops/top_k.h"
 
 namespace gloam {
@@ -51,14 +53,18 @@ Tensor Router::route(const Tensor& x, Choices& choices) const {
   const Tensor scores = gate_->apply(x, at::kFloat).sigmoid();
   const Tensor steered = scores.detach() + bias_->working.values;
   if (!choices.experts.defined()) {
-    choices.experts = ops::top_k(offer_best_groups(steered, {}, choices), per_token_);
+    const Tensor offered = offer_best_groups(steered, {}, choices);
+    // Scores of bfloat16 activations do not settle ties as another device would anyway, so two sorts are spared.
+    choices.experts = ops::uses_gpu_kernel(x)
+                          ? std::get<1>(offered.topk(per_token_, 1, /*largest=*/true, /*sorted=*/false))
+                          : ops::top_k(offered, per_token_);
   } else if (choices.audit) {
     const Tensor taken = mask_of(choices.experts, steered);
     // A regret is relative to the size of the scores, which must not include what all biases have in common.
     const Tensor offered = offer_best_groups(steered - bias_->working.to_float32().mean(), taken, choices);
     choices.regret = std::max(choices.regret, ops::regret(offered, taken));
   }
-  const Tensor weights = scores.gather(1, choices.experts);
+  const Tensor weights = ops::gather_distinct(scores, choices.experts);
   return (normalise_ ? weights / (weights.sum(1, /*keepdim=*/true) + 1e-20) : weights) * scaling_;
 }
 

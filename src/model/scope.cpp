@@ -37,7 +37,8 @@ Scope Scope::with_role(Role role) const {
 Scope Scope::as_expert(int64_t expert, int64_t experts) const {
   Scope scope = child(std::to_string(expert));
   scope.routed_ = true;
-  scope.expert_held_ = mesh_->expert.share(experts).contains(expert);
+  scope.expert_ = expert;
+  scope.held_experts_ = mesh_->expert.share(experts);
   return scope;
 }
 
@@ -49,12 +50,15 @@ Scope Scope::tied() const {
 
 bool Scope::held() const {
   const Range units = units_of_stage(layers_, mesh_->pipeline);
-  return expert_held_ && (units.contains(unit_) || (tied_ && units.contains(layers_ + 1)));
+  return held_experts_.contains(expert_) && (units.contains(unit_) || (tied_ && units.contains(layers_ + 1)));
 }
 
 Placement Scope::place(const std::string& name, const Shape& shape, Split split) const {
-  Placement placement{
-      .held = held(), .slice = Box::whole(shape), .replicas = routed_ ? &mesh_->expert_replicas : &mesh_->stage};
+  Placement placement{.held = held(),
+                      .slice = Box::whole(shape),
+                      .replicas = routed_ ? &mesh_->expert_replicas : &mesh_->stage,
+                      .place_in_stack = expert_ - held_experts_.begin,
+                      .stack_size = held_experts_.size()};
   if (split.dimension != Split::kNone) {
     const int64_t granules = shape[split.dimension] / split.granule;
     require(granules >= mesh_->tensor.size(), "--tensor-parallel ", mesh_->tensor.size(), " is more than the ",
@@ -100,6 +104,8 @@ Projection& Scope::projection(const std::string& name, int64_t outer, int64_t in
 Projection& Scope::projection(const std::string& name, Parameter& weight, Split split) const {
   return registry_->projections.emplace_back(child(name), split, weight, nullptr);
 }
+
+Bank& Scope::bank() const { return registry_->banks.emplace_back(); }
 
 void Scope::carry(const std::string& name) const { registry_->carried.insert(child(name).path_); }
 

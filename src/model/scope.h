@@ -19,6 +19,7 @@ struct Split {
   static Split columns(int64_t granule = 1) { return {1, granule}; }
 };
 
+class Bank;
 class Projection;
 struct Registry;
 
@@ -53,6 +54,8 @@ class Scope {
   // One that uses a weight declared elsewhere.
   Projection& projection(const std::string& name, Parameter& weight, Split split) const;
 
+  Bank& bank() const;
+
   // Tensors below `name` may be in the checkpoint. They are not used, and are saved as they came.
   void carry(const std::string& name) const;
 
@@ -69,7 +72,8 @@ class Scope {
   Role role_ = Role::kModel;
   bool tied_ = false;
   bool routed_ = false;
-  bool expert_held_ = true;
+  int64_t expert_ = 0;
+  Range held_experts_{0, 1};
 };
 
 // The units of a pipeline stage. Unit 0 is the embedding, unit i + 1 is decoder layer i, and the last is the head.

@@ -5,8 +5,6 @@
 namespace gloam::ops {
 namespace {
 
-enum Factor : uint8_t { kBase, kA, kB, kFactors };
-
 Tensor part(const Tensor& activations, const Piece& piece) {
   return rows_of(activations, piece.tokens).select(1, piece.head);
 }
@@ -32,12 +30,6 @@ AdaptedProduct::AdaptedProduct(std::vector<Weight> weights, std::vector<Piece> p
   for (const Weight& weight : weights_) {
     if (weight.adapted()) rank_ = std::max(rank_, weight.a.size(0));
   }
-}
-
-Tensors AdaptedProduct::parameters() const {
-  Tensors tensors;
-  for (const Weight& weight : weights_) tensors.insert(tensors.end(), {weight.base.values, weight.a, weight.b});
-  return tensors;
 }
 
 Side AdaptedProduct::enter(const Tensor& full, Direction direction) const {

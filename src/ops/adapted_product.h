@@ -1,8 +1,5 @@
-// Products with adapted weights, in both directions, and the weights' gradients. Every use of a weight is built on
-// this one class, which is why none can leave an adapter out.
-//
-// A weight maps its inner side to its outer side. A projection goes outward, and its backward pass inward. Absorbing
-// MLA's keys into a query goes inward, and its backward pass outward. The weights' gradients are the same either way.
+// Products with adapted weights, in both directions, and the weights' gradients, on the CPU and for the twins. Every
+// use of a weight is built on this class or on its counterparts in ops/gpu, which is why none can leave an adapter out.
 #pragma once
 
 #include "ops/multiply.h"
@@ -10,12 +7,6 @@
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
-
-enum class Direction : uint8_t { kOutward, kInward };
-
-constexpr Direction reverse(Direction direction) {
-  return direction == Direction::kOutward ? Direction::kInward : Direction::kOutward;
-}
 
 // Some rows of one weight, acting on some tokens of one head. No two pieces share a row of a weight.
 struct Piece {
@@ -35,8 +26,7 @@ class AdaptedProduct {
  public:
   AdaptedProduct(std::vector<Weight> weights, std::vector<Piece> pieces);
 
-  // W, A and B of each weight in turn. `Wanted` and lists of gradients below are in this order.
-  Tensors parameters() const;
+  Tensors parameters() const { return tensors_of(weights_); }
 
   // Activations, made ready to go in `direction`.
   Side enter(const Tensor& full, Direction direction) const;

@@ -12,7 +12,7 @@ namespace {
 
 Tensor convolution_twin(const Tensor& x, const Tensor& sources, const Tensor& filter) {
   const Tensor padded = at::cat({at::zeros({1, x.size(1)}, filter.options()), x.to(at::kFloat)});
-  const Tensor rows = (sources + 1).to(x.device(), at::kLong, /*non_blocking=*/true);
+  const Tensor rows = upload(sources + 1, x.device());
   Tensor sum = filter[-1];
   for (int64_t tap = 0; tap < sources.size(1); ++tap) {
     sum = sum + padded.index_select(0, rows.select(1, tap)) * filter[tap];

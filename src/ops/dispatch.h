@@ -11,8 +11,8 @@ class Dispatch {
   // experts: [tokens, choices], int64
   explicit Dispatch(const Tensor& experts);
 
-  // [experts], int64: the slots of each
-  Tensor loads(int64_t experts) const;
+  // [experts + 1], int64: the first slot of each, and then the number of slots
+  Tensor borders(int64_t experts) const;
 
   // [tokens, width] to [slots, width]
   Tensor spread(const Tensor& x) const;
@@ -25,8 +25,9 @@ class Dispatch {
   Tensor copy_to_slots(const Tensor& x) const;
   Tensor sum_over_slots(const Tensor& x) const;
 
-  Tensor experts_;
+  Tensor expert_of_slot_;  // [slots]
   Tensor choice_of_slot_;  // [slots], counting through all tokens' choices
+  Tensor token_of_slot_;   // [slots]
   Tensor slot_of_choice_;  // [tokens, choices]
 };
 

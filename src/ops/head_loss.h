@@ -18,10 +18,13 @@ struct HeadLoss {
   Tensor loss;      // the scalar -sum(logprobs). Each rank's backward pass gives its shard's part of the gradients.
 };
 
-inline constexpr int64_t kMostLogitsAtOnce = int64_t{1} << 25U;
+// A GPU's products need thousands of rows to be worth reading the head for.
+inline int64_t most_logits_at_once(int64_t vocabulary, bool on_gpu) {
+  return on_gpu ? std::max(int64_t{1} << 28U, 2048 * vocabulary) : int64_t{1} << 25U;
+}
 
 // x: [rows, hidden]. targets: [rows], int64.
 HeadLoss head_loss(const Tensor& x, const Weight& weight, const Tensor& targets, const VocabularyShard& shard = {},
-                   int64_t most_logits = kMostLogitsAtOnce);
+                   std::optional<int64_t> most_logits = std::nullopt);
 
 }  // namespace gloam::ops

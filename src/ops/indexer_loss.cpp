@@ -3,6 +3,8 @@
 #include <limits>
 
 #include "base/error.h"
+#include "ops/backend.h"
+#include "ops/gpu/indexer_loss.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
@@ -80,17 +82,11 @@ int64_t most_heads(const Student& student, const Teacher& teacher) {
   return std::max(student.inputs.queries.size(1), teacher.queries.size(1));
 }
 
-// Queries whose loss is computed together.
-struct Block {
-  Run run;
-  bool gathers;  // each query's selected keys, instead of scoring all that the block sees and masking
-};
-
-std::vector<Block> plan_blocks(const Student& student, const Teacher& teacher, const Visibility& visibility,
-                               int64_t most_scores) {
+std::vector<LossBlock> plan_blocks(const Student& student, const Teacher& teacher, const Visibility& visibility,
+                                   int64_t most_scores) {
   const int64_t slots = visibility.selection.defined() ? visibility.selection.size(1) : 0;
   const int64_t heads = most_heads(student, teacher);
-  std::vector<Block> blocks;
+  std::vector<LossBlock> blocks;
   for (const Run& run : visibility.runs) {
     for (int64_t end = run.rows.end; end > run.rows.begin;) {
       const int64_t reach = run.position_of(end);
@@ -105,7 +101,7 @@ std::vector<Block> plan_blocks(const Student& student, const Teacher& teacher, c
 }
 
 // `slices` are the block's parts of the student's queries, weights and keys.
-Tensor block_loss(const Block& block, const Tensors& slices, int64_t pool_size, const Teacher& teacher,
+Tensor block_loss(const LossBlock& block, const Tensors& slices, int64_t pool_size, const Teacher& teacher,
                   const Tensor& selection) {
   const Run& run = block.run;
   const Tensor own = at::arange(run.position, run.reach(), slices[0].options().dtype(at::kLong)).unsqueeze(1);
@@ -120,32 +116,46 @@ Tensor block_loss(const Block& block, const Tensors& slices, int64_t pool_size, 
   return (at::xlogy(p, p) - p * log_q.masked_fill(pools.hidden, 0)).sum();
 }
 
+// As indexer_loss_on_gpu, but that the gradients are left out unless asked for.
+Tensors sum_blocks(const Student& student, const Teacher& teacher, const Tensor& selection,
+                   const std::vector<LossBlock>& blocks, bool differentiate) {
+  const Tensors inputs{student.inputs.queries, student.inputs.weights, student.inputs.keys};
+  const Tensor sum = at::zeros({}, float32_like(inputs[0]));
+  Tensors results;
+  if (differentiate) results = {at::zeros_like(inputs[0]), at::zeros_like(inputs[1]), at::zeros_like(inputs[2])};
+  for (const LossBlock& block : blocks) {
+    const auto parts_of = [&run = block.run](const Tensors& whole) {
+      return Tensors{rows_of(whole[0], run.rows), rows_of(whole[1], run.rows), sample_keys(whole[2], run)};
+    };
+    Tensors slices = parts_of(inputs);
+    for (Tensor& slice : slices) slice = slice.detach().requires_grad_(differentiate);
+    const at::AutoGradMode recording(differentiate);
+    const Tensor loss = block_loss(block, slices, student.pool_size, teacher, selection);
+    sum.add_(loss.detach());
+    if (differentiate) at::_foreach_add_(parts_of(results), gradients_of(loss, at::ones_like(loss), slices));
+  }
+  results.push_back(sum);
+  return results;
+}
+
 }  // namespace
 
 Tensor indexer_loss(const Student& student, const Teacher& teacher, const Visibility& visibility, int64_t most_scores) {
   check("indexer_loss", student, teacher);
-  const Tensors inputs{student.inputs.queries, student.inputs.weights, student.inputs.keys};
-  return differentiable(inputs, [&](const Wanted& wanted) {
-    const bool differentiate = std::ranges::count(wanted, true) > 0;
-    const Tensor sum = at::zeros({}, float32_like(inputs[0]));
-    Tensors gradients;
-    if (differentiate) gradients = {at::zeros_like(inputs[0]), at::zeros_like(inputs[1]), at::zeros_like(inputs[2])};
-    for (const Block& block : plan_blocks(student, teacher, visibility, most_scores)) {
-      const auto parts_of = [&run = block.run](const Tensors& whole) {
-        return Tensors{rows_of(whole[0], run.rows), rows_of(whole[1], run.rows), sample_keys(whole[2], run)};
-      };
-      Tensors slices = parts_of(inputs);
-      for (Tensor& slice : slices) slice = slice.detach().requires_grad_(differentiate);
-      const at::AutoGradMode recording(differentiate);
-      const Tensor loss = block_loss(block, slices, student.pool_size, teacher, visibility.selection);
-      sum.add_(loss.detach());
-      if (differentiate) at::_foreach_add_(parts_of(gradients), gradients_of(loss, at::ones_like(loss), slices));
-    }
-    return Recorded{sum, gradients, [](const Tensors& saved, const Tensor& factor) {
-                      for (const Tensor& gradient : saved) gradient.mul_(factor);
-                      return saved;
-                    }};
-  });
+  const std::vector<LossBlock> blocks = plan_blocks(student, teacher, visibility, most_scores);
+  const bool on_gpu = uses_gpu_kernel(student.inputs.queries) && has_indexer_loss_kernel(student, teacher);
+  return differentiable(
+      {student.inputs.queries, student.inputs.weights, student.inputs.keys}, [&](const Wanted& wanted) {
+        Tensors gradients =
+            on_gpu ? indexer_loss_on_gpu(student, teacher, visibility.selection, blocks)
+                   : sum_blocks(student, teacher, visibility.selection, blocks, std::ranges::count(wanted, true) > 0);
+        const Tensor sum = gradients.back();
+        gradients.pop_back();
+        return Recorded{sum, gradients, [](const Tensors& saved, const Tensor& factor) {
+                          for (const Tensor& gradient : saved) gradient.mul_(factor);
+                          return saved;
+                        }};
+      });
 }
 
 Tensor attention_recall(const Student& student, const Teacher& teacher, const Runs& runs, int64_t most_scores) {

@@ -1,5 +1,5 @@
 // Teaching an indexer to score keys as a layer's attention weighs them. Both functions work on a block of queries at a
-// time, in plain ATen, so their memory is linear in the length on any device.
+// time, so their memory is linear in the length on any device.
 #pragma once
 
 #include "ops/top_k.h"
@@ -22,7 +22,7 @@ struct Teacher {
 };
 
 // The most scores that exist at once: what a CPU's caches hold, and what keeps a GPU busy.
-inline int64_t most_scores_on(at::Device device) { return int64_t{1} << (device.is_cpu() ? 20U : 27U); }
+inline int64_t most_scores_on(at::Device device) { return int64_t{1} << (device.is_cpu() ? 20U : 28U); }
 
 // The float32 sum of KL(p || q) over the queries of the runs, which need not cover all. p is the teacher's attention
 // over the selected tokens, averaged over heads, summed within each whole pool and renormalised. q is the softmax of

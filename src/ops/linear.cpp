@@ -2,6 +2,9 @@
 
 #include "base/error.h"
 #include "ops/adapted_product.h"
+#include "ops/backend.h"
+#include "ops/gpu/dense_product.h"
+#include "ops/gpu/grouped_product.h"
 
 namespace gloam::ops {
 namespace {
@@ -36,6 +39,11 @@ Tensor apply_by_head(const Tensor& x, const Weight& weight, Range rows, Directio
   require(x.dim() == 3 && weight.outer() % x.size(1) == 0 && rows.end <= weight.outer() / x.size(1),
           "absorb or expand: ", "an input of shape ", x.sizes(), " does not fit rows ", rows.begin, " to ", rows.end,
           " of each head of a weight of ", weight.outer(), " rows");
+  if (uses_gpu_kernel(x)) {
+    const Tensor out =
+        DenseProduct({weight}, {rows}, x.size(1)).apply(x.squeeze(1), direction, x.scalar_type()).front();
+    return x.size(1) == 1 ? out.unsqueeze(1) : out;
+  }
   std::vector<Piece> pieces;
   pieces.reserve(x.size(1));
   for (int64_t head = 0; head < x.size(1); ++head) {
@@ -44,26 +52,103 @@ Tensor apply_by_head(const Tensor& x, const Weight& weight, Range rows, Directio
   return apply(x, {{weight}, std::move(pieces)}, direction, x.scalar_type());
 }
 
-}  // namespace
-
-Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type, std::optional<Range> rows) {
-  check_input(x, x.size(0), weight);
-  const AdaptedProduct product({weight}, {{0, rows.value_or(Range{0, weight.outer()}), {0, x.size(0)}, 0}});
-  return apply(x.unsqueeze(1), product, Direction::kOutward, type.value_or(x.scalar_type())).squeeze(1);
-}
-
-Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts) {
-  require(!weights.empty() && weights.size() == counts.size(), "linear: ", weights.size(), " weights for ",
-          counts.size(), " groups");
+AdaptedProduct grouped_product(std::vector<Weight> weights, const std::vector<int64_t>& counts) {
   std::vector<Piece> pieces;
   int64_t row = 0;
   for (size_t group = 0; group < weights.size(); ++group) {
     pieces.push_back({group, {0, weights[group].outer()}, {row, row + counts[group]}, 0});
     row += counts[group];
   }
-  check_input(x, row, weights.front());
-  return apply(x.unsqueeze(1), {std::move(weights), std::move(pieces)}, Direction::kOutward, x.scalar_type())
+  return {std::move(weights), std::move(pieces)};
+}
+
+// Each pass takes the members apart for itself, since a stack's data may come and go between them.
+Tensor stacked_linear_twin(const Tensor& x, const Weight& stack, const std::vector<int64_t>& counts) {
+  const int64_t count = std::ssize(counts);
+  const auto member_of = [count](const Tensor& all, int64_t member) {
+    return all.defined() ? Stored(all).member(member, count).values : all;
+  };
+  const auto take_apart = [=] {
+    std::vector<Weight> members;
+    members.reserve(count);
+    for (int64_t member = 0; member < count; ++member) {
+      members.push_back(
+          {stack.base.member(member, count), member_of(stack.a, member), member_of(stack.b, member), stack.scale});
+    }
+    return grouped_product(std::move(members), counts);
+  };
+  return differentiable({stack.base.values, stack.a, stack.b, x}, [&](const Wanted& wanted) {
+    const Backward backward = [=](const Tensors& saved, const Tensor& gradient) {
+      Tensors gradients = tensors_of({stack});
+      for (size_t factor = 0; factor < kFactors; ++factor) {
+        gradients[factor] = wanted[factor] ? at::zeros_like(gradients[factor]) : Tensor();
+      }
+      Tensors of_members;
+      Wanted wanted_of_members;
+      for (int64_t index = 0; index < count * kFactors; ++index) {
+        of_members.push_back(member_of(gradients[index % kFactors], index / kFactors));
+        wanted_of_members.push_back(wanted[index % kFactors]);
+      }
+      const AdaptedProduct product = take_apart();
+      const Side outer = product.enter(gradient, Direction::kInward);
+      product.add_gradients({saved[0], saved[1]}, outer, wanted_of_members, of_members);
+      gradients.push_back(wanted.back() ? product.cross(outer, Direction::kInward, gradient.scalar_type()) : Tensor());
+      return gradients;
+    };
+    const AdaptedProduct product = take_apart();
+    const Side inner = product.enter(x, Direction::kOutward);
+    const bool trains = wanted[kBase] || wanted[kA] || wanted[kB];
+    return Recorded{product.cross(inner, Direction::kOutward, x.scalar_type()),
+                    {trains ? inner.full : Tensor(), inner.thin},
+                    backward};
+  });
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type, std::optional<Range> rows) {
+  check_input(x, x.size(0), weight);
+  const Range used = rows.value_or(Range{0, weight.outer()});
+  const at::ScalarType result = type.value_or(x.scalar_type());
+  if (uses_gpu_kernel(x)) return DenseProduct({weight}, {used}).apply(x, Direction::kOutward, result).front();
+  return apply(x.unsqueeze(1), {{weight}, {{0, used, {0, x.size(0)}, 0}}}, Direction::kOutward, result).squeeze(1);
+}
+
+Tensors linear_together(const Tensor& x, const std::vector<Weight>& weights) {
+  Tensors outputs;
+  std::vector<Range> rows;
+  for (const Weight& weight : weights) {
+    check_input(x, x.size(0), weight);
+    rows.push_back({0, weight.outer()});
+  }
+  if (uses_gpu_kernel(x)) return DenseProduct(weights, rows).apply(x, Direction::kOutward, x.scalar_type());
+  for (const Weight& weight : weights) outputs.push_back(linear(x, weight));
+  return outputs;
+}
+
+Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts) {
+  require(!weights.empty() && weights.size() == counts.size(), "linear: ", weights.size(), " weights for ",
+          counts.size(), " groups");
+  check_input(x, c10::sum_integers(counts), weights.front());
+  if (uses_gpu_kernel(x)) {
+    Tensors parts = x.split_with_sizes(counts);
+    for (size_t group = 0; group < parts.size(); ++group) parts[group] = linear(parts[group], weights[group]);
+    return at::cat(parts);
+  }
+  return apply(x.unsqueeze(1), grouped_product(std::move(weights), counts), Direction::kOutward, x.scalar_type())
       .squeeze(1);
+}
+
+Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts) {
+  for (const Weight& stack : stacks) {
+    require(!counts.empty() && stack.outer() % std::ssize(counts) == 0, "linear: a stack of ", stack.outer(),
+            " rows for ", counts.size(), " groups");
+    check_input(x, c10::sum_integers(counts), stack);
+  }
+  if (uses_gpu_kernel(x)) return stacked_linear_on_gpu(x, stacks, counts);
+  Tensors outputs;
+  for (const Weight& stack : stacks) outputs.push_back(stacked_linear_twin(x.unsqueeze(1), stack, counts).squeeze(1));
+  return outputs;
 }
 
 Tensor absorb(const Tensor& x, const Weight& weight, Range rows) {

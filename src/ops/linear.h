@@ -11,8 +11,14 @@ namespace gloam::ops {
 Tensor linear(const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type = std::nullopt,
               std::optional<Range> rows = std::nullopt);
 
+// The same for several weights of one input.
+Tensors linear_together(const Tensor& x, const std::vector<Weight>& weights);
+
 // The first counts[0] rows of `x` go through weights[0], the next counts[1] through weights[1], and so on.
 Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts);
+
+// The same for several stacks of one input. W, A and B of a stack each hold those of all its members, by rows.
+Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts);
 
 // For a weight whose rows are equal blocks, one for each head, and of which each head uses `rows` of its block:
 // [tokens, heads, rows] to [tokens, heads, inner], through the transpose,

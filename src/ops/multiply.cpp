@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "kernels/cpu/multiply.h"
 #include "ops/backend.h"
-#include "ops/gpu/multiply.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
@@ -49,7 +48,6 @@ kernels::Product view_of(const Product& product) {
 
 void multiply(const std::vector<Product>& products) {
   std::ranges::for_each(products, check);
-  if (!products.empty() && uses_gpu_kernel(products.front().out)) return multiply_on_gpu(products);
   std::vector<kernels::Product> views;
   for (const Product& product : products) {
     if (uses_cpu_kernel(product.out)) {

@@ -1,4 +1,4 @@
-// The one way in which matrices are multiplied. It is not differentiable: ops/linear.h is.
+// How matrices are multiplied on the CPU, and by the twins. It is not differentiable: ops/linear.h is.
 #pragma once
 
 #include "formats/stored.h"
@@ -11,7 +11,7 @@ struct Term {
 };
 
 // out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type. In a bfloat16 run a
-// GPU rounds them to that first, and a CPU may where one of a term's two is bfloat16 already.
+// CPU may round them to that first, where one of a term's two is bfloat16 already.
 struct Product {
   Tensor out;  // float32 or bfloat16, with contiguous rows
   std::vector<Term> terms;

@@ -9,4 +9,8 @@ namespace gloam::ops {
 // width].
 Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& weights);
 
+// Brings positive matrices close to doubly stochastic: each iteration but the first scales the rows to sum to 1, and
+// each then the columns. matrices: [streams, streams, tokens], float32, so that these many small sums are vectorised.
+Tensor sinkhorn(const Tensor& matrices, int64_t iterations, double epsilon);
+
 }  // namespace gloam::ops

@@ -17,4 +17,21 @@ struct Weight {
   int64_t inner() const { return base.values.size(1); }
 };
 
+// W, A and B of each weight in turn. Lists of gradients, and of those that are wanted, are in this order.
+enum Factor : uint8_t { kBase, kA, kB, kFactors };
+
+inline Tensors tensors_of(const std::vector<Weight>& weights) {
+  Tensors tensors;
+  for (const Weight& weight : weights) tensors.insert(tensors.end(), {weight.base.values, weight.a, weight.b});
+  return tensors;
+}
+
+// A weight maps its inner side to its outer side. A projection goes outward, and its backward pass inward. Absorbing
+// MLA's keys into a query goes inward, and its backward pass outward. The weights' gradients are the same either way.
+enum class Direction : uint8_t { kOutward, kInward };
+
+constexpr Direction reverse(Direction direction) {
+  return direction == Direction::kOutward ? Direction::kInward : Direction::kOutward;
+}
+
 }  // namespace gloam::ops

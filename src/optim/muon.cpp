@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "ops/backend.h"
 #include "optim/offloaded_state.h"
 
 namespace gloam {
@@ -47,12 +48,13 @@ Tensor orthogonalise(const Tensor& matrices) {
   const Tensor row_norms = at::linalg_vector_norm(matrices, 2, Shape{2}, /*keepdim=*/true);
   const Tensor norms = at::linalg_vector_norm(row_norms, 2, Shape{1}, /*keepdim=*/true);
   Tensor x = (tall ? matrices.mT() : matrices) / (norms + kNormEpsilon);
+  if (ops::uses_gpu_kernel(x)) x = x.to(at::kBFloat16);
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
     const Tensor gram = x.bmm(x.mT());
     x = at::baddbmm(x, at::baddbmm(gram, gram, gram, kCubic, kQuintic), x, kLinear);
   }
-  x.mul_(kUpdateRms * std::sqrt(x.size(2)));
-  return tall ? x.mT() : x;
+  const double scale = kUpdateRms * std::sqrt(x.size(2));
+  return (tall ? x.mT() : x).contiguous().to(at::kFloat).mul_(scale);
 }
 
 Muon::Muon(const std::vector<Parameter*>& parameters, bool split, const Mesh& mesh) : split_(split) {
@@ -63,29 +65,49 @@ Muon::Muon(const std::vector<Parameter*>& parameters, bool split, const Mesh& me
   add_rounds(std::move(routed), mesh.expert_replicas);
 }
 
+// Each new task has this rank's shard alone. A stack is cut so that every rank gets a part, and none too large a one.
+void Muon::add_tasks(const Parameter& parameter, int64_t ranks, std::vector<Task>& tasks) {
+  const int64_t members = std::max<int64_t>(std::ssize(parameter.members), 1);
+  const int64_t fitting = kElementsPerRound / (c10::multiply_integers(parameter.shape) / members);
+  const Box shard = parameter.placement.shard();
+  for (const Range some : pieces({0, members}, std::clamp<int64_t>(fitting, 1, ceil_div(members, ranks)))) {
+    const Range rows = some.scaled(parameter.shape[0] / members);
+    const Range own = shard.ranges[0].overlap(rows);
+    const auto counted_from = [&](int64_t first) { return own.empty() ? Range() : own.shifted(-first); };
+    tasks.push_back({.parameter = &parameter,
+                     .shape = {rows.size(), parameter.shape[1]},
+                     .own_rows = counted_from(shard.ranges[0].begin),
+                     .shards = {{{counted_from(rows.begin), shard.ranges[1]}}}});
+  }
+}
+
 // Tensors of one shape are dealt out in turn, so every rank gets the same work, and as batches.
 void Muon::add_rounds(std::vector<const Parameter*> parameters, const Group& ranks) {
   if (parameters.empty()) return;
   std::ranges::stable_sort(parameters, {}, &Parameter::shape);
+  std::vector<Task> tasks;
+  for (const Parameter* parameter : parameters) add_tasks(*parameter, ranks.size(), tasks);
   constexpr int64_t kFacts = 5;
   std::vector<int64_t> own;
-  for (const Parameter* parameter : parameters) {
-    for (const Range range : parameter->placement.shard().ranges) own.insert(own.end(), {range.begin, range.end});
-    own.push_back(parameter->placement.owns_shard() ? 1 : 0);
+  for (Task& task : tasks) {
+    for (const Range range : task.shards.front().ranges) own.insert(own.end(), {range.begin, range.end});
+    own.push_back(task.parameter->placement.owns_shard() ? 1 : 0);
+    task.shards.clear();
   }
   const std::vector<int64_t> all =
       to_vector(ranks.all_gather(index_tensor(own), Counts(ranks.size(), std::ssize(own))));
 
   int64_t taken = 0;  // by each rank in the newest round
-  for (int64_t index = 0; index < std::ssize(parameters); ++index) {
-    Task task{parameters[index], index % ranks.size(), {}, {}};
+  for (int64_t index = 0; index < std::ssize(tasks); ++index) {
+    Task& task = tasks[index];
+    task.worker = index % ranks.size();
     for (int64_t rank = 0; rank < ranks.size(); ++rank) {
       const auto facts = std::span(all).subspan(rank * own.size() + index * kFacts, kFacts);
       task.shards.push_back({{{facts[0], facts[1]}, {facts[2], facts[3]}}});
       task.sends.push_back(facts[4] != 0);
     }
     if (task.worker == 0) {
-      const int64_t size = c10::multiply_integers(task.parameter->shape);
+      const int64_t size = c10::multiply_integers(task.shape);
       if (index == 0 || taken + size > kElementsPerRound) {
         rounds_.push_back({&ranks, {}});
         taken = 0;
@@ -99,22 +121,30 @@ void Muon::add_rounds(std::vector<const Parameter*> parameters, const Group& ran
 void Muon::step(const std::function<Tensor(const Parameter&)>& momentum_of, double rate, double decay,
                 double clip) const {
   for (const Round& round : rounds_) {
-    Tensors directions;
+    Tensors weights;
+    Tensors gradients;
+    Tensors states;
+    Tensors momenta;
     for (const Task& task : round.tasks) {
-      const Tensor gradient = task.parameter->gradient * clip;
-      const Tensor state = momentum_of(*task.parameter);
-      const Tensor momentum = fetch_state(state, gradient.device()).mul_(kMomentum).add_(gradient);
-      store_state(state, momentum);
-      directions.push_back(gradient.add_(momentum, kMomentum));
+      weights.push_back(rows_of(task.parameter->shard, task.own_rows));
+      gradients.push_back(rows_of(task.parameter->gradient, task.own_rows));
+      states.push_back(rows_of(momentum_of(*task.parameter), task.own_rows));
+      momenta.push_back(fetch_state(states.back(), weights.back().device()));
     }
+    Tensors directions = at::_foreach_mul(gradients, clip);
+    at::_foreach_mul_(momenta, kMomentum);
+    at::_foreach_add_(momenta, directions);
+    at::_foreach_add_(directions, momenta, kMomentum);
+    for (size_t index = 0; index < states.size(); ++index)
+      store_state(states[index], std::exchange(momenta[index], {}));
+
     if (round.ranks->alone()) {
       directions = orthogonalise_in_batches(round, directions);
     } else {
       directions = hand_back(round, orthogonalise_in_batches(round, collect(round, directions)));
     }
-    for (size_t index = 0; index < directions.size(); ++index) {
-      round.tasks[index].parameter->shard.mul_(1 - rate * decay).add_(directions[index], -rate);
-    }
+    at::_foreach_mul_(weights, 1 - rate * decay);
+    at::_foreach_add_(weights, directions, -rate);
   }
 }
 
@@ -138,7 +168,7 @@ Tensors Muon::collect(const Round& round, const Tensors& shards) {
     for (size_t index = 0; index < shards.size(); ++index) {
       const Task& task = round.tasks[index];
       if (task.worker != ranks.rank() || !task.sends[peer]) continue;
-      if (!wholes[index].defined()) wholes[index] = at::empty(task.parameter->shape, shards[index].options());
+      if (!wholes[index].defined()) wholes[index] = at::empty(task.shape, shards[index].options());
       task.shards[peer].cut(wholes[index]).values.copy_(incoming.next(task.shards[peer]));
     }
   }
@@ -151,20 +181,17 @@ Tensors Muon::orthogonalise_in_batches(const Round& round, const Tensors& wholes
   for (size_t index = 0; index < wholes.size(); ++index) {
     if (!wholes[index].defined()) continue;
     const Parameter& parameter = *round.tasks[index].parameter;
-    const Shape heights =
-        split_ && !parameter.head_matrices.empty() ? parameter.head_matrices : Shape{parameter.shape[0]};
+    const int64_t height = (parameter.members.empty() ? parameter : *parameter.members.front()).shape[0];
+    const Shape heights = split_ && !parameter.head_matrices.empty() ? parameter.head_matrices : Shape{height};
     for (const Tensor& view :
          wholes[index].unflatten(0, {-1, c10::sum_integers(heights)}).split_with_sizes(heights, 1)) {
       batches[view.sizes().slice(1).vec()].push_back(view);
     }
   }
   for (const auto& [shape, views] : batches) {
-    const Tensor results = orthogonalise(at::cat(views));
-    int64_t first = 0;
-    for (const Tensor& view : views) {
-      view.copy_(results.narrow(0, first, view.size(0)));
-      first += view.size(0);
-    }
+    Shape counts;
+    for (const Tensor& view : views) counts.push_back(view.size(0));
+    at::_foreach_copy_(views, orthogonalise(at::cat(views)).split_with_sizes(counts));
   }
   return wholes;
 }

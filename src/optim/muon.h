@@ -12,6 +12,7 @@
 namespace gloam {
 
 // [matrices, rows, columns] to the same: five Newton-Schulz steps, scaled so that an update's RMS is about AdamW's.
+// Where a GPU's kernels run, the steps are in bfloat16.
 Tensor orthogonalise(const Tensor& matrices);
 
 class Muon {
@@ -23,13 +24,16 @@ class Muon {
   void step(const std::function<Tensor(const Parameter&)>& momentum_of, double rate, double decay, double clip) const;
 
  private:
+  // A tensor, or some members of a stack. Boxes count from its first row.
   struct Task {
     const Parameter* parameter;
-    int64_t worker;           // the rank that orthogonalises it
-    std::vector<Box> shards;  // of each rank
+    Shape shape;
+    Range own_rows;             // of this rank's shard of the parameter
+    int64_t worker = 0;         // the rank that orthogonalises it
+    std::vector<Box> shards{};  // of each rank
 
     // Where replicas update the same rows, all of them need the result, and one of them sends its input.
-    std::vector<bool> sends;
+    std::vector<bool> sends{};
   };
 
   // Tensors that travel together, between the ranks that hold them all.
@@ -38,6 +42,7 @@ class Muon {
     std::vector<Task> tasks;
   };
 
+  static void add_tasks(const Parameter& parameter, int64_t ranks, std::vector<Task>& tasks);
   void add_rounds(std::vector<const Parameter*> parameters, const Group& ranks);
 
   // Each takes and returns a tensor for each task. Whole ones are undefined on all ranks but the task's worker.

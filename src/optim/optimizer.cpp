@@ -6,34 +6,17 @@
 namespace gloam {
 namespace {
 
-constexpr int64_t kElementsPerBatch = int64_t{1} << 25U;  // whose two moments take 256 MiB
+// Offloaded moments visit the device for so many elements at a time, which takes 256 MiB.
+constexpr int64_t kElementsPerVisit = int64_t{1} << 25U;
 
 bool takes_muon(const OptimizerSettings& settings, const Parameter& parameter) {
   return settings.algorithm == Algorithm::kMuon && parameter.is_layer_matrix;
 }
 
-std::vector<Parameter*> select(std::vector<Parameter*> parameters, const OptimizerSettings& settings, bool for_muon) {
+std::vector<Parameter*> select(const std::vector<Parameter*>& all, const OptimizerSettings& settings, bool for_muon) {
+  std::vector<Parameter*> parameters = as_stacked(all);
   std::erase_if(parameters, [&](const Parameter* parameter) { return takes_muon(settings, *parameter) != for_muon; });
   return parameters;
-}
-
-// Those of a batch either all take weight decay, or none does.
-std::vector<std::vector<const Parameter*>> in_batches(const std::vector<Parameter*>& parameters) {
-  std::vector<std::vector<const Parameter*>> batches;
-  for (const bool decays : {false, true}) {
-    int64_t room = 0;
-    for (const Parameter* parameter : parameters) {
-      const int64_t size = parameter->shard.numel();
-      if (size == 0 || (parameter->shape.size() >= 2) != decays) continue;
-      if (size > room) {
-        batches.emplace_back();
-        room = kElementsPerBatch;
-      }
-      batches.back().push_back(parameter);
-      room -= size;
-    }
-  }
-  return batches;
 }
 
 }  // namespace
@@ -45,10 +28,9 @@ std::vector<std::string> state_names(const OptimizerSettings& settings, const Pa
 }
 
 Optimizer::Optimizer(const OptimizerSettings& settings, const std::vector<Parameter*>& parameters, const Mesh& mesh)
-    : settings_(settings),
-      batches_(in_batches(select(parameters, settings, /*for_muon=*/false))),
-      muon_(select(parameters, settings, /*for_muon=*/true), settings.muon_split, mesh) {
-  for (const Parameter* parameter : parameters) {
+    : settings_(settings), muon_(select(parameters, settings, /*for_muon=*/true), settings.muon_split, mesh) {
+  form_batches(select(parameters, settings, /*for_muon=*/false));
+  for (const Parameter* parameter : as_stacked(parameters)) {
     Tensors& state = states_[parameter];
     state.resize(state_names(settings, *parameter).size());
     const at::TensorOptions options = settings.offload_state
@@ -58,7 +40,28 @@ Optimizer::Optimizer(const OptimizerSettings& settings, const std::vector<Parame
   }
 }
 
+void Optimizer::form_batches(const std::vector<Parameter*>& parameters) {
+  const int64_t most = settings_.offload_state ? kElementsPerVisit : INT64_MAX;
+  for (const bool decays : {false, true}) {
+    int64_t room = 0;
+    for (const Parameter* parameter : parameters) {
+      const Tensor& shard = parameter->shard;
+      if (shard.numel() == 0 || (parameter->shape.size() >= 2) != decays) continue;
+      const int64_t row_size = shard.numel() / shard.size(0);
+      for (const Range rows : pieces({0, shard.size(0)}, std::clamp<int64_t>(most / row_size, 1, shard.size(0)))) {
+        if (rows.size() * row_size > room) {
+          batches_.push_back({decays ? settings_.weight_decay : 0, {}});
+          room = most;
+        }
+        batches_.back().parts.emplace_back(parameter, rows);
+        room -= rows.size() * row_size;
+      }
+    }
+  }
+}
+
 Tensor Optimizer::state(const Parameter& parameter, size_t kind) const {
+  if (parameter.stack != nullptr) return parameter.part_of(state(*parameter.stack, kind));
   const auto found = states_.find(&parameter);
   return found == states_.end() ? Tensor() : found->second.at(kind);
 }
@@ -66,46 +69,58 @@ Tensor Optimizer::state(const Parameter& parameter, size_t kind) const {
 void Optimizer::step(int64_t update, double rate, double clip) {
   muon_.step([&](const Parameter& parameter) { return state(parameter, 0); }, rate, settings_.weight_decay, clip);
   const Tensor count = at::scalar_tensor(update, at::device(compute_device()).dtype(at::kFloat));
-  for (const std::vector<const Parameter*>& batch : batches_) {
+  for (const Batch& batch : batches_) {
+    Tensors weights;
+    Tensors gradients;
+    for (const auto& [parameter, rows] : batch.parts) {
+      weights.push_back(rows_of(parameter->shard, rows));
+      gradients.push_back(rows_of(parameter->gradient, rows).contiguous());
+    }
     if (settings_.algorithm != Algorithm::kSgd) {
-      step_adamw(batch, count, rate, clip);
+      step_adamw(batch, weights, gradients, count, rate, clip);
       continue;
     }
-    for (const Parameter* parameter : batch) {
-      if (decay_of(*parameter) > 0) parameter->shard.mul_(1 - rate * decay_of(*parameter));
-      parameter->shard.add_(parameter->gradient, -rate * clip);
-    }
+    if (batch.decay > 0) at::_foreach_mul_(weights, 1 - rate * batch.decay);
+    at::_foreach_add_(weights, gradients, -rate * clip);
   }
   if (settings_.offload_state) std::ignore = count.cpu();  // waits for the state to arrive, which a checkpoint may read
 }
 
-void Optimizer::step_adamw(const std::vector<const Parameter*>& batch, const Tensor& count, double rate,
-                           double clip) const {
-  Tensors weights;
-  Tensors gradients;
+void Optimizer::step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensor& count,
+                           double rate, double clip) const {
+  std::array<Tensors, 2> states;
   std::array<Tensors, 2> moments;
-  for (const Parameter* parameter : batch) {
-    weights.push_back(parameter->shard);
-    gradients.push_back(parameter->gradient.contiguous());
-    for (const size_t kind : {0, 1}) moments.at(kind).push_back(fetch_state(state(*parameter, kind), count.device()));
+  for (const size_t kind : {0, 1}) {
+    for (const auto& [parameter, rows] : batch.parts) {
+      states.at(kind).push_back(rows_of(state(*parameter, kind), rows));
+      moments.at(kind).push_back(fetch_state(states.at(kind).back(), count.device()));
+    }
   }
   const std::optional<Tensor> divisor = clip == 1 ? std::nullopt : std::optional(at::full_like(count, 1 / clip));
-  at::_fused_adamw_(weights, gradients, moments[0], moments[1], {}, Tensors(batch.size(), count), rate, settings_.beta1,
-                    settings_.beta2, decay_of(*batch.front()), settings_.epsilon, /*amsgrad=*/false, /*maximize=*/false,
-                    divisor);
-  for (size_t index = 0; index < batch.size(); ++index) {
-    for (const size_t kind : {0, 1}) store_state(state(*batch[index], kind), moments.at(kind)[index]);
+  at::_fused_adamw_(weights, gradients, moments[0], moments[1], {}, Tensors(weights.size(), count), rate,
+                    settings_.beta1, settings_.beta2, batch.decay, settings_.epsilon, /*amsgrad=*/false,
+                    /*maximize=*/false, divisor);
+  for (const size_t kind : {0, 1}) {
+    for (size_t index = 0; index < weights.size(); ++index)
+      store_state(states.at(kind)[index], moments.at(kind)[index]);
   }
 }
 
+// One float32 sum over a whole matrix loses digits, so a CPU sums row by row, and a GPU in float64.
 double gradient_norm(const std::vector<Parameter*>& parameters, const Group& all_ranks) {
-  const Tensor squares = at::zeros({}, at::device(compute_device()).dtype(at::kDouble));
-  for (const Parameter* parameter : parameters) {
-    if (!parameter->placement.owns_shard()) continue;
-    // Row by row, because one float32 sum over a whole matrix loses digits.
-    squares.add_(at::linalg_vector_norm(parameter->gradient, 2, Shape{-1}).to(at::kDouble).square_().sum());
+  Tensors gradients;
+  for (const Parameter* parameter : as_stacked(parameters)) {
+    if (parameter->placement.owns_shard() && parameter->gradient.numel() > 0) gradients.push_back(parameter->gradient);
   }
-  return std::sqrt(all_ranks.all_reduce(squares.cpu()).item<double>());
+  const Tensor squares = at::zeros({}, at::kDouble);
+  if (compute_device().is_cpu()) {
+    for (const Tensor& gradient : gradients) {
+      squares.add_(at::linalg_vector_norm(gradient, 2, Shape{-1}).to(at::kDouble).square_().sum());
+    }
+  } else if (!gradients.empty()) {
+    squares.add_(at::stack(at::_foreach_norm(gradients, 2, at::kDouble)).cpu().square_().sum());
+  }
+  return std::sqrt(all_ranks.all_reduce(squares).item<double>());
 }
 
 double clip_factor(double norm, double most) { return most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1; }

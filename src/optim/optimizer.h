@@ -35,12 +35,18 @@ class Optimizer {
   Tensor state(const Parameter& parameter, size_t kind) const;
 
  private:
-  // For parameters that all have the same decay.
-  void step_adamw(const std::vector<const Parameter*>& batch, const Tensor& count, double rate, double clip) const;
-  double decay_of(const Parameter& parameter) const { return parameter.shape.size() >= 2 ? settings_.weight_decay : 0; }
+  // Rows of shards that are updated by one call.
+  struct Batch {
+    double decay;
+    std::vector<std::pair<const Parameter*, Range>> parts;
+  };
+
+  void form_batches(const std::vector<Parameter*>& parameters);
+  void step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensor& count,
+                  double rate, double clip) const;
 
   OptimizerSettings settings_;
-  std::vector<std::vector<const Parameter*>> batches_;  // of those that Muon does not take
+  std::vector<Batch> batches_;  // of those that Muon does not take
   Muon muon_;
   std::unordered_map<const Parameter*, Tensors> states_;
 };

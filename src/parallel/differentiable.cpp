@@ -6,30 +6,32 @@
 namespace gloam {
 namespace {
 
-struct Closure : torch::CustomClassHolder {
-  Closure(Backward function, Wanted inputs) : backward(std::move(function)), wanted(std::move(inputs)) {}
+using BackwardMany = decltype(RecordedMany::backward);
 
-  Backward backward;
+struct Closure : torch::CustomClassHolder {
+  Closure(BackwardMany function, Wanted inputs) : backward(std::move(function)), wanted(std::move(inputs)) {}
+
+  BackwardMany backward;
   Wanted wanted;
 };
 
 struct Call {
-  const std::function<Recorded(const Wanted&)>* forward;
+  const std::function<RecordedMany(const Wanted&)>* forward;
   const Wanted* wanted;
 };
 
 struct Operation : torch::autograd::Function<Operation> {
-  static Tensor forward(torch::autograd::AutogradContext* context, at::TensorList /*wanted inputs*/, Call call) {
-    Recorded recorded = (*call.forward)(*call.wanted);
+  static Tensors forward(torch::autograd::AutogradContext* context, at::TensorList /*wanted inputs*/, Call call) {
+    RecordedMany recorded = (*call.forward)(*call.wanted);
     context->save_for_backward(std::move(recorded.saved));
     context->saved_data["closure"] =
         c10::IValue::make_capsule(c10::make_intrusive<Closure>(std::move(recorded.backward), *call.wanted));
-    return recorded.output;
+    return recorded.outputs;
   }
 
   static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
     const auto closure = c10::static_intrusive_pointer_cast<Closure>(context->saved_data["closure"].toCapsule());
-    Tensors all = closure->backward(context->get_saved_variables(), gradients.front());
+    Tensors all = closure->backward(context->get_saved_variables(), gradients);
     Tensors wanted;
     for (size_t input = 0; input < closure->wanted.size(); ++input) {
       if (closure->wanted[input]) wanted.push_back(std::move(all.at(input)));
@@ -41,15 +43,27 @@ struct Operation : torch::autograd::Function<Operation> {
 
 }  // namespace
 
-Tensor differentiable(const Tensors& inputs, const std::function<Recorded(const Wanted&)>& forward) {
+Tensors differentiable_many(const Tensors& inputs, const std::function<RecordedMany(const Wanted&)>& forward) {
   Wanted wanted;
   Tensors tracked;
   for (const Tensor& input : inputs) {
     wanted.push_back(at::GradMode::is_enabled() && input.defined() && input.requires_grad());
     if (wanted.back()) tracked.push_back(input);
   }
-  if (tracked.empty()) return forward(wanted).output;
+  if (tracked.empty()) return forward(wanted).outputs;
   return Operation::apply(at::TensorList(tracked), Call{&forward, &wanted});
+}
+
+Tensor differentiable(const Tensors& inputs, const std::function<Recorded(const Wanted&)>& forward) {
+  const auto as_many = [&](const Wanted& wanted) {
+    Recorded one = forward(wanted);
+    return RecordedMany{{one.output},
+                        std::move(one.saved),
+                        [backward = std::move(one.backward)](const Tensors& saved, const Tensors& gradients) {
+                          return backward(saved, gradients.front());
+                        }};
+  };
+  return differentiable_many(inputs, as_many).front();
 }
 
 Tensor with_adjoint(const Tensor& x, const LinearMap& map, LinearMap adjoint) {

@@ -24,6 +24,14 @@ using Wanted = std::vector<bool>;
 // Runs `forward` with autograd off. Inputs may be undefined.
 Tensor differentiable(const Tensors& inputs, const std::function<Recorded(const Wanted&)>& forward);
 
+// The same for several outputs, each of which has a gradient.
+struct RecordedMany {
+  Tensors outputs;
+  Tensors saved;
+  std::function<Tensors(const Tensors& saved, const Tensors& gradients)> backward;
+};
+Tensors differentiable_many(const Tensors& inputs, const std::function<RecordedMany(const Wanted&)>& forward);
+
 // A linear map whose backward pass is its adjoint, and needs nothing saved.
 using LinearMap = std::function<Tensor(const Tensor&)>;
 Tensor with_adjoint(const Tensor& x, const LinearMap& map, LinearMap adjoint);

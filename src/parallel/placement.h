@@ -18,11 +18,18 @@ struct Placement {
   const Group* replicas = nullptr;
   Sharding sharding = Sharding::kNothing;
 
+  // An expert's matrix is sharded as one of the matrices of all this rank's experts, stacked by rows.
+  int64_t place_in_stack = 0;
+  int64_t stack_size = 1;
+
   int64_t slice_rows() const { return slice.ranges.front().size(); }
 
   // The rows of the slice that a replica updates.
   Range shard_rows(int64_t replica) const {
-    return sharding == Sharding::kNothing ? Range{0, slice_rows()} : share(slice_rows(), replicas->size(), replica);
+    const int64_t rows = slice_rows();
+    if (sharding == Sharding::kNothing) return {0, rows};
+    const Range own = share(stack_size * rows, replicas->size(), replica).shifted(-place_in_stack * rows);
+    return {std::clamp<int64_t>(own.begin, 0, rows), std::clamp<int64_t>(own.end, 0, rows)};
   }
   Range shard_rows() const { return shard_rows(replicas->rank()); }
   Box shard() const { return slice.rows(shard_rows()); }

@@ -84,7 +84,7 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
     parts.push_back(index_tensor(rows_in_pass(runs)));
     context_counts_.push_back(parts.back().size(0));
   }
-  gathered_row_of_ = at::cat(parts).argsort().to(compute_device(), at::kLong, /*non_blocking=*/true);
+  gathered_row_of_ = upload(at::cat(parts).argsort(), compute_device());
 }
 
 TokenLayout::TokenLayout(Range positions, const Mesh& mesh)

@@ -180,8 +180,9 @@ class Estimator::Stage {
     if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
     if (is_layer(unit) && offload_.activations) bytes += input_bytes(layer);
     if (unit == model_.head_unit()) {
-      const double logits = rows_ * real(model_.config().size("vocab_size")) / real(mesh_.tensor);
-      bytes += std::min(logits, real(ops::kMostLogitsAtOnce)) * kFloatBytes;
+      const int64_t vocabulary = ceil_div(model_.config().size("vocab_size"), mesh_.tensor);
+      const double logits = std::min(rows_ * real(vocabulary), real(ops::most_logits_at_once(vocabulary, layout_.gpu)));
+      bytes += logits * kFloatBytes * (layout_.gpu ? 2 : 1);  // a GPU normalises them into a copy
     }
     if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;   // the other passes' gradients
     if (layout_.gpu) bytes += estimator_.units_[unit].largest_fp8 * shape_.bytes_of(1);  // widened for a product

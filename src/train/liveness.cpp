@@ -52,7 +52,7 @@ void Liveness::observe(const Batch& batch, bool last_step) {
     const Subject& subject = subjects_[index];
     const auto reached = [&](const Parameter* parameter) {
       if (!parameter->placement.held) return false;
-      if (subject.band == nullptr) return any_nonzero(parameter->gradient);
+      if (subject.band == nullptr) return any_nonzero(parameter->shard_gradient());
       return any_nonzero(band_rows(parameter->gradient, parameter->placement.shard().ranges[0].begin,
                                    parameter->bands.block, subject.band->rows));
     };

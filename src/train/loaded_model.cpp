@@ -1,6 +1,7 @@
 #include "train/loaded_model.h"
 
 #include "base/random.h"
+#include "device/gpu.h"
 #include "model/adapters.h"
 #include "model/checkpoint_writer.h"
 #include "model/loading.h"
@@ -75,6 +76,7 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
   if (before_loading) before_loading(*this);
   load_base(model_, weights_);
   if (stored_) load_whole_tensors(whole_, stored_->factors);
+  if (gpu() != nullptr) stack_experts(model_);
 }
 
 void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tuning) {

@@ -50,8 +50,8 @@ void gather(const Bucket& bucket, const Tensors& slices) {
 }  // namespace
 
 Replicas::Replicas(Model& model) : trained_(model.head_unit() + 2), sharded_weights_(model.head_unit() + 1) {
-  for (Parameter& parameter : model.registry().parameters) {
-    if (!parameter.placement.held) continue;
+  for (Parameter* held : model.registry().held()) {
+    Parameter& parameter = *held;
     if (parameter.trainable) add_to_buckets(parameter.tied ? trained_.back() : trained_[parameter.unit], parameter);
     if (parameter.placement.sharding == Sharding::kWeights) add_to_buckets(sharded_weights_[parameter.unit], parameter);
   }

@@ -1,6 +1,7 @@
 #include "train/step.h"
 
 #include "device/gpu.h"
+#include "ops/gpu/operands.h"
 #include "ops/timed_scope.h"
 #include "parallel/differentiable.h"
 #include "train/pass_size.h"
@@ -101,6 +102,8 @@ class Stepper::Run {
   Tensor execute() {
     const ops::KernelScope kernels(settings_.kernels, settings_.type);
     const at::AutoGradMode recording(training_);
+    std::optional<ops::FactorCache> factors;  // it would hold whole what --zero 3 shards
+    if (model_.mesh().settings.zero < 3) factors.emplace();
     const std::vector<Item> items = schedule();
     for (auto item = items.begin(); item != items.end();) {
       const int64_t unit = item->unit;
@@ -283,7 +286,7 @@ Stepper::Stepper(Model& model, const ExecutionSettings& settings)
     : model_(&model), settings_(settings), replicas_(model), weight_stream_(model) {}
 
 Tally Stepper::differentiate(const Batch& batch, const Objective& objective, ChoiceObserver* observer) {
-  for (Parameter* parameter : model_->trained_parameters()) parameter->gradient.reset();
+  for (Parameter* parameter : as_stacked(model_->trained_parameters())) parameter->gradient.reset();
   Tally tally(*model_, objective, batch);
   const Tensor logprobs = Run(*this, batch, Predict::kLabels, &tally, observer).execute();
   tally.finish(-logprobs.sum(at::kDouble).item<double>() / static_cast<double>(batch.labelled()));

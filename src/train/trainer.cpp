@@ -210,6 +210,7 @@ class Trainer {
 
   void update(const Tally& tally, double rate, double clip, Json& metrics) {
     const ops::TimedScope timed("optimizer");
+    const ops::KernelScope kernels(execution_.kernels, execution_.type);
     const TuningSettings& tuning = settings_.tuning;
     optimizer_.step(++state_.updates, rate, clip);
     if (tuning.qk_clip) metrics["clipped_heads"] = clip_logits(job_.model(), tally.peak_logits(), *tuning.qk_clip);

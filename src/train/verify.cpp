@@ -52,13 +52,13 @@ void make_adapters_nonzero(Model& model, uint64_t seed) {
   }
 }
 
-NamedTensors gather_trained(const Model& model, Tensor Parameter::* part) {
+NamedTensors gather_trained(const Model& model, const std::function<Tensor(const Parameter&)>& part) {
   const Group& ranks = model.mesh().all;
   NamedTensors tensors;
   for (const Parameter& parameter : model.registry().parameters) {
     if (!parameter.trainable) continue;
     const Tensor whole = at::zeros(parameter.shape);
-    if (parameter.placement.owns_shard()) parameter.placement.shard().cut(whole).values.copy_(parameter.*part);
+    if (parameter.placement.owns_shard()) parameter.placement.shard().cut(whole).values.copy_(part(parameter));
     ranks.start_all_reduce(whole).wait();
     if (ranks.rank() == 0) tensors.emplace(parameter.name, whole);
   }
@@ -105,7 +105,7 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
   outcome.metrics = tally.metrics();
   outcome.peak_logits = tally.peak_logits();
   book = recorder.finish(model.mesh().all);
-  outcome.gradients = gather_trained(model, &Parameter::gradient);
+  outcome.gradients = gather_trained(model, &Parameter::shard_gradient);
   outcome.norm = update(model, stepper, settings, outcome.peak_logits);
   outcome.updated = gather_trained(model, &Parameter::shard);
   outcome.diverged = find_diverged_replicas(model);
@@ -193,11 +193,9 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   ChoiceReplayer audit(book);
   const Tally plain = stepper.differentiate(batch, settings.tuning.objective, &audit);
   result.plain_loss = plain.loss();
-  const NamedTensors right = gather_trained(model, &Parameter::gradient);
+  const NamedTensors right = gather_trained(model, &Parameter::shard_gradient);
 
-  for (Parameter* parameter : trained) {
-    parameter->gradient = asked.gradients.at(parameter->name).to(parameter->shard.options(), false, /*copy=*/true);
-  }
+  for (const Parameter* parameter : trained) parameter->shard_gradient().copy_(asked.gradients.at(parameter->name));
   const double norm = update(model, stepper, settings, asked.peak_logits);
   result.updates = compare_updates(before, asked.updated, gather_trained(model, &Parameter::shard));
   for (Finding& finding : result.updates) {
@@ -214,7 +212,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   plainly.type = settings.job.execution.type;
   Stepper(model, plainly).differentiate(batch, settings.tuning.objective, &replay);
   result.gradients = compare_gradients({trained.begin(), trained.end()}, asked.gradients, right,
-                                       gather_trained(model, &Parameter::gradient));
+                                       gather_trained(model, &Parameter::shard_gradient));
 
   // The loss is a mean of many terms, none of which is noisier than a gradient.
   const double noise = median_noise(result.gradients);

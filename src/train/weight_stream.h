@@ -1,6 +1,7 @@
 // Brings frozen weights to where they are used, one unit ahead of the arithmetic.
 //
 // Offloaded weights go from the mapped files through pinned buffers to the GPU, on a thread and a stream of their own.
+// Of a stack of experts, only those that had rows the last time go ahead, and any others follow once they have rows.
 // On a CPU, the same thread reads the files ahead if they are too large to stay in memory.
 #pragma once
 
@@ -27,11 +28,21 @@ class WeightStream {
     std::future<void> queued;
   };
 
+  // For each member of an offloaded stack.
+  struct Presence {
+    std::vector<bool> expected;  // it had rows when the unit last chose experts, so a backward pass may need it
+    std::vector<bool> uploaded;
+    std::vector<bool> used;  // since the unit was acquired; empty until it chooses
+  };
+
   Fetch start_fetch(int64_t unit);
+  void fetch_missing(const Parameter& stack, const std::vector<int64_t>& counts);
 
   std::vector<std::vector<Parameter*>> offloaded_;  // by unit
   std::vector<Tensors> mapped_;                     // by unit, if they are read ahead
+  std::unordered_map<const Parameter*, Presence> presence_;
   std::optional<Uploader> uploader_;
+  std::optional<Uploader> urgent_uploader_;
   std::optional<Fetch> ahead_;  // its thread uses the members above, and so must end first
 };
 

@@ -87,7 +87,7 @@ TEST(Device, TheMockCountsWaitsOfTheHost) {
   if (on_real_card()) GTEST_SKIP() << "only the mock counts waits";
   const Tensor device = to_gpu(at::ones({3}));
   const int64_t before = mock_gpu()->host_waits();
-  device.copy_(at::ones({3}), /*non_blocking=*/true).add_(1).cumsum(0);
+  device.copy_(at::ones({3}).pin_memory(), /*non_blocking=*/true).add_(1).cumsum(0);
   EXPECT_EQ(mock_gpu()->host_waits(), before);
   device.sum().item();
   device.cpu();

@@ -1,9 +1,12 @@
-#include "ops/gpu/multiply.h"
-
+#include "base/text.h"
 #include "gpu/on_gpu.h"
 #include "kernels/cuda/dequantize.h"
+#include "ops/gpu/grouped_product.h"
+#include "ops/gpu/operands.h"
 #include "ops/gpu/proof.h"
+#include "ops/head_loss.h"
 #include "ops/linear.h"
+#include "parallel/differentiable.h"
 
 namespace gloam::test {
 namespace {
@@ -26,7 +29,6 @@ TEST(Dequantize, GivesEveryCodeTimesItsScale) {
     };
     const Tensor right = cut(matrix).to_float32().to(at::kBFloat16).nan_to_num(7);
     EXPECT_TRUE(is_close(ops::to_bfloat16(cut(moved)).cpu().nan_to_num(7), right, kExact));
-    EXPECT_TRUE(is_close(ops::to_bfloat16(cut(moved).transposed()).cpu().nan_to_num(7), right.t(), kExact));
   }
   expect_launches({kernels::cuda::Dequantize::kName}, [&] { ops::to_bfloat16(moved); });
 }
@@ -67,6 +69,134 @@ TEST(Products, TakeGroupsOfAnySize) {
   expect_like_twin({36, 160}, [](const Tensor& x, const ops::Weight& weight) {
     return ops::grouped_linear(x, {weight, weight}, {18, 18});
   });
+}
+
+TEST(Products, ShareAnInputWithAndWithoutAdapters) {
+  expect_like_twin({37, 160}, [](const Tensor& x, const ops::Weight& weight) {
+    const ops::Weight narrower{weight.base.slice(0, {8, 72}), rows_of(weight.a, {1, 4}) * 2,
+                               rows_of(weight.b, {8, 72}).narrow(1, 0, 3) * 1, 3};
+    return at::cat(ops::linear_together(x, {weight, {weight.base}, narrower}), 1);
+  });
+}
+
+TEST(Products, ScoreTheHeadInChunks) {
+  const Tensor targets = to_gpu(at::randint(288, {37}));
+  expect_like_twin({37, 160}, [&](const Tensor& x, const ops::Weight& weight) {
+    const ops::Weight tame{weight.base, weight.a * 0.1, weight.b * 0.1, weight.scale};
+    return ops::head_loss(x * 0.125, tame, targets, {}, 10 * 288).loss;
+  });
+}
+
+TEST(Products, RoundFactorsOnceWhileACacheIsOpen) {
+  const ops::Weight weight{gpu_noise({16, 16}), to_gpu(at::randn({4, 16})), to_gpu(at::randn({16, 4}))};
+  const Tensor x = gpu_noise({3, 16});
+  const Tensor before = ops::linear(x, weight);
+  {
+    const ops::FactorCache cache;
+    ops::linear(x, weight);
+    weight.b.mul_(2);
+    EXPECT_TRUE(ops::linear(x, weight).equal(before));
+  }
+  EXPECT_FALSE(ops::linear(x, weight).equal(before));
+}
+
+struct Stacks {
+  at::ScalarType type;
+  int64_t outer;  // of one member
+  int64_t inner;
+  int64_t rank;
+  std::vector<int64_t> counts;
+};
+
+// Idle members hold NaN.
+Stored stack_of(const Stacks& sizes) {
+  Tensors values;
+  Tensors scales;
+  for (const int64_t count : sizes.counts) {
+    const Tensor matrix = at::randn({sizes.outer, sizes.inner}) * (count > 0 ? 1 : NAN);
+    const Stored member = sizes.type == at::kFloat8_e4m3fn ? quantize(matrix, {32, 32}) : matrix.to(sizes.type);
+    values.push_back(member.values);
+    if (member.scales.defined()) scales.push_back(member.scales);
+  }
+  Stored stack(at::cat(values));
+  if (!scales.empty()) stack.scales = at::cat(scales);
+  stack.block = {32, 32};
+  return on_gpu(stack);
+}
+
+// Two stacks of one input, in slabs of two members, against float64 member by member. Float32 ones train.
+void expect_like_members(const Stacks& sizes) {
+  SCOPED_TRACE(
+      concat(sizes.type, " ", sizes.outer, " x ", sizes.inner, ", rank ", sizes.rank, ", ", join(sizes.counts)));
+  const int64_t count = std::ssize(sizes.counts);
+  const std::array bases{stack_of(sizes), stack_of(sizes)};
+  Tensors inputs{gpu_noise({c10::sum_integers(sizes.counts), sizes.inner})};
+  for (const Stored& base : bases) {
+    inputs.insert(inputs.end(), {to_gpu(at::randn({count * sizes.rank, sizes.inner})),
+                                 to_gpu(at::randn({count * sizes.outer, sizes.rank})) * 0.2,
+                                 sizes.type == at::kFloat ? base.values : to_gpu(at::zeros({1}))});
+  }
+  const auto stacks_of = [&](const Tensors& in) {
+    std::vector<ops::Weight> stacks;
+    for (size_t index = 0; index < bases.size(); ++index) {
+      ops::Weight& stack = stacks.emplace_back(sizes.type == at::kFloat ? Stored(in[3 * index + 3]) : bases.at(index));
+      if (sizes.rank > 0) stack = {stack.base, in[3 * index + 1], in[3 * index + 2], 0.5 + static_cast<double>(index)};
+    }
+    return stacks;
+  };
+  const auto by_members = [&](const Tensors& in) {
+    const Tensors rows = in[0].to(at::kDouble).split_with_sizes(sizes.counts);
+    Tensors columns;
+    for (const ops::Weight& stack : stacks_of(in)) {
+      Tensors parts;
+      for (int64_t member = 0; member < count; ++member) {
+        if (sizes.counts[member] == 0) continue;
+        const auto own = [&](const Stored& all) { return all.member(member, count).to_float32().to(at::kDouble); };
+        const Tensor matrix =
+            stack.adapted() ? own(stack.base) + stack.scale * own(stack.b).mm(own(stack.a)) : own(stack.base);
+        parts.push_back(rows[member].mm(matrix.t()));
+      }
+      columns.push_back(at::cat(parts));
+    }
+    return at::cat(columns, 1).to(at::kBFloat16);
+  };
+  const int64_t slab_bytes = 8 * sizes.outer * sizes.inner;
+  const auto stacked = [&](const Tensors& in) {
+    if (!ops::uses_gpu_kernel(in[0])) return by_members(in);
+    return at::cat(ops::stacked_linear_on_gpu(in[0], stacks_of(in), sizes.counts, slab_bytes), 1);
+  };
+  EXPECT_LT(ops::error_against_twin(stacked, inputs), 0x1p-7);
+}
+
+TEST(Stacks, MatchTheirMembersOneByOne) {
+  for (const at::ScalarType type : {at::kFloat8_e4m3fn, at::kBFloat16, at::kHalf, at::kFloat}) {
+    for (const int64_t rank : {0, 3, 8}) {
+      expect_like_members({type, 40, 72, rank, {5, 1, 9, 3, 2}});
+      expect_like_members({type, 40, 72, rank, {0, 7, 0, 0, 1, 4, 0, 11, 0}});
+    }
+    expect_like_members({type, 20, 36, 3, {5, 0, 9}});  // widths that LibTorch's grouped product refuses
+  }
+}
+
+TEST(Stacks, WidenInOneLaunchWithoutAWait) {
+  const Stacks sizes{at::kFloat8_e4m3fn, 40, 72, 0, {5, 0, 9, 3}};
+  const ops::Weight stack{stack_of(sizes)};
+  const Tensor x = gpu_noise({17, 72});
+  const auto work = [&] { ops::stacked_linear(x, {stack}, sizes.counts); };
+  expect_launches({kernels::cuda::Dequantize::kName}, work);
+  const int64_t before = launches_of(kernels::cuda::Dequantize::kName);
+  work();
+  EXPECT_EQ(launches_of(kernels::cuda::Dequantize::kName), before + 1);
+}
+
+TEST(Stacks, GiveZeroGradientsWithoutRows) {
+  const Stacks sizes{at::kFloat, 8, 16, 2, {0, 0}};
+  const Tensors inputs{to_gpu(at::zeros({0, 16}, at::kBFloat16)), stack_of(sizes).values, to_gpu(at::ones({4, 16})),
+                       to_gpu(at::ones({16, 2}))};
+  for (const Tensor& input : inputs) input.requires_grad_();
+  const Tensor out = ops::stacked_linear(inputs[0], {{inputs[1], inputs[2], inputs[3]}}, sizes.counts).front();
+  for (const Tensor& gradient : gradients_of(out, at::ones_like(out), inputs))
+    EXPECT_FALSE(gradient.any().item<bool>());
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "ops/gpu/proof.h"
 
-#include "base/error.h"
+#include "base/text.h"
 #include "gpu/on_gpu.h"
 #include "ops/backend.h"
 #include "parallel/differentiable.h"
@@ -9,27 +9,31 @@ namespace gloam::test {
 namespace {
 
 // The identity, whose kernel multiplies the gradient by `factor`.
-std::string complaint_about(const std::string& what, double factor) {
+double error_of_identity(double factor) {
   const auto operation = [factor](const Tensors& inputs) {
     const double applied = ops::uses_gpu_kernel(inputs[0]) ? factor : 1;
     return with_adjoint(
         inputs[0], [](const Tensor& x) { return x.clone(); }, [applied](const Tensor& x) { return x * applied; });
   };
-  try {
-    ops::prove_once(what, [&] { return ops::error_against_twin(operation, {gpu_noise({8, 8})}); });
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "";
+  return ops::error_against_twin(operation, {gpu_noise({8, 8})});
 }
 
-TEST(Proof, StopsAtAWrongGradientAndNamesTheWayOut) {
-  EXPECT_EQ(complaint_about("a right kernel", 1), "");
-  for (const double factor : {1.1, std::nan("")}) {
-    const std::string complaint = complaint_about(concat("a kernel off by ", factor), factor);
-    EXPECT_NE(complaint.find("a kernel off by"), std::string::npos);
-    EXPECT_NE(complaint.find("--kernels reference"), std::string::npos);
+void expect_given_up(const std::string& what, const std::function<double()>& error) {
+  testing::internal::CaptureStderr();
+  EXPECT_FALSE(ops::prove_once(what, error));
+  const std::string warning = testing::internal::GetCapturedStderr();
+  for (const std::string& part : {what, std::string("the slower twin"), std::string("scripts/gpu-report")}) {
+    EXPECT_NE(warning.find(part), std::string::npos) << warning;
   }
+  EXPECT_FALSE(ops::prove_once(what, [] { return 0; }));
+}
+
+TEST(Proof, GivesUpAWrongKernelAloneAndSaysWhatToReport) {
+  for (const double factor : {1.1, std::nan("")}) {
+    expect_given_up(concat("a kernel off by ", factor), [&] { return error_of_identity(factor); });
+  }
+  expect_given_up("a kernel that is refused", []() -> double { throw LaunchError("too many resources"); });
+  EXPECT_TRUE(ops::prove_once("a right kernel", [] { return error_of_identity(1); }));
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 #include "gpu/on_gpu.h"
 #include "kernels/cuda/rowwise.h"
 #include "ops/convolution.h"
+#include "ops/dispatch.h"
+#include "ops/gpu/proof.h"
 #include "ops/streams.h"
 
 namespace gloam::test {
@@ -107,6 +109,31 @@ TEST_P(RowwiseOnGpu, MixStreams) {
           Tensors{stream, gpu_noise({tokens, streams, streams + 1}, at::kFloat), gpu_noise({tokens, width}, type())}}) {
       expect_kernels_match_twin(mix, inputs, launches ? problems : std::vector<std::string_view>());
     }
+  }
+}
+
+TEST(SinkhornOnGpu, MatchesItsTwinAlsoWithSharpLogits) {
+  for (const auto [streams, iterations] : {std::array<int64_t, 2>{4, 20}, {3, 1}, {2, 5}}) {
+    for (const double deviation : {1, 6}) {
+      const Operation normalise = [iterations = iterations](const Tensors& in) {
+        return ops::sinkhorn(in[0].softmax(1) + 1e-6, iterations, 1e-6);
+      };
+      const Tensors logits{gpu_noise({streams, streams, 70}, at::kFloat, deviation)};
+      expect_launches({cuda::Sinkhorn::kName, cuda::SinkhornBackward::kName},
+                      [&] { output_and_gradients(normalise, logits); });
+      EXPECT_LT(ops::error_against_twin(normalise, logits), 1e-4);
+    }
+  }
+}
+
+TEST_P(RowwiseOnGpu, Dispatch) {
+  for (const auto [tokens, width] : {std::array<int64_t, 2>{37, 264}, {1, 8}, {0, 8}}) {
+    const ops::Dispatch dispatch(to_gpu(at::rand({tokens, 8}).argsort(int64_t{1}).narrow(1, 0, 3)));
+    const std::vector<std::string_view> problems{cuda::SumRows::kName};
+    expect_kernels_match_twin([&](const Tensors& in) { return dispatch.collect(in[0]); },
+                              {gpu_noise({3 * tokens, width}, type())}, problems);
+    expect_kernels_match_twin([&](const Tensors& in) { return dispatch.spread(in[0]); },
+                              {gpu_noise({tokens, width}, type())}, problems);
   }
 }
 

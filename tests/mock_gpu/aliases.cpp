@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "mock_gpu/arguments.h"
 #include "mock_gpu/memory.h"
 
 namespace gloam::mock {
@@ -27,17 +28,6 @@ c10::Storage storage_over(c10::DataPtr data, size_t bytes, c10::Allocator* alloc
 // Leaves `host` as an alias of the memory that it owned.
 c10::DataPtr take_memory(const c10::Storage& host) {
   return adopt(host.set_data_ptr({host.mutable_data(), c10::kCPU}), host.nbytes());
-}
-
-template <typename Change>
-c10::IValue change_tensors(const c10::IValue& value, const Change& change) {
-  const auto changed = [&](const c10::IValue& one) {
-    return one.isTensor() && one.toTensor().defined() ? c10::IValue(change(one.toTensor())) : one;
-  };
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return changed(value);
-  const c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& element : value.toListRef()) list.push_back(changed(element));
-  return list;
 }
 
 }  // namespace

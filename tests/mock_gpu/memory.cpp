@@ -1,12 +1,14 @@
 #include "mock_gpu/memory.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 
 #include <map>
 #include <mutex>
 
 #include "emulator/block.h"
 #include "mock_gpu/runtime.h"
+#include "mock_gpu/trace.h"
 
 namespace gloam::mock {
 namespace {
@@ -78,6 +80,15 @@ c10::DataPtr allocate_poisoned(size_t bytes) {
   return host;
 }
 
+// Zeros, which take up no memory until they are written.
+c10::DataPtr allocate_untouched(size_t bytes) {
+  if (bytes == 0) return {nullptr, c10::kCPU};
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  TORCH_CHECK(data != MAP_FAILED, "cannot reserve ", bytes, " bytes of addresses");
+  return c10::InefficientStdFunctionContext::makeDataPtr(
+      data, [bytes](void* mapped) { munmap(mapped, bytes); }, c10::kCPU);
+}
+
 class HostBacked : public c10::Allocator {
  public:
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
@@ -85,7 +96,9 @@ class HostBacked : public c10::Allocator {
 
 class DeviceAllocator : public HostBacked {
  public:
-  c10::DataPtr allocate(size_t bytes) override { return adopt(allocate_poisoned(bytes), bytes); }
+  c10::DataPtr allocate(size_t bytes) override {
+    return adopt(is_tracing() ? allocate_untouched(bytes) : allocate_poisoned(bytes), bytes);
+  }
 };
 
 class PinnedAllocator : public HostBacked {

@@ -1,8 +1,10 @@
 // A GPU module for machines without a GPU. Its device is backed by host memory, and its kernels are emulated.
 //
-//   GLOAM_MOCK_CARD    sm_80 (the default) or sm_90
+//   GLOAM_MOCK_CARD    sm_90 (the default) or sm_80
 //   GLOAM_MOCK_BYTES   the memory of the card, 80 GiB by default
 //   GLOAM_MOCK_WAITS   a file that gets a line for each time that the host would have waited for a card
+//   GLOAM_MOCK_BROKEN  the name of a problem, or "wgmma", whose kernels then write nothing
+//   GLOAM_MOCK_TRACE   a folder that gets a list of the work, none of which is then done: see mock_gpu/trace.h
 #pragma once
 
 #include <functional>

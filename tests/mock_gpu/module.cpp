@@ -6,6 +6,7 @@
 #include "emulator/grid.h"
 #include "kernels/cuda/registry.h"
 #include "mock_gpu/audit.h"
+#include "mock_gpu/costs.h"
 #include "mock_gpu/memory.h"
 #include "mock_gpu/operators.h"
 #include "mock_gpu/runtime.h"
@@ -16,11 +17,11 @@ namespace {
 using kernels::cuda::Card;
 using kernels::cuda::KernelEntry;
 
-Card chosen_card() {
-  const char* chosen = std::getenv("GLOAM_MOCK_CARD");
-  const std::string name = chosen != nullptr ? chosen : "sm_80";
-  TORCH_CHECK(name == "sm_80" || name == "sm_90", "GLOAM_MOCK_CARD is sm_80 or sm_90, not ", name);
-  return name == "sm_80" ? Card{80, int64_t{163} * 1024} : Card{90, int64_t{227} * 1024};
+bool is_broken(const KernelEntry& kernel, const void* problem) {
+  static const char* const kBroken = std::getenv("GLOAM_MOCK_BROKEN");
+  if (kBroken == nullptr) return false;
+  const bool uses_wgmma = !kernel.fits(problem, Card{80, opened_card().shared_bytes});
+  return kBroken == kernel.problem_name || (kBroken == std::string_view("wgmma") && uses_wgmma);
 }
 
 class Module : public MockGpu {
@@ -28,17 +29,25 @@ class Module : public MockGpu {
   int device_count() const override { return kDeviceCount; }
 
   Facts open(int index) override {
-    const Card card = chosen_card();
+    const Card card = opened_card();
     open_runtime(index);
     register_operators();
-    // Few multiprocessors, so that small problems already give each several turns.
-    return {opened_device(), c10::str("mock sm_", card.capability), card, 4, capacity_bytes()};
+    if (is_tracing()) start_trace(index);
+    // An H100's multiprocessors for a trace. Otherwise few, so that small problems already give each several turns.
+    return {.device = opened_device(),
+            .name = c10::str("mock sm_", card.capability),
+            .card = card,
+            .multiprocessors = is_tracing() ? 132 : 4,
+            .memory_bytes = capacity_bytes(),
+            .has_values = !is_tracing()};
   }
 
   const std::vector<KernelEntry>& kernels() const override { return kernels::cuda::registry(); }
 
   void launch(const KernelEntry& kernel, const void* problem) override {
     check_is_opened(c10::kPrivateUse1);
+    if (is_tracing()) return trace("own", kernel.problem_name, cost_of_kernel(kernel.problem_name, problem));
+    if (is_broken(kernel, problem)) return;
     const auto start = [&] { kernel.launch(problem, nullptr); };
     ++emulator::settings().seed;
     try {

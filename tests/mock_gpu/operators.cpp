@@ -1,15 +1,14 @@
 #include "mock_gpu/operators.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/baddbmm.h>
-#include <ATen/ops/bmm.h>
-#include <ATen/ops/mm.h>
 #include <torch/library.h>
 
 #include <set>
 
 #include "mock_gpu/aliases.h"
+#include "mock_gpu/arguments.h"
+#include "mock_gpu/costs.h"
+#include "mock_gpu/hollow.h"
 #include "mock_gpu/memory.h"
 #include "mock_gpu/rules.h"
 #include "mock_gpu/runtime.h"
@@ -31,17 +30,25 @@ const Names kOnlyLayout{"aten::view", "aten::as_strided", "aten::_reshape_alias"
                         "aten::set_", "aten::resize_",    "aten::is_set_to"};
 const Names kAllocate{"aten::empty", "aten::empty_strided"};
 
-void run_on_aliases(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const size_t first = stack->size() - op.schema().arguments().size();
-  const auto arguments = c10::ArrayRef<c10::IValue>(*stack).slice(first);
-  check_devices(op, arguments);
-  if (makes_host_wait(op, arguments)) note_wait(op.schema().name());
-
+void run_on_aliases(const c10::OperatorHandle& op, size_t first, torch::jit::Stack& stack) {
   Aliases aliases;
-  for (size_t slot = first; slot < stack->size(); ++slot) (*stack)[slot] = aliases.on_host((*stack)[slot]);
-  op.redispatchBoxed(kHostKeys, stack);
+  for (size_t slot = first; slot < stack.size(); ++slot) stack[slot] = aliases.on_host(stack[slot]);
+  op.redispatchBoxed(kHostKeys, &stack);
   aliases.write_back();
-  for (size_t slot = first; slot < stack->size(); ++slot) (*stack)[slot] = aliases.on_device((*stack)[slot]);
+  for (size_t slot = first; slot < stack.size(); ++slot) stack[slot] = aliases.on_device(stack[slot]);
+}
+
+void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const size_t first = stack->size() - schema.arguments().size();
+  const std::vector<c10::IValue> arguments = c10::ArrayRef<c10::IValue>(*stack).slice(first).vec();
+  check_devices(op, arguments);
+  check_types(op, arguments);
+  if (makes_host_wait(op, arguments)) note_wait(schema.name());
+  if (!is_tracing()) return run_on_aliases(op, first, *stack);
+
+  if (!run_without_values(op, *stack)) run_on_aliases(op, first, *stack);
+  trace("library", schema.name(), cost_of_operator(schema, arguments, c10::ArrayRef<c10::IValue>(*stack).slice(first)));
 }
 
 void run_as_is(const c10::OperatorHandle& op, torch::jit::Stack* stack) { op.redispatchBoxed(kHostKeys, stack); }
@@ -64,58 +71,12 @@ Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::option
 
 void record_stream(Tensor& /*tensor*/, at::Stream stream) { check_is_opened(stream.device()); }
 
-// Products whose result is wider than their factors.
-
-void check_types(const Tensor& left, const Tensor& right, ScalarType type) {
-  TORCH_CHECK(left.scalar_type() == right.scalar_type(), "input dtypes must be the same");
-  TORCH_CHECK(type == left.scalar_type() || (type == at::kFloat && c10::isReducedFloatingType(left.scalar_type())),
-              "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs");
-}
-
-Tensor& write(const Tensor& result, Tensor& out) {
-  TORCH_CHECK(out.scalar_type() == result.scalar_type(), "out_dtype must be the same as the dtype of the out tensor");
-  TORCH_CHECK(out.device() == result.device(), "Expected all tensors to be on the same device, but `out` is not");
-  out.resize_(result.sizes()).copy_(result);
-  return out;
-}
-
-template <Tensor (*kProduct)(const Tensor&, const Tensor&)>
-struct WideProduct {
-  static Tensor make(const Tensor& left, const Tensor& right, ScalarType type) {
-    check_types(left, right, type);
-    return kProduct(left.to(type), right.to(type));
-  }
-  static Tensor& into(const Tensor& left, const Tensor& right, ScalarType type, Tensor& out) {
-    return write(make(left, right, type), out);
-  }
-};
-
-template <Tensor (*kProduct)(const Tensor&, const Tensor&, const Tensor&, const at::Scalar&, const at::Scalar&)>
-struct WideSum {
-  static Tensor make(const Tensor& term, const Tensor& left, const Tensor& right, ScalarType type,
-                     const at::Scalar& beta, const at::Scalar& alpha) {
-    check_types(left, right, type);
-    TORCH_CHECK(term.scalar_type() == type || term.scalar_type() == left.scalar_type(),
-                "self dtype must be the same as either out_dtype or mat1 dtype");
-    return kProduct(term.to(type), left.to(type), right.to(type), beta, alpha);
-  }
-  static Tensor& into(const Tensor& term, const Tensor& left, const Tensor& right, ScalarType type,
-                      const at::Scalar& beta, const at::Scalar& alpha, Tensor& out) {
-    return write(make(term, left, right, type, beta, alpha), out);
-  }
-};
-
-template <typename Product>
-void register_product(torch::Library& library, const std::string& name) {
-  library.impl((name + ".dtype").c_str(), TORCH_FN(Product::make));
-  library.impl((name + ".dtype_out").c_str(), TORCH_FN(Product::into));
-}
-
 bool is_borrowed_from_cpu(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
   if (!name.starts_with("aten::") || kAllocate.contains(name)) return false;
   if (name.find("_cpu") != std::string::npos || name.find("mkldnn") != std::string::npos) return false;
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || kChooseByDevice.contains(name);
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || kChooseByDevice.contains(name) ||
+         (takes_lists(op.schema()) && op.schema().overload_name().find("out") == std::string::npos);
 }
 
 }  // namespace
@@ -130,15 +91,13 @@ void register_operators() {
     if (!op || !is_borrowed_from_cpu(*op)) continue;
     library.impl(c10::toString(name).c_str(), kOnlyLayout.contains(name.name)
                                                   ? torch::CppFunction::makeFromBoxedFunction<run_as_is>()
-                                                  : torch::CppFunction::makeFromBoxedFunction<run_on_aliases>());
+                                                  : torch::CppFunction::makeFromBoxedFunction<run>());
   }
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("record_stream", TORCH_FN(record_stream));
-  register_product<WideProduct<at::mm>>(library, "mm");
-  register_product<WideProduct<at::bmm>>(library, "bmm");
-  register_product<WideSum<at::addmm>>(library, "addmm");
-  register_product<WideSum<at::baddbmm>>(library, "baddbmm");
+  register_products(library);
+  register_flash_attention(library);
 }
 
 }  // namespace gloam::mock

@@ -1,9 +1,16 @@
-// ATen on the mock device.
+// ATen's operators on the mock device. Most run the CPU's kernel on the same memory.
 #pragma once
+
+namespace torch {
+class Library;
+}
 
 namespace gloam::mock {
 
-// Gives the device each operator that the CPU has a kernel for, and those that only CUDA has and gloam uses.
 void register_operators();
+
+// Those that only CUDA has.
+void register_products(torch::Library& library);
+void register_flash_attention(torch::Library& library);
 
 }  // namespace gloam::mock

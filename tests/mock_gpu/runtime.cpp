@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "mock_gpu/memory.h"
+#include "mock_gpu/trace.h"
 
 namespace gloam::mock {
 namespace {
@@ -98,6 +99,14 @@ void open_runtime(int index) {
 
 Device opened_device() { return {kType, opened_index}; }
 
+kernels::cuda::Card opened_card() {
+  const char* chosen = std::getenv("GLOAM_MOCK_CARD");
+  const std::string name = chosen != nullptr ? chosen : "sm_90";
+  TORCH_CHECK(name == "sm_80" || name == "sm_90", "GLOAM_MOCK_CARD is sm_80 or sm_90, not ", name);
+  if (name == "sm_80") return {80, int64_t{163} * 1024};
+  return {90, int64_t{227} * 1024};
+}
+
 void check_is_opened(Device device) {
   const Device used = device.has_index() ? device : Device(kType, current_index);
   TORCH_CHECK(used == opened_device(), "This process has opened ", opened_device(), ", but uses ", used);
@@ -105,6 +114,7 @@ void check_is_opened(Device device) {
 
 void note_wait(std::string_view cause) {
   ++waits;
+  trace("wait", cause, {.launches = 0});
   static const char* const kLog = std::getenv("GLOAM_MOCK_WAITS");
   if (kLog != nullptr) std::ofstream(kLog, std::ios::app) << std::string(cause) + '\n';
 }

@@ -12,7 +12,7 @@ bool is_regular(const Dequantize& problem) {
   const auto offsets = static_cast<int64_t>(reinterpret_cast<uintptr_t>(problem.codes.data) |
                                             reinterpret_cast<uintptr_t>(problem.out.data) / sizeof(BFloat16));
   return (offsets | problem.codes.stride | problem.out.stride | problem.columns | problem.column_blocks.block |
-          problem.column_blocks.origin) %
+          problem.column_blocks.origin | problem.codes_spacing | problem.out_spacing) %
              kWide ==
          0;
 }
@@ -36,32 +36,38 @@ struct Dequantizer {
     return (problem.columns + kThreads * kCodes - 1) / (kThreads * kCodes);
   }
   static bool fits(const Problem& problem, const Card& /*card*/) { return is_regular(problem) == (kCodes == kWide); }
-  static int64_t blocks(const Problem& problem) {
-    return int64_t{blocks_across(problem)} * ((problem.rows + kRows - 1) / kRows);
+  static constexpr int blocks_of_matrix(const Problem& problem) {
+    return blocks_across(problem) * ((problem.rows + kRows - 1) / kRows);
   }
+  static int64_t blocks(const Problem& problem) { return int64_t{problem.matrices} * blocks_of_matrix(problem); }
 
   GLOAM_DEVICE static int64_t scale_offset(const ScaleAxis& axis, int index) {
     return static_cast<uint32_t>(axis.origin + index) / static_cast<uint32_t>(axis.block) * axis.stride;
   }
 
   GLOAM_DEVICE static void run(const Problem& problem, Shared& /*shared*/) {
-    const int first_row = block_index() / blocks_across(problem) * kRows;
-    const int column = (block_index() % blocks_across(problem) * kThreads + thread_index()) * kCodes;
+    const int matrix = block_index() / blocks_of_matrix(problem);
+    const int block = block_index() % blocks_of_matrix(problem);
+    const int first_row = block / blocks_across(problem) * kRows;
+    const int column = (block % blocks_across(problem) * kThreads + thread_index()) * kCodes;
     if (column >= problem.columns) return;
-    const float* scales = problem.scales + scale_offset(problem.column_blocks, column);
+    const int source = problem.chosen != nullptr ? problem.chosen[matrix] : 0;
+    const float* scales =
+        problem.scales + source * problem.scales_spacing + scale_offset(problem.column_blocks, column);
     Vector<uint8_t, kCodes> codes[kRows];
     float row_scales[kRows];
     GLOAM_UNROLL
     for (int index = 0; index < kRows; ++index) {
       const int row = smaller(first_row + index, problem.rows - 1);
-      codes[index] = load<Vector<uint8_t, kCodes>>(row_of(problem.codes, row) + column);
+      codes[index] =
+          load<Vector<uint8_t, kCodes>>(row_of(problem.codes, row) + source * problem.codes_spacing + column);
       row_scales[index] = scales[scale_offset(problem.row_blocks, row)];
     }
     GLOAM_UNROLL
     for (int index = 0; index < kRows; ++index) {
       if (first_row + index >= problem.rows) break;
       const auto value = [&](int code) { return decode(codes[index].values[code]) * row_scales[index]; };
-      BFloat16* out = row_of(problem.out, first_row + index) + column;
+      BFloat16* out = row_of(problem.out, first_row + index) + matrix * problem.out_spacing + column;
       if constexpr (kCodes == 1) {
         *out = narrow(value(0));
       } else {

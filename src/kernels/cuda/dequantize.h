@@ -15,6 +15,13 @@ struct Dequantize {
   ScaleAxis row_blocks;
   ScaleAxis column_blocks;
   RowsOf<BFloat16> out;
+
+  // All of the above is of the first matrix of a stack. Matrix `chosen[i]` of it becomes matrix i of the output.
+  int32_t matrices = 1;
+  const int32_t* chosen = nullptr;  // null for the first alone
+  int64_t codes_spacing = 0;
+  int64_t scales_spacing = 0;
+  int64_t out_spacing = 0;
 };
 
 }  // namespace gloam::kernels::cuda

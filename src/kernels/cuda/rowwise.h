@@ -1,4 +1,5 @@
-// The operations of ops/rowwise.h, ops/convolution.h and ops/streams.h. They compute in float32, and round once.
+// The operations of ops/rowwise.h, ops/convolution.h, ops/dispatch.h and ops/streams.h. They compute in float32, and
+// round once.
 #pragma once
 
 #include "kernels/cuda/problem.h"
@@ -76,6 +77,17 @@ struct SwiGluBackward {
   float* factor_gradients = nullptr;
 };
 
+// Each row of the output is the sum of some rows of x, in their listed order.
+struct SumRows {
+  static constexpr std::string_view kName = "sum of rows";
+
+  Extent extent;  // of the output
+  int64_t terms = 0;
+  AnyRows x{};
+  const int64_t* sources = nullptr;  // [rows, terms]
+  AnyRows out{};
+};
+
 struct Rotate {
   static constexpr std::string_view kName = "rotation";
 
@@ -145,6 +157,27 @@ struct MixStreamsBackward {
   AnyRows stream_gradients{};
   AnyRows extra_gradient{};
   float* weight_gradients = nullptr;
+};
+
+// Tokens run along the last dimension of each array.
+struct Sinkhorn {
+  static constexpr std::string_view kName = "Sinkhorn's iterations";
+
+  int64_t tokens = 0;
+  int streams = 0;
+  int normalisations = 0;  // the even ones sum over the first dimension, and the odd ones over the second
+  float epsilon = 0;
+  const float* matrices = nullptr;  // [streams, streams, tokens]
+  float* divisors = nullptr;        // [normalisations, streams, tokens]
+  float* out = nullptr;
+};
+
+struct SinkhornBackward {
+  static constexpr std::string_view kName = "Sinkhorn's iterations backward";
+
+  Sinkhorn forward;  // its results are read, and its `matrices` are not
+  const float* out_gradient = nullptr;
+  float* gradient = nullptr;
 };
 
 }  // namespace gloam::kernels::cuda

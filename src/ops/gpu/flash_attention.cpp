@@ -48,7 +48,7 @@ Tensor keys_by_run(const Tensor& keys, const Runs& runs) {
 Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const Tensor& values,
                               const Visibility& visibility, double scale, const Tensor& peaks) {
   const int64_t width = round_up(std::max(keys.size(2), values.size(2)), kWidthStep);
-  if (!queries.is_cuda() || width > kWidest || visibility.selection.defined()) {
+  if (width > kWidest || visibility.selection.defined()) {
     note_twin(concat("expanded attention over ", width, " channels",
                      visibility.selection.defined() ? " with a selection" : ""));
     return {};
@@ -67,7 +67,7 @@ Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const T
     most_keys = std::max(most_keys, run.reach());
   }
   const auto on_device = [&](const std::vector<int64_t>& starts) {
-    return index_tensor(starts, queries.device()).to(at::kInt);
+    return index_tensor(starts, queries.device(), at::kInt);
   };
   const auto padded = [&](const Tensor& x) {
     return x.size(2) == width ? x.contiguous() : at::constant_pad_nd(x, {0, width - x.size(2)});

@@ -2,9 +2,10 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include <set>
+#include <map>
 
-#include "base/error.h"
+#include "base/log.h"
+#include "base/text.h"
 #include "device/gpu.h"
 #include "ops/backend.h"
 #include "parallel/differentiable.h"
@@ -26,17 +27,32 @@ Tensors result_and_gradients(const std::function<Tensor(const Tensors&)>& operat
   return all;
 }
 
+// What is wrong with the kernels that `error` launches, or nothing.
+std::string find_fault(const std::function<double()>& error, double tolerance) {
+  try {
+    const double found = error();
+    return found <= tolerance ? "" : concat("differs from its twin by ", found, ", and may differ by ", tolerance);
+  } catch (const LaunchError& refusal) {
+    return concat("does not start (", refusal.what(), ")");
+  }
+}
+
 }  // namespace
 
-void prove_once(const std::string& what, const std::function<double()>& error, double tolerance) {
-  static std::set<std::string> proven;
-  if (!proven.insert(what).second) return;
-  gpu()->without_counting([&] {
-    const double found = error();
-    require(found <= tolerance, "the GPU kernel for ", what, " differs from its twin by ", found, " on ",
-            gpu()->facts().name, ", and may differ by ", tolerance,
-            ". Pass --kernels reference, and send in the report of scripts/gpu-report.");
-  });
+bool prove_once(const std::string& what, const std::function<double()>& error, double tolerance) {
+  static std::map<std::string, bool> verdicts;
+  const auto [verdict, is_new] = verdicts.emplace(what, true);
+  if (!is_new || !gpu()->facts().has_values) return verdict->second;
+  while (true) {
+    std::string fault;
+    const Gpu::Launches launched = gpu()->apart([&] { fault = find_fault(error, tolerance); });
+    if (fault.empty()) return true;
+    const bool tries_again = gpu()->give_up_wgmma(launched);
+    log::warning("the GPU kernel for ", what, " ", fault, " on ", gpu()->facts().name, ". The run goes on with ",
+                 tries_again ? "its mma version in place of wgmma" : "the slower twin",
+                 ". Please report this, with the output of scripts/gpu-report.");
+    if (!tries_again) return verdict->second = false;
+  }
 }
 
 Tensor proof_noise(const Shape& shape, at::ScalarType type, uint64_t seed) {

@@ -174,7 +174,7 @@ std::optional<RecurrenceMethod> gpu_recurrence(const Tensors& inputs) {
     note_twin(what);
     return std::nullopt;
   }
-  prove_once(what, [&] { return proof_error(sizes); });
+  if (!prove_once(what, [&] { return proof_error(sizes); })) return std::nullopt;
   return RecurrenceMethod{
       [](const Tensors& given, const RecurrencePlan& plan) { return Chunked(given, plan).forward(plan.out_shape); },
       [](const Tensors& given, const Tensor& gradient, const RecurrencePlan& plan) {

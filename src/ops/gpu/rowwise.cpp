@@ -5,6 +5,7 @@
 #include "kernels/cuda/rowwise.h"
 #include "ops/backend.h"
 #include "ops/convolution.h"
+#include "ops/dispatch.h"
 #include "ops/gpu/proof.h"
 #include "ops/gpu/views.h"
 #include "ops/streams.h"
@@ -44,8 +45,7 @@ bool is_proven(const Problem& problem, const std::string& what, const std::funct
     note_twin(what);
     return false;
   }
-  prove_once(what, error);
-  return true;
+  return prove_once(what, error);
 }
 
 // saved: x and the weight
@@ -158,7 +158,9 @@ std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Ten
     gpu()->launch(swiglu_problem(inputs, bound, out));
     return Recorded{out, inputs, [bound](const Tensors& saved, const Tensor& gradient) {
                       const Tensor incoming = aligned_rows(gradient);
-                      Tensors to = empty_gradients(saved);
+                      // Side by side, as a grouped product takes them.
+                      Tensors to = at::empty({incoming.size(0), 2, incoming.size(1)}, saved[0].options()).unbind(1);
+                      to.push_back(saved[2].defined() ? empty_rows_like(saved[2]) : Tensor());
                       gpu()->launch(cuda::SwiGluBackward{swiglu_problem(saved, bound, incoming), any_rows(to[0]),
                                                          any_rows(to[1]), device_data<float>(to[2])});
                       return to;
@@ -214,8 +216,7 @@ std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, co
   if (!is_proven(cuda::Convolution{extent_of(x), taps}, what, error)) return {};
 
   return differentiable({x, filter}, [&](const Wanted& wanted) {
-    const Tensors inputs{aligned_rows(x), sources.contiguous().to(x.device(), at::kLong, /*non_blocking=*/true),
-                         filter};
+    const Tensors inputs{aligned_rows(x), upload(sources.contiguous(), x.device()), filter};
     const Tensor out = at::empty({sources.size(0), x.size(1)}, x.options());
     gpu()->launch(convolution_problem(inputs[0], inputs[1], filter, out));
     return Recorded{out, inputs, [sources, wanted](const Tensors& saved, const Tensor& gradient) {
@@ -247,6 +248,56 @@ std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra
                       return to;
                     }};
   });
+}
+
+std::optional<Tensor> gpu_sinkhorn(const Tensor& matrices, int64_t iterations, double epsilon) {
+  const int64_t streams = matrices.size(0);
+  const cuda::Sinkhorn sizes{.tokens = matrices.size(2),
+                             .streams = static_cast<int>(streams),
+                             .normalisations = static_cast<int>(2 * iterations - 1),
+                             .epsilon = static_cast<float>(epsilon)};
+  const auto error = [&] {
+    return error_against_twin([&](const Tensors& in) { return sinkhorn(in[0], iterations, epsilon); },
+                              {proof_noise({streams, streams, kProofRows}, at::kFloat, 1).exp()});
+  };
+  if (!is_proven(sizes, concat("Sinkhorn's iterations on ", counted(streams, "stream")), error)) return {};
+
+  const auto with_results = [sizes](const Tensors& results) {
+    cuda::Sinkhorn problem = sizes;
+    problem.out = device_data<float>(results[0]);
+    problem.divisors = device_data<float>(results[1]);
+    return problem;
+  };
+  return differentiable({matrices}, [&](const Wanted&) {
+    const Tensor input = matrices.contiguous();
+    const Tensors results{empty_rows_like(input), input.new_empty({sizes.normalisations, streams, sizes.tokens})};
+    cuda::Sinkhorn problem = with_results(results);
+    problem.matrices = device_data<float>(input);
+    gpu()->launch(problem);
+    return Recorded{results[0], results, [with_results](const Tensors& saved, const Tensor& gradient) {
+                      const Tensor incoming = gradient.contiguous();
+                      const Tensor to = empty_rows_like(incoming);
+                      gpu()->launch(cuda::SinkhornBackward{with_results(saved), device_data<float>(incoming),
+                                                           device_data<float>(to)});
+                      return Tensors{to};
+                    }};
+  });
+}
+
+std::optional<Tensor> gpu_sum_rows(const Tensor& x, const Tensor& sources) {
+  const auto error = [&] {
+    const Dispatch dispatch(proof_noise({kProofRows, 8}, at::kFloat, 1).argsort(int64_t{1}).narrow(1, 0, 3));
+    return error_against_twin([&](const Tensors& in) { return dispatch.collect(in[0]); },
+                              {proof_noise({3 * kProofRows, x.size(1)}, x.scalar_type(), 2)});
+  };
+  if (!is_proven(cuda::SumRows{extent_of(x)}, concat("a sum of rows of ", x.size(1), " channels"), error)) return {};
+
+  const Tensor input = aligned_rows(x);
+  const Tensor listed = sources.contiguous();
+  const Tensor out = x.new_empty({sources.size(0), x.size(1)});
+  gpu()->launch(
+      cuda::SumRows{extent_of(out), sources.size(1), any_rows(input), device_data<int64_t>(listed), any_rows(out)});
+  return out;
 }
 
 }  // namespace gloam::ops

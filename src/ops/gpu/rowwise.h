@@ -19,4 +19,9 @@ std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, co
 
 std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& weights);
 
+std::optional<Tensor> gpu_sinkhorn(const Tensor& matrices, int64_t iterations, double epsilon);
+
+// sources: [rows, terms], int64. It is not differentiable: see ops/dispatch.h.
+std::optional<Tensor> gpu_sum_rows(const Tensor& x, const Tensor& sources);
+
 }  // namespace gloam::ops

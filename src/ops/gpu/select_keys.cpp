@@ -46,7 +46,7 @@ Tensor table_of(const Runs& groups, at::Device device) {
   for (const Run& group : groups) {
     fields.insert(fields.end(), {group.rows.begin, group.rows.size(), group.first_key, group.reach()});
   }
-  return index_tensor(fields, device).to(at::kInt);
+  return index_tensor(fields, device, at::kInt);
 }
 
 Tensor launch_kernels(cuda::IndexerScores problem, const IndexerInputs& inputs, const Runs& runs, int64_t slots,
@@ -101,7 +101,8 @@ Tensor select_keys_on_gpu(const IndexerInputs& inputs, const Runs& runs, int64_t
     note_twin(what);
     return {};
   }
-  prove_once(concat(what, " and top-", slots), [&] { return regret_on_noise(problem, slots); }, kMostRegret);
+  const auto regret = [&] { return regret_on_noise(problem, slots); };
+  if (!prove_once(concat(what, " and top-", slots), regret, kMostRegret)) return {};
   return launch_kernels(problem, inputs, runs, slots, most_scores);
 }
 

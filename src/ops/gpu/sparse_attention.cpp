@@ -23,9 +23,10 @@ using cuda::kMostHeads;
 
 constexpr int64_t kWeightsPerKey = int64_t{2} * kMostHeads;  // see cuda::KeyWeights
 
-// The backward pass takes the queries in chunks, which bounds its temporaries to about this much.
-constexpr int64_t kChunkBytes = int64_t{3} << 29;
-constexpr int64_t kMostChunkWaves = 4;
+// The backward pass takes the queries in chunks, whose temporaries are at most about this much,
+constexpr int64_t kChunkBytes = int64_t{3} << 30;
+// and whose queries fill the multiprocessors at most so many times. More would add to the zeros of a causal product.
+constexpr int64_t kMostChunkWaves = 16;
 
 // While a chunk's keys are at most this many times a query's slots, one product over all of them, mostly zeros, is
 // faster than a row of gradient for each slot, which must be written and read again.
@@ -85,6 +86,12 @@ Range keys_seen(const Runs& runs, Range rows) {
   return keys;
 }
 
+// A number of queries that leaves no multiprocessor idle.
+int64_t waves_within(int64_t bytes, int64_t query_bytes) {
+  const int64_t wave = gpu()->facts().multiprocessors;
+  return wave * std::clamp<int64_t>(bytes / (wave * query_bytes), 1, kMostChunkWaves);
+}
+
 class SparseBackward {
  public:
   SparseBackward(Operands all, const Tensor& out_gradient, const Runs& runs, double scale, bool owns_queries)
@@ -99,10 +106,8 @@ class SparseBackward {
 
   Tensors run() {
     const int64_t queries = all_.queries.size(0);
-    const int64_t wave = gpu()->facts().multiprocessors;
-    const int64_t query_bytes =
-        2 * (all_.selection.defined() ? all_.slots() * (width_ + kWeightsPerKey) : all_.keys.size(0) * kWeightsPerKey);
-    const int64_t chunk = wave * std::clamp<int64_t>(kChunkBytes / (wave * query_bytes), 1, kMostChunkWaves);
+    const int64_t most_keys = all_.selection.defined() ? kMostKeysPerSlot * all_.slots() : all_.keys.size(0);
+    const int64_t chunk = waves_within(kChunkBytes, 2 * most_keys * kWeightsPerKey);
     factors_ = at::zeros({std::min(chunk, queries), kWeightsPerKey, width_}, all_.keys.options());
     for (const Range rows : pieces({0, queries}, chunk)) take_chunk(rows);
     return {to_queries_, to_tails_, to_keys_};
@@ -142,10 +147,13 @@ class SparseBackward {
       at::addmm_out(sums, sums, weights.transpose(0, 1).flatten(1), factors.flatten(0, 1), at::kFloat);
       return;
     }
-    const Tensor by_slot = at::bmm(weights, factors);
-    gpu()->launch(cuda::SumByKey{device_heads<const BFloat16>(by_slot), device_rows<const int16_t>(slot_of),
-                                 static_cast<int32_t>(keys.size()), queries.count, static_cast<int32_t>(width_),
-                                 device_rows<float>(sums)});
+    for (const Range some : pieces({0, rows.size()}, waves_within(kChunkBytes, 2 * part.slots() * width_))) {
+      const Tensor by_slot = at::bmm(rows_of(weights, some), rows_of(factors, some));
+      gpu()->launch(cuda::SumByKey{device_heads<const BFloat16>(by_slot),
+                                   device_rows<const int16_t>(slice_of(slot_of, 1, some)),
+                                   static_cast<int32_t>(keys.size()), static_cast<int32_t>(some.size()),
+                                   static_cast<int32_t>(width_), device_rows<float>(sums)});
+    }
   }
 
   Operands all_;
@@ -223,10 +231,12 @@ Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails,
     note_twin(what);
     return {};
   }
-  prove_once(what, [&] { return error_at(slots + 200, heads, tail, slots); });
-  if (slots > 0) {
-    prove_once(what + " of many keys", [&] { return error_at(kMostKeysPerSlot * slots + 200, heads, tail, slots); });
-  }
+  const auto error = [&] {
+    const double by_key = error_at(slots + 200, heads, tail, slots);
+    return slots > 0 && by_key <= kProofTolerance ? error_at(kMostKeysPerSlot * slots + 200, heads, tail, slots)
+                                                  : by_key;
+  };
+  if (!prove_once(what, error)) return {};
 
   if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks, savings);
   Tensors parts;

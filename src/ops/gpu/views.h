@@ -16,6 +16,20 @@ inline Tensor aligned_rows(const Tensor& tensor) {
   return aligned ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
+// The matrices' columns, one after another. That is a view if they already lie so, and otherwise a copy.
+inline Tensor side_by_side(const Tensors& matrices) {
+  const Tensor& first = matrices.front();
+  int64_t width = 0;
+  for (const Tensor& matrix : matrices) {
+    if (!matrix.is_alias_of(first) || matrix.strides() != first.strides() ||
+        matrix.storage_offset() != first.storage_offset() + width * first.stride(1)) {
+      return at::cat(matrices, 1);
+    }
+    width += matrix.size(1);
+  }
+  return first.as_strided({first.size(0), width}, first.strides());
+}
+
 // These three give null for an undefined tensor.
 
 template <typename Value>

@@ -1,0 +1,103 @@
+#include "model/bank.h"
+
+#include "ops/linear.h"
+
+namespace gloam {
+namespace {
+
+// Either may be absent.
+bool are_alike(const Parameter* one, const Parameter* other) {
+  if (one == nullptr || other == nullptr) return one == other;
+  return one->shape == other->shape && one->trainable == other->trainable && one->offloaded == other->offloaded &&
+         one->shard.scalar_type() == other->shard.scalar_type() && one->working.block == other->working.block;
+}
+
+// As bytes, since not every device joins FP8 tensors.
+template <typename Part>
+Tensor joined(const std::vector<Parameter*>& members, const Part& part) {
+  const Tensor& first = part(*members.front());
+  Tensors bytes;
+  for (const Parameter* member : members) bytes.push_back(part(*member).detach().contiguous().view(at::kByte));
+  return at::cat(bytes).view(first.scalar_type());
+}
+
+// The stack is placed as its members are together: see parallel/placement.h.
+void gather_into(Parameter& stack, const std::vector<Parameter*>& members) {
+  const int64_t rows = stack.shape[0];
+  stack.name = kind_of(stack.name);
+  stack.shape[0] *= std::ssize(members);
+  stack.placement.slice = Box::whole(stack.shape);
+  stack.placement.stack_size = 1;
+  stack.members = members;
+  if (stack.working.scales.defined()) {
+    stack.working.scales = joined(members, [](const Parameter& member) { return member.working.scales; });
+  }
+  const bool is_whole = !stack.offloaded && stack.placement.sharding != Sharding::kWeights;
+  if (is_whole) {
+    stack.working.values = joined(members, [](const Parameter& member) { return member.working.values; });
+    stack.shard = rows_of(stack.working.values.detach(), stack.placement.shard_rows());
+  } else {
+    stack.working.values = at::empty({0}, stack.working.values.options());
+    stack.shard = stack.offloaded ? Tensor() : joined(members, [](const Parameter& member) { return member.shard; });
+  }
+  for (Parameter* member : members) {
+    const int64_t place = member->placement.place_in_stack;
+    member->stack = &stack;
+    member->working = is_whole ? rows_of(stack.working.values.detach(), Range{place, place + 1}.scaled(rows))
+                               : member->working.values.detach();
+    if (!stack.offloaded) member->shard = member->part_of(stack.shard);
+  }
+  if (stack.trainable) stack.working.values.requires_grad_();
+}
+
+}  // namespace
+
+bool Bank::stack(std::deque<Parameter>& stacks) const {
+  if (members_.empty()) return true;
+  const Projection& first = *members_.front();
+  const auto is_like_first = [&](const Projection* member) {
+    return are_alike(member->weight_, first.weight_) && are_alike(member->a_, first.a_) &&
+           are_alike(member->b_, first.b_) && member->scale_ == first.scale_;
+  };
+  if (!std::ranges::all_of(members_, is_like_first)) return false;
+  for (const auto matrix : {&Projection::weight_, &Projection::a_, &Projection::b_}) {
+    if (first.*matrix == nullptr) continue;
+    std::vector<Parameter*> parameters;
+    parameters.reserve(members_.size());
+    for (const Projection* member : members_) parameters.push_back(member->*matrix);
+    gather_into(stacks.emplace_back(*parameters.front()), parameters);
+  }
+  return true;
+}
+
+ops::Weight Bank::stacked_weight(const std::vector<int64_t>& counts) const {
+  const Projection& first = *members_.front();
+  const Parameter& base = *first.weight_->stack;
+  if (base.demand) base.demand(counts);
+  if (!first.adapted()) return {base.working};
+  const Tensor& a = first.a_->stack->working.values;
+  return {base.working, first.a_->unit_columns ? with_unit_columns(a.unflatten(0, {size(), -1})).flatten(0, 1) : a,
+          first.b_->stack->working.values, first.scale_};
+}
+
+Tensor Bank::apply(const Tensor& x, const std::vector<int64_t>& counts) const {
+  if (is_stacked()) return ops::stacked_linear(x, {stacked_weight(counts)}, counts).front();
+  std::vector<ops::Weight> weights;
+  weights.reserve(members_.size());
+  for (const Projection* member : members_) weights.push_back(member->weight());
+  return ops::grouped_linear(x, std::move(weights), counts);
+}
+
+Tensors Bank::apply(const std::vector<const Bank*>& banks, const Tensor& x, const std::vector<int64_t>& counts) {
+  if (std::ranges::all_of(banks, &Bank::is_stacked)) {
+    std::vector<ops::Weight> stacks;
+    stacks.reserve(banks.size());
+    for (const Bank* bank : banks) stacks.push_back(bank->stacked_weight(counts));
+    return ops::stacked_linear(x, stacks, counts);
+  }
+  Tensors outputs;
+  for (const Bank* bank : banks) outputs.push_back(bank->apply(x, counts));
+  return outputs;
+}
+
+}  // namespace gloam

@@ -1,0 +1,270 @@
+#include "ops/gpu/grouped_product.h"
+
+#include "device/gpu.h"
+#include "ops/gpu/operands.h"
+#include "ops/gpu/views.h"
+#include "parallel/differentiable.h"
+
+namespace gloam::ops {
+namespace {
+
+// What LibTorch's grouped product takes: rows that start at multiples of 16 bytes, and fewer than 1,024 groups.
+constexpr int64_t kAlignment = 8;
+constexpr int64_t kMostGroups = 1023;
+
+// Consecutive groups of rows, by where each ends.
+struct Groups {
+  Shape ends;
+  Tensor on_device{};  // int32
+
+  Range rows(int64_t group) const { return {group > 0 ? ends[group - 1] : 0, ends[group]}; }
+  int64_t count() const { return std::ssize(ends); }
+};
+
+// On other cards LibTorch would loop over the groups too, but only after reading their ends back from the device.
+bool takes_one_launch(const Groups& groups, int64_t width, int64_t other_width) {
+  const int generation = gpu()->facts().card.capability / 10;
+  return (generation == 9 || generation == 10) && groups.count() <= kMostGroups && width % kAlignment == 0 &&
+         other_width % kAlignment == 0;
+}
+
+// [rows, depth] x [groups, depth, width] to [rows, width]
+Tensor multiply_groups(const Tensor& left, const Tensor& right, const Groups& groups) {
+  if (left.size(0) > 0 && takes_one_launch(groups, right.size(1), right.size(2))) {
+    return at::_grouped_mm(aligned_rows(left), right, groups.on_device);
+  }
+  const Tensor out = at::empty({left.size(0), right.size(2)}, left.options());
+  for (int64_t group = 0; group < groups.count(); ++group) {
+    Tensor own = rows_of(out, groups.rows(group));
+    if (own.size(0) > 0) at::mm_out(own, rows_of(left, groups.rows(group)), right[group]);
+  }
+  return out;
+}
+
+// [rows, height] and [rows, width] to [groups, height, width], summed over each group's rows. No group is empty.
+Tensor correlate_groups(const Tensor& left, const Tensor& right, const Groups& groups) {
+  if (takes_one_launch(groups, left.size(1), right.size(1))) {
+    return at::_grouped_mm(aligned_rows(left).t(), aligned_rows(right), groups.on_device);
+  }
+  const Tensor out = at::empty({groups.count(), left.size(1), right.size(1)}, left.options());
+  for (int64_t group = 0; group < groups.count(); ++group) {
+    Tensor own = out[group];
+    at::mm_out(own, rows_of(left, groups.rows(group)).t(), rows_of(right, groups.rows(group)));
+  }
+  return out;
+}
+
+// Members that have rows, and those rows.
+struct Slab {
+  Shape listed;
+  Range rows;
+  Groups groups;
+  Tensor listed_on_device{};
+
+  Members members() const { return {listed, listed_on_device}; }
+};
+
+// How one call's rows fall to the members.
+struct Plan {
+  Groups all;
+  Slab busy;
+  std::vector<Slab> slabs;  // `busy`, in parts
+
+  Plan(const std::vector<int64_t>& counts, int64_t members_in_slab, at::Device device) {
+    const auto add = [](Slab& slab, int64_t member, int64_t count) {
+      slab.listed.push_back(member);
+      slab.rows.end += count;
+      slab.groups.ends.push_back(slab.rows.size());
+    };
+    for (int64_t member = 0; member < std::ssize(counts); ++member) {
+      if (counts[member] > 0) {
+        if (std::ssize(busy.listed) % members_in_slab == 0) slabs.push_back({{}, {busy.rows.end, busy.rows.end}, {}});
+        add(slabs.back(), member, counts[member]);
+        add(busy, member, counts[member]);
+      }
+      all.ends.push_back(busy.rows.end);
+    }
+    upload_tables(device);
+  }
+
+  void upload_tables(at::Device device) {
+    std::vector<std::pair<const Shape*, Tensor*>> tables{{&all.ends, &all.on_device},
+                                                         {&busy.listed, &busy.listed_on_device},
+                                                         {&busy.groups.ends, &busy.groups.on_device}};
+    for (Slab& slab : slabs) {
+      tables.insert(tables.end(),
+                    {{&slab.listed, &slab.listed_on_device}, {&slab.groups.ends, &slab.groups.on_device}});
+    }
+    Shape joined;
+    Shape sizes;
+    for (const auto& [table, place] : tables) {
+      joined.insert(joined.end(), table->begin(), table->end());
+      sizes.push_back(std::ssize(*table));
+    }
+    const Tensors uploaded = index_tensor(joined, device, at::kInt).split_with_sizes(sizes);
+    for (size_t index = 0; index < tables.size(); ++index) *tables[index].second = uploaded[index];
+  }
+};
+
+// Stacks that share their input. Their outputs lie side by side, so that one product serves them all.
+class GroupedProduct {
+ public:
+  GroupedProduct(std::vector<Weight> stacks, const std::vector<int64_t>& counts, int64_t slab_bytes)
+      : stacks_(std::move(stacks)), count_(std::ssize(counts)), inner_(stacks_.front().inner()) {
+    for (const Weight& stack : stacks_) {
+      const int64_t rank = stack.adapted() ? stack.a.size(0) / count_ : 0;
+      outputs_.push_back({outer_, outer_ + stack.outer() / count_});
+      ranks_.push_back({rank_, rank_ + rank});
+      outer_ = outputs_.back().end;
+      rank_ += round_up(rank, kAlignment);
+    }
+    const int64_t members_in_slab = std::clamp<int64_t>(slab_bytes / (2 * outer_ * inner_), 1, kMostGroups);
+    plan_ = std::make_shared<Plan>(counts, members_in_slab, stacks_.front().base.values.device());
+  }
+
+  Tensors apply(const Tensor& x) const {
+    Tensors inputs = tensors_of(stacks_);
+    inputs.push_back(x);
+    return differentiable_many(inputs, [&](const Wanted& wanted) {
+      const Tensor inner = x.to(at::kBFloat16);
+      const Tensor thin = enter(inner, Direction::kOutward);
+      const Tensor outer = cross(inner, thin, Direction::kOutward);
+      Tensors outputs;
+      for (const Range columns : outputs_) outputs.push_back(slice_of(outer, 1, columns));
+      const bool trains = std::find(wanted.begin(), wanted.end() - 1, true) != wanted.end() - 1;
+      return RecordedMany{
+          outputs, {trains ? inner : Tensor(), thin}, [*this, wanted](const Tensors& saved, const Tensors& incoming) {
+            return backward(saved[0], saved[1], side_by_side(incoming), wanted);
+          }};
+    });
+  }
+
+ private:
+  Tensor by_member(const Tensor& stacked) const { return stacked.unflatten(0, {count_, -1}); }
+
+  // A: [members, rank, inner]. B: [members, outer, rank], scaled, with a block on its diagonal for each stack.
+  Tensors rounded_factors() const {
+    return FactorCache::recall(stacks_, [&] {
+      const at::TensorOptions options = stacks_.front().base.values.options().dtype(at::kBFloat16);
+      Tensors rounded{at::empty({count_, rank_, inner_}, options), at::empty({count_, outer_, rank_}, options)};
+      if (ranks_.front().size() < rank_) at::_foreach_zero_(rounded);
+      for (size_t index = 0; index < stacks_.size(); ++index) {
+        const Weight& stack = stacks_[index];
+        if (!stack.adapted()) continue;
+        slice_of(rounded[0], 1, ranks_[index]).copy_(by_member(stack.a));
+        Tensor block = block_of(rounded[1], index);
+        at::mul_out(block, by_member(stack.b), stack.scale);
+      }
+      return rounded;
+    });
+  }
+
+  Tensor block_of(const Tensor& all_b, size_t stack) const {
+    return slice_of(slice_of(all_b, 1, outputs_[stack]), 2, ranks_[stack]);
+  }
+
+  // Matrices that map the inner side to the outer, as the right operand of a product that goes in `direction`.
+  static Tensor facing(const Tensor& matrices, Direction direction) {
+    return direction == Direction::kOutward ? matrices.mT() : matrices;
+  }
+
+  Tensor enter(const Tensor& full, Direction direction) const {
+    if (rank_ == 0) return {};
+    return multiply_groups(full, facing(rounded_factors()[direction == Direction::kOutward ? 0 : 1], direction),
+                           plan_->all);
+  }
+
+  Tensor rounded_base(const Slab& slab, const at::TensorOptions& options) const {
+    const Tensor matrices = at::empty({slab.groups.count(), outer_, inner_}, options);
+    for (size_t index = 0; index < stacks_.size(); ++index) {
+      to_bfloat16(stacks_[index].base, count_, slab.members(), slice_of(matrices, 1, outputs_[index]));
+    }
+    return matrices;
+  }
+
+  Tensor cross(const Tensor& full, const Tensor& thin, Direction direction) const {
+    const bool outward = direction == Direction::kOutward;
+    Tensor to;
+    if (thin.defined()) to = multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), plan_->all);
+    if (const Tensor& base = stacks_.front().base.values; stacks_.size() == 1 && base.scalar_type() == at::kBFloat16) {
+      const Tensor product = multiply_groups(full, facing(by_member(base), direction), plan_->all);
+      return to.defined() ? to.add_(product) : product;
+    }
+    Tensors parts;
+    for (const Slab& slab : plan_->slabs) {
+      const Tensor product =
+          multiply_groups(rows_of(full, slab.rows), facing(rounded_base(slab, full.options()), direction), slab.groups);
+      if (to.defined()) {
+        rows_of(to, slab.rows).add_(product);
+      } else {
+        parts.push_back(product);
+      }
+    }
+    if (to.defined()) return to;
+    if (parts.empty()) return at::empty({0, outward ? outer_ : inner_}, full.options());
+    return parts.size() == 1 ? parts.front() : at::cat(parts);
+  }
+
+  // Sets the rows that a slab's members have in a stack's gradient.
+  void store(const Tensor& gradient, const Slab& slab, const Tensor& values, double scale = 1) const {
+    if (!slab.members().are_consecutive()) {
+      by_member(gradient).index_copy_(0, slab.listed_on_device.to(at::kLong), values.to(at::kFloat).mul_(scale));
+      return;
+    }
+    Tensor own = by_member(gradient).narrow(0, slab.listed.front(), slab.groups.count());
+    at::mul_out(own, values, scale);
+  }
+
+  Tensors backward(const Tensor& inner, const Tensor& inner_thin, const Tensor& outer, const Wanted& wanted) const {
+    const Tensors tensors = tensors_of(stacks_);
+    Tensors gradients(tensors.size());
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      if (!wanted[index]) continue;
+      gradients[index] = at::empty(tensors[index].sizes(), float32_like(outer));
+      if (plan_->busy.groups.count() < count_) gradients[index].zero_();
+    }
+    // Hands each stack that wants it its part of the gradient of one kind of matrix, which is made only then.
+    const auto deal = [&](Factor factor, const Slab& slab, const Tensor& left, const Tensor& right) {
+      Tensor all;
+      for (size_t index = 0; index < stacks_.size() && !slab.rows.empty(); ++index) {
+        const Tensor& gradient = gradients[index * kFactors + factor];
+        if (!gradient.defined()) continue;
+        if (!all.defined()) all = correlate_groups(rows_of(left, slab.rows), rows_of(right, slab.rows), slab.groups);
+        if (factor == kB) {
+          store(gradient, slab, block_of(all, index), stacks_[index].scale);
+        } else {
+          store(gradient, slab, slice_of(all, 1, factor == kA ? ranks_[index] : outputs_[index]));
+        }
+      }
+    };
+    const Tensor outer_thin = enter(outer, Direction::kInward);
+    for (const Slab& slab : plan_->slabs) deal(kBase, slab, outer, inner);
+    deal(kA, plan_->busy, outer_thin, inner);
+    deal(kB, plan_->busy, outer, inner_thin);
+    gradients.push_back(wanted.back() ? cross(outer, outer_thin, Direction::kInward) : Tensor());
+    return gradients;
+  }
+
+  std::vector<Weight> stacks_;
+  int64_t count_;
+  int64_t inner_;
+  int64_t outer_ = 0;
+  int64_t rank_ = 0;
+  std::vector<Range> outputs_;
+  std::vector<Range> ranks_;  // each starts at a multiple of kAlignment, and zeros fill the gaps
+  std::shared_ptr<const Plan> plan_;
+};
+
+}  // namespace
+
+Tensors stacked_linear_on_gpu(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
+                              int64_t slab_bytes) {
+  // To lie side by side, stacks that are bfloat16 already would have to be copied.
+  const auto is_read_in_place = [](const Weight& stack) { return stack.base.values.scalar_type() == at::kBFloat16; };
+  if (std::ranges::none_of(stacks, is_read_in_place)) return GroupedProduct(stacks, counts, slab_bytes).apply(x);
+  Tensors outputs;
+  for (const Weight& stack : stacks) outputs.push_back(GroupedProduct({stack}, counts, slab_bytes).apply(x).front());
+  return outputs;
+}
+
+}  // namespace gloam::ops

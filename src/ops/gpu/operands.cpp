@@ -1,0 +1,92 @@
+#include "ops/gpu/operands.h"
+
+#include "device/gpu.h"
+#include "kernels/cuda/dequantize.h"
+#include "ops/gpu/proof.h"
+#include "ops/gpu/views.h"
+#include "ops/views.h"
+
+namespace gloam::ops {
+namespace {
+
+namespace cuda = kernels::cuda;
+
+FactorCache* open_cache = nullptr;
+
+double dequantization_error() {
+  const Stored whole = quantize(proof_noise({384, 520}, at::kFloat, 0).cpu(), {128, 128});
+  Stored moved = whole;
+  moved.values = whole.values.to(compute_device());
+  moved.scales = whole.scales.to(compute_device());
+  const Tensor right = whole.to_float32().to(at::kBFloat16);
+  const auto differs = [&](Range columns) {
+    return !to_bfloat16(moved.slice(1, columns)).cpu().equal(slice_of(right, 1, columns));
+  };
+  const Shape listed{0, 2};
+  const Tensor members = at::empty({2, 128, 520}, moved.scales.options().dtype(at::kBFloat16));
+  to_bfloat16(moved, 3, {listed, index_tensor(listed, compute_device(), at::kInt)}, members);
+  const bool members_differ = !members.cpu().equal(right.unflatten(0, {3, 128}).slice(0, 0, 3, 2));
+  return differs({0, 520}) || differs({3, 260}) || members_differ ? 1 : 0;
+}
+
+bool has_dequantizer() { return prove_once("FP8 dequantisation", dequantization_error, 0); }
+
+cuda::Dequantize dequantization(const Stored& matrix, const Tensor& out) {
+  const kernels::Matrix view = matrix_view(matrix);
+  return {.codes = {static_cast<const uint8_t*>(view.data), view.row_stride},
+          .rows = static_cast<int32_t>(view.rows),
+          .columns = static_cast<int32_t>(view.columns),
+          .scales = view.scales,
+          .row_blocks = view.row_blocks,
+          .column_blocks = view.column_blocks,
+          .out = device_rows<cuda::BFloat16>(out)};
+}
+
+}  // namespace
+
+Tensor to_bfloat16(const Stored& matrix) {
+  if (!matrix.scales.defined()) return matrix.values.to(at::kBFloat16);
+  if (!has_dequantizer()) return matrix.to_float32().to(at::kBFloat16);
+  const Tensor out = at::empty(matrix.values.sizes(), matrix.values.options().dtype(at::kBFloat16));
+  gpu()->launch(dequantization(matrix, out));
+  return out;
+}
+
+void to_bfloat16(const Stored& stack, int64_t count, const Members& members, const Tensor& out) {
+  if (!stack.scales.defined()) {
+    const Tensor all = stack.values.unflatten(0, {count, -1});
+    out.copy_(members.are_consecutive() ? all.narrow(0, members.listed.front(), out.size(0))
+                                        : all.index_select(0, members.on_device));
+    return;
+  }
+  if (!has_dequantizer()) {
+    for (int64_t index = 0; index < out.size(0); ++index) {
+      out[index].copy_(stack.member(members.listed[index], count).to_float32());
+    }
+    return;
+  }
+  const Stored first = stack.member(0, count);
+  cuda::Dequantize problem = dequantization(first, out[0]);
+  problem.matrices = static_cast<int32_t>(out.size(0));
+  problem.chosen = device_data<const int32_t>(members.on_device);
+  problem.codes_spacing = first.values.size(0) * stack.values.stride(0);
+  problem.scales_spacing = first.scales.size(0) * stack.scales.stride(0);
+  problem.out_spacing = out.stride(0);
+  gpu()->launch(problem);
+}
+
+FactorCache::FactorCache() { open_cache = this; }
+
+FactorCache::~FactorCache() { open_cache = nullptr; }
+
+Tensors FactorCache::recall(const std::vector<Weight>& weights, const std::function<Tensors()>& round) {
+  if (open_cache == nullptr) return round();
+  std::vector<const void*> key;
+  key.reserve(weights.size());
+  for (const Weight& weight : weights) key.push_back(weight.b.unsafeGetTensorImpl());
+  Tensors& rounded = open_cache->rounded_[key];
+  if (rounded.empty()) rounded = round();
+  return rounded;
+}
+
+}  // namespace gloam::ops

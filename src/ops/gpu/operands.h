@@ -1,0 +1,41 @@
+// Weights as tensor cores take them, which is in bfloat16.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "ops/weight.h"
+
+namespace gloam::ops {
+
+// A matrix with contiguous rows. FP8 is code times scale, rounded once.
+Tensor to_bfloat16(const Stored& matrix);
+
+// Some members of a stack, ascending: [members], int32, on the host and on the device.
+struct Members {
+  at::IntArrayRef listed;
+  Tensor on_device;
+
+  bool are_consecutive() const { return listed.back() - listed.front() + 1 == std::ssize(listed); }
+};
+
+// The same for members of a stack of `count` matrices. out: [members, rows, columns].
+void to_bfloat16(const Stored& stack, int64_t count, const Members& members, const Tensor& out);
+
+// While it lives no adapter changes, so its factors are rounded only once.
+class FactorCache {
+ public:
+  FactorCache();
+  FactorCache(const FactorCache&) = delete;
+  FactorCache& operator=(const FactorCache&) = delete;
+  ~FactorCache();
+
+  // What `round` makes of the factors of these weights, of which some are adapted. Without a cache it is made anew.
+  static Tensors recall(const std::vector<Weight>& weights, const std::function<Tensors()>& round);
+
+ private:
+  // Weights are known by their B, since NoRA makes a new A for each use.
+  std::map<std::vector<const void*>, Tensors> rounded_;
+};
+
+}  // namespace gloam::ops
