@@ -80,15 +80,16 @@ ops::Weight Bank::stacked_weight(const std::vector<int64_t>& counts) const {
           first.b_->stack->working.values, first.scale_};
 }
 
-Tensor Bank::apply(const Tensor& x, const std::vector<int64_t>& counts) const {
-  if (is_stacked()) return ops::stacked_linear(x, {stacked_weight(counts)}, counts).front();
+Tensor Bank::apply(const Tensor& x, const std::vector<int64_t>& counts, ops::Result result) const {
+  if (is_stacked()) return ops::stacked_linear(x, {stacked_weight(counts)}, counts, result).front();
   std::vector<ops::Weight> weights;
   weights.reserve(members_.size());
   for (const Projection* member : members_) weights.push_back(member->weight());
   return ops::grouped_linear(x, std::move(weights), counts);
 }
 
-Tensors Bank::apply(const std::vector<const Bank*>& banks, const Tensor& x, const std::vector<int64_t>& counts) {
+Tensors Bank::apply_together(const std::vector<const Bank*>& banks, const Tensor& x,
+                             const std::vector<int64_t>& counts) {
   if (std::ranges::all_of(banks, &Bank::is_stacked)) {
     std::vector<ops::Weight> stacks;
     stacks.reserve(banks.size());

@@ -20,14 +20,14 @@ class Bank {
   // Once the members have their values. It leaves them as they are, and returns false, if they are not all alike.
   bool stack(std::deque<Parameter>& stacks) const;
 
-  // For each bank, the first counts[0] rows of `x` go through its first member, the next counts[1] through its second,
-  // and so on.
-  static Tensors apply(const std::vector<const Bank*>& banks, const Tensor& x, const std::vector<int64_t>& counts);
+  // The first counts[0] rows of `x` go through the first member, the next counts[1] through the second, and so on.
+  Tensor apply(const Tensor& x, const std::vector<int64_t>& counts, ops::Result result = ops::Result::kRead) const;
+  static Tensors apply_together(const std::vector<const Bank*>& banks, const Tensor& x,
+                                const std::vector<int64_t>& counts);
 
  private:
   bool is_stacked() const { return members_.front()->weight_->stack != nullptr; }
   ops::Weight stacked_weight(const std::vector<int64_t>& counts) const;
-  Tensor apply(const Tensor& x, const std::vector<int64_t>& counts) const;
 
   std::vector<const Projection*> members_;
 };

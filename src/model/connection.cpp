@@ -22,9 +22,8 @@ HyperConnection::HyperConnection(const Scope& layer, const std::string& prefix, 
 Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const {
   // The norm has no weight, so it scales the map's few outputs instead of its many inputs.
   const Tensor flat = stream.flatten(1);
-  const Tensor lengths = at::linalg_vector_norm(flat, 2, Shape{1}, /*keepdim=*/false, at::kFloat);
   const Tensor mapped =
-      map_->apply(flat, at::kFloat).t().contiguous() * (lengths.square() / flat.size(1) + norm_epsilon_).rsqrt();
+      map_->apply(flat, at::kFloat).t().contiguous() * (ops::mean_square(flat) + norm_epsilon_).rsqrt();
   const Shape sizes{streams_, streams_, streams_ * streams_};
   const Tensor scales =
       scales_->working.to_float32().repeat_interleave(index_tensor(sizes, flat.device()), 0, mapped.size(0));

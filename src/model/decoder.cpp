@@ -6,6 +6,8 @@ namespace gloam {
 
 Tensor Embedding::look_up(const Pass& pass, at::ScalarType type) const {
   const Range vocabulary = table_->placement.slice.ranges[0];
+  if (scale_ == 1 && vocabulary.size() == table_->shape[0])
+    return at::embedding(table_->working.values, pass.ids).to(type);
   const Tensor ids = pass.ids - vocabulary.begin;
   const Tensor held_ids = ids.clamp(0, vocabulary.size() - 1);
   const Tensor rows = at::embedding(table_->working.values, held_ids).to(at::kFloat) * scale_;
@@ -55,7 +57,7 @@ Footprint DecoderLayer::footprint(const PassShape& pass) const {
           .keys = mixer.keys,
           .routed = mlp.routed,
           .multiply_adds = mixer.multiply_adds + mlp.multiply_adds,
-          .memo = mixer.memo};
+          .memo = {mixer.memo.bytes + mlp.memo.bytes, mixer.memo.multiply_adds + mlp.memo.multiply_adds}};
 }
 
 // Several streams end in their mean. The logits are linear in the result, so their scale goes in here.

@@ -48,11 +48,12 @@ DeltaAttention::DeltaAttention(const Scope& scope, const DeltaShape& shape)
 
 Tensor DeltaAttention::log_decays(const Tensor& x, Range heads) const {
   const Range channels = heads.scaled(shape_.width);
-  const Tensor gate = (forget_up_->apply_rows(forget_down_->apply(x), channels, at::kFloat) +
-                       rows_of(forget_bias_->working.values, channels))
-                          .unflatten(1, {-1, shape_.width});
-  const Tensor rates = rows_of(log_rates_->working.to_float32(), heads).exp().unsqueeze(1);
-  return shape_.least_log_decay ? (gate * rates).sigmoid() * *shape_.least_log_decay : at::softplus(gate) * -rates;
+  const Tensor gate = forget_up_->apply_rows(forget_down_->apply(x), channels, at::kFloat);
+  const Tensor offsets = rows_of(forget_bias_->working.to_float32(), channels);
+  const Tensor rates = rows_of(log_rates_->working.to_float32(), heads).exp().repeat_interleave(shape_.width);
+  const Tensor decays = shape_.least_log_decay ? ops::gate({gate, offsets, rates, *shape_.least_log_decay}, at::kFloat)
+                                               : at::softplus(gate + offsets) * -rates;
+  return decays.unflatten(1, {-1, shape_.width});
 }
 
 Tensor DeltaAttention::gated_heads(const Tensor& x, Range heads, const Pass& pass) const {
@@ -67,8 +68,8 @@ Tensor DeltaAttention::gated_heads(const Tensor& x, Range heads, const Pass& pas
       recur_samples({unit_heads(parts[0], 1 / std::sqrt(shape_.width)), unit_heads(parts[1], 1), parts[2],
                      log_decays(x, heads), strength_->apply_rows(x, heads, at::kFloat).sigmoid().unsqueeze(2)},
                     pass, this);
-  const Tensor gate = gate_up_->apply_rows(gate_down_->apply(x), channels, at::kFloat).sigmoid();
-  return (output_norm_(mixed.flatten(0, 1)).view(gate.sizes()) * gate).to(x.scalar_type());
+  const Tensor gate = gate_up_->apply_rows(gate_down_->apply(x), channels, at::kFloat);
+  return ops::gate({.x = gate, .values = output_norm_(mixed.flatten(0, 1)).view(gate.sizes())}, x.scalar_type());
 }
 
 State DeltaAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {

@@ -1,8 +1,7 @@
 #include "model/experts.h"
 
 #include "device/download.h"
-#include "ops/dispatch.h"
-#include "parallel/collectives.h"
+#include "ops/backend.h"
 
 namespace gloam {
 namespace {
@@ -45,13 +44,14 @@ Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
 State Experts::forward(const State& input, const Pass& pass, Choices& choices) const {
   const Tensor x = pass.layout.resident_to_own(input.hidden);
   const Tensor weights = router_.route(x, choices);
-  const Tensor routed = pass.layout.own_to_resident(mix(x, weights, choices));
+  const Tensor routed =
+      pass.layout.own_to_resident(mix(x, weights, choices, ops::uses_gpu_kernel(x) ? pass.memo : nullptr));
   return {shared_ ? routed + shared_->forward(input, pass, choices).hidden : routed, input.selection};
 }
 
 // Products are sized on the host, so here a GPU is waited for, and nowhere else in a layer. A recomputation has the
 // loads from the first time.
-Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices) const {
+Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices, ops::Memo* memo) const {
   const int64_t count = ranks_->alone() ? ceil_div(x.size(0), kMostTokensAtOnce) : 1;
   const auto in_parts = [count](const Tensor& rows) { return count > 1 ? rows.chunk(count) : Tensors{rows}; };
   const auto joined = [](const Tensors& parts) { return parts.size() == 1 ? parts.front() : at::cat(parts); };
@@ -68,37 +68,32 @@ Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices) co
   const Tensors weights_of_part = in_parts(weights);
   for (int64_t index = 0; index < std::ssize(parts); ++index) {
     const ops::Dispatch& dispatch = dispatches[index];
-    const Tensor rows = dispatch.spread(parts[index]);
-    const Tensor row_weights = dispatch.by_slot(weights_of_part[index]);
+    Tensor rows = dispatch.spread(parts[index]);
     if (download && index == 0) choices.loads = download->wait().diff();
-    parts[index] = dispatch.collect(run_on_ranks(rows, row_weights, choices.loads[index]));
+    const ExpertExchange exchange(*ranks_, choices.loads[index], x.device());
+    Tensors halves = Bank::apply_together({gates_, ups_}, exchange.send(std::exchange(rows, {})), exchange.counts());
+    // The routing weights go in before the down-projection, so the backward pass need not keep its output.
+    const Tensor gated = ops::swiglu(halves[0], halves[1],
+                                     exchange.send_weights(dispatch.by_slot(weights_of_part[index])), swiglu_limit_);
+    halves.clear();
+    parts[index] = answer(gated, dispatch, exchange, memo);
   }
   return joined(parts);
 }
 
-Tensor Experts::run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const {
-  if (ranks_->alone()) return run_held_experts(x, weights, loads);
-  const int64_t held = gates_->size();
-  const Counts experts_of_rank = even_counts(router_.experts(), ranks_->size());
-  const Tensor incoming =
-      ranks_->all_to_all(loads, experts_of_rank, Counts(ranks_->size(), held));  // by rank, then expert
-  Counts outbound;
-  for (const Tensor& part : loads.split_with_sizes(experts_of_rank)) outbound.push_back(part.sum().item<int64_t>());
-  const Counts inbound = to_vector(incoming.view({-1, held}).sum(1));
-
-  const ops::Dispatch by_expert(upload(at::repeat_interleave(incoming).remainder(held).unsqueeze(1), x.device()));
-  const Tensor rows = collectives::all_to_all(x, *ranks_, outbound, inbound);
-  const Tensor row_weights = collectives::all_to_all(weights, *ranks_, outbound, inbound);
-  const Tensor answers =
-      run_held_experts(by_expert.spread(rows), by_expert.by_slot(row_weights), incoming.view({-1, held}).sum(0));
-  return collectives::all_to_all(by_expert.collect(answers), *ranks_, inbound, outbound);
-}
-
-// The routing weights go in before the down-projection, so the backward pass need not keep its output.
-Tensor Experts::run_held_experts(const Tensor& x, const Tensor& weights, const Tensor& loads) const {
-  const std::vector<int64_t> counts = to_vector(loads);
-  const Tensors halves = Bank::apply({gates_, ups_}, x, counts);
-  return Bank::apply({downs_}, ops::swiglu(halves[0], halves[1], weights, swiglu_limit_), counts).front();
+// The sums are small, and with them a recomputation needs neither the down-projection nor the way back.
+Tensor Experts::answer(const Tensor& gated, const ops::Dispatch& dispatch, const ExpertExchange& exchange,
+                       ops::Memo* memo) const {
+  const auto sums = [&] {
+    return ops::Memo::recall(
+               memo,
+               [&] { return Tensors{dispatch.collect(exchange.bring_back(downs_->apply(gated, exchange.counts())))}; })
+        .front();
+  };
+  if (memo == nullptr || !memo->replaying()) return sums();
+  return with_adjoint(
+      downs_->apply(gated, exchange.counts(), ops::Result::kUnread), [&](const Tensor&) { return sums(); },
+      [dispatch, exchange](const Tensor& gradient) { return exchange.send(dispatch.spread(gradient)); });
 }
 
 Footprint Experts::footprint(const PassShape& pass) const {
@@ -111,6 +106,7 @@ Footprint Experts::footprint(const PassShape& pass) const {
   sum.choices = 2 * float_bytes(slots);
   sum.routed = pass.bytes_of(slots * hidden_);
   sum.multiply_adds = static_cast<double>(3 * slots * hidden_ * width_);
+  if (pass.gpu) sum.memo = {pass.bytes_of(hidden_), sum.multiply_adds / 3};
   return sum;
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "model/bank.h"
+#include "model/expert_exchange.h"
 #include "model/mlp.h"
 #include "model/router.h"
 
@@ -21,11 +22,11 @@ class Experts final : public Block {
 
  private:
   // x: [tokens, hidden]. weights: [tokens, experts for each token]. Returns [tokens, hidden].
-  Tensor mix(const Tensor& x, const Tensor& weights, Choices& choices) const;
+  Tensor mix(const Tensor& x, const Tensor& weights, Choices& choices, ops::Memo* memo) const;
 
-  // x: [slots, hidden], sorted by expert. weights: [slots]. loads: the slots of each expert.
-  Tensor run_on_ranks(const Tensor& x, const Tensor& weights, const Tensor& loads) const;
-  Tensor run_held_experts(const Tensor& x, const Tensor& weights, const Tensor& loads) const;
+  // From the experts' gated rows to the tokens' sums.
+  Tensor answer(const Tensor& gated, const ops::Dispatch& dispatch, const ExpertExchange& exchange,
+                ops::Memo* memo) const;
 
   const Group* ranks_;
   int64_t hidden_;

@@ -11,7 +11,6 @@ namespace gloam::ops {
 
 Dispatch::Dispatch(const Tensor& experts) {
   std::tie(expert_of_slot_, choice_of_slot_) = experts.flatten().sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
-  token_of_slot_ = choice_of_slot_.floor_divide(experts.size(1));
   const Tensor slots = at::arange(experts.numel(), experts.options());
   slot_of_choice_ = scatter_distinct(at::empty_like(slots), 0, choice_of_slot_, slots).view(experts.sizes());
 }
@@ -38,10 +37,13 @@ Tensor Dispatch::collect(const Tensor& x) const {
                       std::bind_front(&Dispatch::copy_to_slots, *this));
 }
 
-Tensor Dispatch::copy_to_slots(const Tensor& x) const { return x.index_select(0, token_of_slot_); }
+Tensor Dispatch::copy_to_slots(const Tensor& x) const {
+  if (const auto rows = uses_gpu_kernel(x) ? gpu_copy_to_slots(x, slot_of_choice_) : std::nullopt) return *rows;
+  return x.index_select(0, choice_of_slot_.floor_divide(slot_of_choice_.size(1)));
+}
 
 Tensor Dispatch::sum_over_slots(const Tensor& x) const {
-  if (const auto sums = uses_gpu_kernel(x) ? gpu_sum_rows(x, slot_of_choice_) : std::nullopt) return *sums;
+  if (const auto sums = uses_gpu_kernel(x) ? gpu_sum_over_slots(x, slot_of_choice_) : std::nullopt) return *sums;
   if (!uses_cpu_kernel(x)) {
     const Tensor by_token = x.index_select(0, slot_of_choice_.flatten()).unflatten(0, slot_of_choice_.sizes());
     return by_token.sum(1, /*keepdim=*/false, at::kFloat).to(x.scalar_type());

@@ -27,7 +27,6 @@ class Dispatch {
 
   Tensor expert_of_slot_;  // [slots]
   Tensor choice_of_slot_;  // [slots], counting through all tokens' choices
-  Tensor token_of_slot_;   // [slots]
   Tensor slot_of_choice_;  // [tokens, choices]
 };
 

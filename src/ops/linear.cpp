@@ -1,6 +1,7 @@
 #include "ops/linear.h"
 
 #include "base/error.h"
+#include "device/gpu.h"
 #include "ops/adapted_product.h"
 #include "ops/backend.h"
 #include "ops/gpu/dense_product.h"
@@ -139,13 +140,15 @@ Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::v
       .squeeze(1);
 }
 
-Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts) {
+Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
+                       Result result) {
   for (const Weight& stack : stacks) {
     require(!counts.empty() && stack.outer() % std::ssize(counts) == 0, "linear: a stack of ", stack.outer(),
             " rows for ", counts.size(), " groups");
     check_input(x, c10::sum_integers(counts), stack);
   }
-  if (uses_gpu_kernel(x)) return stacked_linear_on_gpu(x, stacks, counts);
+  if (uses_gpu_kernel(x))
+    return stacked_linear_on_gpu(x, stacks, counts, slab_bytes_on(gpu()->facts().memory_bytes), result);
   Tensors outputs;
   for (const Weight& stack : stacks) outputs.push_back(stacked_linear_twin(x.unsqueeze(1), stack, counts).squeeze(1));
   return outputs;

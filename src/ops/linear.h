@@ -18,7 +18,8 @@ Tensors linear_together(const Tensor& x, const std::vector<Weight>& weights);
 Tensor grouped_linear(const Tensor& x, std::vector<Weight> weights, const std::vector<int64_t>& counts);
 
 // The same for several stacks of one input. W, A and B of a stack each hold those of all its members, by rows.
-Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts);
+Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
+                       Result result = Result::kRead);
 
 // For a weight whose rows are equal blocks, one for each head, and of which each head uses `rows` of its block:
 // [tokens, heads, rows] to [tokens, heads, inner], through the transpose,

@@ -12,6 +12,7 @@ namespace gloam::ops {
 class Memo {
  public:
   void begin_replay() { replaying_ = true; }
+  bool replaying() const { return replaying_; }
 
   // Computes some results and keeps them, or in the replay gives them up. Without a memo it only computes.
   static Tensors recall(Memo* memo, const std::function<Tensors()>& compute) {

@@ -86,6 +86,27 @@ Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, doubl
   });
 }
 
+Tensor gate(const Gate& terms, at::ScalarType type) {
+  if (const auto out = uses_gpu_kernel(terms.x) ? gpu_gate(terms, type) : std::nullopt) return *out;
+  Tensor result = terms.x.to(at::kFloat);
+  if (terms.offsets.defined()) result = result + terms.offsets;
+  if (terms.rates.defined()) result = result * terms.rates;
+  result = result.sigmoid();
+  if (terms.factor != 1) result = result * terms.factor;
+  return (terms.values.defined() ? terms.values * result : result).to(type);
+}
+
+Tensor mean_square(const Tensor& x) {
+  return differentiable({x}, [&](const Wanted&) {
+    const Tensor lengths = at::linalg_vector_norm(x, 2, Shape{1}, /*keepdim=*/false, at::kFloat);
+    return Recorded{lengths.square() / x.size(1), {x}, [](const Tensors& saved, const Tensor& gradient) {
+                      Tensor to_x = empty_rows_like(saved[0]);
+                      const Tensor factors = gradient * (2 / static_cast<double>(to_x.size(1)));
+                      return Tensors{at::mul_out(to_x, saved[0], factors.unsqueeze(1))};
+                    }};
+  });
+}
+
 Tensor rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
   const int64_t pairs = angles.cosines.size(1);
   require(x.dim() == 3 && angles.cosines.size(0) == x.size(0) && first_channel + 2 * pairs <= x.size(2),

@@ -12,6 +12,20 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon);
 // any.
 Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors = {}, double limit = INFINITY);
 
+// factor * sigmoid((x + offsets) * rates) * values, in the given type. x and values: [tokens, width]. offsets and
+// rates: [width], float32, with no rate of 0. What is undefined is left out.
+struct Gate {
+  Tensor x;
+  Tensor offsets{};
+  Tensor rates{};
+  double factor = 1;
+  Tensor values{};
+};
+Tensor gate(const Gate& terms, at::ScalarType type);
+
+// [tokens, width] to [tokens], in float32. Its backward pass makes nothing wider than `x`.
+Tensor mean_square(const Tensor& x);
+
 // Which channels form pair i: (2i, 2i + 1), or (i, i + pairs).
 enum class Pairing : uint8_t { kInterleaved, kHalves };
 

@@ -26,6 +26,9 @@ inline Tensors tensors_of(const std::vector<Weight>& weights) {
   return tensors;
 }
 
+// A product that is wanted only for its backward pass may leave its result unwritten.
+enum class Result : uint8_t { kRead, kUnread };
+
 // A weight maps its inner side to its outer side. A projection goes outward, and its backward pass inward. Absorbing
 // MLA's keys into a query goes inward, and its backward pass outward. The weights' gradients are the same either way.
 enum class Direction : uint8_t { kOutward, kInward };

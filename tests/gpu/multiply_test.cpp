@@ -1,6 +1,7 @@
 #include "base/text.h"
 #include "gpu/on_gpu.h"
 #include "kernels/cuda/dequantize.h"
+#include "ops/backend.h"
 #include "ops/gpu/grouped_product.h"
 #include "ops/gpu/operands.h"
 #include "ops/gpu/proof.h"

@@ -126,10 +126,19 @@ TEST(SinkhornOnGpu, MatchesItsTwinAlsoWithSharpLogits) {
   }
 }
 
+TEST_P(RowwiseOnGpu, Gate) {
+  const std::vector<std::string_view> problems{cuda::Gate::kName, cuda::GateBackward::kName};
+  const Tensor x = gpu_noise({9, 264}, at::kFloat, 2);
+  expect_kernels_match_twin([](const Tensors& in) { return ops::gate({.x = in[0], .values = in[1]}, type()); },
+                            {x, gpu_noise({9, 264}, type())}, problems);
+  expect_kernels_match_twin([](const Tensors& in) { return ops::gate({in[0], in[1], in[2].exp(), -5}, type()); },
+                            {x, gpu_noise({264}, at::kFloat), gpu_noise({264}, at::kFloat)}, problems);
+}
+
 TEST_P(RowwiseOnGpu, Dispatch) {
   for (const auto [tokens, width] : {std::array<int64_t, 2>{37, 264}, {1, 8}, {0, 8}}) {
     const ops::Dispatch dispatch(to_gpu(at::rand({tokens, 8}).argsort(int64_t{1}).narrow(1, 0, 3)));
-    const std::vector<std::string_view> problems{cuda::SumRows::kName};
+    const std::vector<std::string_view> problems{cuda::CopyToSlots::kName, cuda::SumOverSlots::kName};
     expect_kernels_match_twin([&](const Tensors& in) { return dispatch.collect(in[0]); },
                               {gpu_noise({3 * tokens, width}, type())}, problems);
     expect_kernels_match_twin([&](const Tensors& in) { return dispatch.spread(in[0]); },

@@ -47,9 +47,16 @@ Cost cost_of(const SwiGluBackward& problem) {
   const SwiGlu& forward = problem.forward;
   return passes(forward.extent, {forward.gate, forward.up, forward.out, problem.gate_gradient, problem.up_gradient});
 }
-Cost cost_of(const SumRows& problem) {
-  return passes({problem.extent.rows * (problem.terms + 1), problem.extent.width}, {problem.x});
+Cost cost_of(const Gate& problem) { return passes(problem.extent, {problem.x, problem.values, problem.out}); }
+Cost cost_of(const GateBackward& problem) {
+  const Gate& forward = problem.forward;
+  return passes(forward.extent, {forward.x, forward.values, forward.out, problem.x_gradient, problem.value_gradients});
 }
+Cost dispatching(const Slots& rows) {
+  return passes({rows.extent.rows * (rows.choices + 1), rows.extent.width}, {rows.slots});
+}
+Cost cost_of(const CopyToSlots& problem) { return dispatching(problem.rows); }
+Cost cost_of(const SumOverSlots& problem) { return dispatching(problem.rows); }
 Cost cost_of(const Rotate& problem) {
   return passes({problem.tokens, problem.heads * problem.width}, {problem.x, problem.out});
 }
@@ -166,10 +173,11 @@ std::map<std::string_view, std::function<Cost(const void*)>> costs_of() {
 
 Cost cost_of_kernel(std::string_view problem_name, const void* problem) {
   static const auto kCosts =
-      costs_of<Dequantize, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, SumRows, Rotate,
-               Convolution, ConvolutionBackward, ConvolutionTransposed, MixStreams, MixStreamsBackward, Sinkhorn,
-               SinkhornBackward, SparseAttention, SparseWeights, SparseQueryGradients, SumByKey, IndexerScores,
-               IndexerTopK, IndexerLoss, kda::Prepare, kda::Scan, kda::ScanBackward, kda::Gradients>();
+      costs_of<Dequantize, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate, GateBackward,
+               CopyToSlots, SumOverSlots, Rotate, Convolution, ConvolutionBackward, ConvolutionTransposed, MixStreams,
+               MixStreamsBackward, Sinkhorn, SinkhornBackward, SparseAttention, SparseWeights, SparseQueryGradients,
+               SumByKey, IndexerScores, IndexerTopK, IndexerLoss, kda::Prepare, kda::Scan, kda::ScanBackward,
+               kda::Gradients>();
   const auto found = kCosts.find(problem_name);
   TORCH_CHECK(found != kCosts.end(), "the trace knows no cost of ", problem_name, ". Add it to ", __FILE__);
   return found->second(problem);

@@ -41,7 +41,7 @@ void expect_matches_cross_entropy(const Tensors& inputs, int64_t most_logits) {
 GLOAM_SUITE_FOR_EACH_TYPE(HeadLossKernel);
 
 TEST_P(HeadLossKernel, MatchesCrossEntropyInAnyNumberOfChunks) {
-  for (const int64_t most_logits : Shape{1, 3000, ops::kMostLogitsAtOnce}) {
+  for (const int64_t most_logits : Shape{1, 3000, 1'000'000}) {
     SCOPED_TRACE(concat(most_logits, " logits at once"));
     expect_matches_cross_entropy(head_inputs(23, 301, type()), most_logits);
   }
@@ -76,7 +76,7 @@ TEST_P(HeadLossInProduction, MatchesCrossEntropy) {
   constexpr int64_t kVocabulary = 154'880;
   const Tensors inputs = head_inputs(120, kVocabulary, type());
   const Tensor targets = at::randint(kVocabulary, {120}, at::kLong);
-  expect_close(output_and_gradients(fused_loss(targets, ops::kMostLogitsAtOnce), inputs),
+  expect_close(output_and_gradients(fused_loss(targets, ops::most_logits_at_once(kVocabulary, false)), inputs),
                output_and_gradients(plain_loss(targets), in_float64(inputs)));
 }
 

@@ -73,6 +73,22 @@ GLOAM_DEVICE float silu_slope(float x) {
 
 inline int64_t blocks_for(int64_t count, int64_t in_each) { return (count + in_each - 1) / in_each; }
 
+// The place of a thread that takes a single octet.
+struct Cell {
+  static constexpr int kThreads = 256;
+
+  int64_t row;
+  int64_t column;
+
+  static int64_t blocks(const Extent& extent) { return blocks_for(extent.rows * extent.width / kOctet, kThreads); }
+
+  GLOAM_DEVICE static Cell of_thread(const Extent& extent) {
+    const int64_t element = (int64_t{block_index()} * kThreads + thread_index()) * kOctet;
+    const int64_t row = element / extent.width;
+    return {row, element - row * extent.width};
+  }
+};
+
 // The share of a thread that follows one octet down a strip of kStripRows rows.
 struct Strip {
   static constexpr int kThreads = 128;

@@ -77,15 +77,47 @@ struct SwiGluBackward {
   float* factor_gradients = nullptr;
 };
 
-// Each row of the output is the sum of some rows of x, in their listed order.
-struct SumRows {
-  static constexpr std::string_view kName = "sum of rows";
+// Each token has some slots, which no other token has.
+struct Slots {
+  Extent extent;  // of the tokens
+  int64_t choices = 0;
+  const int64_t* of_token = nullptr;  // [tokens, choices]
+  AnyRows tokens{};
+  AnyRows slots{};
+};
 
-  Extent extent;  // of the output
-  int64_t terms = 0;
+struct CopyToSlots {
+  static constexpr std::string_view kName = "copy to slots";
+
+  Slots rows;
+};
+
+// In the order of a token's choices.
+struct SumOverSlots {
+  static constexpr std::string_view kName = "sum over slots";
+
+  Slots rows;
+};
+
+// out = factor * sigmoid((x + offset) * rate) * values
+struct Gate {
+  static constexpr std::string_view kName = "gate";
+
+  Extent extent;
   AnyRows x{};
-  const int64_t* sources = nullptr;  // [rows, terms]
+  const float* offsets = nullptr;  // [width], or null for 0
+  const float* rates = nullptr;    // [width], or null for 1
+  float factor = 1;
+  AnyRows values{};  // without data, 1
   AnyRows out{};
+};
+
+struct GateBackward {
+  static constexpr std::string_view kName = "gate backward";
+
+  Gate forward;  // `out` holds the output's gradient
+  AnyRows x_gradient{};
+  AnyRows value_gradients{};
 };
 
 struct Rotate {

@@ -122,13 +122,14 @@ class GroupedProduct {
     plan_ = std::make_shared<Plan>(counts, members_in_slab, stacks_.front().base.values.device());
   }
 
-  Tensors apply(const Tensor& x) const {
+  Tensors apply(const Tensor& x, Result result) const {
     Tensors inputs = tensors_of(stacks_);
     inputs.push_back(x);
     return differentiable_many(inputs, [&](const Wanted& wanted) {
       const Tensor inner = x.to(at::kBFloat16);
       const Tensor thin = enter(inner, Direction::kOutward);
-      const Tensor outer = cross(inner, thin, Direction::kOutward);
+      const Tensor outer = result == Result::kRead ? cross(inner, thin, Direction::kOutward)
+                                                   : inner.new_empty({1, outer_}).expand({x.size(0), outer_});
       Tensors outputs;
       for (const Range columns : outputs_) outputs.push_back(slice_of(outer, 1, columns));
       const bool trains = std::find(wanted.begin(), wanted.end() - 1, true) != wanted.end() - 1;
@@ -147,13 +148,14 @@ class GroupedProduct {
     return FactorCache::recall(stacks_, [&] {
       const at::TensorOptions options = stacks_.front().base.values.options().dtype(at::kBFloat16);
       Tensors rounded{at::empty({count_, rank_, inner_}, options), at::empty({count_, outer_, rank_}, options)};
-      if (ranks_.front().size() < rank_) at::_foreach_zero_(rounded);
+      if (std::ranges::any_of(ranks_, [](Range own) { return own.size() % kAlignment != 0; })) rounded[0].zero_();
+      if (ranks_.front().size() < rank_) rounded[1].zero_();
       for (size_t index = 0; index < stacks_.size(); ++index) {
         const Weight& stack = stacks_[index];
         if (!stack.adapted()) continue;
         slice_of(rounded[0], 1, ranks_[index]).copy_(by_member(stack.a));
         Tensor block = block_of(rounded[1], index);
-        at::mul_out(block, by_member(stack.b), stack.scale);
+        at::mul_out(block, by_member(stack.b), at::scalar_tensor(stack.scale));
       }
       return rounded;
     });
@@ -174,45 +176,54 @@ class GroupedProduct {
                            plan_->all);
   }
 
-  Tensor rounded_base(const Slab& slab, const at::TensorOptions& options) const {
-    const Tensor matrices = at::empty({slab.groups.count(), outer_, inner_}, options);
+  // A slab's matrices, each lengthened by the factor that follows `thin`: [W | B] outward, and W above A inward.
+  Tensor rounded_slab(const Slab& slab, Direction direction) const {
+    const bool outward = direction == Direction::kOutward;
+    const Tensor matrices =
+        at::empty({slab.groups.count(), outer_ + (outward ? 0 : rank_), inner_ + (outward ? rank_ : 0)},
+                  stacks_.front().base.values.options().dtype(at::kBFloat16));
     for (size_t index = 0; index < stacks_.size(); ++index) {
-      to_bfloat16(stacks_[index].base, count_, slab.members(), slice_of(matrices, 1, outputs_[index]));
+      to_bfloat16(stacks_[index].base, count_, slab.members(),
+                  slice_of(matrices, 1, outputs_[index]).narrow(2, 0, inner_));
+    }
+    if (rank_ > 0) {
+      to_bfloat16(rounded_factors()[outward ? 1 : 0].flatten(0, 1), count_, slab.members(),
+                  matrices.narrow(outward ? 2 : 1, -rank_, rank_));
     }
     return matrices;
   }
 
   Tensor cross(const Tensor& full, const Tensor& thin, Direction direction) const {
     const bool outward = direction == Direction::kOutward;
-    Tensor to;
-    if (thin.defined()) to = multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), plan_->all);
     if (const Tensor& base = stacks_.front().base.values; stacks_.size() == 1 && base.scalar_type() == at::kBFloat16) {
       const Tensor product = multiply_groups(full, facing(by_member(base), direction), plan_->all);
-      return to.defined() ? to.add_(product) : product;
+      if (rank_ == 0) return product;
+      return product.add_(multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), plan_->all));
     }
+    // Where the base is copied anyway, one product takes it and the adapter, which spares three passes over the result.
     Tensors parts;
     for (const Slab& slab : plan_->slabs) {
-      const Tensor product =
-          multiply_groups(rows_of(full, slab.rows), facing(rounded_base(slab, full.options()), direction), slab.groups);
-      if (to.defined()) {
-        rows_of(to, slab.rows).add_(product);
-      } else {
-        parts.push_back(product);
-      }
+      const Tensor rows =
+          rank_ > 0 ? at::cat({rows_of(full, slab.rows), rows_of(thin, slab.rows)}, 1) : rows_of(full, slab.rows);
+      parts.push_back(multiply_groups(rows, facing(rounded_slab(slab, direction), direction), slab.groups));
     }
-    if (to.defined()) return to;
     if (parts.empty()) return at::empty({0, outward ? outer_ : inner_}, full.options());
     return parts.size() == 1 ? parts.front() : at::cat(parts);
   }
 
+  Tensor scaled(const Tensor& thin) const {
+    const Tensor copy = thin.clone();
+    for (size_t index = 0; index < stacks_.size(); ++index) slice_of(copy, 1, ranks_[index]).mul_(stacks_[index].scale);
+    return copy;
+  }
+
   // Sets the rows that a slab's members have in a stack's gradient.
-  void store(const Tensor& gradient, const Slab& slab, const Tensor& values, double scale = 1) const {
-    if (!slab.members().are_consecutive()) {
-      by_member(gradient).index_copy_(0, slab.listed_on_device.to(at::kLong), values.to(at::kFloat).mul_(scale));
-      return;
+  void store(const Tensor& gradient, const Slab& slab, const Tensor& values) const {
+    if (slab.members().are_consecutive()) {
+      by_member(gradient).narrow(0, slab.listed.front(), slab.groups.count()).copy_(values);
+    } else {
+      by_member(gradient).index_copy_(0, slab.listed_on_device.to(at::kLong), values.to(at::kFloat));
     }
-    Tensor own = by_member(gradient).narrow(0, slab.listed.front(), slab.groups.count());
-    at::mul_out(own, values, scale);
   }
 
   Tensors backward(const Tensor& inner, const Tensor& inner_thin, const Tensor& outer, const Wanted& wanted) const {
@@ -230,17 +241,14 @@ class GroupedProduct {
         const Tensor& gradient = gradients[index * kFactors + factor];
         if (!gradient.defined()) continue;
         if (!all.defined()) all = correlate_groups(rows_of(left, slab.rows), rows_of(right, slab.rows), slab.groups);
-        if (factor == kB) {
-          store(gradient, slab, block_of(all, index), stacks_[index].scale);
-        } else {
-          store(gradient, slab, slice_of(all, 1, factor == kA ? ranks_[index] : outputs_[index]));
-        }
+        store(gradient, slab,
+              factor == kB ? block_of(all, index) : slice_of(all, 1, (factor == kA ? ranks_ : outputs_)[index]));
       }
     };
     const Tensor outer_thin = enter(outer, Direction::kInward);
     for (const Slab& slab : plan_->slabs) deal(kBase, slab, outer, inner);
     deal(kA, plan_->busy, outer_thin, inner);
-    deal(kB, plan_->busy, outer, inner_thin);
+    if (rank_ > 0) deal(kB, plan_->busy, outer, scaled(inner_thin));
     gradients.push_back(wanted.back() ? cross(outer, outer_thin, Direction::kInward) : Tensor());
     return gradients;
   }
@@ -258,12 +266,14 @@ class GroupedProduct {
 }  // namespace
 
 Tensors stacked_linear_on_gpu(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
-                              int64_t slab_bytes) {
+                              int64_t slab_bytes, Result result) {
   // To lie side by side, stacks that are bfloat16 already would have to be copied.
   const auto is_read_in_place = [](const Weight& stack) { return stack.base.values.scalar_type() == at::kBFloat16; };
-  if (std::ranges::none_of(stacks, is_read_in_place)) return GroupedProduct(stacks, counts, slab_bytes).apply(x);
+  if (std::ranges::none_of(stacks, is_read_in_place))
+    return GroupedProduct(stacks, counts, slab_bytes).apply(x, result);
   Tensors outputs;
-  for (const Weight& stack : stacks) outputs.push_back(GroupedProduct({stack}, counts, slab_bytes).apply(x).front());
+  for (const Weight& stack : stacks)
+    outputs.push_back(GroupedProduct({stack}, counts, slab_bytes).apply(x, result).front());
   return outputs;
 }
 

@@ -123,6 +123,35 @@ cuda::MixStreams streams_problem(const Tensors& saved, const Tensor& out) {
           .out = rows_if_any(out)};
 }
 
+// saved: x, the offsets, the rates and the values
+cuda::Gate gate_problem(const Tensors& saved, float factor, const Tensor& out) {
+  return {extent_of(out),        any_rows(saved[0]), device_data<float>(saved[1]), device_data<float>(saved[2]), factor,
+          rows_if_any(saved[3]), any_rows(out)};
+}
+
+Tensors gate_backward(const Tensors& saved, const Tensor& gradient, float factor, const Wanted& wanted) {
+  const Tensor incoming = aligned_rows(gradient);
+  Tensors to = empty_gradients({saved[0], {}, {}, saved[3]});
+  gpu()->launch(cuda::GateBackward{gate_problem(saved, factor, incoming), any_rows(to[0]), rows_if_any(to[3])});
+  if (wanted[1]) to[1] = to[0].sum(0, /*keepdim=*/false, at::kFloat);
+  if (wanted[2])
+    to[2] = (to[0] * (saved[1].defined() ? saved[0] + saved[1] : saved[0].to(at::kFloat))).sum(0) / saved[2];
+  return to;
+}
+
+cuda::Slots slots_problem(const Tensor& by_token, const Tensor& by_slot, const Tensor& slots) {
+  return {extent_of(by_token), slots.size(1), device_data<int64_t>(slots), any_rows(by_token), any_rows(by_slot)};
+}
+
+// Each of the two is the other's backward pass.
+bool has_slot_kernels(const Tensor& x) {
+  const auto error = [&] {
+    const Dispatch dispatch(proof_noise({kProofRows, 8}, at::kFloat, 1).argsort(int64_t{1}).narrow(1, 0, 3));
+    return error_against_twin([&](const Tensors& in) { return dispatch.spread(in[0]); }, {rows_of_noise(x, 2)});
+  };
+  return is_proven(cuda::CopyToSlots{{extent_of(x)}}, concat("dispatching tokens of ", x.size(1), " channels"), error);
+}
+
 }  // namespace
 
 std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
@@ -164,6 +193,27 @@ std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Ten
                       gpu()->launch(cuda::SwiGluBackward{swiglu_problem(saved, bound, incoming), any_rows(to[0]),
                                                          any_rows(to[1]), device_data<float>(to[2])});
                       return to;
+                    }};
+  });
+}
+
+std::optional<Tensor> gpu_gate(const Gate& terms, at::ScalarType type) {
+  const Tensor& x = terms.x;
+  const auto error = [&] {
+    return error_against_twin([&](const Tensors& in) { return gate({in[0], in[1], in[2].exp(), -2, in[3]}, type); },
+                              {rows_of_noise(x, 1), proof_noise({x.size(1)}, at::kFloat, 2),
+                               proof_noise({x.size(1)}, at::kFloat, 3), rows_of_noise(x, 4)});
+  };
+  if (!is_proven(cuda::Gate{extent_of(x)}, concat("a gate over ", x.size(1), " channels"), error)) return {};
+
+  Tensors inputs{x, terms.offsets, terms.rates, terms.values};
+  return differentiable(Tensors(inputs), [&](const Wanted& wanted) {
+    for (Tensor& input : inputs) input = input.defined() ? aligned_rows(input) : input;
+    const auto factor = static_cast<float>(terms.factor);
+    const Tensor out = at::empty(x.sizes(), x.options().dtype(type));
+    gpu()->launch(gate_problem(inputs, factor, out));
+    return Recorded{out, inputs, [factor, wanted](const Tensors& saved, const Tensor& gradient) {
+                      return gate_backward(saved, gradient, factor, wanted);
                     }};
   });
 }
@@ -284,19 +334,19 @@ std::optional<Tensor> gpu_sinkhorn(const Tensor& matrices, int64_t iterations, d
   });
 }
 
-std::optional<Tensor> gpu_sum_rows(const Tensor& x, const Tensor& sources) {
-  const auto error = [&] {
-    const Dispatch dispatch(proof_noise({kProofRows, 8}, at::kFloat, 1).argsort(int64_t{1}).narrow(1, 0, 3));
-    return error_against_twin([&](const Tensors& in) { return dispatch.collect(in[0]); },
-                              {proof_noise({3 * kProofRows, x.size(1)}, x.scalar_type(), 2)});
-  };
-  if (!is_proven(cuda::SumRows{extent_of(x)}, concat("a sum of rows of ", x.size(1), " channels"), error)) return {};
-
+std::optional<Tensor> gpu_copy_to_slots(const Tensor& x, const Tensor& slots) {
+  if (!has_slot_kernels(x)) return {};
   const Tensor input = aligned_rows(x);
-  const Tensor listed = sources.contiguous();
-  const Tensor out = x.new_empty({sources.size(0), x.size(1)});
-  gpu()->launch(
-      cuda::SumRows{extent_of(out), sources.size(1), any_rows(input), device_data<int64_t>(listed), any_rows(out)});
+  const Tensor out = x.new_empty({slots.numel(), x.size(1)});
+  gpu()->launch(cuda::CopyToSlots{slots_problem(input, out, slots)});
+  return out;
+}
+
+std::optional<Tensor> gpu_sum_over_slots(const Tensor& x, const Tensor& slots) {
+  if (!has_slot_kernels(x)) return {};
+  const Tensor input = aligned_rows(x);
+  const Tensor out = x.new_empty({slots.size(0), x.size(1)});
+  gpu()->launch(cuda::SumOverSlots{slots_problem(out, input, slots)});
   return out;
 }
 

@@ -1,5 +1,5 @@
-// The operations of ops/rowwise.h, ops/convolution.h and ops/streams.h on the CUDA kernels, for inputs that have been
-// checked. Each gives nothing, and a warning, if its kernels do not fit.
+// The operations of ops/rowwise.h, ops/convolution.h, ops/dispatch.h and ops/streams.h on the CUDA kernels, for inputs
+// that have been checked. Each gives nothing, and a warning, if its kernels do not fit.
 #pragma once
 
 #include <optional>
@@ -12,6 +12,8 @@ std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double
 
 std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit);
 
+std::optional<Tensor> gpu_gate(const Gate& terms, at::ScalarType type);
+
 std::optional<Tensor> gpu_rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing);
 
 // filter: [taps and then the bias, channels], float32, contiguous.
@@ -21,7 +23,8 @@ std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra
 
 std::optional<Tensor> gpu_sinkhorn(const Tensor& matrices, int64_t iterations, double epsilon);
 
-// sources: [rows, terms], int64. It is not differentiable: see ops/dispatch.h.
-std::optional<Tensor> gpu_sum_rows(const Tensor& x, const Tensor& sources);
+// slots: [tokens, choices], int64, each slot once. These two are not differentiable: see ops/dispatch.h.
+std::optional<Tensor> gpu_copy_to_slots(const Tensor& x, const Tensor& slots);
+std::optional<Tensor> gpu_sum_over_slots(const Tensor& x, const Tensor& slots);
 
 }  // namespace gloam::ops

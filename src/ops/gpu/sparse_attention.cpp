@@ -25,8 +25,9 @@ constexpr int64_t kWeightsPerKey = int64_t{2} * kMostHeads;  // see cuda::KeyWei
 
 // The backward pass takes the queries in chunks, whose temporaries are at most about this much,
 constexpr int64_t kChunkBytes = int64_t{3} << 30;
-// and whose queries fill the multiprocessors at most so many times. More would add to the zeros of a causal product.
+// and whose queries fill the multiprocessors at most so many times. More would add to the zeros in their weights.
 constexpr int64_t kMostChunkWaves = 16;
+constexpr int64_t kProductWaves = 4;
 
 // While a chunk's keys are at most this many times a query's slots, one product over all of them, mostly zeros, is
 // faster than a row of gradient for each slot, which must be written and read again.
@@ -142,9 +143,14 @@ class SparseBackward {
     gpu()->launch(cuda::SparseQueryGradients{part.keys_view(), weights_view, queries.count, queries.heads,
                                              device_heads<BFloat16>(rows_of(to_queries_, rows)),
                                              device_heads<BFloat16>(rows_of(to_tails_, rows))});
-    Tensor sums = rows_of(to_keys_, keys);
     if (by_key) {
-      at::addmm_out(sums, sums, weights.transpose(0, 1).flatten(1), factors.flatten(0, 1), at::kFloat);
+      // Earlier queries see fewer keys.
+      for (const Range some : pieces({0, rows.size()}, kProductWaves * gpu()->facts().multiprocessors)) {
+        const Range seen = keys_seen(runs_, some.shifted(rows.begin));
+        const Tensor own = slice_of(rows_of(weights, some), 1, seen.shifted(-keys.begin)).transpose(0, 1);
+        Tensor sums = rows_of(to_keys_, seen);
+        at::addmm_out(sums, sums, own.flatten(1), rows_of(factors, some).flatten(0, 1), at::kFloat);
+      }
       return;
     }
     for (const Range some : pieces({0, rows.size()}, waves_within(kChunkBytes, 2 * part.slots() * width_))) {
@@ -152,7 +158,7 @@ class SparseBackward {
       gpu()->launch(cuda::SumByKey{device_heads<const BFloat16>(by_slot),
                                    device_rows<const int16_t>(slice_of(slot_of, 1, some)),
                                    static_cast<int32_t>(keys.size()), static_cast<int32_t>(some.size()),
-                                   static_cast<int32_t>(width_), device_rows<float>(sums)});
+                                   static_cast<int32_t>(width_), device_rows<float>(rows_of(to_keys_, keys))});
     }
   }
 
