@@ -115,9 +115,15 @@ Tensor Group::all_to_all(const Tensor& rows, const Counts& sent, const Counts& r
 }
 
 // Gloo's own all-gather and reduce-scatter want equal parts, so both are built on all-to-all.
+Pending Group::start_all_gather(const Tensor& rows, const Counts& counts, const Tensor& into) const {
+  return start_all_to_all(at::cat(Tensors(size_, rows)), Counts(size_, rows.size(0)), into, counts);
+}
+
 Tensor Group::all_gather(const Tensor& rows, const Counts& counts) const {
   if (alone()) return rows;
-  return all_to_all(at::cat(Tensors(size_, rows)), Counts(size_, rows.size(0)), counts);
+  const Tensor result = at::empty(resized(rows.sizes(), 0, total(counts)), rows.options());
+  start_all_gather(rows, counts, result).wait();
+  return result;
 }
 
 std::vector<std::string> Group::all_gather(const std::string& text) const {

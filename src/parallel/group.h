@@ -76,7 +76,8 @@ class Group {
   Pending start_all_to_all(const Tensor& rows, const Counts& sent, const Tensor& into, const Counts& received) const;
   Tensor all_to_all(const Tensor& rows, const Counts& sent, const Counts& received) const;
 
-  // Every rank's rows, in the order of the ranks.
+  // Every rank's rows, in the order of the ranks. `into` is contiguous.
+  Pending start_all_gather(const Tensor& rows, const Counts& counts, const Tensor& into) const;
   Tensor all_gather(const Tensor& rows, const Counts& counts) const;
   std::vector<std::string> all_gather(const std::string& text) const;
 
