@@ -7,6 +7,7 @@
 #include "model/adapters.h"
 #include "model/inventory.h"
 #include "train/layout_search.h"
+#include "train/pass_size.h"
 #include "train/sources.h"
 #include "train/tuning.h"
 
@@ -51,23 +52,26 @@ TableRow to_row(const char* title, const Figures& figures) {
   return {concat("  ", title), human_bytes(total), join(parts)};
 }
 
-Json to_json(const Candidate& candidate) {
+Json to_json(const Candidate& candidate, const Model& model) {
   const auto& [layout, estimate] = candidate;
   return {{"flags", layout_flags(layout)},
           {"ranks", layout.ranks},
+          {"micro_batch_tokens", pass_tokens(layout.execution, model, layout.mesh.context)},
           {"peak_memory_bytes", std::llround(estimate.memory.total())},
           {"memory", to_json(figures_of(estimate.memory))},
           {"host_memory", layout.gpu ? to_json(figures_of(estimate.host)) : Json()},
           {"traffic", to_json(figures_of(estimate.traffic))}};
 }
 
-std::string to_text(const Candidate& candidate, const std::string& remark = "") {
+std::string to_text(const Candidate& candidate, const Model& model, const std::string& remark = "") {
   const auto& [layout, estimate] = candidate;
   std::vector<TableRow> rows{to_row("memory of a rank", figures_of(estimate.memory))};
   if (layout.gpu) rows.push_back(to_row("memory of a host", figures_of(estimate.host)));
   if (estimate.traffic.between_ranks() + estimate.traffic.host > 0) {
     rows.push_back(to_row("traffic of a rank", figures_of(estimate.traffic)));
   }
+  rows.push_back(
+      {"  micro-batch", grouped_digits(pass_tokens(layout.execution, model, layout.mesh.context)), "tokens at most"});
   return concat("  ", layout_flags(layout), remark, "\n", aligned_table(rows, 3));
 }
 
@@ -84,21 +88,23 @@ void declare_what_trains(Model& model, const TuningSettings& tuning, std::option
   choose_what_trains(model, tuning, adapter ? whole_tensors(model, *adapter) : std::vector<WholeTensor>());
 }
 
-std::string describe_search(const SearchResult& found, const Layout& asked, const Capacity& capacity, int64_t shown) {
+std::string describe_search(const SearchResult& found, const Model& model, const Layout& asked,
+                            const Capacity& capacity, int64_t shown) {
   const std::string hardware = concat(counted(asked.ranks, asked.gpu ? "GPU" : "CPU rank"), " with ",
                                       human_bytes(capacity.device), asked.ranks > 1 ? " each" : "");
   if (found.fitting.empty()) {
     return concat("No layout fits ", hardware, ". Try a lower --max-length, --batch-size or --micro-batch-tokens",
                   asked.execution.type == at::kFloat ? ", or --dtype bfloat16" : "", ". The smallest is:\n",
-                  found.smallest ? to_text(*found.smallest) : "");
+                  found.smallest ? to_text(*found.smallest, model) : "");
   }
   std::string text =
       concat("Layouts that fit ", hardware, ", best first",
              shown < std::ssize(found.fitting) ? concat(" (", shown, " of ", found.fitting.size(), ")") : "", ":\n");
   for (const Candidate& candidate : found.fitting | std::views::take(shown)) {
     const double slower = candidate.estimate.cost / found.fitting.front().estimate.cost;
-    text += to_text(
-        candidate, &candidate == found.fitting.data() ? "" : concat("   # about ", fixed(slower, 2), " times as long"));
+    text +=
+        to_text(candidate, model,
+                &candidate == found.fitting.data() ? "" : concat("   # about ", fixed(slower, 2), " times as long"));
   }
   return text;
 }
@@ -106,7 +112,7 @@ std::string describe_search(const SearchResult& found, const Layout& asked, cons
 }  // namespace
 
 void run_plan(const Options& options, World& world) {
-  const TrainSettings settings = train_settings(options);
+  const TrainSettings settings = train_settings(options, world);
   Layout asked = asked_layout(options, settings);
   const Capacity capacity = planned_capacity(options, asked);
 
@@ -123,7 +129,8 @@ void run_plan(const Options& options, World& world) {
   const Estimator estimator(model, tensors, settings.optimizer, workload_of(settings, model, folder, worker));
   estimator.require_possible(asked.mesh);
   const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);
-  asked.execution.recompute = settled_recompute(estimator, asked, capacity);
+  keep_recorded_passes(asked, settings.earlier_passes);
+  asked.execution = settled_for_training(estimator, asked, capacity);
   const Candidate given{asked, estimator(asked)};
   const bool fits = capacity.holds(asked, given.estimate);
 
@@ -136,12 +143,13 @@ void run_plan(const Options& options, World& world) {
             {"bytes", totals.bytes},
             {"trained_parameters", estimator.trained_elements()},
             {"device", asked.gpu ? "cuda" : "cpu"},
+            {"dtype", dtype_name(asked.execution.type)},
             {"fits", fits}};
-  data.update(to_json(given));
+  data.update(to_json(given, model));
   data["layouts"] = Json::array();
   const std::optional<int64_t> limit = options.find<int64_t>("limit");
   for (const Candidate& candidate : found.fitting | std::views::take(limit.value_or(INT32_MAX))) {
-    data["layouts"].push_back(to_json(candidate));
+    data["layouts"].push_back(to_json(candidate, model));
     data["layouts"].back()["relative_time"] = candidate.estimate.cost / found.fitting.front().estimate.cost;
   }
   print_result(options, world, data,
@@ -149,10 +157,9 @@ void run_plan(const Options& options, World& world) {
                       counted(totals.elements, "element"), " in ", counted(totals.tensors, "tensor"), ", ",
                       human_bytes(static_cast<double>(totals.bytes)), "\nTraining ",
                       counted(estimator.trained_elements(), "parameter"), " on ", counted(step.samples, "sample"),
-                      " of up to ", counted(step.longest, "token"), " a step, in ",
-                      asked.execution.type == at::kFloat ? "float32" : "bfloat16", "\n\nThe options as given ",
-                      fits ? "fit" : "do not fit", ":\n", to_text(given), "\n",
-                      describe_search(found, asked, capacity, limit.value_or(kLayoutsShown)),
+                      " of up to ", counted(step.longest, "token"), " a step, in ", dtype_name(asked.execution.type),
+                      "\n\nThe options as given ", fits ? "fit" : "do not fit", ":\n", to_text(given, model), "\n",
+                      describe_search(found, model, asked, capacity, limit.value_or(kLayoutsShown)),
                       "\nAll figures are estimates, and traffic is for one step. Frozen weights on a host are mapped: "
                       "what does not fit is read from disk."));
 }

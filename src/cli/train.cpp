@@ -16,7 +16,7 @@ std::string describe(const TrainResult& result, Tuner tuner) {
 }  // namespace
 
 void run_train(const Options& options, World& world) {
-  const TrainSettings settings = train_settings(options);
+  const TrainSettings settings = train_settings(options, world);
   const OutputSettings output = output_settings(options, settings);
   const TrainResult result = train(settings, output, care_settings(options, settings, output), world);
   print_result(options, world,

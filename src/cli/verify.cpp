@@ -15,7 +15,7 @@ constexpr double kUselessTolerance = 0.5;
 constexpr size_t kMostFailuresListed = 40;
 
 struct Part {
-  std::string_view title;
+  std::string title;
   const std::vector<Finding>* findings;
 };
 
@@ -48,6 +48,7 @@ std::string without_prefix(const std::string& kind) {
 std::string table(const std::vector<Part>& parts) {
   size_t width = 0;
   for (const Part& part : parts) {
+    width = std::max(width, part.title.size());
     for (const Finding& finding : *part.findings) width = std::max(width, without_prefix(finding.kind).size());
   }
   std::ostringstream text;
@@ -58,7 +59,7 @@ std::string table(const std::vector<Part>& parts) {
   };
   text << std::scientific << std::setprecision(1);
   for (const Part& part : parts) {
-    if (!part.findings->empty()) line(concat(part.title), "count", "error", "tolerance", "");
+    if (!part.findings->empty()) line(part.title, "count", "error", "tolerance", "");
     for (const Row& row : rows_by_kind(*part.findings)) {
       const Finding& worst = *row.worst;
       line("  " + without_prefix(worst.kind), row.count, worst.error, worst.tolerance,
@@ -68,18 +69,35 @@ std::string table(const std::vector<Part>& parts) {
   return text.str();
 }
 
+std::vector<std::string> gaps_of(const Verification& step) {
+  std::vector<std::string> too_noisy;
+  for (const Finding& finding : step.gradients) {
+    if (finding.tolerance > kUselessTolerance) too_noisy.push_back(finding.name);
+  }
+  std::vector<std::string> gaps = step.not_exercised;
+  if (!too_noisy.empty()) gaps.push_back(concat("gradients that are mostly rounding noise: ", list_some(too_noisy)));
+  return gaps;
+}
+
 }  // namespace
 
 void run_verify(const Options& options, World& world) {
-  std::optional<Verification> result = verify(train_settings(options), world);
-  if (!result) return;
-  const std::vector<Part> parts{{"totals", &result->totals},
-                                {"choices", &result->choices},
-                                {"gradients", &result->gradients},
-                                {"updates", &result->updates}};
+  const std::vector<Verification> steps = verify(train_settings(options, world), world);
+  if (steps.empty()) return;
+  std::vector<Part> parts;
+  std::vector<std::string> gaps;
+  for (const Verification& step : steps) {
+    const std::string suffix = &step == steps.data() ? "" : " in float32";
+    parts.insert(parts.end(), {{"totals" + suffix, &step.totals},
+                               {"choices" + suffix, &step.choices},
+                               {"gradients" + suffix, &step.gradients},
+                               {"updates" + suffix, &step.updates}});
+    for (const std::string& gap : gaps_of(step)) {
+      if (std::ranges::count(gaps, gap) == 0) gaps.push_back(suffix.empty() ? gap : "in float32, " + gap);
+    }
+  }
   Json checks = Json::array();
   std::vector<std::string> failures;
-  std::vector<std::string> too_noisy;
   for (const Part& part : parts) {
     for (const Finding& finding : *part.findings) {
       checks.push_back({{"check", part.title},
@@ -88,13 +106,7 @@ void run_verify(const Options& options, World& world) {
                         {"tolerance", finding.tolerance},
                         {"problem", finding.wrong() ? Json(finding.symptom) : Json()}});
       if (finding.wrong()) failures.push_back(concat(part.title, ": ", finding.name, ": ", finding.symptom));
-      if (part.findings == &result->gradients && finding.tolerance > kUselessTolerance) {
-        too_noisy.push_back(finding.name);
-      }
     }
-  }
-  if (!too_noisy.empty()) {
-    result->not_exercised.push_back(concat("gradients that are mostly rounding noise: ", list_some(too_noisy)));
   }
 
   std::string text = table(parts);
@@ -104,20 +116,22 @@ void run_verify(const Options& options, World& world) {
   if (failures.size() > kMostFailuresListed) {
     text += concat("\n... and ", failures.size() - kMostFailuresListed, " more, which --json lists");
   }
-  for (const std::string& gap : result->not_exercised) text += concat("\nNot exercised: ", gap);
+  for (const std::string& gap : gaps) text += concat("\nNot exercised: ", gap);
   Json launches = Json::object();  // all by the step as asked, since the plain one runs on twins
   for (const auto& [kernel, count] : gpu() != nullptr ? gpu()->launches() : Gpu::Launches()) {
     launches[kernel] = count;
     text += concat("\nRan on the GPU: ", kernel, ", ", counted(count, "time"));
   }
-  if (failures.empty()) text += concat("\nPassed: the step ", result->set_up, " equals the plain one within rounding.");
+  for (const Verification& step : steps) {
+    if (failures.empty()) text += concat("\nPassed: the step ", step.set_up, " equals the plain one within rounding.");
+  }
   print_result(options, world,
                {{"passed", failures.empty()},
-                {"loss", result->loss},
-                {"plain_loss", result->plain_loss},
+                {"loss", steps.front().loss},
+                {"plain_loss", steps.front().plain_loss},
                 {"checks", checks},
                 {"gpu_kernels", launches},
-                {"not_exercised", result->not_exercised}},
+                {"not_exercised", gaps}},
                text);
   require(failures.empty(), "this set-up does not equal the plain one: ", counted(std::ssize(failures), "check"),
           " failed, the first in ", failures.empty() ? "" : failures.front(),

@@ -2,7 +2,6 @@
 
 #include "model/saving.h"
 #include "train/checksums.h"
-#include "train/run_folder.h"
 
 namespace gloam {
 namespace {
@@ -58,7 +57,7 @@ void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional
 }
 
 void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
-                     const Json& identity, World& world) {
+                     const RunRecord& record, World& world) {
   std::vector<Outgoing> tensors;
   for_each_state(loaded.model(), optimizer,
                  [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
@@ -74,7 +73,8 @@ void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimize
                   {"updates", state.updates},
                   {"failures_in_a_row", state.failures_in_a_row},
                   {"best", {{"step", state.best.step}, {"loss", state.best.loss}, {"set", state.best.set}}},
-                  {"identity", identity}});
+                  {"identity", record.identity},
+                  {"passes", record.passes}});
     }
     write_tensors(staged / "trainer", kOptimizerStem, tensors, world, kDefaultShardBytes);
     record_checksums(staged, world);

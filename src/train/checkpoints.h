@@ -5,6 +5,7 @@
 #pragma once
 
 #include "train/loaded_model.h"
+#include "train/run_folder.h"
 
 namespace gloam {
 
@@ -27,7 +28,7 @@ void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional
                 const std::string& chat_template, World& world);
 
 void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
-                     const Json& identity, World& world);
+                     const RunRecord& record, World& world);
 
 TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world);
 

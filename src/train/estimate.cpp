@@ -60,7 +60,7 @@ struct Share {
 // The first rank of a pipeline stage, which is the fullest where shares are uneven.
 class Estimator::Stage {
  public:
-  Stage(const Estimator& estimator, const Layout& layout, int64_t stage)
+  Stage(const Estimator& estimator, const Layout& layout, int64_t stage, std::optional<int64_t> full_pass)
       : estimator_(estimator),
         model_(*estimator.model_),
         layout_(layout),
@@ -79,10 +79,12 @@ class Estimator::Stage {
     if (stage == mesh_.pipeline - 1) ++units_.end;
     const Workload& workload = estimator.workload_;
     const int64_t samples = ceil_div(workload.samples, layout.data_ranks());
-    const int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
-    const int64_t room = pass_tokens(layout.execution, model_, mesh_.context, layout.gpu);
-    const int64_t packed = room / workload.typical * workload.typical;
-    const int64_t tokens = std::min(step_tokens, std::max(workload.longest, packed));
+    int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
+    const int64_t room = pass_tokens(layout.execution, model_, mesh_.context);
+    const int64_t packed = step_tokens <= room ? step_tokens : room / workload.typical * workload.typical;
+    const int64_t tokens = std::max(workload.longest, full_pass.value_or(packed));
+    // A step that can be longer still has a second pass, which runs beside the gradients of the first.
+    if (full_pass) step_tokens = std::max(step_tokens, tokens + (tokens < samples * workload.longest ? 1 : 0));
     passes_ = real(ceil_div(step_tokens, tokens));
     pass_tokens_ = real(tokens);
     rows_ = pass_tokens_ / real(mesh_.context);
@@ -362,12 +364,12 @@ void Estimator::require_possible(const MeshSettings& mesh) const {
                       model_->layers(), " and --expert-parallel ", experts_, ".");
 }
 
-Estimate Estimator::operator()(const Layout& layout) const {
+Estimate Estimator::over_stages(const Layout& layout, std::optional<int64_t> full_pass) const {
   const int64_t stages_on_machine = std::max<int64_t>(layout.ranks_on_machine / layout.stage_ranks(), 1);
   Estimate worst;
   HostMemory host;
   for (int64_t index = 0; index < layout.mesh.pipeline; ++index) {
-    const Estimate stage = Stage(*this, layout, index).estimate();
+    const Estimate stage = Stage(*this, layout, index, full_pass).estimate();
     if (index % stages_on_machine == 0) host = {};
     host = {host.frozen + stage.host.frozen, host.activations + stage.host.activations,
             host.optimizer + stage.host.optimizer, host.program + stage.host.program};

@@ -22,7 +22,7 @@ struct Layout {
   int64_t ranks;
   int64_t ranks_on_machine;
   MeshSettings mesh;
-  ExecutionSettings execution;  // with recomputation settled
+  ExecutionSettings execution;  // with recomputation settled, and on a GPU the size of a pass
 
   int64_t stage_ranks() const { return ranks / mesh.pipeline; }
   int64_t data_ranks() const { return stage_ranks() / (mesh.tensor * mesh.context); }
@@ -95,7 +95,10 @@ class Estimator {
   bool admits(const MeshSettings& mesh) const;
   void require_possible(const MeshSettings& mesh) const;
 
-  Estimate operator()(const Layout& layout) const;
+  // For a step with the longest sample and otherwise typical ones.
+  Estimate operator()(const Layout& layout) const { return over_stages(layout, std::nullopt); }
+  // For a step that is long enough to fill a pass of so many tokens, whatever size the layout has.
+  Estimate with_full_pass(const Layout& layout, int64_t tokens) const { return over_stages(layout, tokens); }
 
   const Workload& workload() const { return workload_; }
   int64_t trained_elements() const { return trained_elements_; }
@@ -103,6 +106,8 @@ class Estimator {
 
  private:
   class Stage;
+
+  Estimate over_stages(const Layout& layout, std::optional<int64_t> full_pass) const;
 
   // `type` is the stored one, and `states` the number of tensors that the optimizer would keep for it.
   void add(const Parameter& parameter, at::ScalarType type, int64_t states);

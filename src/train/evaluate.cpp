@@ -109,13 +109,13 @@ Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& 
   const Dataset& dataset = job.dataset();
   require(logprobs || dataset.has_labels(),
           "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
-  Stepper stepper(job.model(), settings.execution);
+  Stepper stepper(job.model(), job.execution());
 
   Evaluation result;
   Progress progress("sample", dataset.size());
   while (result.samples < dataset.size()) {
     const Batch batch =
-        next_batch(dataset, result.samples, job.model().mesh(), pass_tokens(settings.execution, job.model()));
+        next_batch(dataset, result.samples, job.model().mesh(), pass_tokens(job.execution(), job.model()));
     std::optional<double> loss;
     if (logprobs) {
       const Tensor scores = stepper.score(batch, Predict::kEveryToken);

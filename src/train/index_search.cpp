@@ -160,7 +160,7 @@ std::vector<SearchRound> search_index_pattern(const JobSettings& settings, int64
   require(longest > reach, "every pattern gives the same loss on these samples: the longest has ", longest,
           " tokens, and an indexer matters only beyond ", reach, ". Use longer ones, or a larger --max-length.");
 
-  PatternScorer scorer(model, settings.execution, batch);
+  PatternScorer scorer(model, job.execution(), batch);
   const std::string& start = model.index_pattern();
   const ScoredPattern whole{start, scorer.score(start, {start}).front()};
   std::vector<SearchRound> rounds{{std::ssize(indexers), whole, whole}};

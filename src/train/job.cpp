@@ -7,7 +7,8 @@ namespace gloam {
 
 Job::Job(const JobSettings& settings, const TuningSettings& tuning, World& world)
     : mesh_(settings.mesh, world), execution_(settings.execution) {
-  open(settings, tuning, world, nullptr);
+  open(settings, tuning, world,
+       [&](const LoadedModel& declared) { execution_ = fit_to_memory(settings, declared, *dataset_, world); });
 }
 
 Job::Job(const TrainSettings& settings, World& world)
@@ -25,9 +26,16 @@ void Job::open(const JobSettings& settings, const TuningSettings& tuning, World&
                                                        saves_all_layers ? std::nullopt : settings.model.layers),
                                           settings.model, tuning, mesh_, [&](const LoadedModel& declared) {
                                             read_data(settings, declared, worker, world);
-                                            if (then) then(declared);
+                                            then(declared);
                                           });
   world.require_agreement(identity());
+}
+
+void Job::reload(const Folders& folders, const TrainSettings& settings, World& world) {
+  unload();
+  loaded_ = std::make_unique<LoadedModel>(
+      folders, settings.job.model, settings.tuning, mesh_,
+      [&](const LoadedModel& declared) { execution_ = fit_to_memory(settings, declared, *dataset_, world); });
 }
 
 void Job::read_data(const JobSettings& settings, const LoadedModel& declared, TextWorker& worker, World& world) {

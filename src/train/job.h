@@ -7,8 +7,8 @@ namespace gloam {
 
 class Job {
  public:
+  // Both settle what the settings leave to the memory: see train/memory.h.
   Job(const JobSettings& settings, const TuningSettings& tuning, World& world);
-  // Also goes by the memory at hand: see train/memory.h.
   Job(const TrainSettings& settings, World& world);
 
   const ExecutionSettings& execution() const { return execution_; }
@@ -23,6 +23,8 @@ class Job {
 
   // Frees the model's memory. Only the data remains.
   void unload() { loaded_.reset(); }
+  // Loads the model as it was at first, for settings that differ in their execution.
+  void reload(const Folders& folders, const TrainSettings& settings, World& world);
 
  private:
   // The data is read once the model has been checked, and before it is loaded. `then` runs in between.

@@ -3,9 +3,6 @@
 namespace gloam {
 namespace {
 
-// For the estimate's error, for uneven loads of experts, and for the pages of mapped weights.
-constexpr double kSpareForActivations = 0.5;
-
 // The divisors of `ranks`, or just the one that was asked for.
 std::vector<int64_t> sizes(int64_t ranks, bool open, int64_t asked) {
   std::vector<int64_t> found;
@@ -56,53 +53,37 @@ std::vector<Layout> economies(const Layout& plain, const Freedom& open, bool has
   return layouts;
 }
 
-double needed_bytes(const Layout& layout, const Estimate& estimate) {
-  return estimate.memory.total() - (layout.gpu ? 0 : estimate.memory.frozen);
-}
-
-// Memory counts as far as it comes within an estimate's error of the capacity, and then time.
-std::pair<double, double> demerit(const Candidate& candidate, const Capacity& capacity) {
+// Memory counts as far as it comes within an estimate's error of the capacity, and then time. Passes that have grown to
+// fill a card count as one sample, since they could shrink again.
+std::pair<double, double> demerit(const Estimator& estimator, const Candidate& candidate, bool passes_have_grown,
+                                  const Capacity& capacity) {
   constexpr double kSafeShare = 0.85;
-  return {std::max(needed_bytes(candidate.layout, candidate.estimate), kSafeShare * capacity.device),
-          candidate.estimate.cost};
+  const auto& [layout, estimate] = candidate;
+  const double needed = needed_bytes(
+      layout, passes_have_grown ? estimator.with_full_pass(layout, estimator.workload().longest) : estimate);
+  return {std::max(needed, kSafeShare * capacity.device), estimate.cost};
 }
 
 }  // namespace
-
-std::optional<Shortage> Capacity::shortage(const Layout& layout, const Estimate& estimate) const {
-  const double needed = needed_bytes(layout, estimate);
-  if (needed > device) return Shortage{layout.gpu ? "a GPU" : "a rank", needed, device};
-  const double on_host = estimate.host.total() - estimate.host.frozen;
-  if (host && on_host > *host) return Shortage{"the host", on_host, *host};
-  return std::nullopt;
-}
-
-Recompute settled_recompute(const Estimator& estimator, Layout layout, const Capacity& capacity) {
-  if (layout.execution.recompute != Recompute::kAuto) return layout.execution.recompute;
-  if (layout.execution.offload.activations) return Recompute::kLayer;
-  for (const Recompute recompute : {Recompute::kNone, Recompute::kPartial}) {
-    layout.execution.recompute = recompute;
-    const Estimate estimate = estimator(layout);
-    const double spare = kSpareForActivations * (estimate.memory.activations + estimate.memory.temporaries);
-    if (needed_bytes(layout, estimate) + spare <= capacity.device) return recompute;
-  }
-  return Recompute::kLayer;
-}
 
 SearchResult search_layouts(const Estimator& estimator, const Layout& asked, const Freedom& open,
                             const Capacity& capacity) {
   SearchResult result;
   Layout plain = asked;
   if (open.recompute) plain.execution.recompute = Recompute::kNone;
+  const bool passes_grow = asked.gpu && !asked.execution.pass_tokens;
   for (const MeshSettings& mesh : meshes(asked, open)) {
     if (!estimator.admits(mesh)) continue;
     plain.mesh = mesh;
     std::optional<Candidate> best;
-    for (const Layout& layout : economies(plain, open, estimator.has_frozen_base())) {
+    std::pair<double, double> least_demerit;
+    for (Layout& layout : economies(plain, open, estimator.has_frozen_base())) {
+      layout.execution = settled_for_training(estimator, layout, capacity);
       const Candidate candidate{layout, estimator(layout)};
       const Estimate& estimate = candidate.estimate;
-      if (capacity.holds(layout, estimate) && (!best || demerit(candidate, capacity) < demerit(*best, capacity))) {
-        best = candidate;
+      if (capacity.holds(layout, estimate)) {
+        const std::pair<double, double> own = demerit(estimator, candidate, passes_grow, capacity);
+        if (!best || own < least_demerit) std::tie(best, least_demerit) = std::pair(candidate, own);
       }
       if (!result.smallest || needed_bytes(layout, estimate) < needed_bytes(layout, result.smallest->estimate)) {
         result.smallest = candidate;

@@ -3,7 +3,8 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "device/gpu.h"
-#include "train/layout_search.h"
+#include "train/capacity.h"
+#include "train/pass_size.h"
 
 namespace gloam {
 namespace {
@@ -20,24 +21,47 @@ Capacity capacity_at_hand(const Model& model, const Estimate& estimate, int64_t 
   return {taken + static_cast<double>(gpu()->module().free_bytes()), host + estimate.host.program};
 }
 
+// The whole memory of the run's smallest card. Ranks that share one have equal parts of it.
+Capacity capacity_of_cards(const World& world) {
+  const GpuModule::Facts& card = gpu()->facts();
+  const int64_t sharers = std::ranges::count(world.all().all_gather(card.uuid), card.uuid);
+  const Tensor own = index_tensor({-card.memory_bytes / sharers});
+  return {-world.all().all_reduce(own, Reduction::kMax).item<double>(), std::nullopt};
+}
+
 }  // namespace
+
+Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world) {
+  return {gpu() != nullptr, world.size(), world.ranks_on_machine(), mesh, execution};
+}
 
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world) {
   const Estimator estimator(declared.model(), declared.weights().list(), settings.optimizer,
                             Workload::of(dataset, settings.order.batch_size));
-  Layout layout{gpu() != nullptr, world.size(), world.ranks_on_machine(), settings.job.mesh, settings.job.execution};
+  Layout layout = layout_of(settings.job.mesh, settings.job.execution, world);
+  keep_recorded_passes(layout, settings.earlier_passes);
   world.meet();  // what the text worker and the other ranks take is then known
-  const Capacity capacity = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
-  const Tensor own = index_tensor({static_cast<int64_t>(settled_recompute(estimator, layout, capacity))});
+  const Capacity at_hand = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
+  layout.execution = settled_for_training(estimator, layout, layout.gpu ? capacity_of_cards(world) : at_hand);
+  const Tensor own = index_tensor({static_cast<int64_t>(layout.execution.recompute)});
   layout.execution.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
 
-  const Estimate estimate = estimator(layout);
-  if (const std::optional<Shortage> shortage = capacity.shortage(layout, estimate)) {
+  if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimator(layout))) {
     log::warning("this run is likely to run out of memory: ", shortage->place, " needs about ",
                  human_bytes(shortage->needed), ", and has ", human_bytes(shortage->at_hand),
-                 ". `gloam plan`, with the same options, lists the layouts that fit.");
+                 ". Lower --micro-batch-tokens, or see `gloam plan`, which with the same options lists the layouts "
+                 "that fit.");
   }
+  return layout.execution;
+}
+
+ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world) {
+  Layout layout = layout_of(settings.mesh, settings.execution, world);
+  if (!layout.gpu || layout.execution.pass_tokens) return layout.execution;
+  const Estimator estimator(declared.model(), declared.weights().list(), {}, Workload::of(dataset, 1));
+  layout.execution.pass_tokens = scoring_pass_tokens(estimator, layout, capacity_of_cards(world));
   return layout.execution;
 }
 
@@ -48,7 +72,8 @@ bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& 
   execution.recompute = Recompute::kAuto;
   execution.offload.base = model.mesh().settings.offload_base;
   const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
-  return settled_recompute(estimator, layout, capacity_at_hand(model, estimator(layout), 1)) == Recompute::kNone;
+  const Capacity at_hand = capacity_at_hand(model, estimator(layout), 1);
+  return settled_for_training(estimator, layout, at_hand).recompute == Recompute::kNone;
 }
 
 }  // namespace gloam

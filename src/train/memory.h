@@ -5,9 +5,17 @@
 
 namespace gloam {
 
-// Warns if the run cannot fit, and returns its settings with --recompute auto resolved, alike on all ranks. Recomputing
-// gives the same bits, so this never changes a result.
+// The layout that the ranks of `world` make.
+Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world);
+
+// Warns if the run cannot fit, and returns its settings with --recompute auto and the size of a pass resolved, alike on
+// all ranks. That size decides a run's last bits, so it goes by the whole of a card, and not by what happens to be
+// free. Recomputing gives the same bits.
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world);
+
+// The same for a job that only runs forward.
+ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
 // Whether this rank alone can take a sample of so many tokens without recomputation.

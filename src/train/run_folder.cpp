@@ -52,6 +52,17 @@ Json recorded_state(const fs::path& checkpoint) {
   return read_versioned(checkpoint / "trainer/state.json");
 }
 
+int64_t newest_checkpoint(const fs::path& output) {
+  int64_t newest = 0;
+  for (const fs::path& entry : list_folder(output)) newest = std::max(newest, checkpoint_step(entry).value_or(0));
+  return newest;
+}
+
+// 0, unless final/ holds the result of a run.
+int64_t steps_of_finished_run(const fs::path& output) {
+  return fs::exists(final_folder(output)) ? read_versioned(output / kRunFile).value("finished_steps", 0) : 0;
+}
+
 }  // namespace
 
 Json read_versioned(const fs::path& file) {
@@ -66,6 +77,14 @@ fs::path final_folder(const fs::path& output) { return output / "final"; }
 fs::path profile_folder(const fs::path& output) { return output / "profile"; }
 
 fs::path checkpoint_folder(const fs::path& output, int64_t step) { return output / concat("checkpoint-", step); }
+
+Json resumed_record(const fs::path& output) {
+  if (!fs::is_directory(output)) return {};
+  if (const int64_t newest = newest_checkpoint(output); newest > 0) {
+    return recorded_state(checkpoint_folder(output, newest));
+  }
+  return steps_of_finished_run(output) > 0 ? read_versioned(output / kRunFile) : Json();
+}
 
 void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
   const std::string_view reason = cause.what();
@@ -108,7 +127,7 @@ void RunFolder::require_room() const {
           ". Use --resume to go on from them, --overwrite to replace them, or another --output-dir.");
 }
 
-int64_t RunFolder::begin(const Json& identity, int64_t steps) {
+int64_t RunFolder::begin(const RunRecord& record, int64_t steps) {
   const fs::path& folder = settings_.folder;
   std::error_code error;
   fs::create_directories(folder, error);
@@ -119,7 +138,7 @@ int64_t RunFolder::begin(const Json& identity, int64_t steps) {
           folder.string(), ". Wait for it, or choose another --output-dir.");
   require_room();
 
-  identity_ = identity;
+  record_ = record;
   steps_ = steps;
   start_ = settings_.existing == Existing::kResume ? resume_point(steps) : 0;
   if (start_ > steps) return start_;
@@ -132,18 +151,15 @@ int64_t RunFolder::begin(const Json& identity, int64_t steps) {
 
 int64_t RunFolder::resume_point(int64_t steps) const {
   const fs::path& folder = settings_.folder;
-  int64_t newest = 0;
-  for (const fs::path& result : results()) newest = std::max(newest, checkpoint_step(result).value_or(0));
-  const bool has_final = fs::exists(final_folder(folder));
-  const int64_t finished_steps = has_final ? read_versioned(folder / kRunFile).value("finished_steps", 0) : 0;
-  if (newest == 0 && finished_steps == 0) {
+  const int64_t newest = newest_checkpoint(folder);
+  const int64_t finished_steps = steps_of_finished_run(folder);
+  const Json recorded = resumed_record(folder);
+  if (recorded.is_null()) {
     log::info(folder.string(), " has no checkpoint, so the run starts from its first step.");
     return 0;
   }
-  const Json recorded =
-      newest > 0 ? recorded_state(checkpoint_folder(folder, newest)) : read_versioned(folder / kRunFile);
   for (const auto& item : recorded.at("identity").items()) {
-    const Json now = identity_.value(item.key(), Json());
+    const Json now = record_.identity.value(item.key(), Json());
     require(now == item.value(), "cannot resume ", folder.string(), ": there is a change in ", item.key(), ", from ",
             excerpt(item.value()), " to ", excerpt(now), ". Undo it, or start a new run from that one's result.");
   }
@@ -155,11 +171,15 @@ int64_t RunFolder::resume_point(int64_t steps) const {
   return newest;
 }
 
+Json RunFolder::run_file() const {
+  return {{"format_version", kRunFormat}, {"identity", record_.identity}, {"passes", record_.passes}};
+}
+
 void RunFolder::take_over() {
   if (settings_.existing == Existing::kOverwrite) {
     for (const fs::path& result : results()) remove_result(result);
   }
-  write_json(settings_.folder / kRunFile, {{"format_version", kRunFormat}, {"identity", identity_}});
+  write_json(settings_.folder / kRunFile, run_file());
   write_file(settings_.folder / kRecipeFile, care_.recipe);
   if (care_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
   const fs::path path = settings_.folder / kMetricsFile;
@@ -227,8 +247,9 @@ void RunFolder::write_report(const std::string& status) {
 
 void RunFolder::record_finish() {
   write_report("Finished");
-  write_json(settings_.folder / kRunFile,
-             {{"format_version", kRunFormat}, {"identity", identity_}, {"finished_steps", steps_}});
+  Json content = run_file();
+  content["finished_steps"] = steps_;
+  write_json(settings_.folder / kRunFile, content);
 }
 
 }  // namespace gloam

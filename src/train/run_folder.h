@@ -10,7 +10,14 @@
 
 namespace gloam {
 
-inline constexpr int64_t kRunFormat = 1;  // of run.json and of checkpoint-STEP/trainer/
+// Of run.json and of checkpoint-STEP/trainer/. Format 1 has no `passes`.
+inline constexpr int64_t kRunFormat = 2;
+
+// What both say of a run.
+struct RunRecord {
+  Json identity;  // the options and fingerprints that a resumed run must match
+  Json passes;    // which a resumed run keeps unless told otherwise: see train/pass_size.h
+};
 
 // Reads one of our JSON files, and refuses a format of a later release.
 Json read_versioned(const fs::path& file);
@@ -18,6 +25,9 @@ Json read_versioned(const fs::path& file);
 fs::path final_folder(const fs::path& output);
 fs::path profile_folder(const fs::path& output);
 fs::path checkpoint_folder(const fs::path& output, int64_t step);
+
+// The content of the state.json or run.json that --resume goes on from. Null if the run would start afresh.
+Json resumed_record(const fs::path& output);
 
 // gloam never passes over a checkpoint by itself: the damage may be a passing fault of the file system.
 [[noreturn]] void refuse_damaged(const fs::path& checkpoint, const Error& cause);
@@ -30,7 +40,7 @@ class RunFolder {
 
   // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
   // start afresh, or `steps` + 1 if a run that is being resumed has finished.
-  int64_t begin(const Json& identity, int64_t steps);
+  int64_t begin(const RunRecord& record, int64_t steps);
 
   // Earlier results last until a step has gone well: only a line with a loss makes --overwrite remove them, or
   // --resume forget what was logged after its checkpoint.
@@ -52,12 +62,13 @@ class RunFolder {
   std::vector<fs::path> results() const;
   void require_room() const;
   int64_t resume_point(int64_t steps) const;
+  Json run_file() const;
   void take_over();
   void flush();
 
   OutputSettings settings_;
   CareSettings care_;
-  Json identity_;
+  RunRecord record_;
   int64_t start_ = 0;
   int64_t steps_ = 0;
   std::vector<Json> unwritten_;

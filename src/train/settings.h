@@ -59,6 +59,9 @@ struct Offload {
   bool optimizer = false;    // its state
 };
 
+// As --dtype spells it.
+inline const char* dtype_name(at::ScalarType type) { return type == at::kFloat ? "float32" : "bfloat16"; }
+
 // How a result is computed. Only `type` changes it by more than rounding.
 struct ExecutionSettings {
   at::ScalarType type;
@@ -85,6 +88,7 @@ struct TrainSettings {
   OptimizerSettings optimizer;
   RateSchedule schedule;
   double max_gradient_norm;
+  Json earlier_passes{};  // what the run that is being resumed recorded of its passes: see train/pass_size.h
 };
 
 enum class Existing : uint8_t { kRefuse, kResume, kOverwrite };

@@ -272,7 +272,7 @@ class Stepper::Run {
 
 std::string describe_execution(const ExecutionSettings& settings, const Mesh& mesh) {
   const ops::KernelScope kernels(settings.kernels, settings.type);
-  return concat("in ", settings.type == at::kFloat ? "float32" : "bfloat16",
+  return concat("in ", dtype_name(settings.type),
                 settings.recompute == Recompute::kPartial ? " with partial recomputation" : "",
                 settings.recompute == Recompute::kLayer ? " with recomputation" : "",
                 settings.recompute == Recompute::kNested ? " with nested recomputation" : "", " on ", mesh.describe(),

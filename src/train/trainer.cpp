@@ -11,6 +11,7 @@
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/liveness.h"
+#include "train/memory.h"
 #include "train/pass_size.h"
 #include "train/run_folder.h"
 #include "train/step.h"
@@ -47,10 +48,11 @@ class Trainer {
         optimizer_(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh()),
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
         liveness_(job_.model()),
-        identity_(output.defining_options) {
+        record_{output.defining_options,
+                record_of_passes(layout_of(settings.job.mesh, execution_, world), job_.model())} {
     require(job_.dataset().has_labels() || !settings.tuning.objective.language,
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
-    identity_.update(job_.identity());
+    record_.identity.update(job_.identity());
     warn_about_serving(job_.model());
     if (!job_.loaded().whole_tensors().empty()) {
       log::warning("vLLM refuses an adapter with whole modules. Merge it with `gloam export` before serving there.");
@@ -62,14 +64,15 @@ class Trainer {
     require<UsageError>(output_.profile.steps.begin <= steps, "--profile starts at step ", output_.profile.steps.begin,
                         ", but the run has only ", counted(steps, "step"), ".");
     const fs::path destination = final_folder(output_.folder);
-    const int64_t start = world_.from_leader([&] { return folder_->begin(identity_, steps); });
+    const int64_t start = world_.from_leader([&] { return folder_->begin(record_, steps); });
     if (start > steps) {
       log::info(output_.folder.string(), " has finished already.");
       return {destination, steps, std::nullopt, true};
     }
     if (start > 0) resume(start);
     describe_mixture();
-    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"), " ",
+    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"),
+              ", in micro-batches of up to ", counted(pass_tokens(execution_, job_.model()), "token"), ", ",
               describe_execution(execution_, job_.model().mesh()));
 
     Progress progress("step", steps, start);
@@ -147,8 +150,7 @@ class Trainer {
     if (state_.updates == 0 || saved_step_ == state_.step) return;
     const Stopwatch clock;
     if (folder_) folder_->sync_metrics();
-    save_checkpoint(checkpoint_folder(output_.folder, state_.step), job_.loaded(), optimizer_, state_, identity_,
-                    world_);
+    save_checkpoint(checkpoint_folder(output_.folder, state_.step), job_.loaded(), optimizer_, state_, record_, world_);
     saved_step_ = state_.step;
     if (folder_) folder_->tidy_checkpoints(state_.best.step);
     world_.meet();  // removing a checkpoint may take longer than an exchange may
@@ -236,7 +238,7 @@ class Trainer {
   Optimizer optimizer_;
   Profiler profiler_;
   Liveness liveness_;
-  Json identity_;
+  RunRecord record_;
   TrainerState state_;
   int64_t saved_step_ = 0;
   std::optional<double> last_loss_;

@@ -234,9 +234,23 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   return result;
 }
 
+// Leaves the job unloaded. Only rank 0 adds to `results`.
+void verify_step(Job& job, const TrainSettings& settings, const Batch& batch, World& world,
+                 std::vector<Verification>& results) {
+  const std::string set_up = describe_execution(job.execution(), job.model().mesh());
+  log::info("One step of ", counted(batch.tokens(), "token"), " on the layout as asked, ", set_up);
+  ChoiceBook book;
+  const Outcome asked = run_as_asked(job.model(), settings, job.execution(), batch, book);
+
+  const Folders folders = job.loaded().folders();
+  job.unload();
+  if (world.leads()) results.emplace_back(compare_with_plain(folders, settings, batch, asked, book)).set_up = set_up;
+  world.meet();
+}
+
 }  // namespace
 
-std::optional<Verification> verify(const TrainSettings& settings, World& world) {
+std::vector<Verification> verify(const TrainSettings& settings, World& world) {
   Job job(settings, world);
   const Batch batch(job.samples(SampleOrder(settings.order, job.dataset().size()).batch(1)));
   require(batch.labelled() > 0,
@@ -247,21 +261,16 @@ std::optional<Verification> verify(const TrainSettings& settings, World& world) 
               [](const Sample& sample) { return sample.size() > 2 && sample.labelled() > sample.first(2).labelled(); }),
           "no label of the first step comes after a sample's second token, so it cannot try attention. Use longer "
           "samples.");
-  const ExecutionSettings execution = job.execution();
-  const std::string set_up = describe_execution(execution, job.model().mesh());
-  log::info("One step of ", counted(batch.tokens(), "token"), " as asked, ", set_up);
-  ChoiceBook book;
-  const Outcome asked = run_as_asked(job.model(), settings, execution, batch, book);
-
   const Folders folders = job.loaded().folders();
-  job.unload();
-  std::optional<Verification> result;
-  if (world.leads()) {
-    result = compare_with_plain(folders, settings, batch, asked, book);
-    result->set_up = set_up;
-  }
-  world.meet();
-  return result;
+  std::vector<Verification> results;
+  verify_step(job, settings, batch, world, results);
+  if (settings.job.execution.type == at::kFloat) return results;
+
+  TrainSettings exact = settings;
+  exact.job.execution.type = at::kFloat;
+  job.reload(folders, exact, world);
+  verify_step(job, exact, batch, world, results);
+  return results;
 }
 
 }  // namespace gloam

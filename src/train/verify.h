@@ -19,7 +19,8 @@ struct Verification {
   std::vector<std::string> not_exercised;
 };
 
-// Only rank 0 gets the result.
-std::optional<Verification> verify(const TrainSettings& settings, World& world);
+// The step as asked. bfloat16's noise hides all but gross faults, so after a step in that comes the same in float32.
+// Only rank 0 gets any.
+std::vector<Verification> verify(const TrainSettings& settings, World& world);
 
 }  // namespace gloam

@@ -9,8 +9,8 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
-    {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone (default: 4096; on CPUs without experts, 1536 for each context rank, up to that)", 1},
-    {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by the memory at hand"},
+    {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096, or without experts 1536 for each context rank, up to that; a resumed run keeps its own)", 1},
+    {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by a GPU's whole memory, or a CPU's free memory"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
@@ -64,12 +64,20 @@ Offload offload_settings(const Options& options) {
   return offload;
 }
 
+bool is_for_gpu(const Options& options) {
+  if (options.command() != kPlan) return gpu() != nullptr;
+  const auto device = options.get<std::string>("device");
+  return device == "cuda" || (device == "auto" && (options.given("device-memory") || options.given("offload")));
+}
+
 ExecutionSettings execution_settings(const Options& options) {
   const bool offloads =
       options.find<std::string>("device") && options.given("offload") && !options.get<Json>("offload").empty();
   require<UsageError>(!offloads || gpu() != nullptr || options.command() == kPlan,
                       "--offload has nothing to act on: this run computes on the CPU.");
-  return {.type = options.choose<at::ScalarType>("dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
+  const at::ScalarType usual = is_for_gpu(options) ? at::kBFloat16 : at::kFloat;
+  return {.type = options.choose<at::ScalarType>(
+              "dtype", {{"auto", usual}, {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
           .attention = options.choose<AttentionForm>("attention", {{"auto", AttentionForm::kAuto},
                                                                    {"absorbed", AttentionForm::kAbsorbed},
                                                                    {"expanded", AttentionForm::kExpanded}}),

@@ -18,7 +18,7 @@ constexpr auto kModel = std::to_array<Option>({
     {"layers", kInteger, "N", "", kComputing | kConverting | kInspect, "use only the first N decoder layers", 1},
     {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the config's: an F layer runs its indexer"},
     {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
-    {"dtype", kChoice, "float32|bfloat16", "float32", kComputing, "the precision of activations; trained weights are always float32"},
+    {"dtype", kChoice, "auto|float32|bfloat16", "auto", kComputing, "the precision of activations; auto is bfloat16 on a GPU and float32 on a CPU, and a resumed run keeps its own; trained weights are always float32"},
     {"seed", kInteger, "N", "0", kTraining | kGenerate | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},
 });
 

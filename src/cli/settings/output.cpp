@@ -1,5 +1,6 @@
 // What a command writes, and where.
 #include "cli/settings.h"
+#include "train/run_folder.h"
 
 namespace gloam::cli {
 namespace {
@@ -50,6 +51,17 @@ ProfileSettings profile_settings(const Options& options) {
 
 constinit const Section kOutputSection{"Output", false, kOutput};
 
+void keep_from_resumed_run(const Options& options, World& world, TrainSettings& settings) {
+  const std::optional<std::string> folder = options.find<std::string>("output-dir");
+  if (!folder || !options.get<bool>("resume")) return;
+  const Json record = world.from_leader([&] { return resumed_record(*folder); });
+  if (record.is_null()) return;
+  settings.earlier_passes = record.value("passes", Json());
+  if (options.get<std::string>("dtype") != "auto") return;
+  const bool rounded = record.at("identity").value("--dtype", Json()) == dtype_name(at::kBFloat16);
+  settings.job.execution.type = rounded ? at::kBFloat16 : at::kFloat;
+}
+
 OutputSettings output_settings(const Options& options, const TrainSettings& settings) {
   const auto resume = options.get<bool>("resume");
   const auto overwrite = options.get<bool>("overwrite");
@@ -61,6 +73,7 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
   // Naming a default that depends on other options is no change either.
   Json defining = options.defining_result();
   const TuningSettings& tuning = settings.tuning;
+  defining["--dtype"] = dtype_name(settings.job.execution.type);
   defining["--learning-rate"] = settings.schedule.peak;
   if (!settings.job.sources.adapter) {
     defining.update({{"--lora-rank", tuning.new_rank()},

@@ -1,6 +1,7 @@
 // The hardware that `plan` lays a run out for.
 #include "cli/settings/planning.h"
 #include "base/machine.h"
+#include "cli/settings.h"
 
 namespace gloam::cli {
 namespace {
@@ -23,9 +24,7 @@ constexpr auto kHardware = std::to_array<Option>({
 constinit const Section kHardwareSection{"Hardware", false, kHardware};
 
 Layout asked_layout(const Options& options, const TrainSettings& settings) {
-  const auto device = options.get<std::string>("device");
-  const bool gpu =
-      device == "cuda" || (device == "auto" && (options.given("device-memory") || options.given("offload")));
+  const bool gpu = is_for_gpu(options);
   require<UsageError>(gpu || (!options.given("offload") && !options.given("host-memory")),
                       "--offload and --host-memory have nothing to act on: this plan is for the CPU.");
   const auto processes = options.get<int64_t>("nproc");

@@ -120,7 +120,7 @@ RateSchedule rate_schedule(const Options& options, Tuner tuner) {
 constinit const Section kTuningSection{"Tuning", true, kTuning};
 constinit const Section kLengthSection{"Length of the run", false, kLength};
 
-TrainSettings train_settings(const Options& options) {
+TrainSettings train_settings(const Options& options, World& world) {
   JobSettings job = job_settings(options);
   job.execution.recompute = options.choose<Recompute>("recompute", {{"auto", Recompute::kAuto},
                                                                     {"none", Recompute::kNone},
@@ -131,12 +131,14 @@ TrainSettings train_settings(const Options& options) {
   job.model.mtp = tuning.objective.mtp_coefficient > 0;
   const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),
                             options.get<double>("epochs"), options.get<bool>("shuffle"), tuning.seed};
-  return {job,
-          tuning,
-          order,
-          optimizer_settings(options),
-          rate_schedule(options, tuning.tuner),
-          options.get<double>("max-grad-norm")};
+  TrainSettings settings{job,
+                         tuning,
+                         order,
+                         optimizer_settings(options),
+                         rate_schedule(options, tuning.tuner),
+                         options.get<double>("max-grad-norm")};
+  keep_from_resumed_run(options, world, settings);
+  return settings;
 }
 
 }  // namespace gloam::cli
