@@ -38,7 +38,9 @@ std::vector<Item> training_schedule(int64_t passes, Range units, int64_t later_s
   std::vector<Item> items;
   for (int64_t pass = 0; pass < passes + later_stages; ++pass) {
     if (pass < passes) add_forward(items, pass, units);
-    if (pass >= later_stages) add_backward(items, pass - later_stages, units);
+    if (pass < later_stages) continue;
+    add_backward(items, pass - later_stages, units);
+    items.back().holds_gradients = pass + 1 < passes;
   }
   return items;
 }

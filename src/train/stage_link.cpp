@@ -45,6 +45,10 @@ Tensors StageLink::receive(size_t count) const {
   return tensors;
 }
 
+void StageLink::send_held() {
+  if (!held_.empty()) send(std::exchange(held_, {}));
+}
+
 void StageLink::flush() {
   for (Pending& pending : sends_) pending.wait();
   sends_.clear();

@@ -15,6 +15,10 @@ class StageLink {
   void send(const Tensors& tensors);
   Tensors receive(size_t count) const;
 
+  // Keeps a list back until `send_held`, which does nothing if there is none.
+  void hold(Tensors tensors) { held_ = std::move(tensors); }
+  void send_held();
+
   // Waits until all that was sent has arrived.
   void flush();
 
@@ -24,6 +28,7 @@ class StageLink {
   const Group* pipeline_;
   int64_t step_;
   std::vector<Pending> sends_;
+  Tensors held_;
 };
 
 }  // namespace gloam
