@@ -61,7 +61,10 @@ ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& 
   Layout layout = layout_of(settings.mesh, settings.execution, world);
   if (!layout.gpu || layout.execution.pass_tokens) return layout.execution;
   const Estimator estimator(declared.model(), declared.weights().list(), {}, Workload::of(dataset, 1));
-  layout.execution.pass_tokens = scoring_pass_tokens(estimator, layout, capacity_of_cards(world));
+  const int64_t tokens = scoring_pass_tokens(estimator, layout, capacity_of_cards(world));
+  log::info("Scoring in ", dtype_name(layout.execution.type), ", in micro-batches of up to ", counted(tokens, "token"),
+            ".");
+  layout.execution.pass_tokens = tokens;
   return layout.execution;
 }
 

@@ -1,6 +1,7 @@
 // Going by the memory at hand, before a model is loaded.
 #pragma once
 
+#include "train/estimate.h"
 #include "train/loaded_model.h"
 
 namespace gloam {
