@@ -1,9 +1,9 @@
 #include "device/uploader.h"
 
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "base/error.h"
+#include "device/streams.h"
 
 namespace gloam {
 namespace {
@@ -12,14 +12,10 @@ namespace {
 constexpr int64_t kBufferBytes = int64_t{32} << 20;
 constexpr size_t kBuffers = 8;
 
-c10::Stream current_stream(at::Device device) { return c10::impl::VirtualGuardImpl(device.type()).getStream(device); }
-
 }  // namespace
 
 Uploader::Uploader(at::Device device)
-    : stream_(c10::impl::VirtualGuardImpl(device.type()).getNewStream(device)),
-      may_start_(device.type()),
-      finished_(device.type()) {
+    : stream_(new_stream(device)), may_start_(device.type()), finished_(device.type()) {
   buffers_.reserve(kBuffers);
   while (buffers_.size() < kBuffers) {
     buffers_.push_back(
@@ -52,12 +48,6 @@ void Uploader::copy(const Tensor& source, const Tensor& destination) {
     rows_of(destination, rows).copy_(staged.copy_(part), /*non_blocking=*/true);
     buffer.emptied.record(stream_);
   }
-}
-
-Tensor park_on_host(const Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
-  return at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).pinned_memory(true))
-      .copy_(tensor.detach(), /*non_blocking=*/true);
 }
 
 }  // namespace gloam

@@ -36,7 +36,4 @@ class Uploader {
   size_t turn_ = 0;
 };
 
-// A copy in pinned memory, for the current stream to fill. It is for `.to(device, non_blocking)` to read.
-Tensor park_on_host(const Tensor& tensor);
-
 }  // namespace gloam

@@ -180,14 +180,20 @@ class Estimator::Stage {
     double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
     if (mesh_.context > 1) bytes += 2 * pass_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
     if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
-    if (is_layer(unit) && offload_.activations) bytes += input_bytes(layer);
+    if (is_layer(unit) && offload_.activations) bytes += 2 * input_bytes(layer);  // its own, and the next one's
     if (unit == model_.head_unit()) {
       const double logits = rows_ * real(model_.config().size("vocab_size")) / real(mesh_.tensor);
       bytes += std::min(logits, real(ops::kMostLogitsAtOnce)) * kFloatBytes;
     }
     if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;   // the other passes' gradients
     if (layout_.gpu) bytes += estimator_.units_[unit].largest_fp8 * shape_.bytes_of(1);  // widened for a product
-    return std::max(bytes, weights.gathered) + weights.gathered + weights.in_transit;
+    return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
+  }
+
+  // A GPU gathers the weights of the unit that goes backward next. After the first unit, the second goes forward.
+  double gathered_ahead(int64_t unit) const {
+    const int64_t next = unit > units_.begin ? unit - 1 : unit + 1;
+    return layout_.gpu && units_.contains(next) ? shares_[next - units_.begin].gathered : 0;
   }
 
   // Two neighbouring units are on the device at a time.

@@ -89,8 +89,9 @@ class PatternScorer {
   // The head's "hidden" is its summed loss.
   State run_unit(int64_t unit, const PackedPass& packed, const std::string& pattern, const State& input) {
     const Decoder& decoder = model_.decoder();
-    weight_stream_.acquire(unit, units_.contains(unit + 1) ? std::optional(unit + 1) : std::nullopt);
-    replicas_.gather_weights(unit);
+    const std::optional<int64_t> next_unit = units_.contains(unit + 1) ? std::optional(unit + 1) : std::nullopt;
+    weight_stream_.acquire(unit, next_unit);
+    replicas_.gather_weights(unit, next_unit);
     State output;
     if (unit == 0) {
       output.hidden = decoder.embedding.forward(packed.pass, settings_.type);

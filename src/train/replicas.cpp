@@ -1,5 +1,7 @@
 #include "train/replicas.h"
 
+#include "device/gpu.h"
+
 namespace gloam {
 namespace {
 
@@ -16,35 +18,29 @@ void add_to_buckets(std::vector<Bucket>& buckets, Parameter& parameter) {
   (found != buckets.end() ? *found : buckets.emplace_back()).push_back(&parameter);
 }
 
-// Zeros, if nothing reached the parameter.
-Tensor take_gradient(Parameter& parameter) {
-  const Tensor gradient = std::exchange(parameter.working.values.mutable_grad(), Tensor());
-  return gradient.defined() ? gradient : at::zeros(parameter.placement.slice.shape(), parameter.shard.options());
-}
-
-Tensor as_bytes(const Tensor& tensor) {
-  return tensor.numel() == 0 ? at::empty({0}, tensor.options().dtype(at::kByte)) : tensor.view(-1).view(at::kByte);
-}
-
-// Fills a slice for each parameter from the shards of all replicas. As bytes, since a bucket may mix types.
-void gather(const Bucket& bucket, const Tensors& slices) {
-  const Group& replicas = *placement_of(bucket).replicas;
-  Tensors own;
-  for (const Parameter* parameter : bucket) own.push_back(as_bytes(parameter->shard.contiguous()));
-  Tensors destinations;
-  Counts counts(replicas.size());
-  for (int64_t replica = 0; replica < replicas.size(); ++replica) {
-    for (size_t member = 0; member < bucket.size(); ++member) {
-      destinations.push_back(as_bytes(rows_of(slices[member], bucket[member]->placement.shard_rows(replica))));
-      counts[replica] += destinations.back().numel();
+// Zeros, for a parameter that nothing reached.
+Tensors take_gradients(const Bucket& bucket) {
+  Tensors gradients;
+  Tensors unreached;
+  for (Parameter* parameter : bucket) {
+    Tensor gradient = std::exchange(parameter->working.values.mutable_grad(), Tensor());
+    if (!gradient.defined()) {
+      gradient = unreached.emplace_back(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));
     }
+    gradients.push_back(gradient);
   }
-  const Tensor all = replicas.all_gather(at::cat(own), counts);
-  int64_t offset = 0;
-  for (const Tensor& destination : destinations) {
-    destination.copy_(all.narrow(0, offset, destination.numel()));
-    offset += destination.numel();
-  }
+  if (!unreached.empty()) at::_foreach_zero_(unreached);
+  return gradients;
+}
+
+// Of the rows of [replicas, elements], first to last. It may overwrite them.
+Tensor sum_in_order(const Tensor& rows) {
+  if (rows.size(0) == 1) return rows[0];
+  // One launch for any number of rows: a GPU scans each column in a thread. A CPU's scan would be slower than its sums.
+  if (!rows.is_cpu() && rows.size(0) > 2) return rows.cumsum_(0)[-1].clone();
+  const Tensor sum = rows[0] + rows[1];
+  for (int64_t row = 2; row < rows.size(0); ++row) sum.add_(rows[row]);
+  return sum;
 }
 
 }  // namespace
@@ -57,16 +53,29 @@ Replicas::Replicas(Model& model) : trained_(model.head_unit() + 2), sharded_weig
   }
 }
 
-// Layers and their backward passes hold a weight by its handle, whose data can therefore come and go.
-void Replicas::gather_weights(int64_t unit) {
+Replicas::Fetch Replicas::start_fetch(int64_t unit) const {
+  Fetch fetch{unit, {}};
   for (const Bucket& bucket : sharded_weights_[unit]) {
     Tensors slices;
     for (const Parameter* parameter : bucket) {
       slices.push_back(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));
     }
-    gather(bucket, slices);
+    fetch.buckets.emplace_back(bucket, std::move(slices));
+  }
+  return fetch;
+}
+
+// Layers and their backward passes hold a weight by its handle, whose data can therefore come and go.
+void Replicas::gather_weights(int64_t unit, std::optional<int64_t> next_unit) {
+  std::optional<Fetch> fetch = std::exchange(ahead_, std::nullopt);
+  if (!fetch) fetch = start_fetch(unit);
+  require(fetch->unit == unit, "the shards of unit ", fetch->unit, " were gathered, but unit ", unit, " came next");
+  for (size_t index = 0; index < fetch->buckets.size(); ++index) {
+    const Bucket& bucket = sharded_weights_[unit][index];
+    const Tensors slices = std::move(fetch->buckets[index]).finish();
     for (size_t member = 0; member < bucket.size(); ++member) bucket[member]->working.values.set_data(slices[member]);
   }
+  if (next_unit && gpu() != nullptr) ahead_ = start_fetch(*next_unit);
 }
 
 void Replicas::release_weights(int64_t unit) {
@@ -87,12 +96,12 @@ void Replicas::start_reducing(int64_t unit, bool last_pass) {
 void Replicas::start_reducing(const Bucket& bucket) {
   const Group& replicas = *placement_of(bucket).replicas;
   if (replicas.alone()) {
-    for (Parameter* parameter : bucket) parameter->gradient = take_gradient(*parameter);
+    const Tensors whole = take_gradients(bucket);
+    for (size_t member = 0; member < bucket.size(); ++member) bucket[member]->gradient = whole[member];
     return;
   }
   if (transfers_.size() == kMostTransfers) finish_oldest_transfer();
-  Tensors gradients;
-  for (Parameter* parameter : bucket) gradients.push_back(take_gradient(*parameter));
+  const Tensors gradients = take_gradients(bucket);
 
   // Laid out by the replica that they go to. Unsharded, there is one part that all get.
   const bool sharded = placement_of(bucket).sharding != Sharding::kNothing;
@@ -119,16 +128,22 @@ void Replicas::finish_oldest_transfer() {
   Transfer transfer = std::move(transfers_.front());
   transfers_.pop_front();
   transfer.pending.wait();
-  const Tensors parts = transfer.received.unbind();
-  const Tensor sum = parts.size() == 1 ? parts[0] : parts[0] + parts[1];
-  for (size_t replica = 2; replica < parts.size(); ++replica) sum.add_(parts[replica]);
+  const Tensor sum = sum_in_order(transfer.received);
 
+  Tensors totals;  // of earlier passes
+  Tensors additions;
   int64_t offset = 0;
   for (Parameter* parameter : *transfer.bucket) {
     const Tensor part = sum.narrow(0, offset, parameter->shard.numel()).view(parameter->shard.sizes());
-    parameter->gradient = parameter->gradient.defined() ? parameter->gradient.add_(part) : part;
     offset += part.numel();
+    if (parameter->gradient.defined()) {
+      totals.push_back(parameter->gradient);
+      additions.push_back(part);
+    } else {
+      parameter->gradient = part;
+    }
   }
+  if (!totals.empty()) at::_foreach_add_(totals, additions);
 }
 
 void Replicas::finish_reducing() {
@@ -142,7 +157,7 @@ void Replicas::share_updates() {
       if (placement_of(bucket).sharding != Sharding::kOptimizerState) continue;
       Tensors slices;
       for (const Parameter* parameter : bucket) slices.push_back(parameter->working.values.detach());
-      gather(bucket, slices);
+      Gathering(bucket, std::move(slices)).finish();
     }
   }
 }

@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "model/model.h"
+#include "train/gathering.h"
 
 namespace gloam {
 
@@ -12,8 +13,9 @@ class Replicas {
  public:
   explicit Replicas(Model& model);
 
-  // Around each run of a unit, for weights that are sharded.
-  void gather_weights(int64_t unit);
+  // Around each run of a unit, for weights that are sharded. On a GPU, those of the next unit travel while this one
+  // computes. A CPU has no idle engine to do that, and so saves the memory.
+  void gather_weights(int64_t unit, std::optional<int64_t> next_unit);
   void release_weights(int64_t unit);
 
   // After a unit's backward pass. Its gradients travel while the units below it compute.
@@ -33,6 +35,12 @@ class Replicas {
     Pending pending;
   };
 
+  struct Fetch {
+    int64_t unit;
+    std::vector<Gathering> buckets;
+  };
+
+  Fetch start_fetch(int64_t unit) const;
   void start_reducing(const Bucket& bucket);
   void finish_oldest_transfer();
 
@@ -40,6 +48,7 @@ class Replicas {
   std::vector<std::vector<Bucket>> trained_;
   std::vector<std::vector<Bucket>> sharded_weights_;
   std::deque<Transfer> transfers_;
+  std::optional<Fetch> ahead_;
 };
 
 }  // namespace gloam

@@ -16,7 +16,8 @@ struct Tape {
   std::optional<State> output{};  // nothing if the unit is to be recomputed
   Choices choices{};
   ops::Memo memo{};
-  Tensor mtp_loss{};  // of the head's unit
+  Tensor mtp_loss{};                    // of the head's unit
+  std::optional<c10::Event> fetched{};  // once what was parked is on its way back
 };
 
 // A pass between its first item and its last.
@@ -57,20 +58,22 @@ int64_t first_trained_unit(const Model& model) {
 }
 
 // Moves what a recomputation starts from to the host.
-void park(Tape& tape, Flight& flight) {
-  tape.input.hidden = park_on_host(tape.input.hidden);
+void park(Parking& parking, Tape& tape, Flight& flight) {
+  tape.input.hidden = parking.park(tape.input.hidden);
   for (Tensor* selection : {&tape.input.selection, &tape.choices.selection}) {
     if (!selection->defined()) continue;
     auto& [latest, copy] = flight.parked_selection;
-    if (!selection->is_same(latest)) copy = park_on_host(latest = *selection);
+    if (!selection->is_same(latest)) copy = parking.park(latest = *selection);
     *selection = copy;
   }
 }
 
-void unpark(Tape& tape) {
-  for (Tensor* tensor : {&tape.input.hidden, &tape.input.selection, &tape.choices.selection}) {
-    if (tensor->defined()) *tensor = tensor->to(compute_device(), tensor->scalar_type(), /*non_blocking=*/true);
+// Starts to bring it back, unless that is under way.
+const c10::Event& unpark(Parking& parking, Tape& tape) {
+  if (!tape.fetched) {
+    tape.fetched = parking.start_fetch({&tape.input.hidden, &tape.input.selection, &tape.choices.selection});
   }
+  return *tape.fetched;
 }
 
 }  // namespace
@@ -84,6 +87,7 @@ class Stepper::Run {
         settings_(stepper.settings_),
         replicas_(stepper.replicas_),
         weight_stream_(stepper.weight_stream_),
+        parking_(stepper.parking_.get()),
         batch_(batch),
         predict_(predict),
         training_(tally != nullptr),
@@ -105,9 +109,12 @@ class Stepper::Run {
     for (auto item = items.begin(); item != items.end();) {
       const int64_t unit = item->unit;
       const auto next = std::find_if(item, items.end(), [unit](const Item& later) { return later.unit != unit; });
-      weight_stream_.acquire(unit, next == items.end() ? std::nullopt : std::optional(next->unit));
-      replicas_.gather_weights(unit);
-      for (; item != next; ++item) item->backward ? backward(*item) : forward(*item);
+      const std::optional<int64_t> next_unit = next == items.end() ? std::nullopt : std::optional(next->unit);
+      weight_stream_.acquire(unit, next_unit);
+      replicas_.gather_weights(unit, next_unit);
+      for (; item != next; ++item) {
+        item->backward ? backward(*item, item + 1 == items.end() ? nullptr : &item[1]) : forward(*item);
+      }
       replicas_.release_weights(unit);
       weight_stream_.release(unit);
     }
@@ -127,7 +134,7 @@ class Stepper::Run {
     return training_ ? training_schedule(passes, units_, later_stages) : inference_schedule(passes, units_);
   }
 
-  bool parks(int64_t unit) const { return training_ && settings_.offload.activations && is_layer(unit); }
+  bool parks(int64_t unit) const { return training_ && parking_ != nullptr && is_layer(unit); }
   bool is_layer(int64_t unit) const { return 0 < unit && unit < model_.head_unit(); }
   // The head's unit has one too, if the MTP block is in use.
   bool has_layer(int64_t unit) const { return 0 < unit && unit <= model_.layers_in_use(); }
@@ -153,7 +160,7 @@ class Stepper::Run {
     if (observed) observer_->after(item.unit - 1, flight.packed, tape.choices);
     // A frozen embedding has no graph, and keeping its output would hold the first layer's input on the device.
     if (keep_graph) tape.output = item.unit > 0 || output.hidden.requires_grad() ? output : State{};
-    if (parks(item.unit)) park(tape, flight);
+    if (parks(item.unit)) park(*parking_, tape, flight);
     if (training_) flight.tapes.push_back(std::move(tape));
     if (item.unit + 1 < units_.end) return;
 
@@ -172,6 +179,7 @@ class Stepper::Run {
     if (training_) tally_->ask_for_side_results(flight.packed);
     if (units_.begin > 0) {
       const Tensors parts = downstream_.receive(kDifferentiableParts + 1);
+      upstream_.send_held();
       flight.state = {parts[0], parts.back(), {parts[1], parts[2], parts[3]}};
     }
     return flights_.emplace(pass, std::move(flight)).first->second;
@@ -216,8 +224,20 @@ class Stepper::Run {
     return {head.loss, {}, {}, drafted.side};
   }
 
+  // The next layer's tape comes back while this layer computes. None does beside the head, whose logits make that the
+  // fullest moment.
+  Tape take_tape(const Item& item, const Item* next) {
+    std::vector<Tape>& tapes = flights_.at(item.pass).tapes;
+    Tape tape = std::move(tapes.back());
+    tapes.pop_back();
+    if (!parks(item.unit)) return tape;
+    parking_->hand_over(unpark(*parking_, tape));
+    if (next != nullptr && next->backward && parks(next->unit)) unpark(*parking_, flights_.at(next->pass).tapes.back());
+    return tape;
+  }
+
   // A unit has one backward item for each pass, recomputed or not, so this is where its side results are counted.
-  void backward(const Item& item) {
+  void backward(const Item& item, const Item* next) {
     const ops::TimedScope timed("backward");
     Flight& flight = flights_.at(item.pass);
     if (item.unit == model_.head_unit()) {
@@ -225,9 +245,7 @@ class Stepper::Run {
     } else if (item.unit + 1 == units_.end) {
       flight.gradients = upstream_.receive(kDifferentiableParts);
     }
-    Tape tape = std::move(flight.tapes.back());
-    flight.tapes.pop_back();
-    if (parks(item.unit)) unpark(tape);
+    Tape tape = take_tape(item, next);
     tape.memo.begin_replay();
     const State output = tape.output ? *tape.output : compute(item.unit, flight.packed, tape);  // replays its choices
 
@@ -246,7 +264,7 @@ class Stepper::Run {
       flight.gradients.push_back(leaf.defined() ? leaf.grad() : leaf);
     }
     if (item.unit > units_.begin) return;
-    if (item.unit > 0) upstream_.send(flight.gradients);
+    if (item.unit > 0) item.holds_gradients ? upstream_.hold(flight.gradients) : upstream_.send(flight.gradients);
     flights_.erase(item.pass);
   }
 
@@ -256,6 +274,7 @@ class Stepper::Run {
   const ExecutionSettings& settings_;
   Replicas& replicas_;
   WeightStream& weight_stream_;
+  Parking* parking_;
   const Batch& batch_;
   Predict predict_;
   bool training_;
@@ -280,7 +299,11 @@ std::string describe_execution(const ExecutionSettings& settings, const Mesh& me
 }
 
 Stepper::Stepper(Model& model, const ExecutionSettings& settings)
-    : model_(&model), settings_(settings), replicas_(model), weight_stream_(model) {}
+    : model_(&model),
+      settings_(settings),
+      replicas_(model),
+      weight_stream_(model),
+      parking_(settings.offload.activations ? std::make_unique<Parking>(compute_device()) : nullptr) {}
 
 Tally Stepper::differentiate(const Batch& batch, const Objective& objective, ChoiceObserver* observer) {
   for (Parameter* parameter : model_->trained_parameters()) parameter->gradient.reset();

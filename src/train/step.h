@@ -3,6 +3,7 @@
 // hooks.
 #pragma once
 
+#include "device/parking.h"
 #include "train/batch.h"
 #include "train/replicas.h"
 #include "train/settings.h"
@@ -48,6 +49,7 @@ class Stepper {
   ExecutionSettings settings_;
   Replicas replicas_;
   WeightStream weight_stream_;
+  std::unique_ptr<Parking> parking_;  // under --offload activations
 };
 
 }  // namespace gloam

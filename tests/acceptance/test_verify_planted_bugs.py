@@ -14,26 +14,31 @@ from mutants import Patch
 LAYERS = range(5)
 DTYPES = ["float32", "bfloat16"]
 
-GRADIENT_TO_SEND = "gradients.push_back(take_gradient(*parameter));"
-REDUCED_TWICE = Patch(
-    "train/replicas.cpp",
-    GRADIENT_TO_SEND,
-    """gradients.push_back(parameter->name.ends_with("q_b_proj.lora_A.weight")
-                               ? replicas.all_reduce(take_gradient(*parameter))
-                               : take_gradient(*parameter));""",
-)
+GRADIENTS_TO_SEND = "const Tensors gradients = take_gradients(bucket);"
+
+
+def before_sending(suffix: str, change: str) -> Patch:
+    """`change` is C++, and acts on the `gradient` of each parameter whose name ends so."""
+    return Patch(
+        "train/replicas.cpp",
+        GRADIENTS_TO_SEND,
+        f"""Tensors gradients = take_gradients(bucket);
+            for (size_t member = 0; member < bucket.size(); ++member) {{
+              Tensor& gradient = gradients[member];
+              if (bucket[member]->name.ends_with("{suffix}")) {change};
+            }}""",
+    )
+
+
+REDUCED_TWICE = before_sending("q_b_proj.lora_A.weight", "gradient = replicas.all_reduce(gradient)")
 NEVER_REDUCED = Patch(
     "train/replicas.cpp",
     "const Tensor part = sum.narrow(",
-    """const Tensor own = parts[parameter->placement.replicas->rank()];
+    """const Tensor own = transfer.received[parameter->placement.replicas->rank()];
        const Tensor part = (parameter->name.ends_with("o_proj.lora_B.weight") ? own : sum).narrow(""",
 )
-NORMS_TIMES_RANKS = Patch(
-    "train/replicas.cpp",
-    GRADIENT_TO_SEND,
-    """gradients.push_back(take_gradient(*parameter) *
-                           (parameter->name.ends_with("norm.weight") ? replicas.size() : 1));""",
-)
+NORMS_TIMES_RANKS = before_sending("norm.weight", "gradient = gradient * replicas.size()")
+OFF_BY_A_THOUSANDTH = before_sending("o_proj.lora_B.weight", "gradient = gradient * 1.001")
 MASK_OFF_BY_A_RANK = Patch(
     "model/indexer.cpp",
     "const ops::Runs runs = runs_within(layout.runs(), own);",
@@ -97,6 +102,13 @@ def test_a_factor_never_reduced_is_named(plant, glm, packed):
     for dtype in DTYPES:
         report = failed_report(glm, packed, f"--nproc 2 {TP} 2 --dtype", dtype)
         assert problems(report, "gradients").keys() == in_every_layer("o_proj.lora_B.weight"), dtype
+
+
+def test_a_fault_that_bfloat16_hides_is_found_by_the_step_in_float32(plant, glm, packed):
+    plant(OFF_BY_A_THOUSANDTH)
+    report = failed_report(glm, packed, "--nproc 2 --dtype bfloat16")
+    assert problems(report, "gradients") == {}
+    assert problems(report, "gradients in float32").keys() == in_every_layer("o_proj.lora_B.weight")
 
 
 def test_norm_gradients_times_the_tensor_ranks_are_named_with_that_factor(plant, glm, packed):
