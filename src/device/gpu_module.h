@@ -4,18 +4,19 @@
 #include <c10/core/Device.h>
 #include <c10/util/intrusive_ptr.h>
 
-#include <chrono>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include "kernels/cuda/problem.h"
 
 namespace c10d {
-class Backend;
 class Store;
-}  // namespace c10d
+}
 
 namespace gloam {
+
+class Communicator;
 
 // What a module implements. It exports `extern "C" gloam::GpuModule* gloam_gpu_module()`, and reports errors by
 // throwing. It uses no function of the program that loads it.
@@ -27,6 +28,7 @@ class GpuModule {
     kernels::cuda::Card card;
     int64_t multiprocessors = 0;
     int64_t memory_bytes = 0;
+    std::string uuid;  // the card's own, whatever number this process knows it by
   };
 
   GpuModule() = default;
@@ -46,9 +48,8 @@ class GpuModule {
   virtual int64_t free_bytes() const = 0;
   virtual int64_t peak_bytes() const = 0;
 
-  // Collectives on the device's tensors. Null means that they go through the host.
-  virtual c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                                         int size, std::chrono::milliseconds timeout) = 0;
+  // Returns once all `size` ranks have called it with the same store. No two of them may have the same card.
+  virtual std::unique_ptr<Communicator> connect(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) = 0;
 };
 
 }  // namespace gloam

@@ -4,6 +4,9 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "parallel/backlog.h"
+#include "parallel/device_channel.h"
+
 namespace gloam {
 namespace {
 
@@ -25,6 +28,34 @@ Pending start(const Start& begin) {
   return Pending([work = communicate(begin)] { communicate([&] { return work->wait(); }); });
 }
 
+Pending start_on(DeviceChannel& channel, const Tensors& buffers, const DeviceChannel::Queue& queue) {
+  return communicate([&] { return channel.start(buffers, queue); });
+}
+
+Pending start_exchange(DeviceChannel& channel, Communicator::Messages sent, Communicator::Messages received) {
+  Tensors buffers;
+  for (Communicator::Messages* messages : {&sent, &received}) {
+    std::erase_if(*messages, [](const Communicator::Message& message) { return message.bytes.numel() == 0; });
+    for (const Communicator::Message& message : *messages) buffers.push_back(message.bytes);
+  }
+  return start_on(channel, buffers,
+                  [&](Communicator& gpus, c10::Stream stream) { gpus.exchange(sent, received, stream); });
+}
+
+// Part r is for rank r, or from it.
+Communicator::Messages by_rank(const Tensors& parts) {
+  Communicator::Messages messages;
+  for (const Tensor& part : parts) messages.push_back({part, static_cast<int>(messages.size())});
+  return messages;
+}
+
+// Counts of rows like those of `rows`.
+Counts in_bytes(Counts counts, const Tensor& rows) {
+  const int64_t row_bytes = c10::multiply_integers(rows.sizes().slice(1)) * rows.element_size();
+  for (int64_t& count : counts) count *= row_bytes;
+  return counts;
+}
+
 Tensor bytes_of(const Tensor& contiguous) {
   return contiguous.numel() == 0 ? at::empty({0}, contiguous.options().dtype(at::kByte))
                                  : contiguous.detach().view({-1}).view(at::kByte);
@@ -42,7 +73,7 @@ int64_t total(const Counts& counts) { return std::reduce(counts.begin(), counts.
 
 }  // namespace
 
-bool is_waiting_for_ranks() { return waiting; }
+bool is_waiting_for_ranks() { return waiting || backlog().oldest().has_value(); }
 
 void Pending::wait() {
   if (!wait_) return;
@@ -60,23 +91,18 @@ Counts even_counts(int64_t size, int64_t ranks) {
 Group::Group(std::shared_ptr<c10d::Backend> backend)
     : backend_(std::move(backend)), rank_(backend_->getRank()), size_(backend_->getSize()) {}
 
-c10d::Backend& Group::backend_for(const Tensor& tensor) const {
-  return tensor.is_cpu() ? *backend_ : *device_.collectives;
-}
-
-c10d::Backend& Group::backend_for(const Tensor& message, int64_t from, int64_t to) const {
-  if (message.is_cpu()) return *backend_;
-  return from < to ? *device_.upward : *device_.downward;
-}
-
 Pending Group::start_all_reduce(const Tensor& tensor, Reduction reduction) const {
   if (alone() || tensor.numel() == 0) return {};
+  if (goes_between_gpus(tensor)) {
+    require(tensor.is_contiguous(), "cannot reduce a tensor with strides ", tensor.strides(), ". Please report this.");
+    return start_on(*device_.collectives, {tensor.detach()},
+                    [&](Communicator& gpus, c10::Stream stream) { gpus.all_reduce(tensor, reduction, stream); });
+  }
   c10d::AllreduceOptions options;
   options.reduceOp = reduction == Reduction::kSum ? c10d::ReduceOp::SUM : c10d::ReduceOp::MAX;
-  const bool staged = goes_through_host(tensor);
-  Tensors tensors{staged ? tensor.detach().cpu() : tensor.detach()};
-  const Pending exchange = start([&] { return backend_for(tensors[0]).allreduce(tensors, options); });
-  return staged ? then_copy(exchange, tensors[0], tensor) : exchange;
+  Tensors tensors{tensor.detach().cpu()};
+  const Pending exchange = start([&] { return backend_->allreduce(tensors, options); });
+  return tensor.is_cpu() ? exchange : then_copy(exchange, tensors[0], tensor);
 }
 
 Tensor Group::all_reduce(const Tensor& tensor, Reduction reduction) const {
@@ -92,18 +118,16 @@ Pending Group::start_all_to_all(const Tensor& rows, const Counts& sent, const Te
     into.copy_(rows);
     return {};
   }
-  const int64_t row_bytes = c10::multiply_integers(rows.sizes().slice(1)) * rows.element_size();
-  const auto in_bytes = [&](Counts counts) {
-    for (int64_t& count : counts) count *= row_bytes;
-    return counts;
-  };
-  const bool staged = goes_through_host(rows);
-  Tensor input = bytes_of((staged ? rows.cpu() : rows).contiguous());
+  Counts input_bytes = in_bytes(sent, rows);
+  Counts output_bytes = in_bytes(received, rows);
+  if (goes_between_gpus(into)) {
+    return start_exchange(*device_.collectives, by_rank(bytes_of(rows.contiguous()).split_with_sizes(input_bytes)),
+                          by_rank(bytes_of(into).split_with_sizes(output_bytes)));
+  }
+  const bool staged = !into.is_cpu();
+  Tensor input = bytes_of(rows.cpu().contiguous());
   Tensor output = staged ? at::empty({static_cast<int64_t>(into.nbytes())}, at::kByte) : bytes_of(into);
-  Counts input_bytes = in_bytes(sent);
-  Counts output_bytes = in_bytes(received);
-  const Pending exchange =
-      start([&] { return backend_for(input).alltoall_base(output, input, output_bytes, input_bytes); });
+  const Pending exchange = start([&] { return backend_->alltoall_base(output, input, output_bytes, input_bytes); });
   return staged ? then_copy(exchange, output, bytes_of(into)) : exchange;
 }
 
@@ -114,9 +138,21 @@ Tensor Group::all_to_all(const Tensor& rows, const Counts& sent, const Counts& r
   return result;
 }
 
-// Gloo's own all-gather and reduce-scatter want equal parts, so both are built on all-to-all.
 Pending Group::start_all_gather(const Tensor& rows, const Counts& counts, const Tensor& into) const {
-  return start_all_to_all(at::cat(Tensors(size_, rows)), Counts(size_, rows.size(0)), into, counts);
+  if (alone()) return start_all_to_all(rows, counts, into, counts);
+  if (!goes_between_gpus(into)) {  // Gloo's own all-gather wants equal parts
+    return start_all_to_all(at::cat(Tensors(size_, rows.cpu())), Counts(size_, rows.size(0)), into, counts);
+  }
+  const Tensor own = bytes_of(rows.contiguous());
+  const Tensor all = bytes_of(into);
+  if (all.numel() == 0) return {};
+  if (counts == Counts(size_, counts.front())) {
+    return start_on(*device_.collectives, {own, all},
+                    [&](Communicator& gpus, c10::Stream stream) { gpus.all_gather(own, all, stream); });
+  }
+  // So does NCCL's, but it can send one buffer to every rank.
+  return start_exchange(*device_.collectives, by_rank(Tensors(size_, own)),
+                        by_rank(all.split_with_sizes(in_bytes(counts, rows))));
 }
 
 Tensor Group::all_gather(const Tensor& rows, const Counts& counts) const {
@@ -137,6 +173,7 @@ std::vector<std::string> Group::all_gather(const std::string& text) const {
   return texts;
 }
 
+// NCCL's own reduce-scatter moves as many bytes, but adds in an order of its choosing, and rounds at each rank.
 Tensor Group::reduce_scatter(const Tensor& rows, const Counts& counts) const {
   if (alone()) return rows;
   const int64_t own = counts.at(rank_);
@@ -148,15 +185,21 @@ Tensor Group::reduce_scatter(const Tensor& rows, const Counts& counts) const {
 
 Pending Group::start_send(const Tensor& tensor, int64_t to, int tag) const {
   if (tensor.numel() == 0) return {};
-  Tensors tensors{bytes_of((goes_through_host(tensor) ? tensor.cpu() : tensor).contiguous())};
-  return start([&] { return backend_for(tensors[0], rank_, to).send(tensors, static_cast<int>(to), tag); });
+  const auto peer = static_cast<int>(to);
+  if (goes_between_gpus(tensor)) {
+    return start_exchange(channel_for(rank_, to), {{bytes_of(tensor.contiguous()), peer}}, {});
+  }
+  Tensors tensors{bytes_of(tensor.cpu().contiguous())};
+  return start([&] { return backend_->send(tensors, peer, tag); });
 }
 
 void Group::receive(const Tensor& into, int64_t from, int tag) const {
   if (into.numel() == 0) return;
-  const bool staged = goes_through_host(into);
+  const auto peer = static_cast<int>(from);
+  if (goes_between_gpus(into)) return start_exchange(channel_for(from, rank_), {}, {{bytes_of(into), peer}}).wait();
+  const bool staged = !into.is_cpu();
   Tensors tensors{staged ? at::empty({static_cast<int64_t>(into.nbytes())}, at::kByte) : bytes_of(into)};
-  start([&] { return backend_for(tensors[0], from, rank_).recv(tensors, static_cast<int>(from), tag); }).wait();
+  start([&] { return backend_->recv(tensors, peer, tag); }).wait();
   if (staged) bytes_of(into).copy_(tensors[0]);
 }
 

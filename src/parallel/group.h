@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/error.h"
+#include "device/communicator.h"
 #include "formats/tensor.h"
 
 namespace c10d {
@@ -20,7 +21,7 @@ class CommunicationError : public Error {
   using Error::Error;
 };
 
-// Whether the main thread is blocked on other ranks. After a time-out, the ranks that are not are the ones to blame.
+// Whether the main thread or the GPU waits for other ranks. After a time-out, the ranks that do not are to blame.
 bool is_waiting_for_ranks();
 
 // An exchange under way, which keeps its buffers alive.
@@ -29,7 +30,7 @@ class Pending {
   Pending() = default;
   explicit Pending(std::function<void()> wait) : wait_(std::move(wait)) {}
 
-  // Does nothing the second time.
+  // Between GPUs it is the current stream that waits, and not the host. Does nothing the second time.
   void wait();
 
  private:
@@ -42,14 +43,14 @@ using Counts = std::vector<int64_t>;
 // `size` rows shared out as evenly as they can be.
 Counts even_counts(int64_t size, int64_t ranks);
 
-enum class Reduction : uint8_t { kSum, kMax };
+class DeviceChannel;
 
-// How a group's tensors travel between GPUs. NCCL has no tags, and a send holds up what is queued behind it, so
-// messages to higher and to lower ranks each have a backend of their own.
-struct DeviceBackends {
-  std::shared_ptr<c10d::Backend> collectives;
-  std::shared_ptr<c10d::Backend> upward;
-  std::shared_ptr<c10d::Backend> downward;
+// How a group's tensors travel between GPUs. A send holds up what is queued behind it on its channel, so messages to
+// higher and to lower ranks each have their own.
+struct DeviceChannels {
+  std::shared_ptr<DeviceChannel> collectives;
+  std::shared_ptr<DeviceChannel> upward;
+  std::shared_ptr<DeviceChannel> downward;
 };
 
 // Tensors may be on the host or on the GPU, but on the same for all ranks of one exchange.
@@ -59,7 +60,7 @@ class Group {
   explicit Group(std::shared_ptr<c10d::Backend> backend);
 
   // Without them, tensors on a GPU go through the host.
-  void set_device_backends(DeviceBackends backends) { device_ = std::move(backends); }
+  void set_device_channels(DeviceChannels channels) { device_ = std::move(channels); }
 
   int64_t rank() const { return rank_; }
   int64_t size() const { return size_; }
@@ -84,17 +85,17 @@ class Group {
   // This rank's rows of the sum over ranks, added in float32 in the order of the ranks.
   Tensor reduce_scatter(const Tensor& rows, const Counts& counts) const;
 
-  // Messages between two ranks with the same tag arrive in order.
+  // Messages between two ranks with the same tag arrive in order. Between GPUs, tags mean nothing, and a send may hold
+  // up the whole rank until it is received: both ranks must make their sends and receives in the same order.
   Pending start_send(const Tensor& tensor, int64_t to, int tag) const;
   void receive(const Tensor& into, int64_t from, int tag) const;
 
  private:
-  bool goes_through_host(const Tensor& tensor) const { return !tensor.is_cpu() && !device_.collectives; }
-  c10d::Backend& backend_for(const Tensor& tensor) const;
-  c10d::Backend& backend_for(const Tensor& message, int64_t from, int64_t to) const;
+  bool goes_between_gpus(const Tensor& tensor) const { return !tensor.is_cpu() && device_.collectives; }
+  DeviceChannel& channel_for(int64_t from, int64_t to) const { return from < to ? *device_.upward : *device_.downward; }
 
   std::shared_ptr<c10d::Backend> backend_;
-  DeviceBackends device_;
+  DeviceChannels device_;
   int64_t rank_ = 0;
   int64_t size_ = 1;
 };

@@ -5,8 +5,8 @@
 namespace gloam {
 namespace {
 
-// NCCL connects two ranks at their first message, and until then holds up both hosts. Within a step, a message may by
-// then be waiting in the other direction, and the two could deadlock.
+// A channel between GPUs connects at its first message, and until all of the group's ranks have come it holds up their
+// hosts. Within a step, the later stages would never come: they wait for what the earlier ones have yet to compute.
 void connect_stages(const Group& pipeline) {
   const Tensor message = at::zeros({1}, compute_device());
   const Range stages{0, pipeline.size()};

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "parallel/backlog.h"
+#include "parallel/world.h"
 
 namespace gloam {
 namespace {
@@ -41,6 +43,11 @@ void Watchdog::start(std::vector<std::string> hosts) {
   threads_.emplace_back(&Watchdog::watch_store, this);
 }
 
+void Watchdog::watch_gpus(std::chrono::milliseconds timeout) {
+  threads_.emplace_back(&Watchdog::probe_backlog, this);
+  threads_.emplace_back(&Watchdog::time_backlog, this, timeout);
+}
+
 // Returns false when it is time to stop.
 bool Watchdog::pause() {
   std::unique_lock lock(mutex_);
@@ -61,6 +68,30 @@ void Watchdog::watch_ranks() {
 void Watchdog::watch_store() {
   while (pause()) {
     if (++unanswered_polls_ == kMostSilentPolls) end(speaks_without_store(), describe_lost_store(), 1);
+  }
+}
+
+void Watchdog::probe_backlog() {
+  while (pause()) {
+    try {
+      backlog().drop_ended();
+    } catch (const std::exception& error) {
+      fail_after_roll_call(concat(message_of(error), " (", describe({launch_.rank}), ")"), 1);
+    }
+  }
+}
+
+void Watchdog::time_backlog(std::chrono::milliseconds timeout) {
+  std::optional<int64_t> oldest;
+  int64_t polls = 0;
+  while (pause()) {
+    const std::optional<int64_t> before = std::exchange(oldest, backlog().oldest());
+    polls = oldest && oldest == before ? polls + 1 : 0;
+    if (polls * kPoll <= timeout) continue;
+    fail_after_roll_call(concat("timed out in an exchange between GPUs on ", describe({launch_.rank}),
+                                ", though every rank is alive and waiting. Set NCCL_DEBUG=INFO to see how they are ",
+                                "connected, or raise --timeout."),
+                         1);
   }
 }
 
@@ -123,6 +154,12 @@ void Watchdog::end(bool speak, const std::string& message, int status) {
   _exit(status);
 }
 
+void Watchdog::fail_after_roll_call(const std::string& cause, int status) {
+  const std::string missing = find_missing_ranks();
+  fail(missing.empty() ? cause : missing, status);
+}
+
+// Empty if all are waiting.
 std::string Watchdog::find_missing_ranks() {
   std::vector<int> gone;
   std::vector<int> busy;

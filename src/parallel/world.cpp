@@ -5,23 +5,21 @@
 #include <map>
 #include <numeric>
 #include <set>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/machine.h"
 #include "base/random.h"
 #include "base/stop_signals.h"
 #include "device/gpu.h"
+#include "parallel/device_channel.h"
 #include "parallel/gloo.h"
+#include "parallel/meeting.h"
 #include "parallel/watchdog.h"
 
 namespace gloam {
 namespace {
-
-using namespace std::chrono_literals;
 
 // c10d logs a stack trace for every broken connection, which buries the one message that says why it broke.
 void silence_torch() {
@@ -42,21 +40,12 @@ Store open_store(const Launch& launch, bool serve, std::chrono::milliseconds tim
   }
 }
 
-// Polls ever more slowly. Returns false if `seconds` pass first.
-bool wait_until(const std::function<bool()>& done, double seconds = HUGE_VAL) {
-  const Stopwatch clock;
-  for (auto pause = 200us; !done(); pause = std::min<std::chrono::microseconds>(2 * pause, 50ms)) {
-    if (clock.seconds() > seconds) return false;
-    std::this_thread::sleep_for(pause);
-  }
-  return true;
-}
-
-// A launcher's store outlives a command: torchrun may restart it, or run a script with several. Each gets its own keys.
-std::string prefix_of_run(c10d::Store& store, const Launch& launch) {
-  const int64_t command =
-      launch.rank_hosts_store ? 0 : store.add(concat("gloam/", launch.attempt, "/commands/", launch.rank), 1);
-  return concat("gloam/", launch.attempt, "/", command);
+void require_all_joined(const std::vector<int>& absent, const Launch& launch, double timeout_seconds) {
+  std::vector<std::string> names;
+  names.reserve(absent.size());
+  for (const int rank : absent) names.push_back(concat("rank ", rank));
+  require(absent.empty(), "timed out after ", timeout_seconds, " seconds waiting for ", list_some(names),
+          " to join at ", launch.master, ":", launch.port, ". Check that every rank was started, or raise --timeout.");
 }
 
 void claim_rank(c10d::Store& store, const Launch& launch) {
@@ -71,42 +60,28 @@ void claim_rank(c10d::Store& store, const Launch& launch) {
 // Each rank's machine, once all have joined.
 std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, Watchdog& watchdog,
                                       double timeout_seconds) {
-  const auto key = [](int rank) { return concat("host/", rank); };
-  store.set(key(launch.rank), host_name());
+  store.set(concat("host/", launch.rank), host_name());
   store.add("joined", 1);
   const auto all_joined = [&] {
     watchdog.heed_failure();
     return store.add("joined", 0) >= launch.size;
   };
   wait_until(all_joined, timeout_seconds);
+  require_all_joined(ranks_without(store, "host/", launch.size), launch, timeout_seconds);
   std::vector<std::string> hosts;
-  std::vector<std::string> missing;
-  for (int rank = 0; rank < launch.size; ++rank) {
-    if (store.check({key(rank)})) {
-      hosts.push_back(store.get_to_str(key(rank)));
-    } else {
-      missing.push_back(concat("rank ", rank));
-    }
-  }
-  require(missing.empty(), "timed out after ", timeout_seconds, " seconds waiting for ", list_some(missing),
-          " to join at ", launch.master, ":", launch.port, ". Check that every rank was started, or raise --timeout.");
+  hosts.reserve(launch.size);
+  for (int rank = 0; rank < launch.size; ++rank) hosts.push_back(store.get_to_str(concat("host/", rank)));
   return hosts;
 }
 
-// They are never destroyed: NCCL's destructor waits for ranks that may be gone.
-DeviceBackends connect_gpus(const Store& store, const Group& group, std::chrono::milliseconds timeout) {
-  const auto connect = [&](const char* name) {
-    c10d::Backend* backend = gpu()
-                                 ->module()
-                                 .make_backend(c10::make_intrusive<c10d::PrefixStore>(name, store),
-                                               static_cast<int>(group.rank()), static_cast<int>(group.size()), timeout)
-                                 .release();
-    return std::shared_ptr<c10d::Backend>(backend, [](c10d::Backend*) {});
+DeviceChannels channels_of(const Store& store, const Group& group) {
+  const auto channel = [&](const char* name) {
+    const Store keys = c10::make_intrusive<c10d::PrefixStore>(name, store);
+    return std::make_shared<DeviceChannel>(gpu()->device(), [keys, rank = group.rank(), size = group.size()] {
+      return gpu()->module().connect(keys, static_cast<int>(rank), static_cast<int>(size));
+    });
   };
-  DeviceBackends backends{connect("collectives"), nullptr, nullptr};
-  backends.upward = connect("upward");
-  backends.downward = connect("downward");
-  return backends;
+  return {channel("collectives"), channel("upward"), channel("downward")};
 }
 
 }  // namespace
@@ -132,7 +107,7 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
   silence_torch();
   survive_broken_pipes();
   const Store store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
-  const std::string prefix = prefix_of_run(*store, launch);
+  const auto [prefix, absent] = find_meeting(*store, launch, timeout_seconds);
   link.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store);
   // Ahead of the watchdog, so that a stray rank fails alone.
   require(!link.store->check({"begun"}), "another run is under way at ", launch.master, ":", launch.port,
@@ -140,6 +115,7 @@ World::World(const Launch& launch, double timeout_seconds) : connection_(std::ma
   link.watchdog = std::make_unique<Watchdog>(
       c10::make_intrusive<c10d::PrefixStore>(prefix, open_store(launch, /*serve=*/false, timeout)), launch);
   try {
+    require_all_joined(absent, launch, timeout_seconds);
     claim_rank(*link.store, launch);
     const std::vector<std::string> hosts = gather_hosts(*link.store, launch, *link.watchdog, timeout_seconds);
     machine_leader_ = std::ranges::find(hosts, hosts[launch.rank]) - hosts.begin();
@@ -165,18 +141,16 @@ void World::open_gpus(bool required) {
   }
   require_agreement({{"having a GPU that works", gpu() != nullptr}});
   if (!connection_ || gpu() == nullptr) return;
-  // NCCL refuses two ranks on one GPU. Under a launcher that shows each rank only its own, this variable tells them
-  // apart.
-  const std::string own =
-      concat(machine_leader_, "/", environment("CUDA_VISIBLE_DEVICES").value_or(""), "/", gpu()->device().str());
-  const std::vector<std::string> gpus = all_.all_gather(own);
+  // NCCL refuses two ranks on one card. Its number would not tell: a launcher may show each rank only its own, as 0.
+  const std::vector<std::string> gpus = all_.all_gather(concat(machine_leader_, "/", gpu()->facts().uuid));
   if (std::set(gpus.begin(), gpus.end()).size() < gpus.size()) {
     log::warning("some ranks share a GPU, so their tensors travel through the host. Start one rank for each GPU.");
     return;
   }
   Connection& link = *connection_;
   link.connects_gpus = true;
-  all_.set_device_backends(connect_gpus(c10::make_intrusive<c10d::PrefixStore>("all", link.store), all_, link.timeout));
+  link.watchdog->watch_gpus(link.timeout);
+  all_.set_device_channels(channels_of(c10::make_intrusive<c10d::PrefixStore>("all", link.store), all_));
 }
 
 Group World::group_of(const std::vector<int64_t>& members) {
@@ -187,7 +161,7 @@ Group World::group_of(const std::vector<int64_t>& members) {
     const auto store = c10::make_intrusive<c10d::PrefixStore>(concat("group/", derive(0, join(members))), link.store);
     const auto own = std::ranges::find(members, rank()) - members.begin();
     Group group = link.connect(store, static_cast<int>(own), static_cast<int>(members.size()));
-    if (link.connects_gpus) group.set_device_backends(connect_gpus(store, group, link.timeout));
+    if (link.connects_gpus) group.set_device_channels(channels_of(store, group));
     link.groups.emplace(members, group);
   }
   return link.groups.at(members);
@@ -241,10 +215,9 @@ void World::abort(const std::exception& error, int status) {
   Watchdog& watchdog = *connection_->watchdog;
   const bool in_exchange = dynamic_cast<const CommunicationError*>(&error) != nullptr ||
                            dynamic_cast<const c10::DistError*>(&error) != nullptr;
-  const std::string missing = in_exchange ? watchdog.find_missing_ranks() : "";
-  watchdog.fail(
-      missing.empty() ? concat(message_of(error), " (rank ", connection_->rank, " on ", host_name(), ")") : missing,
-      status);
+  const std::string cause = concat(message_of(error), " (rank ", connection_->rank, " on ", host_name(), ")");
+  if (in_exchange) watchdog.fail_after_roll_call(cause, status);
+  watchdog.fail(cause, status);
 }
 
 std::string message_of(const std::exception& error) {

@@ -1,8 +1,9 @@
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "device/uploader.h"
 #include "gpu/on_gpu.h"
+#include "parallel/backlog.h"
+#include "parallel/device_channel.h"
 #include "train/schedule.h"
 
 namespace gloam::test {
@@ -40,20 +41,29 @@ TEST(ScheduleByUnit, VisitsEachUnitOnceEachWay) {
   }
 }
 
-// One GPU can hold only a group of one, which still shows that NCCL loads, connects and moves bytes.
+// One GPU can hold only a group of one, which still shows that NCCL loads, connects and moves bytes, and that its
+// stream waits for the arithmetic and the arithmetic for it.
 TEST(Nccl, RunsTheCollectivesOfOneRank) {
-  const auto backend =
-      gpu()->module().make_backend(c10::make_intrusive<c10d::HashStore>(), 0, 1, std::chrono::seconds(60));
-  if (!backend) GTEST_SKIP() << "this module's tensors travel through the host";
-  const Tensor values = at::randn({100});
-  Tensors reduced{to_gpu(values)};
-  backend->allreduce(reduced)->wait();
-  Tensor sent = reduced[0].view(at::kByte);
-  Tensor received = at::empty_like(sent);
-  std::vector<int64_t> counts{400};
-  backend->alltoall_base(received, sent, counts, counts)->wait();
-  EXPECT_TRUE(received.view(at::kFloat).cpu().equal(values));
-  backend->shutdown();
+  DeviceChannel channel(gpu()->device(),
+                        [] { return gpu()->module().connect(c10::make_intrusive<c10d::HashStore>(), 0, 1); });
+  const int turns = on_real_card() ? 200 : 1;
+  const Tensor values = at::randint(1000, {on_real_card() ? 1 << 24 : 3 << 19}, at::kFloat);
+  const Tensor reduced = to_gpu(values);
+  const Tensor gathered = at::empty_like(reduced);
+  const Tensor received = at::empty_like(reduced);
+  const auto run = [&](Communicator& gpus, c10::Stream stream) {
+    gpus.all_reduce(reduced, Reduction::kSum, stream);
+    gpus.all_gather(reduced.view(at::kByte), gathered.view(at::kByte), stream);
+    gpus.exchange({{gathered.view(at::kByte), 0}}, {{received.view(at::kByte), 0}}, stream);
+  };
+  for (const int round : {1, 2}) {  // the first also connects, by when the GPU is idle
+    for (int turn = 0; turn < turns; ++turn) reduced.add_(1);
+    channel.start({reduced, gathered, received}, run).wait();
+    EXPECT_TRUE(received.cpu().equal(values + round * turns));
+    EXPECT_TRUE(is_waiting_for_ranks());
+    backlog().drop_ended();
+    EXPECT_FALSE(is_waiting_for_ranks());
+  }
 }
 
 }  // namespace

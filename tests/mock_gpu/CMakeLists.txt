@@ -1,4 +1,5 @@
 add_library(gloam_mock_device OBJECT aliases.cpp audit.cpp memory.cpp module.cpp operators.cpp rules.cpp runtime.cpp)
+target_sources(gloam_mock_device PRIVATE communicator.cpp)
 target_link_libraries(gloam_mock_device PUBLIC gloam_emulator gloam_libtorch)
 set_target_properties(gloam_mock_device PROPERTIES CXX_VISIBILITY_PRESET hidden)
 

@@ -5,6 +5,8 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include <cstdlib>
+#include <iomanip>
+#include <sstream>
 
 #include "device/cuda/capability.h"
 #include "device/cuda/nccl.h"
@@ -22,6 +24,13 @@ void make_arithmetic_exact() {
   context.setAllowTF32CuBLAS(false);
   context.setAllowTF32CuDNN(false);
   context.setAllowBF16ReductionCuBLAS(false);
+}
+
+std::string in_hex(const cudaUUID_t& uuid) {
+  std::ostringstream text;
+  text << std::hex << std::setfill('0');
+  for (const char byte : uuid.bytes) text << std::setw(2) << static_cast<int>(static_cast<unsigned char>(byte));
+  return text.str();
 }
 
 class CudaModule final : public GpuModule {
@@ -58,7 +67,8 @@ class CudaModule final : public GpuModule {
             .name = card.name,
             .card = {compiled_capability(), static_cast<int64_t>(card.sharedMemPerBlockOptin)},
             .multiprocessors = card.multiProcessorCount,
-            .memory_bytes = static_cast<int64_t>(card.totalGlobalMem)};
+            .memory_bytes = static_cast<int64_t>(card.totalGlobalMem),
+            .uuid = in_hex(card.uuid)};
   }
 
   const std::vector<kernels::cuda::KernelEntry>& kernels() const override { return kernels::cuda::registry(); }
@@ -82,9 +92,8 @@ class CudaModule final : public GpuModule {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(index_).allocated_bytes[0].peak;
   }
 
-  c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                                 std::chrono::milliseconds timeout) override {
-    return make_nccl_backend(store, rank, size, timeout);
+  std::unique_ptr<Communicator> connect(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) override {
+    return connect_by_nccl(*store, rank, size);
   }
 
  private:

@@ -1,14 +1,14 @@
-// The NCCL backend, which connects ranks on GPUs. Its collectives run on a stream of their own.
+// The communicator on NCCL's C interface, which unlike torch's wrapper of it is the same in every release of torch.
 #pragma once
 
-#include <chrono>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <memory>
 #include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "device/communicator.h"
 
 namespace gloam {
 
-// It connects at its first exchange.
-c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                                    std::chrono::milliseconds timeout);
+// On the current device. Returns once all `size` ranks have called it with the same store.
+std::unique_ptr<Communicator> connect_by_nccl(c10d::Store& store, int rank, int size);
 
 }  // namespace gloam
