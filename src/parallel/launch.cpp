@@ -41,6 +41,14 @@ constexpr std::array<Launcher, 4> kLaunchers = {{
     {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"},
 }};
 
+// With its PMI2 plugin, srun sets the rank and size of MPICH's mpirun too, but only its own variables name the
+// machines.
+bool repeats_srun(const Launcher& launcher) {
+  const Launcher& srun = kLaunchers.back();
+  return std::string_view(launcher.name) == "mpirun" && environment(launcher.rank) == environment(srun.rank) &&
+         environment(launcher.size) == environment(srun.size);
+}
+
 int number_from(const char* variable, int least, int most) {
   const std::string text = environment(variable).value_or("");
   int value = 0;
@@ -130,7 +138,7 @@ int watch(std::map<pid_t, int> ranks) {
 
 std::optional<Launch> detect_launch() {
   for (const Launcher& launcher : kLaunchers) {
-    if (!environment(launcher.rank) || !environment(launcher.size)) continue;
+    if (!environment(launcher.rank) || !environment(launcher.size) || repeats_srun(launcher)) continue;
     const int size = number_from(launcher.size, 1, INT32_MAX);
     if (size == 1) return std::nullopt;
     return Launch{.launcher = environment("GLOAM_LAUNCHER").value_or(launcher.name),
@@ -138,8 +146,7 @@ std::optional<Launch> detect_launch() {
                   .size = size,
                   .master = master_of(launcher),
                   .port = master_port(),
-                  .rank_hosts_store = environment("TORCHELASTIC_USE_AGENT_STORE") != "True",
-                  .attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0")};
+                  .rank_hosts_store = environment("TORCHELASTIC_USE_AGENT_STORE") != "True"};
   }
   return std::nullopt;
 }

@@ -16,7 +16,6 @@ struct Launch {
   std::string master;
   uint16_t port;
   bool rank_hosts_store;  // rank 0 does, unless the launcher has its own
-  std::string attempt;    // keeps a restarted run's keys apart from those of the last
 };
 
 // Reads the environment of torchrun, srun, mpirun or `supervise`. Nothing, if none of them started this process.

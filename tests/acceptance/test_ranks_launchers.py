@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
+from torch.distributed import TCPStore
 
 import launching
 import layouts
@@ -86,6 +88,63 @@ def test_torchrun_of_a_script_with_two_commands(trains_as_one_rank):
     assert log.count("2 ranks (data 2") == 2
 
 
+def two_agents(rendezvous, script):
+    """The words of two torchruns with a rank each, which runs `script` with its agent's number as $0."""
+    port = launching.free_port()
+
+    def agent(node):
+        meeting = {
+            "static": f"--node-rank {node} --master-addr 127.0.0.1 --master-port {port}",
+            "c10d": f"--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --rdzv-conf is_host={int(node == 0)}",
+        }[rendezvous]
+        options = f"--nnodes 2 --max-restarts 1 --local-addr 127.0.0.1 {meeting} --no-python"
+        return [sys.executable, "-m", "torch.distributed.run", *options.split(), "sh", "-c", script, str(node)]
+
+    return [agent(0), agent(1)]
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_torchruns_that_count_restarts_differently(trains_as_one_rank, rendezvous):
+    """An agent counts only the failures of its own ranks. The second one's first rank fails before it has joined."""
+    script = 'echo "agent $0 counts $TORCHELASTIC_RESTART_COUNT"; [ $0$TORCHELASTIC_RESTART_COUNT != 10 ] && exec "$@"'
+    log = trains_as_one_rank(two_agents(rendezvous, script), "")
+    assert set(re.findall(r"agent (\d) counts (\d)", log)) - {("0", "0")} == {("1", "0"), ("1", "1")}
+
+
+@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+def test_two_torchruns_resume_after_a_rank_is_killed(tmp_path, glm, dataset, rendezvous):
+    output = tmp_path / "out"
+    command = product.command(*product.training(glm, dataset, output, "--max-steps 30 --save-steps 2 --resume"))
+    agents = two_agents(rendezvous, 'exec "$@"')
+    with launching.start(tmp_path, [agent + command for agent in agents]) as run:
+        launching.wait_for((output / "checkpoint-2").exists, "a checkpoint")
+        [rank] = launching.Run(run.processes[1:], run.log).ranks()
+        os.kill(rank, signal.SIGKILL)
+        run.succeeds()
+    assert run.log.read_text().count("2 ranks (data 2") == 2
+    assert [step["step"] for step in product.steps(output)] == list(range(1, 31))
+
+
+@pytest.fixture
+def agents_store():
+    """A store that outlives the ranks, as torchrun's does, and the variables of three ranks that meet there."""
+    ranks = [variables | dict(TORCHELASTIC_USE_AGENT_STORE=True) for variables in launching.by_hand(3)]
+    store = TCPStore("127.0.0.1", ranks[0]["MASTER_PORT"], is_master=True, wait_for_workers=False)
+    yield ranks
+    del store
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_ranks_meet_where_others_have_waited_in_vain(tmp_path, glm, dataset, agents_store, trains_as_one_rank, absent):
+    """The places of the earlier ranks are still taken, and the absent one's is free."""
+    command = product.command(*product.training(glm, dataset, tmp_path / "earlier", "--timeout 3"))
+    with launching.start(tmp_path, [command] * 2, agents_store[:absent] + agents_store[absent + 1 :]) as run:
+        assert run.statuses() == [1, 1]
+        assert f"waiting for rank {absent} to join" in run.only_error()
+    late = ["sh", "-c", 'sleep 3; exec "$@"', "script"]
+    assert "3 ranks" in trains_as_one_rank([[] if rank == absent else late for rank in range(3)], "", agents_store)
+
+
 def test_mpirun(trains_as_one_rank):
     if not shutil.which("mpirun.openmpi"):
         pytest.skip("Open MPI is not installed (Debian's openmpi-bin)")
@@ -94,16 +153,25 @@ def test_mpirun(trains_as_one_rank):
     assert "2 ranks (pipeline 2" in log
 
 
+@pytest.mark.parametrize("numbers", [["SLURM_PROCID"], ["SLURM_PROCID", "PMI_RANK"]], ids=["plain", "pmi2"])
 @pytest.mark.parametrize(("tasks_per_node", "nodes"), [("2", "localhost"), ("1(x2)", "127.0.0.[1-2]")])
-def test_the_variables_of_srun(trains_as_one_rank, tasks_per_node, nodes):
+def test_the_variables_of_srun(trains_as_one_rank, tasks_per_node, nodes, numbers):
     step = dict(
         SLURM_STEP_NUM_TASKS=2,
         SLURM_STEP_TASKS_PER_NODE=tasks_per_node,
         SLURM_STEP_NODELIST=nodes,
         MASTER_PORT=launching.free_port(),
     )
-    log = trains_as_one_rank([[], []], "", [step | dict(SLURM_PROCID=rank) for rank in range(2)])
+    step |= dict(PMI_SIZE=2) if "PMI_RANK" in numbers else {}
+    log = trains_as_one_rank([[], []], "", [step | dict.fromkeys(numbers, rank) for rank in range(2)])
     assert "2 ranks (data 2" in log
+
+
+def test_the_variables_of_mpich_inside_a_slurm_step(trains_as_one_rank):
+    """Its mpirun starts one proxy a machine through srun, and the ranks inherit that task's variables."""
+    proxy = dict(SLURM_PROCID=0, SLURM_STEP_NUM_TASKS=1, SLURM_STEP_TASKS_PER_NODE=1, SLURM_STEP_NODELIST="localhost")
+    shared = proxy | dict(PMI_SIZE=2, MPI_LOCALNRANKS=2, MASTER_PORT=launching.free_port())
+    assert "2 ranks (data 2" in trains_as_one_rank([[], []], "", [shared | dict(PMI_RANK=rank) for rank in range(2)])
 
 
 def test_a_slurm_batch_script_is_not_taken_for_a_rank(trains_as_one_rank):
