@@ -60,7 +60,7 @@ struct Share {
 // The first rank of a pipeline stage, which is the fullest where shares are uneven.
 class Estimator::Stage {
  public:
-  Stage(const Estimator& estimator, const Layout& layout, int64_t stage)
+  Stage(const Estimator& estimator, const Layout& layout, int64_t stage, std::optional<int64_t> full_pass)
       : estimator_(estimator),
         model_(*estimator.model_),
         layout_(layout),
@@ -79,10 +79,12 @@ class Estimator::Stage {
     if (stage == mesh_.pipeline - 1) ++units_.end;
     const Workload& workload = estimator.workload_;
     const int64_t samples = ceil_div(workload.samples, layout.data_ranks());
-    const int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
-    const int64_t room = pass_tokens(layout.execution, model_, mesh_.context, layout.gpu);
-    const int64_t packed = room / workload.typical * workload.typical;
-    const int64_t tokens = std::min(step_tokens, std::max(workload.longest, packed));
+    int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
+    const int64_t room = pass_tokens(layout.execution, model_, mesh_.context);
+    const int64_t packed = step_tokens <= room ? step_tokens : room / workload.typical * workload.typical;
+    const int64_t tokens = std::max(workload.longest, full_pass.value_or(packed));
+    // A step that can be longer still has a second pass, which runs beside the gradients of the first.
+    if (full_pass) step_tokens = std::max(step_tokens, tokens + (tokens < samples * workload.longest ? 1 : 0));
     passes_ = real(ceil_div(step_tokens, tokens));
     pass_tokens_ = real(tokens);
     rows_ = pass_tokens_ / real(mesh_.context);
@@ -178,7 +180,7 @@ class Estimator::Stage {
     double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
     if (mesh_.context > 1) bytes += 2 * pass_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
     if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
-    if (is_layer(unit) && offload_.activations) bytes += input_bytes(layer);
+    if (is_layer(unit) && offload_.activations) bytes += 2 * input_bytes(layer);  // its own, and the next one's
     if (unit == model_.head_unit()) {
       const int64_t vocabulary = ceil_div(model_.config().size("vocab_size"), mesh_.tensor);
       const double logits = std::min(rows_ * real(vocabulary), real(ops::most_logits_at_once(vocabulary, layout_.gpu)));
@@ -186,7 +188,13 @@ class Estimator::Stage {
     }
     if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;   // the other passes' gradients
     if (layout_.gpu) bytes += estimator_.units_[unit].largest_fp8 * shape_.bytes_of(1);  // widened for a product
-    return std::max(bytes, weights.gathered) + weights.gathered + weights.in_transit;
+    return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
+  }
+
+  // A GPU gathers the weights of the unit that goes backward next. After the first unit, the second goes forward.
+  double gathered_ahead(int64_t unit) const {
+    const int64_t next = unit > units_.begin ? unit - 1 : unit + 1;
+    return layout_.gpu && units_.contains(next) ? shares_[next - units_.begin].gathered : 0;
   }
 
   // Two neighbouring units are on the device at a time.
@@ -363,12 +371,12 @@ void Estimator::require_possible(const MeshSettings& mesh) const {
                       model_->layers(), " and --expert-parallel ", experts_, ".");
 }
 
-Estimate Estimator::operator()(const Layout& layout) const {
+Estimate Estimator::over_stages(const Layout& layout, std::optional<int64_t> full_pass) const {
   const int64_t stages_on_machine = std::max<int64_t>(layout.ranks_on_machine / layout.stage_ranks(), 1);
   Estimate worst;
   HostMemory host;
   for (int64_t index = 0; index < layout.mesh.pipeline; ++index) {
-    const Estimate stage = Stage(*this, layout, index).estimate();
+    const Estimate stage = Stage(*this, layout, index, full_pass).estimate();
     if (index % stages_on_machine == 0) host = {};
     host = {host.frozen + stage.host.frozen, host.activations + stage.host.activations,
             host.optimizer + stage.host.optimizer, host.program + stage.host.program};

@@ -1,11 +1,12 @@
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <sstream>
 
 #include "emulator/grid.h"
 #include "kernels/cuda/registry.h"
 #include "mock_gpu/audit.h"
+#include "mock_gpu/communicator.h"
 #include "mock_gpu/costs.h"
 #include "mock_gpu/memory.h"
 #include "mock_gpu/operators.h"
@@ -24,12 +25,25 @@ bool is_broken(const KernelEntry& kernel, const void* problem) {
   return kBroken == kernel.problem_name || (kBroken == std::string_view("wgmma") && uses_wgmma);
 }
 
+// GLOAM_MOCK_VISIBLE, such as 2,3, shows a process only these of the machine's cards, which it numbers from 0.
+std::vector<std::string> visible_cards() {
+  std::vector<std::string> cards;
+  if (const char* chosen = std::getenv("GLOAM_MOCK_VISIBLE")) {
+    std::istringstream list(chosen);
+    for (std::string card; std::getline(list, card, ',');) cards.push_back(card);
+  } else {
+    for (int card = 0; card < kDeviceCount; ++card) cards.push_back(std::to_string(card));
+  }
+  return cards;
+}
+
 class Module : public MockGpu {
  public:
-  int device_count() const override { return kDeviceCount; }
+  int device_count() const override { return static_cast<int>(visible_cards().size()); }
 
   Facts open(int index) override {
     const Card card = opened_card();
+    uuid_ = visible_cards().at(index);
     open_runtime(index);
     register_operators();
     if (is_tracing()) start_trace(index);
@@ -39,6 +53,7 @@ class Module : public MockGpu {
             .card = card,
             .multiprocessors = is_tracing() ? 132 : 4,
             .memory_bytes = capacity_bytes(),
+            .uuid = uuid_,
             .has_values = !is_tracing()};
   }
 
@@ -60,9 +75,8 @@ class Module : public MockGpu {
   int64_t free_bytes() const override { return capacity_bytes() - held_bytes(); }
   int64_t peak_bytes() const override { return most_held_bytes(); }
 
-  c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Store>& /*store*/, int /*rank*/,
-                                                 int /*size*/, std::chrono::milliseconds /*timeout*/) override {
-    return {};
+  std::unique_ptr<Communicator> connect(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) override {
+    return connect_cards(store, rank, size, uuid_);
   }
 
   int64_t host_waits() const override { return wait_count(); }
@@ -76,6 +90,7 @@ class Module : public MockGpu {
   }
 
  private:
+  std::string uuid_;
   BarrierNeeds* needs_ = nullptr;  // during an audit
 };
 
