@@ -1,6 +1,7 @@
 // The GPU of this process, if it has one.
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <map>
 #include <set>
@@ -13,7 +14,12 @@ namespace gloam {
 // A kernel that the card refuses to start.
 class LaunchError : public Error {
  public:
-  using Error::Error;
+  explicit LaunchError(const std::string& cause) : Error(cause + kAdvice) {}
+
+  std::string_view cause() const { return {what(), std::strlen(what()) - std::strlen(kAdvice)}; }
+
+ private:
+  static constexpr const char* kAdvice = ". Pass --kernels reference.";
 };
 
 class Gpu {

@@ -4,6 +4,7 @@
 #include <c10/core/Device.h>
 #include <c10/util/intrusive_ptr.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -28,7 +29,7 @@ class GpuModule {
     kernels::cuda::Card card;
     int64_t multiprocessors = 0;
     int64_t memory_bytes = 0;
-    std::string uuid;  // the card's own, whatever number this process knows it by
+    std::string uuid;        // the card's own, whatever number this process knows it by
     bool has_values = true;  // false for a device that only lists the work, on which nothing can be proved
   };
 
@@ -48,6 +49,9 @@ class GpuModule {
   // What could still be allocated, and the most that tensors have held.
   virtual int64_t free_bytes() const = 0;
   virtual int64_t peak_bytes() const = 0;
+
+  // How often `work` makes the host wait for the device.
+  virtual int64_t count_waits(const std::function<void()>& work) = 0;
 
   // Returns once all `size` ranks have called it with the same store. No two of them may have the same card.
   virtual std::unique_ptr<Communicator> connect(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) = 0;

@@ -57,6 +57,7 @@ Footprint DecoderLayer::footprint(const PassShape& pass) const {
           .keys = mixer.keys,
           .routed = mlp.routed,
           .multiply_adds = mixer.multiply_adds + mlp.multiply_adds,
+          .scratch = mixer.scratch,
           .memo = {mixer.memo.bytes + mlp.memo.bytes, mixer.memo.multiply_adds + mlp.memo.multiply_adds}};
 }
 

@@ -35,6 +35,9 @@ struct Footprint {
   // Beyond one for each element of its matrices, routed experts aside.
   double multiply_adds = 0;
 
+  // Bytes in all, and not for each token, that its kernels take on a GPU.
+  double scratch = 0;
+
   // What --recompute partial keeps, and what it need not repeat for that.
   struct Memo {
     double bytes = 0;

@@ -85,10 +85,13 @@ ExecutionSettings cheapest_that_fits(const Estimator& estimator, Layout layout, 
                            : std::max(step_tokens(workload, layout, workload.longest), kAmpleTokens);
   const std::vector<Recompute> kinds = kinds_of_recomputation(layout.execution);
 
-  // What takes the least memory stands if nothing fits.
+  // What takes the least memory stands if nothing fits. That may be a whole step, which keeps no earlier gradients.
+  layout.execution.recompute = kinds.back();
+  const int64_t whole = std::min(step_tokens(workload, layout, workload.longest), most);
   ExecutionSettings best = layout.execution;
-  best.recompute = kinds.back();
-  best.pass_tokens = std::min(workload.longest, most);
+  best.pass_tokens = std::ranges::min({std::min(workload.longest, most), whole}, {}, [&](int64_t tokens) {
+    return needed_bytes(layout, estimator.with_full_pass(layout, tokens));
+  });
   double least_cost = INFINITY;
   for (const Recompute recompute : kinds) {
     layout.execution.recompute = recompute;

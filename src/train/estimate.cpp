@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "model/router.h"
+#include "ops/gpu/grouped_product.h"
 #include "train/pass_size.h"
 
 namespace gloam {
@@ -186,9 +187,29 @@ class Estimator::Stage {
       const double logits = std::min(rows_ * real(vocabulary), real(ops::most_logits_at_once(vocabulary, layout_.gpu)));
       bytes += logits * kFloatBytes * (layout_.gpu ? 2 : 1);  // a GPU normalises them into a copy
     }
-    if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;   // the other passes' gradients
-    if (layout_.gpu) bytes += estimator_.units_[unit].largest_fp8 * shape_.bytes_of(1);  // widened for a product
+    if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;  // the other passes' gradients
+    if (layout_.gpu && layout_.execution.type == at::kBFloat16) bytes += scratch_bytes(unit, layer) + factor_bytes();
+    if (layout_.gpu && layout_.execution.type == at::kFloat)
+      bytes += estimator_.units_[unit].largest_rounded * kFloatBytes;
     return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
+  }
+
+  // What one product or kernel takes at most. A slab has two of the experts' three kinds of matrix.
+  double scratch_bytes(int64_t unit, const Footprint& layer) const {
+    const Unit& parameters = estimator_.units_[unit];
+    const double experts = parameters.rounded_experts * largest_share(estimator_.experts_, mesh_.expert);
+    const double slab = std::min(shape_.bytes_of(1) * experts * 2 / 3, real(ops::slab_bytes_on(layout_.card_bytes)));
+    return std::max({slab, shape_.bytes_of(1) * parameters.largest_rounded * split_, layer.scratch});
+  }
+
+  // The copies of the adapters that a step keeps: see ops::FactorCache.
+  double factor_bytes() const {
+    double elements = 0;
+    for (int64_t unit = units_.begin; unit < units_.end && mesh_.zero < 3; ++unit) {
+      const Unit& parameters = estimator_.units_[unit];
+      elements += parameters.factors + parameters.routed_factors * largest_share(estimator_.experts_, mesh_.expert);
+    }
+    return shape_.bytes_of(1) * elements;
   }
 
   // A GPU gathers the weights of the unit that goes backward next. After the first unit, the second goes forward.
@@ -356,7 +377,12 @@ void Estimator::add(const Parameter& parameter, at::ScalarType type, int64_t sta
     trained_elements_ += elements;
   } else {
     (is_matrix ? holding.streamed : holding.resident) += real(TensorInfo{"", type, parameter.shape}.bytes());
-    if (type == at::kFloat8_e4m3fn) unit.largest_fp8 = std::max(unit.largest_fp8, real(elements));
+  }
+  if (parameter.role == Role::kAdapter) {
+    (parameter.routed ? unit.routed_factors : unit.factors) += real(elements);
+  } else if (is_matrix && parameter.unit > 0 && (parameter.trainable || type != at::kBFloat16)) {
+    unit.largest_rounded = std::max(unit.largest_rounded, real(elements));
+    if (parameter.routed) unit.rounded_experts += real(elements);
   }
   if (is_matrix && !parameter.routed) (parameter.tied ? units_.back() : unit).multiply_adds += real(elements);
   if (granules > 0) granules_ = std::min(granules_, granules);

@@ -23,6 +23,7 @@ struct Layout {
   int64_t ranks_on_machine;
   MeshSettings mesh;
   ExecutionSettings execution;  // with recomputation settled, and on a GPU the size of a pass
+  int64_t card_bytes = 0;
 
   int64_t stage_ranks() const { return ranks / mesh.pipeline; }
   int64_t data_ranks() const { return stage_ranks() / (mesh.tensor * mesh.context); }
@@ -84,7 +85,11 @@ class Estimator {
   struct Unit {
     Holding whole, split, routed;
     double multiply_adds = 0;  // of a token with its matrices, routed experts aside
-    double largest_fp8 = 0;    // the elements of its largest such matrix
+    // The elements that a GPU must round to bfloat16 for a product: of its largest such matrix, and of all experts.
+    double largest_rounded = 0;
+    double rounded_experts = 0;
+    double factors = 0;  // the elements of its adapters, routed ones aside
+    double routed_factors = 0;
   };
 
   // The model may be on any mesh, but must know what trains. `stored` has the types of its tensors.

@@ -83,16 +83,23 @@ TEST(Device, CountsItsMemory) {
   EXPECT_LE(gpu()->module().free_bytes(), gpu()->facts().memory_bytes - held.nbytes());
 }
 
-TEST(Device, TheMockCountsWaitsOfTheHost) {
-  if (on_real_card()) GTEST_SKIP() << "only the mock counts waits";
+TEST(Device, CountsWaitsOfTheHost) {
   const Tensor device = to_gpu(at::ones({3}));
-  const int64_t before = mock_gpu()->host_waits();
-  device.copy_(at::ones({3}).pin_memory(), /*non_blocking=*/true).add_(1).cumsum(0);
-  EXPECT_EQ(mock_gpu()->host_waits(), before);
-  device.sum().item();
-  device.cpu();
-  device.index({device > 0});
-  EXPECT_EQ(mock_gpu()->host_waits(), before + 3);
+  const auto waits = [](const std::function<void()>& work) { return gpu()->module().count_waits(work); };
+  EXPECT_EQ(waits([&] { device.copy_(at::ones({3}).pin_memory(), /*non_blocking=*/true).add_(1).cumsum(0); }), 0);
+  EXPECT_GE(waits([&] { device.sum().item(); }), 1);
+  EXPECT_GE(waits([&] { device.cpu(); }), 1);
+  EXPECT_GE(waits([&] { device.index({device > 0}); }), 1);
+}
+
+TEST(Device, RefusesWhatLibTorchCannotGroup) {
+  const Tensor ends = index_tensor({3, 8}, gpu()->device(), at::kInt);
+  const auto ones = [](const Shape& shape) { return to_gpu(at::ones(shape, at::kBFloat16)); };
+  EXPECT_TRUE(holds(at::_grouped_mm(ones({8, 16}), ones({2, 16, 8}), ends), at::full({8, 8}, 16, at::kBFloat16)));
+  EXPECT_THROW(at::_grouped_mm(ones({8, 12}), ones({2, 12, 8}), ends), c10::Error);
+  EXPECT_THROW(at::_grouped_mm(ones({8, 24}).narrow(1, 1, 16), ones({2, 16, 8}), ends), c10::Error);
+  EXPECT_THROW(at::_grouped_mm(ones({8, 16}), ones({2, 16, 8}), ends.to(at::kLong)), c10::Error);
+  EXPECT_THROW(at::_grouped_mm(ones({8, 16}), ones({2, 16, 8}), ends, std::nullopt, at::kFloat), c10::Error);
 }
 
 }  // namespace

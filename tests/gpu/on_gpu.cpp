@@ -3,11 +3,6 @@
 #include <cmath>
 
 namespace gloam::test {
-namespace {
-
-int64_t host_waits() { return on_real_card() ? 0 : mock_gpu()->host_waits(); }
-
-}  // namespace
 
 mock::MockGpu* mock_gpu() { return dynamic_cast<mock::MockGpu*>(&gpu()->module()); }
 
@@ -29,9 +24,7 @@ void expect_launches(const std::vector<std::string_view>& problems, const std::f
   work();
   std::map<std::string_view, int64_t> before;
   for (const std::string_view problem : problems) before[problem] = launches_of(problem);
-  const int64_t waits_before = host_waits();
-  work();
-  EXPECT_EQ(host_waits(), waits_before) << "the host waited for the GPU";
+  EXPECT_EQ(gpu()->module().count_waits(work), 0) << "the host waited for the GPU";
   for (const auto& [problem, count] : before) EXPECT_GT(launches_of(problem), count) << "no launch of " << problem;
 }
 

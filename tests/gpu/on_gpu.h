@@ -21,7 +21,7 @@ Tensor gpu_noise(const Shape& shape, at::ScalarType type = at::kBFloat16, double
 
 int64_t launches_of(std::string_view problem);
 
-// Expects `work` to launch a kernel for each of these problems, and on the mock, not to make the host wait. It runs
+// Expects `work` to launch a kernel for each of these problems, and not to make the host wait. It runs
 // twice, since a kernel proves itself when it is first used.
 void expect_launches(const std::vector<std::string_view>& problems, const std::function<void()>& work);
 

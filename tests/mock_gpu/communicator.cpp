@@ -9,6 +9,7 @@
 #include <set>
 
 #include "mock_gpu/runtime.h"
+#include "mock_gpu/trace.h"
 
 namespace gloam::mock {
 namespace {
@@ -83,6 +84,7 @@ class StoreCommunicator final : public Communicator {
   void begin(const std::string& label, c10::Stream stream) const {
     check_is_opened(stream.device());
     note(label);
+    trace("library", "an exchange between ranks", {});
   }
 
   void note(const std::string& label) const {
@@ -106,6 +108,8 @@ class StoreCommunicator final : public Communicator {
     check_buffer(tensor);
     std::string parcel = c10::str(rank_, "/", peer, "/", given_.at(peer)++);
     store_->set(parcel, label);
+    if (peer != rank_) trace("link", label, {.bytes = static_cast<double>(tensor.nbytes()), .launches = 0});
+    if (is_tracing()) return parcel;
     const std::string_view bytes(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
     for (size_t at = 0; at < bytes.size(); at += kPieceBytes) {
       store_->set(c10::str(parcel, "/", at), std::string(bytes.substr(at, kPieceBytes)));
@@ -120,6 +124,7 @@ class StoreCommunicator final : public Communicator {
     const std::string theirs = consume(parcel);
     TORCH_CHECK(theirs == label, "Rank ", rank_, " of a communicator is in its ", label, ", but rank ", peer,
                 " in its ", theirs);
+    if (is_tracing()) return parcel;
     std::string bytes;
     while (bytes.size() < into.nbytes()) bytes += consume(c10::str(parcel, "/", bytes.size()));
     const Tensor arrived = at::from_blob(bytes.data(), {into.numel()}, into.scalar_type());

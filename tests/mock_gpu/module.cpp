@@ -79,7 +79,11 @@ class Module : public MockGpu {
     return connect_cards(store, rank, size, uuid_);
   }
 
-  int64_t host_waits() const override { return wait_count(); }
+  int64_t count_waits(const std::function<void()>& work) override {
+    const int64_t before = wait_count();
+    work();
+    return wait_count() - before;
+  }
 
   BarrierNeeds audit_barriers(const std::function<void()>& work) override {
     BarrierNeeds needs;

@@ -2,6 +2,7 @@
 #include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <cstdlib>
@@ -32,6 +33,24 @@ std::string in_hex(const cudaUUID_t& uuid) {
   for (const char byte : uuid.bytes) text << std::setw(2) << static_cast<int>(static_cast<unsigned char>(byte));
   return text.str();
 }
+
+// In its debugging mode, LibTorch warns whenever it synchronises.
+class WaitCounter final : public c10::WarningHandler {
+ public:
+  WaitCounter() { c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN); }
+  WaitCounter(const WaitCounter&) = delete;
+  WaitCounter& operator=(const WaitCounter&) = delete;
+  ~WaitCounter() override { c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_DISABLED); }
+
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().find("synchronizing") == std::string::npos) return WarningHandler::process(warning);
+    ++waits_;
+  }
+  int64_t waits() const { return waits_; }
+
+ private:
+  int64_t waits_ = 0;
+};
 
 class CudaModule final : public GpuModule {
  public:
@@ -77,7 +96,7 @@ class CudaModule final : public GpuModule {
     kernel.launch(problem, c10::cuda::getCurrentCUDAStream(index_).stream());
     const cudaError_t status = cudaGetLastError();
     TORCH_CHECK(status == cudaSuccess, "cannot start the kernel for ", kernel.problem_name, ": ",
-                cudaGetErrorString(status), ". Pass --kernels reference.");
+                cudaGetErrorString(status));
   }
 
   int64_t free_bytes() const override {
@@ -90,6 +109,13 @@ class CudaModule final : public GpuModule {
 
   int64_t peak_bytes() const override {
     return c10::cuda::CUDACachingAllocator::getDeviceStats(index_).allocated_bytes[0].peak;
+  }
+
+  int64_t count_waits(const std::function<void()>& work) override {
+    WaitCounter counter;
+    const c10::WarningUtils::WarningHandlerGuard guard(&counter);
+    work();
+    return counter.waits();
   }
 
   std::unique_ptr<Communicator> connect(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size) override {

@@ -33,7 +33,7 @@ std::string find_fault(const std::function<double()>& error, double tolerance) {
     const double found = error();
     return found <= tolerance ? "" : concat("differs from its twin by ", found, ", and may differ by ", tolerance);
   } catch (const LaunchError& refusal) {
-    return concat("does not start (", refusal.what(), ")");
+    return concat("does not start (", refusal.cause(), ")");
   }
 }
 
