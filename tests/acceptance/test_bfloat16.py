@@ -9,7 +9,6 @@ import product
 import reference
 import tiny
 
-NO_CHOICE = dict(n_routed_experts=4, num_experts_per_tok=4, index_topk=480)
 families = pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "llama"])
 
 
@@ -36,7 +35,7 @@ def test_gradient_points_the_same_way(tmp_path, model, family):
 
 @families
 def test_every_matrix_gets_its_gradient(tmp_path, family):
-    model = tiny.write_model(family, tmp_path / "model", **NO_CHOICE)
+    model = tiny.write_model(family, tmp_path / "model", **tiny.NO_CHOICE)
     found, expected = step_and_truth(tmp_path, model, loss_tolerance=0.005)
     for name, grad in expected.items():
         assert grad.ndim < 2 or (found[name] - grad).norm() < 0.5 * grad.norm(), name
@@ -63,7 +62,7 @@ def test_adapter_is_not_rounded_into_the_base(tmp_path, attention):
 
     So all that attention passes on comes from the adapter, and W + BA in bfloat16 would lose it.
     """
-    source = tiny.write_model("glm_moe_dsa", tmp_path / "source", kv_lora_rank=32, **NO_CHOICE)
+    source = tiny.write_model("glm_moe_dsa", tmp_path / "source", kv_lora_rank=32, **tiny.NO_CHOICE)
     weights, config = {n: t.clone() for n, t in tiny.read_weights(source).items()}, tiny.read_config(source)
     for name, weight in weights.items():
         if ".kv_a_" in name:

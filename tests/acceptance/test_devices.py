@@ -29,6 +29,22 @@ def device(monkeypatch):
         monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
 
 
+@pytest.fixture(params=["float32", "bfloat16"])
+def dtype(request):
+    return request.param
+
+
+def step_is_right(work, dtype, tuner, model, *options, **more):
+    """float32 is held against transformers. bfloat16 turns top-k choices, which `verify` replays in float32.
+
+    Its samples are short because it runs the emulated kernels.
+    """
+    if dtype == "float32":
+        return {"full": checks.full_step, "lora": checks.lora_step}[tuner](work, model, CUDA, *options, **more)
+    samples = layouts.write_samples(work / "samples.jsonl", [37, 7, 22])
+    return layouts.verifies(model, samples, CUDA, "--dtype bfloat16 --tuner", tuner, *options)
+
+
 def device_peak(model, samples, output, *options) -> int:
     [step] = product.train(model, samples, output, "--max-steps 1", *options)
     return step["peak_device_memory_bytes"]
@@ -39,36 +55,44 @@ def on_layouts(**more):
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "deepseek_v32", "llama", "granitemoehybrid"])
-def test_full_step(tmp_path, model, family):
-    checks.full_step(tmp_path, model(family), CUDA)
+def test_full_step(tmp_path, model, family, dtype):
+    step_is_right(tmp_path, dtype, "full", model(family))
 
 
-def test_lora_step_on_fp8(tmp_path, glm):
+def test_lora_step_on_fp8(tmp_path, glm, dtype):
     fp8 = tiny.write_fp8(glm, tmp_path / "fp8", block=32)
     truth = tiny.write_weights(tmp_path / "truth", tiny.dequantize(tiny.read_weights(fp8), 32), tiny.read_config(glm))
-    checks.lora_step(tmp_path, fp8, CUDA, OFFLOAD, "--micro-batch-tokens 50", truth=truth)
+    step_is_right(tmp_path, dtype, "lora", fp8, OFFLOAD, "--micro-batch-tokens 50", truth=truth)
 
 
-def test_nested_recomputation_from_the_host(tmp_path, model):
-    checks.lora_step(tmp_path, model("glm5_next"), CUDA, OFFLOAD, "--recompute nested --micro-batch-tokens 50")
+def test_nested_recomputation_from_the_host(tmp_path, model, dtype):
+    step_is_right(tmp_path, dtype, "lora", model("glm5_next"), OFFLOAD, "--recompute nested --micro-batch-tokens 50")
 
 
 def test_logprobs(tmp_path, glm):
     checks.logprobs_match(tmp_path, glm, reference.load(glm), CUDA, "--offload base --micro-batch-tokens 50")
 
 
+def test_logprobs_in_bfloat16(tmp_path, dataset):
+    """With no top-k choice to turn. Rounding to 8 bits at each of some 100 operations comes to a few percent."""
+    model = tiny.write_model("glm_moe_dsa", tmp_path / "model", **tiny.NO_CHOICE)
+    exact = torch.cat(product.logprobs(model, dataset, "--device cpu"))
+    found = torch.cat(product.logprobs(model, dataset, CUDA, "--dtype bfloat16 --offload base --micro-batch-tokens 50"))
+    assert 0 < (found - exact).norm() < 0.05 * (exact - exact.mean()).norm()
+
+
 def test_generate_gives_the_tokens_of_the_cpu(chat_model):
     def ids(device):
         return product.report(
-            "generate --prompt Hello --temperature 0 --max-new-tokens 24 --model", chat_model, device
+            "generate --dtype float32 --prompt Hello --temperature 0 --max-new-tokens 24 --model", chat_model, device
         )["ids"]
 
     assert ids(CUDA) == ids("--device cpu")
 
 
 @on_layouts()
-def test_layout(tmp_path, model, layout):
-    checks.full_step(tmp_path, model("glm5_next"), CUDA, layout)
+def test_layout(tmp_path, model, layout, dtype):
+    step_is_right(tmp_path, dtype, "full", model("glm5_next"), layout)
 
 
 @on_layouts(alone="")
@@ -93,8 +117,8 @@ def test_adamw_with_its_state_on_the_host(tmp_path, glm):
     checks.adamw_steps(tmp_path, glm, CUDA, "--offload optimizer,activations")
 
 
-def test_offloaded_state_is_saved_whole(tmp_path, glm, dataset):
-    options = CUDA, "--tuner lora --max-steps 3 --save-steps 1 --learning-rate 0.01"
+def test_offloaded_state_is_saved_whole(tmp_path, glm, dataset, dtype):
+    options = CUDA, "--tuner lora --max-steps 3 --save-steps 1 --learning-rate 0.01 --dtype", dtype
     product.train(glm, dataset, tmp_path / "whole", *options)
     product.train(glm, dataset, tmp_path / "cut", *options, OFFLOAD)
     checks.assert_same_bits(tmp_path / "cut/checkpoint-2/trainer", tmp_path / "whole/checkpoint-2/trainer")
@@ -120,23 +144,26 @@ def test_verify_at_the_published_head_sizes(tmp_path, family):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the mock counts exact bytes")
-def test_offloading_takes_every_layers_input_off_the_card(tmp_path):
+def test_offloading_takes_every_layers_input_off_the_card(tmp_path, dtype):
     """The first layer's is also the embedding's output. A large vocabulary puts the peak in the head."""
     tokens = 200
     model = tiny.write_model("llama", tmp_path / "model", vocab_size=16384)
     samples = layouts.write_samples(tmp_path / "samples.jsonl", [tokens])
     config = tiny.read_config(model)
-    options = CUDA, "--tuner lora --batch-size 1 --recompute layer"
+    options = CUDA, "--tuner lora --batch-size 1 --recompute layer --dtype", dtype
     kept = device_peak(model, samples, tmp_path / "kept", *options)
     offloaded = device_peak(model, samples, tmp_path / "offloaded", *options, "--offload activations")
-    assert kept - offloaded == config["num_hidden_layers"] * tokens * config["hidden_size"] * 4
+    assert (
+        kept - offloaded
+        == config["num_hidden_layers"] * tokens * config["hidden_size"] * getattr(torch, dtype).itemsize
+    )
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the mock counts exact bytes")
 def test_plan_counts_what_sinkhorn_iterations_keep(tmp_path):
     """With the peak in the head and the embedding in training, every connection holds its share."""
     samples = layouts.write_samples(tmp_path / "samples.jsonl", [400])
-    options = "--tuner full --batch-size 1 --recompute none"
+    options = "--dtype float32 --tuner full --batch-size 1 --recompute none"
 
     def peaks(iterations):
         folder = tmp_path / f"model-{iterations}"
@@ -153,7 +180,7 @@ def test_plan_counts_what_sinkhorn_iterations_keep(tmp_path):
 @pytest.mark.skipif(HAS_GPU, reason="only the mock's memory can be set")
 def test_verify_on_a_card_too_small_for_the_plain_activations(tmp_path, glm, monkeypatch):
     samples = layouts.write_samples(tmp_path / "samples.jsonl", [400])
-    options = CUDA, "--tuner lora --attention expanded --batch-size 1"
+    options = CUDA, "--dtype float32 --tuner lora --attention expanded --batch-size 1"
     assert not any("recomputation" in gap for gap in layouts.verifies(glm, samples, *options)["not_exercised"])
     kept, recomputed = (
         device_peak(glm, samples, tmp_path / level, *options, "--recompute", level) for level in ("none", "layer")

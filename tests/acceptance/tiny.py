@@ -28,6 +28,8 @@ MLA = dict(
 MOE = dict(moe_intermediate_size=48, n_routed_experts=8, num_experts_per_tok=2, n_group=1, topk_group=1)
 # With few indexer heads the ReLU makes many scores exactly zero, and such ties have no one right answer.
 DSA = dict(index_topk=16, index_n_heads=24, index_head_dim=16)
+# Every expert and every key is taken, so rounding has no top-k choice to turn.
+NO_CHOICE = dict(n_routed_experts=4, num_experts_per_tok=4, index_topk=480)
 KDA = dict(linear_num_heads=4, linear_head_dim=16)
 YARN = dict(
     rope_type="yarn",
