@@ -91,7 +91,10 @@ class Estimator::Stage {
     shape_.rows = ceil_div(tokens, mesh_.context * mesh_.tensor);
     step_rows_ = real(step_tokens) / real(mesh_.context);
     in_flight_ = std::min(step_rows_ / rows_, offload_.base ? passes_ : real(mesh_.pipeline - stage));
-    for (int64_t unit = units_.begin; unit < units_.end; ++unit) shares_.push_back(share_of(unit));
+    for (int64_t unit = units_.begin; unit < units_.end; ++unit) {
+      shares_.push_back(share_of(unit));
+      footprints_.push_back(footprint_of(unit));
+    }
   }
 
   Estimate estimate() const {
@@ -109,11 +112,13 @@ class Estimator::Stage {
                                                                                 : Footprint::Memo();
   }
   bool is_layer(int64_t unit) const { return 0 < unit && unit < model_.head_unit(); }
-  double hidden_bytes() const { return shape_.bytes_of(model_.config().size("hidden_size")); }
+  double hidden_bytes() const { return shape_.bytes_of(estimator_.hidden_size_); }
   double stream_bytes() const { return hidden_bytes() * real(model_.decoder().embedding.streams()); }
 
+  const Footprint& footprint(int64_t unit) const { return footprints_[unit - units_.begin]; }
+
   // The head's unit has a layer too, if the MTP block is in use.
-  Footprint footprint(int64_t unit) const {
+  Footprint footprint_of(int64_t unit) const {
     PassShape shape = shape_;
     shape.nested &= is_layer(unit);
     return 0 < unit && unit <= model_.layers_in_use() ? model_.layer(unit - 1).footprint(shape) : Footprint();
@@ -168,14 +173,14 @@ class Estimator::Stage {
 
   double kept_bytes(int64_t unit) const {
     if (unit == 0) return 0;
-    const Footprint layer = footprint(unit);
+    const Footprint& layer = footprint(unit);
     if (!is_layer(unit)) return graph_bytes(layer) + input_bytes(layer) + 2 * rows_ * hidden_bytes();
     if (offload_.activations) return 0;
     return input_bytes(layer) + (recomputes() ? rows_ * memo(unit).bytes * split_ : graph_bytes(layer));
   }
 
   double temporary_bytes(int64_t unit) const {
-    const Footprint layer = footprint(unit);
+    const Footprint& layer = footprint(unit);
     const Share& weights = shares_[unit - units_.begin];
     double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
     if (mesh_.context > 1) bytes += 2 * pass_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
@@ -264,7 +269,7 @@ class Estimator::Stage {
   Traffic traffic() const {
     Traffic sent;
     for (int64_t unit = units_.begin; unit < units_.end; ++unit) {
-      const Footprint layer = footprint(unit);
+      const Footprint& layer = footprint(unit);
       const double rows = step_rows_ * (recomputes() && is_layer(unit) ? 3 : 2);
       const double summed = layer.summed + (is_layer(unit) ? 0 : hidden_bytes());
       sent.tensor += rows * summed * others(mesh_.tensor) * (mesh_.sequence_parallel ? 1 : 2);
@@ -315,8 +320,9 @@ class Estimator::Stage {
   double pass_tokens_;
   double rows_;  // of a pass, on this context-parallel rank
   double step_rows_;
-  double in_flight_;  // passes
-  std::vector<Share> shares_;
+  double in_flight_;           // passes
+  std::vector<Share> shares_;  // of the units, as are the footprints
+  std::vector<Footprint> footprints_;
 };
 
 Workload Workload::of(const Dataset& dataset, int64_t batch_size) {
@@ -329,7 +335,10 @@ Workload Workload::of(const Dataset& dataset, int64_t batch_size) {
 
 Estimator::Estimator(const Model& model, std::span<const TensorInfo> stored, const OptimizerSettings& optimizer,
                      Workload workload)
-    : model_(&model), workload_(workload), units_(model.head_unit() + 1) {
+    : model_(&model),
+      workload_(workload),
+      hidden_size_(model.config().size("hidden_size")),
+      units_(model.head_unit() + 1) {
   std::unordered_map<std::string_view, at::ScalarType> types;
   for (const TensorInfo& tensor : stored) types.emplace(tensor.name, tensor.type);
   for (const Parameter& parameter : model.registry().parameters) {

@@ -114,6 +114,7 @@ class Estimator {
 
   const Model* model_;
   Workload workload_;
+  int64_t hidden_size_;
   std::vector<Unit> units_;
   Holding tied_;  // of the first unit, which the last holds too
   int64_t trained_elements_ = 0;
