@@ -15,7 +15,8 @@ constexpr int64_t kMostScoringTokens = 32768;
 constexpr int64_t kPassesPerStage = 2;
 
 bool has_room(const Layout& layout, const Estimate& estimate, const Capacity& capacity) {
-  const double spare = kSpareForActivations * (estimate.memory.activations + estimate.memory.temporaries);
+  const RankMemory& memory = estimate.memory;
+  const double spare = kSpareForActivations * (memory.activations + memory.temporaries - memory.scratch);
   return needed_bytes(layout, estimate) + spare <= capacity.device;
 }
 

@@ -193,18 +193,19 @@ class Estimator::Stage {
       bytes += logits * kFloatBytes * (layout_.gpu ? 2 : 1);  // a GPU normalises them into a copy
     }
     if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;  // the other passes' gradients
-    if (layout_.gpu && layout_.execution.type == at::kBFloat16) bytes += scratch_bytes(unit, layer) + factor_bytes();
-    if (layout_.gpu && layout_.execution.type == at::kFloat)
-      bytes += estimator_.units_[unit].largest_rounded * kFloatBytes;
+    bytes += scratch_bytes(unit);
     return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
   }
 
-  // What one product or kernel takes at most. A slab has two of the experts' three kinds of matrix.
-  double scratch_bytes(int64_t unit, const Footprint& layer) const {
+  // What one of a GPU's products or kernels takes at most. A slab has two of the experts' three kinds of matrix.
+  double scratch_bytes(int64_t unit) const {
+    if (!layout_.gpu) return 0;
     const Unit& parameters = estimator_.units_[unit];
+    if (layout_.execution.type == at::kFloat) return parameters.largest_rounded * kFloatBytes;
     const double experts = parameters.rounded_experts * largest_share(estimator_.experts_, mesh_.expert);
     const double slab = std::min(shape_.bytes_of(1) * experts * 2 / 3, real(ops::slab_bytes_on(layout_.card_bytes)));
-    return std::max({slab, shape_.bytes_of(1) * parameters.largest_rounded * split_, layer.scratch});
+    return std::max({slab, shape_.bytes_of(1) * parameters.largest_rounded * split_, footprint(unit).scratch}) +
+           factor_bytes();
   }
 
   // The copies of the adapters that a step keeps: see ops::FactorCache.
@@ -252,6 +253,7 @@ class Estimator::Stage {
       const Share& own = shares_[unit - units_.begin];
       now.gradients += own.slice_gradients;
       now.temporaries = kFragmentation * temporary_bytes(unit);
+      now.scratch = scratch_bytes(unit);
       if (now.total() > fullest.total()) fullest = now;
       now.gradients += (accumulates ? 0 : own.shard_gradients) - own.slice_gradients;
       now.activations -= kFragmentation * (offload_.base ? in_flight_ : 1) * kept_bytes(unit);

@@ -38,6 +38,7 @@ struct RankMemory {
   double activations = 0;
   double temporaries = 0;
   double program = 0;
+  double scratch = 0;  // the part of the temporaries that neither the tokens nor their routing can enlarge
 
   double total() const { return frozen + trained + gradients + optimizer + activations + temporaries + program; }
 };

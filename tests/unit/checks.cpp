@@ -57,7 +57,7 @@ Tensors output_and_gradients(const Operation& operation, const Tensors& inputs) 
   const Tensor output = operation(leaves);
   // Bfloat16 values, so that outputs of every type get the very same gradient.
   const Tensor incoming = at::randn(output.sizes(), at::detail::createCPUGenerator(1)).to(at::kBFloat16);
-  const Tensors gradients = gradients_of(output, incoming.to(output.options(), /*non_blocking=*/true), leaves);
+  const Tensors gradients = gradients_of(output, upload(incoming.to(output.scalar_type()), output.device()), leaves);
   Tensors results{output.detach()};
   for (size_t input = 0; input < inputs.size(); ++input) {
     results.push_back(gradients[input].defined() ? gradients[input] : at::zeros_like(inputs[input]));
