@@ -1,4 +1,4 @@
-"""What a run on a GPU chooses by itself, and what it fetches ahead. On the mock, whose memory can be set and counted."""
+"""What a run on a GPU chooses by itself, and what it fetches ahead. On the mock, whose memory can be set."""
 
 import json
 import os
