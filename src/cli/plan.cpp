@@ -115,7 +115,6 @@ void run_plan(const Options& options, World& world) {
   const TrainSettings settings = train_settings(options, world);
   Layout asked = asked_layout(options, settings);
   const Capacity capacity = planned_capacity(options, asked);
-  if (asked.gpu) asked.card_bytes = std::llround(capacity.device);
 
   TextWorker worker;
   const auto [config, folder] = find_config(settings.job.sources.model, worker, world);

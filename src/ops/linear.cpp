@@ -1,7 +1,6 @@
 #include "ops/linear.h"
 
 #include "base/error.h"
-#include "device/gpu.h"
 #include "ops/adapted_product.h"
 #include "ops/backend.h"
 #include "ops/gpu/dense_product.h"
@@ -147,8 +146,7 @@ Tensors stacked_linear(const Tensor& x, const std::vector<Weight>& stacks, const
             " rows for ", counts.size(), " groups");
     check_input(x, c10::sum_integers(counts), stack);
   }
-  if (uses_gpu_kernel(x))
-    return stacked_linear_on_gpu(x, stacks, counts, slab_bytes_on(gpu()->facts().memory_bytes), result);
+  if (uses_gpu_kernel(x)) return stacked_linear_on_gpu(x, stacks, counts, result);
   Tensors outputs;
   for (const Weight& stack : stacks) outputs.push_back(stacked_linear_twin(x.unsqueeze(1), stack, counts).squeeze(1));
   return outputs;

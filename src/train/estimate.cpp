@@ -197,13 +197,13 @@ class Estimator::Stage {
     return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
   }
 
-  // What one of a GPU's products or kernels takes at most. A slab has two of the experts' three kinds of matrix.
+  // What one of a GPU's products or kernels needs. A slab has two of the experts' three kinds of matrix.
   double scratch_bytes(int64_t unit) const {
     if (!layout_.gpu) return 0;
     const Unit& parameters = estimator_.units_[unit];
     if (layout_.execution.type == at::kFloat) return parameters.largest_rounded * kFloatBytes;
     const double experts = parameters.rounded_experts * largest_share(estimator_.experts_, mesh_.expert);
-    const double slab = std::min(shape_.bytes_of(1) * experts * 2 / 3, real(ops::slab_bytes_on(layout_.card_bytes)));
+    const double slab = std::min(shape_.bytes_of(1) * experts * 2 / 3, real(ops::kLeastSlabBytes));
     return std::max({slab, shape_.bytes_of(1) * parameters.largest_rounded * split_, footprint(unit).scratch}) +
            factor_bytes();
   }

@@ -23,7 +23,6 @@ struct Layout {
   int64_t ranks_on_machine;
   MeshSettings mesh;
   ExecutionSettings execution;  // with recomputation settled, and on a GPU the size of a pass
-  int64_t card_bytes = 0;
 
   int64_t stage_ranks() const { return ranks / mesh.pipeline; }
   int64_t data_ranks() const { return stage_ranks() / (mesh.tensor * mesh.context); }

@@ -9,8 +9,6 @@
 namespace gloam {
 namespace {
 
-int64_t card_bytes() { return gpu() != nullptr ? gpu()->facts().memory_bytes : 0; }
-
 // What is free, and what an estimate counts that has been taken already: the program itself, and an adapter.
 Capacity capacity_at_hand(const Model& model, const Estimate& estimate, int64_t ranks_on_machine) {
   double taken = estimate.memory.program;
@@ -34,7 +32,7 @@ Capacity capacity_of_cards(const World& world) {
 }  // namespace
 
 Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world) {
-  return {gpu() != nullptr, world.size(), world.ranks_on_machine(), mesh, execution, card_bytes()};
+  return {gpu() != nullptr, world.size(), world.ranks_on_machine(), mesh, execution};
 }
 
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
@@ -76,7 +74,7 @@ bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& 
   const Estimator estimator(model, declared.weights().list(), settings.optimizer, Workload{1, tokens, tokens});
   execution.recompute = Recompute::kAuto;
   execution.offload.base = model.mesh().settings.offload_base;
-  const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution, card_bytes()};
+  const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
   const Capacity at_hand = capacity_at_hand(model, estimator(layout), 1);
   return settled_for_training(estimator, layout, at_hand).recompute == Recompute::kNone;
 }

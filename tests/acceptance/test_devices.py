@@ -1,5 +1,6 @@
 """Runs on a GPU. Without one they run on the mock, a second kind of device that refuses tensors on the wrong side."""
 
+import json
 import os
 from pathlib import Path
 
@@ -196,6 +197,26 @@ def test_the_run_says_what_runs_on_twins(tmp_path, glm, dataset):
 
     assert "the CUDA ones need --dtype bfloat16" in said("float32")
     assert "heads of 32 + 8 channels and top-16 has no kernel" in said("bfloat16", "--dtype bfloat16")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the mock's kernels can be broken")
+@pytest.mark.parametrize(
+    ("broken", "instead", "keeps_its_kernel"),
+    [("wgmma", "its mma version", True), ("sparse attention", "the slower twin", False)],
+)
+def test_a_kernel_that_fails_its_proof_steps_down_alone(tmp_path, monkeypatch, broken, instead, keeps_its_kernel):
+    sizes = dict(num_attention_heads=2, num_key_value_heads=2, kv_lora_rank=512, qk_rope_head_dim=64, index_topk=8)
+    sizes |= dict(index_head_dim=128, num_hidden_layers=2, index_topk_pattern="FS")
+    model = tiny.write_model("glm_moe_dsa", tmp_path / "model", **sizes)
+    samples = layouts.write_samples(tmp_path / "samples.jsonl", [24])
+    monkeypatch.setenv("GLOAM_MOCK_BROKEN", broken)
+    result = product.attempt(*layouts.verifying(model, samples, CUDA, "--tuner lora --json"))
+    assert result.returncode == 0, result.stderr
+    warning = [line for line in result.stderr.splitlines() if "the GPU kernel for" in line][-1]
+    assert all(part in warning for part in ("absorbed attention", instead, "scripts/gpu-report"))
+    launched = json.loads(result.stdout)["gpu_kernels"]
+    assert "RMS norm" in launched
+    assert ("sparse attention" in launched) == keeps_its_kernel
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the mock counts waits")

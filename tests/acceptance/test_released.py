@@ -1,4 +1,4 @@
-"""What the first release wrote and accepted, every later one must. The files in released/ are never made anew."""
+"""What a release wrote and accepted, every later one must. The files in released/ are never made anew."""
 
 import re
 import shutil
@@ -20,7 +20,7 @@ def stored(tmp_path, monkeypatch):
     return Path.cwd()
 
 
-@pytest.mark.parametrize("run", ["lora", "full"])
+@pytest.mark.parametrize("run", ["lora", "full", "experts"])
 def test_stored_run_resumes_to_the_steps_that_it_took(stored, run):
     product.run("train --resume", stored / f"{run}.yaml")
     found, recorded = product.steps(stored / run), product.steps(RELEASED / run)

@@ -164,7 +164,7 @@ void expect_like_members(const Stacks& sizes) {
   const int64_t slab_bytes = 8 * sizes.outer * sizes.inner;
   const auto stacked = [&](const Tensors& in) {
     if (!ops::uses_gpu_kernel(in[0])) return by_members(in);
-    return at::cat(ops::stacked_linear_on_gpu(in[0], stacks_of(in), sizes.counts, slab_bytes), 1);
+    return at::cat(ops::stacked_linear_on_gpu(in[0], stacks_of(in), sizes.counts, ops::Result::kRead, slab_bytes), 1);
   };
   EXPECT_LT(ops::error_against_twin(stacked, inputs), 0x1p-7);
 }
@@ -188,6 +188,22 @@ TEST(Stacks, WidenInOneLaunchWithoutAWait) {
   const int64_t before = launches_of(kernels::cuda::Dequantize::kName);
   work();
   EXPECT_EQ(launches_of(kernels::cuda::Dequantize::kName), before + 1);
+}
+
+// A run's slabs follow the memory that is free, and its bits must not.
+TEST(Stacks, GiveTheSameBitsInSlabsOfAnySize) {
+  const Stacks sizes{at::kFloat8_e4m3fn, 256, 384, 0, {150, 0, 9, 300, 77}};
+  const Stored base = stack_of(sizes);
+  const Tensors inputs{gpu_noise({536, 384}), to_gpu(at::randn({5 * 8, 384})), to_gpu(at::randn({5 * 256, 8}))};
+  const auto in_slabs_of = [&](int64_t bytes) {
+    const Operation product = [&](const Tensors& in) {
+      return ops::stacked_linear_on_gpu(in[0], {{base, in[1], in[2]}}, sizes.counts, ops::Result::kRead, bytes).front();
+    };
+    return output_and_gradients(product, inputs);
+  };
+  const Tensors whole = in_slabs_of(ops::kLeastSlabBytes);
+  const Tensors apart = in_slabs_of(1);
+  for (size_t index = 0; index < whole.size(); ++index) EXPECT_TRUE(apart[index].equal(whole[index])) << index;
 }
 
 TEST(Stacks, GiveZeroGradientsWithoutRows) {

@@ -1,125 +1,30 @@
 #include "ops/gpu/grouped_product.h"
 
 #include "device/gpu.h"
-#include "ops/gpu/operands.h"
+#include "ops/gpu/groups.h"
 #include "ops/gpu/views.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
 namespace {
 
-// What LibTorch's grouped product takes: rows that start at multiples of 16 bytes, and fewer than 1,024 groups.
-constexpr int64_t kAlignment = 8;
-constexpr int64_t kMostGroups = 1023;
-
-// Consecutive groups of rows, by where each ends.
-struct Groups {
-  Shape ends;
-  Tensor on_device{};  // int32
-
-  Range rows(int64_t group) const { return {group > 0 ? ends[group - 1] : 0, ends[group]}; }
-  int64_t count() const { return std::ssize(ends); }
-};
-
-// On other cards LibTorch would loop over the groups too, but only after reading their ends back from the device.
-bool takes_one_launch(const Groups& groups, int64_t width, int64_t other_width) {
-  const int generation = gpu()->facts().card.capability / 10;
-  return (generation == 9 || generation == 10) && groups.count() <= kMostGroups && width % kAlignment == 0 &&
-         other_width % kAlignment == 0;
-}
-
-// [rows, depth] x [groups, depth, width] to [rows, width]
-Tensor multiply_groups(const Tensor& left, const Tensor& right, const Groups& groups) {
-  if (left.size(0) > 0 && takes_one_launch(groups, right.size(1), right.size(2))) {
-    return at::_grouped_mm(aligned_rows(left), right, groups.on_device);
-  }
-  const Tensor out = at::empty({left.size(0), right.size(2)}, left.options());
-  for (int64_t group = 0; group < groups.count(); ++group) {
-    Tensor own = rows_of(out, groups.rows(group));
-    if (own.size(0) > 0) at::mm_out(own, rows_of(left, groups.rows(group)), right[group]);
-  }
-  return out;
-}
-
-// [rows, height] and [rows, width] to [groups, height, width], summed over each group's rows. No group is empty.
-Tensor correlate_groups(const Tensor& left, const Tensor& right, const Groups& groups) {
-  if (takes_one_launch(groups, left.size(1), right.size(1))) {
-    return at::_grouped_mm(aligned_rows(left).t(), aligned_rows(right), groups.on_device);
-  }
-  const Tensor out = at::empty({groups.count(), left.size(1), right.size(1)}, left.options());
-  for (int64_t group = 0; group < groups.count(); ++group) {
-    Tensor own = out[group];
-    at::mm_out(own, rows_of(left, groups.rows(group)).t(), rows_of(right, groups.rows(group)));
-  }
-  return out;
-}
-
-// Members that have rows, and those rows.
-struct Slab {
-  Shape listed;
-  Range rows;
-  Groups groups;
-  Tensor listed_on_device{};
-
-  Members members() const { return {listed, listed_on_device}; }
-};
-
-// How one call's rows fall to the members.
-struct Plan {
-  Groups all;
-  Slab busy;
-  std::vector<Slab> slabs;  // `busy`, in parts
-
-  Plan(const std::vector<int64_t>& counts, int64_t members_in_slab, at::Device device) {
-    const auto add = [](Slab& slab, int64_t member, int64_t count) {
-      slab.listed.push_back(member);
-      slab.rows.end += count;
-      slab.groups.ends.push_back(slab.rows.size());
-    };
-    for (int64_t member = 0; member < std::ssize(counts); ++member) {
-      if (counts[member] > 0) {
-        if (std::ssize(busy.listed) % members_in_slab == 0) slabs.push_back({{}, {busy.rows.end, busy.rows.end}, {}});
-        add(slabs.back(), member, counts[member]);
-        add(busy, member, counts[member]);
-      }
-      all.ends.push_back(busy.rows.end);
-    }
-    upload_tables(device);
-  }
-
-  void upload_tables(at::Device device) {
-    std::vector<std::pair<const Shape*, Tensor*>> tables{{&all.ends, &all.on_device},
-                                                         {&busy.listed, &busy.listed_on_device},
-                                                         {&busy.groups.ends, &busy.groups.on_device}};
-    for (Slab& slab : slabs) {
-      tables.insert(tables.end(),
-                    {{&slab.listed, &slab.listed_on_device}, {&slab.groups.ends, &slab.groups.on_device}});
-    }
-    Shape joined;
-    Shape sizes;
-    for (const auto& [table, place] : tables) {
-      joined.insert(joined.end(), table->begin(), table->end());
-      sizes.push_back(std::ssize(*table));
-    }
-    const Tensors uploaded = index_tensor(joined, device, at::kInt).split_with_sizes(sizes);
-    for (size_t index = 0; index < tables.size(); ++index) *tables[index].second = uploaded[index];
-  }
-};
-
 // Stacks that share their input. Their outputs lie side by side, so that one product serves them all.
 class GroupedProduct {
  public:
-  GroupedProduct(std::vector<Weight> stacks, const std::vector<int64_t>& counts, int64_t slab_bytes)
-      : stacks_(std::move(stacks)), count_(std::ssize(counts)), inner_(stacks_.front().inner()) {
+  GroupedProduct(std::vector<Weight> stacks, std::shared_ptr<const Grouping> grouping,
+                 std::optional<int64_t> slab_bytes)
+      : stacks_(std::move(stacks)),
+        grouping_(std::move(grouping)),
+        slab_bytes_(slab_bytes),
+        count_(grouping_->all.count()),
+        inner_(stacks_.front().inner()) {
     for (const Weight& stack : stacks_) {
       const int64_t rank = stack.adapted() ? stack.a.size(0) / count_ : 0;
       outputs_.push_back({outer_, outer_ + stack.outer() / count_});
       ranks_.push_back({rank_, rank_ + rank});
       outer_ = outputs_.back().end;
-      rank_ += round_up(rank, kAlignment);
+      rank_ += round_up(rank, kGroupAlignment);
     }
-    const int64_t members_in_slab = std::clamp<int64_t>(slab_bytes / (2 * outer_ * inner_), 1, kMostGroups);
-    plan_ = std::make_shared<Plan>(counts, members_in_slab, stacks_.front().base.values.device());
   }
 
   Tensors apply(const Tensor& x, Result result) const {
@@ -148,7 +53,7 @@ class GroupedProduct {
     return FactorCache::recall(stacks_, [&] {
       const at::TensorOptions options = stacks_.front().base.values.options().dtype(at::kBFloat16);
       Tensors rounded{at::empty({count_, rank_, inner_}, options), at::empty({count_, outer_, rank_}, options)};
-      if (std::ranges::any_of(ranks_, [](Range own) { return own.size() % kAlignment != 0; })) rounded[0].zero_();
+      if (std::ranges::any_of(ranks_, [](Range own) { return own.size() % kGroupAlignment != 0; })) rounded[0].zero_();
       if (ranks_.front().size() < rank_) rounded[1].zero_();
       for (size_t index = 0; index < stacks_.size(); ++index) {
         const Weight& stack = stacks_[index];
@@ -173,7 +78,14 @@ class GroupedProduct {
   Tensor enter(const Tensor& full, Direction direction) const {
     if (rank_ == 0) return {};
     return multiply_groups(full, facing(rounded_factors()[direction == Direction::kOutward ? 0 : 1], direction),
-                           plan_->all);
+                           grouping_->all);
+  }
+
+  std::vector<Slab> slabs() const {
+    const int64_t member_bytes = 2 * outer_ * inner_;
+    int64_t bytes = slab_bytes_.value_or(kLeastSlabBytes);
+    if (!slab_bytes_ && count_ * member_bytes > bytes) bytes = std::max(bytes, gpu()->module().free_bytes() / 2);
+    return grouping_->slabs(bytes / member_bytes);
   }
 
   // A slab's matrices, each lengthened by the factor that follows `thin`: [W | B] outward, and W above A inward.
@@ -196,13 +108,13 @@ class GroupedProduct {
   Tensor cross(const Tensor& full, const Tensor& thin, Direction direction) const {
     const bool outward = direction == Direction::kOutward;
     if (const Tensor& base = stacks_.front().base.values; stacks_.size() == 1 && base.scalar_type() == at::kBFloat16) {
-      const Tensor product = multiply_groups(full, facing(by_member(base), direction), plan_->all);
+      const Tensor product = multiply_groups(full, facing(by_member(base), direction), grouping_->all);
       if (rank_ == 0) return product;
-      return product.add_(multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), plan_->all));
+      return product.add_(multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
     }
     // Where the base is copied anyway, one product takes it and the adapter, which spares three passes over the result.
     Tensors parts;
-    for (const Slab& slab : plan_->slabs) {
+    for (const Slab& slab : slabs()) {
       const Tensor rows =
           rank_ > 0 ? at::cat({rows_of(full, slab.rows), rows_of(thin, slab.rows)}, 1) : rows_of(full, slab.rows);
       parts.push_back(multiply_groups(rows, facing(rounded_slab(slab, direction), direction), slab.groups));
@@ -229,10 +141,12 @@ class GroupedProduct {
   Tensors backward(const Tensor& inner, const Tensor& inner_thin, const Tensor& outer, const Wanted& wanted) const {
     const Tensors tensors = tensors_of(stacks_);
     Tensors gradients(tensors.size());
+    bool trains_base = false;
     for (size_t index = 0; index < tensors.size(); ++index) {
       if (!wanted[index]) continue;
+      trains_base = trains_base || index % kFactors == kBase;
       gradients[index] = at::empty(tensors[index].sizes(), float32_like(outer));
-      if (plan_->busy.groups.count() < count_) gradients[index].zero_();
+      if (grouping_->busy.groups.count() < count_) gradients[index].zero_();
     }
     // Hands each stack that wants it its part of the gradient of one kind of matrix, which is made only then.
     const auto deal = [&](Factor factor, const Slab& slab, const Tensor& left, const Tensor& right) {
@@ -246,34 +160,37 @@ class GroupedProduct {
       }
     };
     const Tensor outer_thin = enter(outer, Direction::kInward);
-    for (const Slab& slab : plan_->slabs) deal(kBase, slab, outer, inner);
-    deal(kA, plan_->busy, outer_thin, inner);
-    if (rank_ > 0) deal(kB, plan_->busy, outer, scaled(inner_thin));
+    for (const Slab& slab : trains_base ? slabs() : std::vector<Slab>()) deal(kBase, slab, outer, inner);
+    deal(kA, grouping_->busy, outer_thin, inner);
+    if (rank_ > 0) deal(kB, grouping_->busy, outer, scaled(inner_thin));
     gradients.push_back(wanted.back() ? cross(outer, outer_thin, Direction::kInward) : Tensor());
     return gradients;
   }
 
   std::vector<Weight> stacks_;
+  std::shared_ptr<const Grouping> grouping_;
+  std::optional<int64_t> slab_bytes_;
   int64_t count_;
   int64_t inner_;
   int64_t outer_ = 0;
   int64_t rank_ = 0;
   std::vector<Range> outputs_;
-  std::vector<Range> ranks_;  // each starts at a multiple of kAlignment, and zeros fill the gaps
-  std::shared_ptr<const Plan> plan_;
+  std::vector<Range> ranks_;  // each starts at a multiple of kGroupAlignment, and zeros fill the gaps
 };
 
 }  // namespace
 
 Tensors stacked_linear_on_gpu(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
-                              int64_t slab_bytes, Result result) {
+                              Result result, std::optional<int64_t> slab_bytes) {
+  const auto grouping = std::make_shared<const Grouping>(counts, x.device());
+  const auto apply = [&](const std::vector<Weight>& together) {
+    return GroupedProduct(together, grouping, slab_bytes).apply(x, result);
+  };
   // To lie side by side, stacks that are bfloat16 already would have to be copied.
   const auto is_read_in_place = [](const Weight& stack) { return stack.base.values.scalar_type() == at::kBFloat16; };
-  if (std::ranges::none_of(stacks, is_read_in_place))
-    return GroupedProduct(stacks, counts, slab_bytes).apply(x, result);
+  if (std::ranges::none_of(stacks, is_read_in_place)) return apply(stacks);
   Tensors outputs;
-  for (const Weight& stack : stacks)
-    outputs.push_back(GroupedProduct({stack}, counts, slab_bytes).apply(x, result).front());
+  for (const Weight& stack : stacks) outputs.push_back(apply({stack}).front());
   return outputs;
 }
 

@@ -1,0 +1,9 @@
+model: model
+dataset: data.jsonl
+output-dir: experts
+tuner: full
+batch-size: 2
+max-steps: 4
+save-steps: 2
+learning-rate: 0.05
+train-only: experts

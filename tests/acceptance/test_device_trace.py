@@ -1,0 +1,111 @@
+"""The work of a step at the published widths, as the mock lists it: its launches, its waits and their estimated time."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from gpu_trace import FLOPS, TARGETS, launches, seconds, trace_step, waits
+from gpu_workloads import WORKLOADS, needed_flops
+from pytest import approx
+
+GLM = WORKLOADS["glm52-8k"]
+
+
+def trace(workload, options="", ranks=1):
+    return trace_step(Path(os.environ["GLOAM_BUILD"], "gloam"), workload, options.split(), ranks).work
+
+
+def within(work, scope):
+    return [piece for piece in work if scope in piece.scopes]
+
+
+def changed(workload, **changes):
+    return replace(workload, model=workload.model.with_text(**changes))
+
+
+def with_layers(count):
+    """Each has an indexer, and so the most work that a layer can have."""
+    kinds = dict(mlp_layer_types=["sparse"] * count, indexer_types=["full"] * count, index_topk_pattern="F" * count)
+    return changed(GLM, num_hidden_layers=count, **kinds)
+
+
+@pytest.mark.parametrize(("targets", "most"), [("all-linear", 250), ("all-linear,experts", 350)])
+def test_launches_of_a_layer_with_256_experts(targets, most):
+    def of_both_passes(layers):
+        work = trace(with_layers(layers), f"--target-modules {targets}")
+        return launches(within(work, "forward")) + launches(within(work, "backward"))
+
+    assert 100 < of_both_passes(2) - of_both_passes(1) <= most
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
+def test_the_optimizers_launches_do_not_grow_with_the_experts(optimizer):
+    def outside_the_passes(experts):
+        narrow = changed(with_layers(1), n_routed_experts=experts, hidden_size=1024, moe_intermediate_size=512)
+        work = trace(narrow, f"--target-modules all-linear,experts --optimizer {optimizer}")
+        assert within(work, "optimizer")
+        return launches(work) - launches(within(work, "forward")) - launches(within(work, "backward"))
+
+    assert outside_the_passes(256) == outside_the_passes(8)
+
+
+@pytest.mark.parametrize(
+    ("options", "tokens", "ranks"),
+    [
+        ("--recompute none", 8192, 1),
+        ("--recompute partial", 8192, 1),
+        ("--recompute layer", 70000, 1),  # which the experts take in three parts
+        ("--recompute nested --expert-parallel 2", 8192, 2),
+    ],
+)
+def test_the_host_waits_once_in_a_layer_and_not_when_it_is_recomputed(options, tokens, ranks):
+    work = trace(replace(GLM, lengths=(tokens,)), options, ranks)
+    assert [waits(within(within(work, "forward"), f"layer.{layer}")) for layer in range(2)] == [1, 1]
+    assert waits(within(work, "backward")) == 0
+
+
+def test_only_experts_with_rows_are_widened_or_uploaded():
+    """Four tokens reach 32 of the 256."""
+
+    def moved(work, name):
+        return sum(piece.bytes for piece in work if piece.name == name)
+
+    narrow = changed(
+        with_layers(1), hidden_size=512, moe_intermediate_size=1024, num_attention_heads=2, num_key_value_heads=2
+    )
+    few, many = (trace(replace(narrow, lengths=(tokens,)), "--offload base") for tokens in (4, 32))
+    idle = (256 - 32) * 3 * 512 * 1024
+    # Forward and backward, a code is read and two bytes are written to widen it, and one byte each way to upload it.
+    assert moved(many, "FP8 dequantisation") - moved(few, "FP8 dequantisation") == 2 * 3 * idle
+    assert moved(many, "aten::copy_") - moved(few, "aten::copy_") == approx(2 * 2 * idle, rel=0.01)
+
+
+def test_the_indexers_loss_and_sinkhorns_iterations_take_few_launches():
+    assert (
+        0
+        < launches(
+            within(trace(with_layers(1), "--tuner full --train-only indexer --indexer-loss-coef 1"), "indexer loss")
+        )
+        <= 160
+    )
+    flash = WORKLOADS["flash-4k"]
+    assert launches(trace(changed(flash, hc_sinkhorn_iters=2))) == launches(trace(flash))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_estimate_reaches_its_share_of_the_limit(name):
+    work, needed = trace(WORKLOADS[name]), needed_flops(WORKLOADS[name])
+    assert sum(piece.flops for piece in work) > 0.95 * needed  # the first layer's input needs no gradient
+    assert needed / FLOPS["library"] / seconds(work) >= TARGETS[name]
+
+
+def test_a_rank_of_eight_widens_an_eighth_of_the_experts():
+    def widened(work):
+        return sum(piece.bytes for piece in work if piece.name == "FP8 dequantisation")
+
+    alone, spread = trace(GLM), trace(GLM, "--expert-parallel 8", ranks=8)
+    assert widened(spread) < widened(alone) / 6
+    routed_bytes = 8192 * 8 * 6144 * 2
+    sent = sum(piece.bytes for piece in spread if piece.kind == "link")
+    assert sent == approx(2 * 4 * routed_bytes * 7 / 8, rel=0.01)  # in each layer there and back, in both passes
