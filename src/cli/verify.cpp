@@ -79,23 +79,36 @@ std::vector<std::string> gaps_of(const Verification& step) {
   return gaps;
 }
 
-}  // namespace
-
-void run_verify(const Options& options, World& world) {
-  const std::vector<Verification> steps = verify(train_settings(options, world), world);
-  if (steps.empty()) return;
-  std::vector<Part> parts;
+// Here and below, a second step is the first one again in float32.
+std::vector<std::string> gaps_of(const std::vector<Verification>& steps) {
   std::vector<std::string> gaps;
+  for (const Verification& step : steps) {
+    for (const std::string& gap : gaps_of(step)) {
+      if (std::ranges::count(gaps, gap) == 0) gaps.push_back(&step == steps.data() ? gap : "in float32, " + gap);
+    }
+  }
+  return gaps;
+}
+
+std::vector<Part> parts_of(const std::vector<Verification>& steps) {
+  std::vector<Part> parts;
   for (const Verification& step : steps) {
     const std::string suffix = &step == steps.data() ? "" : " in float32";
     parts.insert(parts.end(), {{"totals" + suffix, &step.totals},
                                {"choices" + suffix, &step.choices},
                                {"gradients" + suffix, &step.gradients},
                                {"updates" + suffix, &step.updates}});
-    for (const std::string& gap : gaps_of(step)) {
-      if (std::ranges::count(gaps, gap) == 0) gaps.push_back(suffix.empty() ? gap : "in float32, " + gap);
-    }
   }
+  return parts;
+}
+
+}  // namespace
+
+void run_verify(const Options& options, World& world) {
+  const std::vector<Verification> steps = verify(train_settings(options, world), world);
+  if (steps.empty()) return;
+  const std::vector<Part> parts = parts_of(steps);
+  const std::vector<std::string> gaps = gaps_of(steps);
   Json checks = Json::array();
   std::vector<std::string> failures;
   for (const Part& part : parts) {

@@ -50,7 +50,8 @@ class GpuModule {
   virtual int64_t free_bytes() const = 0;
   virtual int64_t peak_bytes() const = 0;
 
-  // How often `work` makes the host wait for the device.
+  // How often `work` makes the host wait for the device. On a card, that is what LibTorch reports, which
+  // leaves out the wait for a Download.
   virtual int64_t count_waits(const std::function<void()>& work) = 0;
 
   // Returns once all `size` ranks have called it with the same store. No two of them may have the same card.

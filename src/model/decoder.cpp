@@ -6,8 +6,9 @@ namespace gloam {
 
 Tensor Embedding::look_up(const Pass& pass, at::ScalarType type) const {
   const Range vocabulary = table_->placement.slice.ranges[0];
-  if (scale_ == 1 && vocabulary.size() == table_->shape[0])
+  if (scale_ == 1 && vocabulary.size() == table_->shape[0]) {
     return at::embedding(table_->working.values, pass.ids).to(type);
+  }
   const Tensor ids = pass.ids - vocabulary.begin;
   const Tensor held_ids = ids.clamp(0, vocabulary.size() - 1);
   const Tensor rows = at::embedding(table_->working.values, held_ids).to(at::kFloat) * scale_;

@@ -1,6 +1,6 @@
 #include "model/grouped_attention.h"
 
-#include "ops/attention.h"
+#include "ops/gpu/attention.h"
 
 namespace gloam {
 
@@ -52,6 +52,7 @@ Footprint GroupedAttention::footprint(const PassShape& pass) const {
           .summed = pass.bytes_of(2 * output_->outer()),
           .keys = pass.bytes_of(2 * key_heads_ * width_),
           .multiply_adds = multiply_adds,
+          .scratch = ops::flash_backward_bytes(pass.length, width_),
           .memo = pass.gpu ? Footprint::Memo() : Footprint::Memo{pass.bytes_of(heads_ * width_), multiply_adds}};
 }
 

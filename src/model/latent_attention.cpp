@@ -240,7 +240,8 @@ Footprint LatentAttention::footprint(const PassShape& pass) const {
           .summed = pass.bytes_of(query_up_->inner() + keys + hidden),
           .keys = pass.bytes_of(keys) + float_bytes(keys),
           .multiply_adds = multiply_adds,
-          .scratch = early < pass.length ? ops::sparse_backward_bytes(pass.length, slots, keys) : 0,
+          .scratch = std::max(ops::flash_backward_bytes(early, query),
+                              early < pass.length ? ops::sparse_backward_bytes(pass.length, slots, keys) : 0),
           .memo = {pass.bytes_of(mean(pass.gpu ? 0 : value_, latent_)), pass.gpu && early > 0 ? 0 : multiply_adds},
           .nesting = {0, (1 - whole) / kNestedParts + whole}};
 }

@@ -56,13 +56,11 @@ Tensor Parameter::initial_values(uint64_t seed) const {
 }
 
 std::vector<Parameter*> as_stacked(const std::vector<Parameter*>& parameters) {
-  std::vector<Parameter*> stacked;
-  for (Parameter* parameter : parameters) {
-    if (parameter->stack == nullptr) {
-      stacked.push_back(parameter);
-    } else if (parameter == parameter->stack->members.front()) {
-      stacked.push_back(parameter->stack);
-    }
+  std::vector<Parameter*> stacked = parameters;
+  std::erase_if(stacked,
+                [](const Parameter* one) { return one->stack != nullptr && one != one->stack->members.front(); });
+  for (Parameter*& parameter : stacked) {
+    if (parameter->stack != nullptr) parameter = parameter->stack;
   }
   return stacked;
 }

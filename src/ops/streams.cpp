@@ -40,8 +40,9 @@ Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& wei
 }
 
 Tensor sinkhorn(const Tensor& matrices, int64_t iterations, double epsilon) {
-  if (const auto out = uses_gpu_kernel(matrices) ? gpu_sinkhorn(matrices, iterations, epsilon) : std::nullopt)
+  if (const auto out = uses_gpu_kernel(matrices) ? gpu_sinkhorn(matrices, iterations, epsilon) : std::nullopt) {
     return *out;
+  }
   Tensor scaled = matrices;
   for (int64_t index = 0; index < 2 * iterations - 1; ++index) {
     scaled = scaled / (scaled.sum(index % 2, /*keepdim=*/true) + epsilon);

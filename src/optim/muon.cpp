@@ -135,8 +135,9 @@ void Muon::step(const std::function<Tensor(const Parameter&)>& momentum_of, doub
     at::_foreach_mul_(momenta, kMomentum);
     at::_foreach_add_(momenta, directions);
     at::_foreach_add_(directions, momenta, kMomentum);
-    for (size_t index = 0; index < states.size(); ++index)
+    for (size_t index = 0; index < states.size(); ++index) {
       store_state(states[index], std::exchange(momenta[index], {}));
+    }
 
     if (round.ranks->alone()) {
       directions = orthogonalise_in_batches(round, directions);

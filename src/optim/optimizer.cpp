@@ -61,7 +61,7 @@ void Optimizer::form_batches(const std::vector<Parameter*>& parameters) {
 }
 
 Tensor Optimizer::state(const Parameter& parameter, size_t kind) const {
-  if (parameter.stack != nullptr) return parameter.part_of(state(*parameter.stack, kind));
+  if (parameter.stack != nullptr) return parameter.part_of(states_.at(parameter.stack).at(kind));
   const auto found = states_.find(&parameter);
   return found == states_.end() ? Tensor() : found->second.at(kind);
 }
@@ -101,8 +101,9 @@ void Optimizer::step_adamw(const Batch& batch, const Tensors& weights, const Ten
                     settings_.beta1, settings_.beta2, batch.decay, settings_.epsilon, /*amsgrad=*/false,
                     /*maximize=*/false, divisor);
   for (const size_t kind : {0, 1}) {
-    for (size_t index = 0; index < weights.size(); ++index)
+    for (size_t index = 0; index < weights.size(); ++index) {
       store_state(states.at(kind)[index], moments.at(kind)[index]);
+    }
   }
 }
 

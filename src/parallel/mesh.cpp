@@ -16,6 +16,15 @@ void connect_stages(const Group& pipeline) {
   }
 }
 
+// NCCL takes its buffers when a kind of exchange first runs, and could not have them once LibTorch has filled the card.
+void reserve_buffers(const Group& group) {
+  const Tensor rows = at::zeros({group.size()}, compute_device());
+  const Counts ones(group.size(), 1);
+  group.all_reduce(rows);
+  group.all_gather(rows_of(rows, {0, 1}), ones);
+  group.all_to_all(rows, ones, ones);
+}
+
 }  // namespace
 
 void MeshSettings::check(int64_t ranks) const {
@@ -57,7 +66,11 @@ Mesh::Mesh(const MeshSettings& chosen, World& world) : settings(chosen), all(wor
     const int64_t own_stage = rank / stage_size;
     return std::pair(rank % settings.tensor, own_stage == settings.pipeline - 1 ? 0 : own_stage);
   });
-  if (gpu() != nullptr && !pipeline.alone()) connect_stages(pipeline);
+  if (gpu() == nullptr) return;
+  if (!pipeline.alone()) connect_stages(pipeline);
+  for (const Group* group : {&tensor, &context, &expert, &stage, &slice_replicas, &expert_replicas}) {
+    reserve_buffers(*group);
+  }
 }
 
 std::string Mesh::describe() const {

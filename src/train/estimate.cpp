@@ -1,5 +1,7 @@
 #include "train/estimate.h"
 
+#include <bit>
+#include <set>
 #include <unordered_map>
 
 #include "model/router.h"
@@ -15,9 +17,10 @@ constexpr double kMebibyte = 1 << 20U;
 // The program with LibTorch, and what it keeps about each tensor that a model declares.
 constexpr double kProgramBytes = 140 * kMebibyte;
 constexpr double kBytesPerTensor = 2048;
-// These three are allowances: the CUDA context with its libraries' workspaces, the same on the host, and the buffers
-// that offloaded tensors pass through.
+// These are allowances: the CUDA context with its libraries' workspaces, NCCL's buffers for a group of ranks, the
+// context on the host, and the buffers that offloaded tensors pass through.
 constexpr double kGpuContextBytes = 1536 * kMebibyte;
+constexpr double kGpuGroupBytes = 384 * kMebibyte;
 constexpr double kGpuHostBytes = 2048 * kMebibyte;
 constexpr double kPinnedBytes = 256 * kMebibyte;
 
@@ -238,7 +241,7 @@ class Estimator::Stage {
     RankMemory now{.frozen = frozen_bytes(),
                    .trained = sum_of(&Share::trained),
                    .optimizer = offload_.optimizer ? 0 : sum_of(&Share::state),
-                   .program = layout_.gpu ? kGpuContextBytes : program_bytes()};
+                   .program = layout_.gpu ? gpu_program_bytes() : program_bytes()};
     // Earlier passes have left their gradients, unless all passes take a unit together.
     const bool accumulates = passes_ > 1 && !offload_.base;
     const auto waiting = [&](const Share& unit) {
@@ -261,6 +264,18 @@ class Estimator::Stage {
     return fullest;
   }
 
+  // A group is the ranks a multiple of one number apart, within a block of another: see parallel/mesh.cpp.
+  double gpu_program_bytes() const {
+    const int64_t stage = layout_.stage_ranks();
+    const std::set<std::pair<int64_t, int64_t>> groups{
+        {1, mesh_.tensor},     {mesh_.tensor, mesh_.tensor * mesh_.context},
+        {1, mesh_.expert},     {1, stage},
+        {mesh_.tensor, stage}, {mesh_.expert, stage},
+        {stage, layout_.ranks}};
+    return kGpuContextBytes +
+           kGpuGroupBytes * real(std::ranges::count_if(groups, [](auto group) { return group.first < group.second; }));
+  }
+
   double program_bytes() const {
     return kProgramBytes + kBytesPerTensor * real(std::ssize(model_.registry().parameters));
   }
@@ -271,6 +286,12 @@ class Estimator::Stage {
       if (is_layer(unit)) bytes += input_bytes(footprint(unit));
     }
     return bytes;
+  }
+
+  // LibTorch rounds each block of pinned memory up to a power of two.
+  double pinned_overhead() const {
+    const double hidden = rows_ * stream_bytes() * resident_;
+    return static_cast<double>(std::bit_ceil(static_cast<uint64_t>(hidden))) / hidden;
   }
 
   // Of those ranks of this stage that share a machine.
@@ -285,7 +306,7 @@ class Estimator::Stage {
                 parameters.routed.streamed * std::min(1.0, real(ranks) / real(mesh_.expert));
     }
     return {.frozen = frozen,
-            .activations = real(ranks) * in_flight_ * offloaded_inputs(),
+            .activations = real(ranks) * in_flight_ * offloaded_inputs() * pinned_overhead(),
             .optimizer = offload_.optimizer ? real(ranks) * sum_of(&Share::state) : 0,
             .program = real(ranks) * (program_bytes() + kGpuHostBytes + (offload_.base ? kPinnedBytes : 0))};
   }

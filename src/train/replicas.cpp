@@ -22,7 +22,7 @@ void add_to_buckets(std::vector<Bucket>& buckets, Parameter& parameter) {
 Tensors take_gradients(const Bucket& bucket) {
   Tensors gradients;
   Tensors unreached;
-  for (Parameter* parameter : bucket) {
+  for (const Parameter* parameter : bucket) {
     Tensor gradient = std::exchange(parameter->working.values.mutable_grad(), Tensor());
     if (!gradient.defined()) {
       gradient = unreached.emplace_back(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));

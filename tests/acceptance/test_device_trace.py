@@ -1,4 +1,4 @@
-"""The work of a step at the published widths, as the mock lists it: its launches, its waits and their estimated time."""
+"""The work of a step at the published widths, as the mock lists it: launches, waits and an estimated time."""
 
 import os
 from dataclasses import replace

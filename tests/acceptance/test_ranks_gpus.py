@@ -34,7 +34,7 @@ def test_equal_shards_are_gathered_natively(tmp_path, llama, exchanges):
 
 def test_uneven_shards_are_gathered_too(tmp_path, llama, exchanges):
     checks.full_step(tmp_path, llama, CUDA, "--zero 3 --nproc 3")
-    assert "0 exchange of 3 sent and 3 received" in exchanges()
+    assert exchanges().count("0 exchange of 3 sent and 3 received") > 10  # a few come with setting up the groups
 
 
 @pytest.mark.parametrize("options", [f"--nproc 2 {PP} 2", f"--nproc 3 {PP} 3", f"--nproc 3 {PP} 3 --offload base"])

@@ -107,6 +107,7 @@ struct Stacks {
   int64_t inner;
   int64_t rank;
   std::vector<int64_t> counts;
+  std::optional<size_t> plain{};  // the stack that has no adapter
 };
 
 // Idle members hold NaN.
@@ -125,6 +126,24 @@ Stored stack_of(const Stacks& sizes) {
   return on_gpu(stack);
 }
 
+Tensor by_members(const Tensor& x, const std::vector<ops::Weight>& stacks, const std::vector<int64_t>& counts) {
+  const int64_t count = std::ssize(counts);
+  const Tensors rows = x.to(at::kDouble).split_with_sizes(counts);
+  Tensors columns;
+  for (const ops::Weight& stack : stacks) {
+    Tensors parts;
+    for (int64_t member = 0; member < count; ++member) {
+      if (counts[member] == 0) continue;
+      const auto own = [&](const Stored& all) { return all.member(member, count).to_float32().to(at::kDouble); };
+      const Tensor matrix =
+          stack.adapted() ? own(stack.base) + stack.scale * own(stack.b).mm(own(stack.a)) : own(stack.base);
+      parts.push_back(rows[member].mm(matrix.t()));
+    }
+    columns.push_back(at::cat(parts));
+  }
+  return at::cat(columns, 1).to(at::kBFloat16);
+}
+
 // Two stacks of one input, in slabs of two members, against float64 member by member. Float32 ones train.
 void expect_like_members(const Stacks& sizes) {
   SCOPED_TRACE(
@@ -141,29 +160,15 @@ void expect_like_members(const Stacks& sizes) {
     std::vector<ops::Weight> stacks;
     for (size_t index = 0; index < bases.size(); ++index) {
       ops::Weight& stack = stacks.emplace_back(sizes.type == at::kFloat ? Stored(in[3 * index + 3]) : bases.at(index));
-      if (sizes.rank > 0) stack = {stack.base, in[3 * index + 1], in[3 * index + 2], 0.5 + static_cast<double>(index)};
+      if (sizes.rank > 0 && sizes.plain != index) {
+        stack = {stack.base, in[3 * index + 1], in[3 * index + 2], 0.5 + static_cast<double>(index)};
+      }
     }
     return stacks;
   };
-  const auto by_members = [&](const Tensors& in) {
-    const Tensors rows = in[0].to(at::kDouble).split_with_sizes(sizes.counts);
-    Tensors columns;
-    for (const ops::Weight& stack : stacks_of(in)) {
-      Tensors parts;
-      for (int64_t member = 0; member < count; ++member) {
-        if (sizes.counts[member] == 0) continue;
-        const auto own = [&](const Stored& all) { return all.member(member, count).to_float32().to(at::kDouble); };
-        const Tensor matrix =
-            stack.adapted() ? own(stack.base) + stack.scale * own(stack.b).mm(own(stack.a)) : own(stack.base);
-        parts.push_back(rows[member].mm(matrix.t()));
-      }
-      columns.push_back(at::cat(parts));
-    }
-    return at::cat(columns, 1).to(at::kBFloat16);
-  };
   const int64_t slab_bytes = 8 * sizes.outer * sizes.inner;
   const auto stacked = [&](const Tensors& in) {
-    if (!ops::uses_gpu_kernel(in[0])) return by_members(in);
+    if (!ops::uses_gpu_kernel(in[0])) return by_members(in[0], stacks_of(in), sizes.counts);
     return at::cat(ops::stacked_linear_on_gpu(in[0], stacks_of(in), sizes.counts, ops::Result::kRead, slab_bytes), 1);
   };
   EXPECT_LT(ops::error_against_twin(stacked, inputs), 0x1p-7);
@@ -175,6 +180,7 @@ TEST(Stacks, MatchTheirMembersOneByOne) {
       expect_like_members({type, 40, 72, rank, {5, 1, 9, 3, 2}});
       expect_like_members({type, 40, 72, rank, {0, 7, 0, 0, 1, 4, 0, 11, 0}});
     }
+    for (const size_t plain : {0, 1}) expect_like_members({type, 40, 72, 8, {5, 1, 9}, plain});
     expect_like_members({type, 20, 36, 3, {5, 0, 9}});  // widths that LibTorch's grouped product refuses
   }
 }
@@ -194,7 +200,7 @@ TEST(Stacks, WidenInOneLaunchWithoutAWait) {
 TEST(Stacks, GiveTheSameBitsInSlabsOfAnySize) {
   const Stacks sizes{at::kFloat8_e4m3fn, 256, 384, 0, {150, 0, 9, 300, 77}};
   const Stored base = stack_of(sizes);
-  const Tensors inputs{gpu_noise({536, 384}), to_gpu(at::randn({5 * 8, 384})), to_gpu(at::randn({5 * 256, 8}))};
+  const Tensors inputs{gpu_noise({536, 384}), to_gpu(at::randn({40, 384})), to_gpu(at::randn({1280, 8}))};
   const auto in_slabs_of = [&](int64_t bytes) {
     const Operation product = [&](const Tensors& in) {
       return ops::stacked_linear_on_gpu(in[0], {{base, in[1], in[2]}}, sizes.counts, ops::Result::kRead, bytes).front();
@@ -212,8 +218,9 @@ TEST(Stacks, GiveZeroGradientsWithoutRows) {
                        to_gpu(at::ones({16, 2}))};
   for (const Tensor& input : inputs) input.requires_grad_();
   const Tensor out = ops::stacked_linear(inputs[0], {{inputs[1], inputs[2], inputs[3]}}, sizes.counts).front();
-  for (const Tensor& gradient : gradients_of(out, at::ones_like(out), inputs))
+  for (const Tensor& gradient : gradients_of(out, at::ones_like(out), inputs)) {
     EXPECT_FALSE(gradient.any().item<bool>());
+  }
 }
 
 }  // namespace

@@ -43,8 +43,9 @@ int64_t launches_of(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue
 double bytes_of(const Tensor& tensor) {
   auto bytes = static_cast<double>(tensor.element_size());
   for (int64_t dimension = 0; dimension < tensor.dim(); ++dimension) {
-    if (tensor.stride(dimension) != 0 || tensor.size(dimension) == 0)
+    if (tensor.stride(dimension) != 0 || tensor.size(dimension) == 0) {
       bytes *= static_cast<double>(tensor.size(dimension));
+    }
   }
   return bytes;
 }
@@ -65,8 +66,9 @@ Cost cost_of_operator(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IVal
     const c10::Argument& argument = schema.arguments()[position];
     double bytes = bytes_in(arguments[position]);
     if (position == 0 && kPick.contains(name)) bytes = bytes_in(results[0]);
-    if (position == 0 && kPlace.contains(name))
+    if (position == 0 && kPlace.contains(name)) {
       bytes = std::min(bytes, bytes_in(arguments[3]) + bytes_in(arguments[2]));
+    }
     const bool is_ignored = position == 0 && (kOverwrite.contains(name) || (adds && arguments[3].toScalar().equal(0)));
     if (!is_ignored && !argument.is_out()) cost.bytes += bytes;
     if (is_written(argument)) written += bytes;

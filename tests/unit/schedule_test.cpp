@@ -27,19 +27,22 @@ using Schedule = std::function<std::vector<Item>(Range units, int64_t later_stag
 Stream transfers_of(const std::vector<Item>& items, Range units, int64_t stage, int64_t stages) {
   Stream stream;
   std::optional<Transfer> held;
+  const auto send_held = [&] {
+    if (held) stream.push_back(*held);
+    held.reset();
+  };
   for (const Item& item : items) {
     const bool faces_earlier = item.unit == units.begin && stage > 0;
     const bool faces_later = item.unit + 1 == units.end && stage + 1 < stages;
     if (item.backward) {
       if (faces_later) stream.push_back({stage + 1, stage, item.pass});
-      if (faces_earlier && item.holds_gradients) held = {stage, stage - 1, item.pass};
-      if (faces_earlier && !item.holds_gradients) stream.push_back({stage, stage - 1, item.pass});
-    } else {
-      if (faces_earlier) stream.push_back({stage - 1, stage, item.pass});
-      if (held) stream.push_back(*held);
-      held.reset();
-      if (faces_later) stream.push_back({stage, stage + 1, item.pass});
+      if (faces_earlier) held = {stage, stage - 1, item.pass};
+      if (faces_earlier && !item.holds_gradients) send_held();
+      continue;
     }
+    if (faces_earlier) stream.push_back({stage - 1, stage, item.pass});
+    send_held();
+    if (faces_later) stream.push_back({stage, stage + 1, item.pass});
   }
   return stream;
 }

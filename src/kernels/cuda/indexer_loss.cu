@@ -76,8 +76,9 @@ struct Loss {
   GLOAM_DEVICE static void normalise_heads(const Query& query, Shared& shared) {
     for (int head = warp_index(); head < query.problem.teacher_heads; head += kWarps) {
       LogSum own = LogSum::of_nothing();
-      for (int slot = lane_index(); slot < query.tokens; slot += kWarp)
+      for (int slot = lane_index(); slot < query.tokens; slot += kWarp) {
         own.add({query.logit(head, query.column_of(slot)), 1});
+      }
       const float log_sum = own.over_lanes().value();
       if (lane_index() == 0) shared.log_sums[head] = log_sum;
     }
@@ -90,8 +91,9 @@ struct Loss {
       float mass = 0;
       for (int slot = pool * problem.pool_size; slot < (pool + 1) * problem.pool_size; ++slot) {
         const int column = query.column_of(slot);
-        for (int head = 0; head < problem.teacher_heads; ++head)
+        for (int head = 0; head < problem.teacher_heads; ++head) {
           mass += expf(query.logit(head, column) - shared.log_sums[head]);
+        }
       }
       float score = 0;
       const int column = query.column_of_pool(pool);

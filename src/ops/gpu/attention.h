@@ -12,8 +12,15 @@ Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const T
 Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
                                const Visibility& visibility, double scale, const Tensor& peaks, const Savings& savings);
 
+// For estimates, which know no card.
+inline constexpr int64_t kTypicalMultiprocessors = 132;
+
 // About the most that the backward pass of sparse attention holds for itself, in a sample of `length` tokens with keys
 // of this width. With no slots, a query attends to all that it sees.
 double sparse_backward_bytes(int64_t length, int64_t slots, int64_t width);
+
+// The same for flash attention, beyond one float32 gradient of the queries. To sum in a fixed order, it has one such
+// gradient for every few multiprocessors.
+double flash_backward_bytes(int64_t length, int64_t width);
 
 }  // namespace gloam::ops

@@ -45,6 +45,10 @@ Tensor keys_by_run(const Tensor& keys, const Runs& runs) {
 
 }  // namespace
 
+double flash_backward_bytes(int64_t length, int64_t width) {
+  return static_cast<double>(kTypicalMultiprocessors * length * width) * sizeof(float);
+}
+
 Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const Tensor& values,
                               const Visibility& visibility, double scale, const Tensor& peaks) {
   const int64_t width = round_up(std::max(keys.size(2), values.size(2)), kWidthStep);

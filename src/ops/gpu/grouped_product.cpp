@@ -54,7 +54,7 @@ class GroupedProduct {
       const at::TensorOptions options = stacks_.front().base.values.options().dtype(at::kBFloat16);
       Tensors rounded{at::empty({count_, rank_, inner_}, options), at::empty({count_, outer_, rank_}, options)};
       if (std::ranges::any_of(ranks_, [](Range own) { return own.size() % kGroupAlignment != 0; })) rounded[0].zero_();
-      if (ranks_.front().size() < rank_) rounded[1].zero_();
+      if (stacks_.size() > 1 || ranks_.front().size() < rank_) rounded[1].zero_();
       for (size_t index = 0; index < stacks_.size(); ++index) {
         const Weight& stack = stacks_[index];
         if (!stack.adapted()) continue;
@@ -108,7 +108,7 @@ class GroupedProduct {
   Tensor cross(const Tensor& full, const Tensor& thin, Direction direction) const {
     const bool outward = direction == Direction::kOutward;
     if (const Tensor& base = stacks_.front().base.values; stacks_.size() == 1 && base.scalar_type() == at::kBFloat16) {
-      const Tensor product = multiply_groups(full, facing(by_member(base), direction), grouping_->all);
+      Tensor product = multiply_groups(full, facing(by_member(base), direction), grouping_->all);
       if (rank_ == 0) return product;
       return product.add_(multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
     }
@@ -138,6 +138,18 @@ class GroupedProduct {
     }
   }
 
+  // Hands each stack that wants it its part of the gradient of one kind of matrix, which is made only then.
+  void deal(const Tensors& gradients, Factor factor, const Slab& slab, const Tensor& left, const Tensor& right) const {
+    Tensor all;
+    for (size_t index = 0; index < stacks_.size() && !slab.rows.empty(); ++index) {
+      const Tensor& gradient = gradients[index * kFactors + factor];
+      if (!gradient.defined()) continue;
+      if (!all.defined()) all = correlate_groups(rows_of(left, slab.rows), rows_of(right, slab.rows), slab.groups);
+      store(gradient, slab,
+            factor == kB ? block_of(all, index) : slice_of(all, 1, (factor == kA ? ranks_ : outputs_)[index]));
+    }
+  }
+
   Tensors backward(const Tensor& inner, const Tensor& inner_thin, const Tensor& outer, const Wanted& wanted) const {
     const Tensors tensors = tensors_of(stacks_);
     Tensors gradients(tensors.size());
@@ -148,21 +160,10 @@ class GroupedProduct {
       gradients[index] = at::empty(tensors[index].sizes(), float32_like(outer));
       if (grouping_->busy.groups.count() < count_) gradients[index].zero_();
     }
-    // Hands each stack that wants it its part of the gradient of one kind of matrix, which is made only then.
-    const auto deal = [&](Factor factor, const Slab& slab, const Tensor& left, const Tensor& right) {
-      Tensor all;
-      for (size_t index = 0; index < stacks_.size() && !slab.rows.empty(); ++index) {
-        const Tensor& gradient = gradients[index * kFactors + factor];
-        if (!gradient.defined()) continue;
-        if (!all.defined()) all = correlate_groups(rows_of(left, slab.rows), rows_of(right, slab.rows), slab.groups);
-        store(gradient, slab,
-              factor == kB ? block_of(all, index) : slice_of(all, 1, (factor == kA ? ranks_ : outputs_)[index]));
-      }
-    };
     const Tensor outer_thin = enter(outer, Direction::kInward);
-    for (const Slab& slab : trains_base ? slabs() : std::vector<Slab>()) deal(kBase, slab, outer, inner);
-    deal(kA, grouping_->busy, outer_thin, inner);
-    if (rank_ > 0) deal(kB, grouping_->busy, outer, scaled(inner_thin));
+    for (const Slab& slab : trains_base ? slabs() : std::vector<Slab>()) deal(gradients, kBase, slab, outer, inner);
+    deal(gradients, kA, grouping_->busy, outer_thin, inner);
+    if (rank_ > 0) deal(gradients, kB, grouping_->busy, outer, scaled(inner_thin));
     gradients.push_back(wanted.back() ? cross(outer, outer_thin, Direction::kInward) : Tensor());
     return gradients;
   }

@@ -79,8 +79,9 @@ std::vector<Slab> Grouping::slabs(int64_t most_members) const {
     const Range part = parts[index];
     Slab& slab = slabs[index];
     slab.rows.begin = slab.rows.end = busy.groups.rows(part.begin).begin;
-    for (int64_t group = part.begin; group < part.end; ++group)
+    for (int64_t group = part.begin; group < part.end; ++group) {
       add_member(slab, busy.listed[group], busy.groups.rows(group).size());
+    }
     slab.listed_on_device = rows_of(busy.listed_on_device, part);
     tables.emplace_back(&slab.groups.ends, &slab.groups.on_device);
   }

@@ -223,8 +223,7 @@ double error_at(int64_t length, int64_t heads, int64_t tail, int64_t slots) {
 }  // namespace
 
 double sparse_backward_bytes(int64_t length, int64_t slots, int64_t width) {
-  constexpr int64_t kTypicalWave = 132;
-  const int64_t queries = std::min(length, kMostChunkWaves * kTypicalWave);
+  const int64_t queries = std::min(length, kMostChunkWaves * kTypicalMultiprocessors);
   const int64_t columns =
       slots > 0 && length > kMostKeysPerSlot * slots ? slots * (width + kWeightsPerKey) : length * kWeightsPerKey;
   return static_cast<double>(std::min(2 * queries * columns, kChunkBytes * 4 / 3) +
