@@ -69,7 +69,7 @@ Config text_config(const Config& config) {
 }
 
 Weights::Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block)
-    : tensors_(std::move(tensors)), where_(std::move(where)), block_(block.value_or(block_)) {
+    : tensors_(std::move(tensors)), where_(std::move(where)), block_(block.value_or(std::array<int64_t, 2>{1, 1})) {
   for (const TensorInfo& info : list()) {
     if (info.type != at::kFloat8_e4m3fn) continue;
     auto scales = tensors_.extract(info.name + kScaleSuffix);

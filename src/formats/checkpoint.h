@@ -41,7 +41,7 @@ class Weights {
   MappedTensors tensors_;
   MappedTensors scales_;  // under the names of their weights
   std::string where_;
-  std::array<int64_t, 2> block_{1, 1};
+  std::array<int64_t, 2> block_;
 };
 
 Weights read_model_weights(const fs::path& folder, const Config& config, const TensorFilter& wanted = nullptr);

@@ -41,6 +41,16 @@ def mtp_block(glm) -> tiny.Tensors:
     return {f"model.layers.{layers}.{name}": tensor for name, tensor in block.items()}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_adapter_merges_into_a_base_of_16_bits(tmp_path, llama, dtype):
+    weights = {name: tensor.to(dtype) for name, tensor in tiny.read_weights(llama).items()}
+    base = tiny.write_weights(tmp_path / "base", weights, tiny.read_config(llama))
+    adapter = tiny.write_peft_adapter(reference.load(base), tmp_path / "adapter", target_modules=["o_proj"])
+    product.run("export --model", base, "--adapter", adapter, "--output-dir", tmp_path / "merged")
+    right = reference.adapted(base, adapter).merge_and_unload().state_dict()
+    torch.testing.assert_close(reference.load(tmp_path / "merged").state_dict(), right, rtol=2**-7, atol=1e-6)
+
+
 def test_mtp_block_is_carried_through_whatever_the_pattern(tmp_path, glm, save):
     block = mtp_block(glm)
     model = tiny.write_variant(glm, tmp_path / "model", block, num_nextn_predict_layers=1)
