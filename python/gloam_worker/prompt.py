@@ -51,3 +51,8 @@ def stop_ids(tokenizer: Tokenizer, options: Options) -> list[int]:
     ends = learn_turn_ends(ChatTemplate.chosen(tokenizer, options), tokenizer) if has_template else None
     turn_ends = (ends.after_answer, ends.after_calls) if ends else ()
     return sorted({*tokenizer.end_ids, *(tokenizer.control_tokens[token] for token in turn_ends)})
+
+
+def habits(tokenizer: Tokenizer, options: Options) -> dict[str, object]:
+    """What the saved files of a model that is taught with this template must say."""
+    return {"stop_ids": stop_ids(tokenizer, options)}

@@ -8,6 +8,7 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
     tokenize  model, dataset, options, processes              libraries; input_ids, labels
     prompts   model, dataset, options, thinking, lots, limit  stop_ids; ids, context, reference
     prompt    model, text, system, chat, thinking, options    ids, stop_ids
+    habits    model, options                                  see `prompt.habits`
     decode    model, ids                                      texts
 """
 
@@ -89,6 +90,8 @@ def _dispatch(request: object) -> Replies:
             else:
                 ids = prompt.encode_plain(tokenizer, text, system, thinking)
             yield replies.result(ids=ids, stop_ids=prompt.stop_ids(tokenizer, options))
+        case {"op": "habits", "model": str(model), **rest}:
+            yield replies.result(**prompt.habits(load_tokenizer(Path(model)), _options(rest)))
         case {"op": "decode", "model": str(model), "ids": list(sequences)}:
             tokenizer = load_tokenizer(Path(model))
             yield replies.result(texts=[tokenizer.decode(ids) for ids in sequences])
