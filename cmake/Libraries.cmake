@@ -1,10 +1,12 @@
-# Finds the libraries that come from the system, and sets YAML_LIBRARY.
+# Finds the libraries that come from the system, and sets YAML_LIBRARY and XXHASH_INCLUDE_DIR.
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.11 QUIET)
 find_package(yaml-cpp QUIET)
-if(NOT nlohmann_json_FOUND OR NOT yaml-cpp_FOUND)
-  message(FATAL_ERROR "Building gloam needs nlohmann/json 3.11 or later, and yaml-cpp. On Debian or Ubuntu: "
-                      "apt install nlohmann-json3-dev libyaml-cpp-dev. If they are elsewhere, set CMAKE_PREFIX_PATH.")
+find_path(XXHASH_INCLUDE_DIR xxhash.h) # only the header is used
+if(NOT nlohmann_json_FOUND OR NOT yaml-cpp_FOUND OR NOT XXHASH_INCLUDE_DIR)
+  message(FATAL_ERROR "Building gloam needs nlohmann/json 3.11 or later, yaml-cpp, and xxHash 0.8 or later. On Debian or "
+                      "Ubuntu: apt install nlohmann-json3-dev libyaml-cpp-dev libxxhash-dev. If they are elsewhere, set "
+                      "CMAKE_PREFIX_PATH.")
 endif()
 
 if(TARGET yaml-cpp::yaml-cpp) # its name from 0.8 on

@@ -80,7 +80,7 @@ prune_build_folders() {
 # Installs what a build needs, and configures $build_dir: a folder for this checkout and this compiler alone.
 # With $other_python, it is a second such folder, for the torch of that Python.
 configure() {
-  install_packages ccache cmake g++ libboost-context-dev libgtest-dev libyaml-cpp-dev ninja-build \
+  install_packages ccache cmake g++ libboost-context-dev libgtest-dev libxxhash-dev libyaml-cpp-dev ninja-build \
     nlohmann-json3-dev python3-venv
   install_python_packages
 

@@ -9,6 +9,7 @@ endfunction()
 folder_sources(base_sources base)
 add_library(gloam_base STATIC ${base_sources})
 target_include_directories(gloam_base PUBLIC .)
+target_include_directories(gloam_base SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(gloam_base PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
 
 folder_sources(kernel_sources kernels/cpu)

@@ -1,5 +1,6 @@
 """gloam's kernels for PyTorch. Importing this package registers them as `torch.ops.gloam`."""
 
+import warnings
 from typing import TypeVar
 
 import torch
@@ -17,9 +18,20 @@ def accelerate(model: _Model) -> _Model:
 
     Parameters, their names and the config stay as they are, and PEFT may be applied before or after. A call that the
     operations cannot serve exactly runs transformers' own code, with a `FallbackWarning`. Raises `ValueError`, and
-    changes nothing, if the model is of another kind.
+    changes nothing, if the model is of another kind. Under a release of transformers that gloam has not been tested
+    with, it leaves the model as it is, with a `FallbackWarning`.
     """
-    from gloam.patching import patch_model  # Importing transformers' models takes seconds.
+    from gloam import releases  # Importing transformers takes seconds.
+
+    if releases.installed() not in releases.TESTED:
+        message = (
+            f"gloam.accelerate leaves the model as it is. It is tested with transformers "
+            f"{' and '.join(releases.TESTED)}, and this is {releases.installed()}."
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return model
+
+    from gloam.patching import patch_model  # Another release may lack what this imports.
 
     patch_model(model)
     return model

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import apply_rotary_pos_emb_interleave
 
+from gloam import caches
 from gloam.fallback import FallbackWarning
 from gloam.packing import Packing
 from gloam.up_projection import UpProjection
@@ -19,12 +19,11 @@ def forward(
     hidden_states: Tensor,
     attention_mask: Packing,
     position_embeddings: tuple[Tensor, Tensor] | None,
-    past_key_values: Cache | None,
     prev_topk_indices: Tensor | None,
-    **_: object,
+    **options: Any,
 ) -> tuple[Tensor, None, Tensor]:
     """Returns the output, no attention weights, and the selection for the layers that share it."""
-    packing = attention_mask
+    packing, cache = attention_mask, options.get(caches.keyword())
     query_latents = layer.q_a_layernorm(layer.q_a_proj(hidden_states))
     queries = layer.q_b_proj(query_latents).unflatten(2, (layer.num_heads, layer.qk_head_dim))
     queries, query_tails = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 3)
@@ -41,7 +40,7 @@ def forward(
             query_latents=query_latents,
             attention_mask=packing,
             position_embeddings=position_embeddings,
-            past_key_values=past_key_values,
+            cache=cache,
         )
     elif prev_topk_indices is not None:
         selection = prev_topk_indices
@@ -49,16 +48,16 @@ def forward(
         raise ValueError(f"layer {layer.layer_idx} shares a selection, but the layer before it has none")
 
     up_projection = _absorbable(layer) if _absorbing_is_cheaper(layer, packing.lengths, selection.shape[1]) else None
-    if up_projection is None or past_key_values is not None:
-        keys, values = layer.expand_kv(latents.transpose(1, 2), key_tails.transpose(1, 2))
-        if past_key_values is not None:
-            past_key_values.update(keys, values, layer.layer_idx)
+    by_head = (latents.transpose(1, 2), key_tails.transpose(1, 2))
+    if cache is not None:
+        caches.store_latents(cache, layer, *by_head)
 
     def packed(batch: Tensor) -> Tensor:
         return packing.pack(batch).to(queries.dtype)  # Under autocast, norms and rotations give float32.
 
     shared = (selection, packing.cu_seqlens, layer.scaling)
     if up_projection is None:
+        keys, values = layer.expand_kv(*by_head)
         operands = (torch.cat([queries, query_tails], 3), keys.transpose(1, 2), values.transpose(1, 2))
         mixed = torch.ops.gloam.expanded_attention(*map(packed, operands), *shared)
     else:

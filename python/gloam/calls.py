@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import GlmMoeDsaModel
 
+from gloam import caches, releases
 from gloam.fallback import FallbackWarning
 from gloam.packing import Packing
 
@@ -17,17 +18,18 @@ def forward(
     input_ids: Tensor | None = None,
     attention_mask: Any = None,
     position_ids: Tensor | None = None,
-    past_key_values: Cache | None = None,
+    cache: Cache | None = None,
     inputs_embeds: Tensor | None = None,
     use_cache: bool | None = None,
     **options: Any,
 ) -> Any:
     """Runs the model's own forward pass, with a Packing as every layer's mask if gloam can serve the call."""
+    cache = options.pop("past_key_values", cache)
     tokens = inputs_embeds if input_ids is None else input_ids
     if tokens is not None:  # or else transformers objects
         real = torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
         obstacle = (
-            _obstacle_in_cache(past_key_values)
+            _obstacle_in_cache(cache)
             or _obstacle_in_mask(attention_mask, real.shape)
             or _obstacle_in_precision(model.dtype, tokens.device.type)
             or _obstacle_in_options(model, options)
@@ -38,7 +40,7 @@ def forward(
         else:
             if attention_mask is not None:
                 packing = Packing.of(attention_mask.to(real))
-            elif past_key_values is None and _separates_samples(model, use_cache):
+            elif cache is None and _separates_samples(model, use_cache):
                 packing = Packing.of(real, position_ids)
             else:
                 packing = Packing.of(real)
@@ -48,9 +50,9 @@ def forward(
         input_ids=input_ids,
         attention_mask=attention_mask,
         position_ids=position_ids,
-        past_key_values=past_key_values,
         inputs_embeds=inputs_embeds,
         use_cache=use_cache,
+        **{caches.keyword(): cache},
         **options,
     )
 
@@ -59,7 +61,12 @@ def _separates_samples(model: Any, use_cache: bool | None) -> bool:
     """Whether transformers takes a jump in the positions for the start of a sample. It does not while it caches."""
     wants_cache = model.config.use_cache if use_cache is None else use_cache
     recomputes = model.gradient_checkpointing and model.training
-    return isinstance(model, GlmMoeDsaModel) and (recomputes or not wants_cache)
+    return _packs_by_position(model) and (recomputes or not wants_cache)
+
+
+def _packs_by_position(model: Any) -> bool:
+    """Otherwise only cu_seq_lens_q can separate samples, in the layers that heed it."""
+    return releases.is_oldest() and isinstance(model, GlmMoeDsaModel)
 
 
 def _obstacle_in_cache(cache: Cache | None) -> str | None:
@@ -67,6 +74,8 @@ def _obstacle_in_cache(cache: Cache | None) -> str | None:
         return None
     if type(cache) is not DynamicCache:
         return f"it has a {type(cache).__name__}"
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        return "its cache records the past, to roll it back"
     return "it continues from a cache" if cache.get_seq_length() > 0 else None
 
 
@@ -97,6 +106,6 @@ def _obstacle_in_options(model: Any, options: dict[str, Any]) -> str | None:
         return "its attention is not causal"
     if model.training and model.config.attention_dropout > 0:
         return "it has attention dropout"
-    if options.get("cu_seq_lens_q") is not None and not isinstance(model, GlmMoeDsaModel):
+    if options.get("cu_seq_lens_q") is not None and not _packs_by_position(model):
         return "it has cu_seq_lens_q, which only some of transformers' kernels heed"
     return None

@@ -7,7 +7,9 @@ from torch import Tensor
 from transformers import Cache
 from transformers.models.glm_moe_dsa.modeling_glm_moe_dsa import apply_rotary_pos_emb_interleave
 
+from gloam import caches
 from gloam.packing import Packing
+from gloam.pools import pool
 
 
 @torch.no_grad()
@@ -18,7 +20,7 @@ def select_tokens(
     query_latents: Tensor,
     attention_mask: Packing,
     position_embeddings: tuple[Tensor, Tensor],
-    past_key_values: Cache | None,
+    cache: Cache | None,
 ) -> Tensor:
     queries = indexer.wq_b(query_latents).unflatten(2, (indexer.n_heads, indexer.head_dim))
     keys = indexer.k_norm(indexer.wk(hidden_states)).unsqueeze(2)
@@ -28,8 +30,8 @@ def select_tokens(
     )
     queries = torch.cat([turned_queries, queries[..., rotary:]], 3)
     keys = torch.cat([turned_keys, keys[..., rotary:]], 3).squeeze(2)
-    if past_key_values is not None:
-        past_key_values.update_indexer(keys, indexer.layer_idx)
+    if cache is not None:
+        caches.store_token_keys(cache, indexer, keys, attention_mask.real)
     return _select(indexer, hidden_states, queries, attention_mask.pack(keys), attention_mask, pool_size=1)
 
 
@@ -41,19 +43,16 @@ def select_pools(
     query_latents: Tensor,
     attention_mask: Packing,
     position_embeddings: None,
-    past_key_values: Cache | None,
+    cache: Cache | None,
 ) -> Tensor:
     packing, size = attention_mask, indexer.index_kpool
     queries = indexer.wq_b(query_latents).unflatten(2, (indexer.n_heads, indexer.head_dim))
     keys = indexer.k_norm(indexer.wk(hidden_states))
     gates = hidden_states @ indexer.index_kpool_compress_gate.T
-    if past_key_values is not None:
-        past_key_values.update_indexer(torch.cat([keys, gates, packing.real.to(keys)[..., None]], 2), indexer.layer_idx)
-
-    # A pool's key is a mean of its tokens' keys, weighted channel by channel by a softmax of their gates.
+    if cache is not None:
+        caches.store_pool_keys(cache, indexer, keys, gates, packing.real)
     keys, gates = (packing.whole_pools(packing.pack(batch), size) for batch in (keys, gates))
-    shares = (gates.float() + indexer.index_kpool_compress_ape.float()).softmax(1)
-    return _select(indexer, hidden_states, queries, (shares.to(keys.dtype) * keys).sum(1), packing, pool_size=size)
+    return _select(indexer, hidden_states, queries, pool(indexer, keys, gates), packing, pool_size=size)
 
 
 def _select(indexer: Any, hidden: Tensor, queries: Tensor, keys: Tensor, packing: Packing, pool_size: int) -> Tensor:

@@ -1,11 +1,9 @@
 """Gives a transformers model's modules gloam's forward passes, and leaves their classes and parameters alone."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import transformers
 from torch import nn
 from transformers.models.glm5_next import modeling_glm5_next as glm5_next
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm_moe_dsa
@@ -14,9 +12,6 @@ from gloam import attention, calls, indexers, kda
 from gloam.packing import Packing
 
 Forward = Callable[..., Any]
-
-# The forward passes mirror those of this release.
-TESTED_TRANSFORMERS = "5.17"
 
 
 def _route(forward: Forward, module: nn.Module, *arguments: Any, **options: Any) -> Any:
@@ -46,12 +41,6 @@ def patch_model(model: nn.Module) -> None:
     for name, module in modules.items():
         if obstacle := _obstacle(module):
             raise ValueError(f"gloam cannot accelerate {name or 'the model'}: {obstacle}.")
-    if not transformers.__version__.startswith(f"{TESTED_TRANSFORMERS}."):
-        warnings.warn(
-            f"gloam.accelerate is tested with transformers {TESTED_TRANSFORMERS}, and this is "
-            f"{transformers.__version__}. Compare one batch's loss with and without it.",
-            stacklevel=3,
-        )
     for module in modules.values():
         # Unlike a closure, a partial is bound to the copy when the model is copied or pickled.
         setattr(module, _forward_attribute(module), partial(FORWARDS[type(module)], module))

@@ -16,6 +16,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Characters of a message's reasoning or content, from `start` up to `end`."""
+
+    in_reasoning: bool
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
 class Message:
     role: str  # system, user, assistant or tool
     content: str
@@ -24,6 +33,7 @@ class Message:
     extras: dict[str, Any] = field(default_factory=dict)  # Such as `tool_call_id`.
     loss: bool | None = None  # The row's own switch.
     place: str = "a message"  # Where the row has it, such as `messages[2]`.
+    muted: tuple[Stretch, ...] = ()  # Parts of it that are switched off.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,13 +13,15 @@ from gloam_worker import files, pool, replies
 from gloam_worker.conversation import Conversation
 from gloam_worker.errors import SetupError, WorkerError
 from gloam_worker.files.rows import Row
-from gloam_worker.labels import NO_LOSS, Labeler
+from gloam_worker.labels import EMPTY_ANSWER, Labeler
 from gloam_worker.layouts import Completion, Document, Example, Layouts, Tokens
+from gloam_worker.manner import Manner
 from gloam_worker.notes import Note, Notes
 from gloam_worker.options import BadRows, Options
 from gloam_worker.prompt import stop_ids, thinking_arguments
 from gloam_worker.replies import Replies, Reply
 from gloam_worker.template import ChatTemplate, spell_message
+from gloam_worker.token_fields import NO_LOSS
 from gloam_worker.tokenizer import load_tokenizer
 
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
@@ -30,8 +32,8 @@ NumberedRows: TypeAlias = Iterator[tuple[int, Row]]
 
 def tokenize(path: str, model: Path, options: Options, processes: int) -> Replies:
     """Any number of samples for each row."""
-    yield from _convert_file(path, options, _Encoder(model, options).samples, processes)
-    yield replies.result(libraries=_library_records())
+    notes = yield from _convert_file(path, options, _Encoder(model, options).samples, processes)
+    yield replies.result(libraries=_library_records(), manner=notes.manner and vars(notes.manner))
 
 
 def prompts(
@@ -58,7 +60,7 @@ def _convert_file(
     convert: Callable[[Example, Notes], list[Fields]],
     processes: int,
     choose: Callable[[NumberedRows], NumberedRows] = iter,
-) -> Replies:
+) -> Generator[Reply, None, Notes]:
     layouts = Layouts(options.columns)
 
     def convert_rows(rows: Iterable[tuple[int, Row]]) -> tuple[list[Reply], Notes]:
@@ -83,6 +85,7 @@ def _convert_file(
         yield from converted
         all_notes.merge(notes)
     yield from map(replies.note, all_notes.texts())
+    return all_notes
 
 
 def _library_records() -> list[str]:
@@ -102,14 +105,19 @@ class _Encoder:
     def samples(self, example: Example, notes: Notes) -> list[Fields]:
         match example:
             case Conversation():
-                return [vars(sample) for sample in self._labeler.samples(example, notes)]
-            case Document(text):
+                samples = self._labeler.samples(example, notes)
+                notes.add_manner(Manner.of(example))
+                return [vars(sample) for sample in samples]
+            case Document(text, taught):
                 ids = self._closed(load_tokenizer(self._model).encode_text(text))
-                return [{"input_ids": ids, "labels": ids}]
-            case Completion(prompt, completion):
+                return [{"input_ids": ids, "labels": ids if taught else [NO_LOSS] * len(ids)}]
+            case Completion(prompt, completion, taught):
+                if taught and not completion:
+                    raise WorkerError(f"completion: {EMPTY_ANSWER}")
                 notes.add(Note.PLAIN_COMPLETIONS)
                 ids, start = load_tokenizer(self._model).encode_completion(prompt, completion)
                 ids = self._closed(ids)
+                start = start if taught else len(ids)
                 return [{"input_ids": ids, "labels": [NO_LOSS] * start + ids[start:]}]
             case Tokens(fields):
                 return [fields]
@@ -136,7 +144,7 @@ class _Encoder:
             raise SetupError(str(error)) from error
 
     def _closed(self, ids: list[int]) -> list[int]:
-        end_ids = load_tokenizer(self._model).end_ids
-        if not end_ids:
+        tokenizer = load_tokenizer(self._model)
+        if not tokenizer.end_ids:
             raise SetupError(f"{self._model} has no end token to close a text with; set eos_token_id in config.json")
-        return ids if ids[-1:] == end_ids[:1] else [*ids, end_ids[0]]
+        return ids if tokenizer.is_ended(ids) else [*ids, tokenizer.end_ids[0]]

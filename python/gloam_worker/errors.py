@@ -18,7 +18,18 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except WorkerError as error:
-        raise WorkerError(f"{place}: {error}") from error
+        raise type(error)(f"{place}: {error}") from error
+
+
+@contextlib.contextmanager
+def trial() -> Iterator[None]:
+    """For an attempt that may fail. A fault of the set-up would fail every other attempt too, and is let through."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except WorkerError:
+        pass
 
 
 def summarize(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Finds the folder of a checkpoint or an adapter, fetching it from the Hugging Face hub if need be.
 
-huggingface_hub is imported inside functions, so that other requests do not wait for it.
+huggingface_hub turns to its cache by itself when the hub cannot be reached. It is imported inside functions, so that
+other requests do not wait for it.
 """
 
 import fnmatch
@@ -9,42 +10,104 @@ import json
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from gloam_worker import replies
 from gloam_worker.errors import WorkerError, summarize
 from gloam_worker.replies import Replies, Reply, counted
 
-_TIMEOUT_SECONDS = 10
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
-_TEXT_FILES = (
-    "config.json",
+# Configs, tokenizers, templates, and the code that an `auto_map` names, which an export carries and gloam never runs.
+_TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "additional_chat_templates/*.jinja")
+# To do without one of these would change the tokens.
+_TOKENIZER_FILES = (
     "generation_config.json",
     "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
     "chat_template.jinja",
-    "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class Snapshot:
+    """One commit of a repository, as a folder in the hub's cache that has the files named `first`."""
+
+    def __init__(self, repo: str, repo_type: str, revision: str | None, first: list[str]) -> None:
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        self._repo, self._type = repo, repo_type
+        self.folder = self._download(first, revision)
+        try:
+            listing = get_cached_repo_tree(repo, repo_type=repo_type, revision=self.folder.name)
+            self.sizes = {file.path: file.size for file in listing}
+        except CachedRepoTreeNotFoundError:  # Offline, and the cache was filled file by file.
+            self.sizes = {str(file.relative_to(self.folder)): 0 for file in self.folder.rglob("*") if file.is_file()}
+
+    def fetch(self, names: Iterable[str]) -> Replies:
+        if absent := [name for name in names if not (self.folder / name).is_file()]:
+            if not _is_offline():
+                megabytes = sum(self.sizes[name] for name in absent) / 1e6
+                yield replies.note(f"downloading {counted(len(absent), 'file')} of {self._repo} ({megabytes:,.1f} MB)")
+            self._download(absent, self.folder.name, lacking=f"the cached copy of {self._repo} lacks {absent[0]}")
+
+    def _download(self, names: list[str], revision: str | None, lacking: str = "") -> Path:
+        from huggingface_hub import errors, get_session, snapshot_download
+        from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # Whichever one this release uses.
+
+        repo = self._repo
+        if _limit_wait not in (hooks := get_session().event_hooks["request"]):
+            hooks.append(_limit_wait)
+        try:
+            wanted = [glob.escape(name) for name in names]
+            folder = snapshot_download(
+                repo, repo_type=self._type, revision=revision, allow_patterns=wanted, local_files_only=_is_offline()
+            )
+        except errors.HFValidationError as error:
+            raise WorkerError(f'"{repo}" is neither a folder nor a hub id of the form org/name') from error
+        except errors.GatedRepoError as error:
+            raise WorkerError(
+                f"{repo} is gated. Ask for access on its page on the hub, and once you have it, run `hf auth login` or "
+                "set HF_TOKEN"
+            ) from error
+        except (httpx.HTTPError, OSError) as error:
+            if isinstance(error, errors.RepositoryNotFoundError):
+                reason = "the hub does not show it (check the name, or run `hf auth login` if it is private)"
+            elif _is_offline():
+                reason = "HF_HUB_OFFLINE is set"
+            else:
+                reason = f"it cannot be downloaded ({summarize(error.__cause__ or error)})"
+            absent = lacking or f"{repo} is neither a folder nor in the hub's cache"
+            raise WorkerError(f"{absent}, and {reason}") from error
+        return Path(folder)
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def _limit_wait(request: Any) -> None:
+    """The library sets no limit on asking for a commit, so a hub that does not answer would hold the run for ever."""
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {phase: seconds or HF_HUB_ETAG_TIMEOUT for phase, seconds in limits.items()}
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    """A `*` does not reach into folders."""
+    folder = PurePosixPath(name).parent
+    return any(fnmatch.fnmatchcase(name, each) and folder == PurePosixPath(each).parent for each in patterns)
 
 
 @dataclass(frozen=True)
 class FileSet:
-    patterns: tuple[str, ...]  # What to download. A `*` does not reach into folders.
     required: tuple[str, ...]  # The first is the config.
+    weights: tuple[str, ...] = ()  # Patterns.
     shards: tuple[str, ...] | None = None  # Of a checkpoint that has an index, those that are needed. Else all are.
-
-    def includes(self, name: str) -> bool:
-        folder = PurePosixPath(name).parent
-        return any(
-            fnmatch.fnmatchcase(name, pattern) and folder == PurePosixPath(pattern).parent for pattern in self.patterns
-        )
 
     def missing_from(self, folder: Path) -> list[str]:
         names = set(self.required)
@@ -58,20 +121,16 @@ def _all_shards(folder: Path) -> set[str]:
     return set(json.loads((folder / _WEIGHTS_INDEX).read_bytes())["weight_map"].values())
 
 
-MODEL = FileSet((*_TEXT_FILES, "*.safetensors", _WEIGHTS_INDEX), required=("config.json", _WEIGHTS))
-MODEL_WITHOUT_WEIGHTS = FileSet(_TEXT_FILES, required=("config.json",))
-ADAPTER = FileSet(_ADAPTER_FILES, required=_ADAPTER_FILES)
-ADAPTER_WITHOUT_WEIGHTS = FileSet(_ADAPTER_FILES[:1], required=_ADAPTER_FILES[:1])
+MODEL = FileSet(("config.json", _WEIGHTS), ("*.safetensors", _WEIGHTS_INDEX))
+MODEL_WITHOUT_WEIGHTS = FileSet(("config.json",))
+ADAPTER = FileSet(("adapter_config.json", "adapter_model.safetensors"), ("adapter_model.safetensors",))
+ADAPTER_WITHOUT_WEIGHTS = FileSet(("adapter_config.json",))
 
 
 def model_with_shards(shards: Iterable[object]) -> FileSet:
     """A checkpoint with its index and just these shards. One that is a single file comes whole."""
     names = tuple(map(str, shards))
-    return FileSet((*_TEXT_FILES, _WEIGHTS, _WEIGHTS_INDEX, *map(glob.escape, names)), MODEL.required, names)
-
-
-class _HubUnavailableError(Exception):
-    """The hub cannot supply a repository, though the cache still may. The message says why."""
+    return FileSet(MODEL.required, (_WEIGHTS, _WEIGHTS_INDEX, *map(glob.escape, names)), names)
 
 
 def resolve(name: str, files: FileSet, revision: str | None) -> Replies:
@@ -81,61 +140,16 @@ def resolve(name: str, files: FileSet, revision: str | None) -> Replies:
 
 
 def _fetch(repo: str, files: FileSet, revision: str | None) -> Generator[Reply, None, Path]:
-    from huggingface_hub import constants
-    from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
+    config = files.required[0]
+    snapshot = Snapshot(repo, "model", revision, first=[config])
+    if config not in snapshot.sizes:
+        raise WorkerError(f"{repo} has no {config}; is it the right kind of repository?")
+    yield from snapshot.fetch(name for name in snapshot.sizes if _matches(name, (*_TOKENIZER_FILES, *files.weights)))
+    if missing := files.missing_from(snapshot.folder):
+        raise WorkerError(f"{repo} lacks {missing[0]}; gloam reads weights from safetensors files only")
     try:
-        validate_repo_id(repo)
-    except HFValidationError as error:
-        raise WorkerError(f'"{repo}" is neither a folder nor a hub id of the form org/name') from error
-
-    if constants.HF_HUB_OFFLINE:
-        return _find_in_cache(repo, files, revision, reason="HF_HUB_OFFLINE is set")
-    try:
-        return (yield from _download(repo, files, revision))
-    except _HubUnavailableError as error:
-        folder = _find_in_cache(repo, files, revision, reason=str(error))
-        yield replies.note(f"using the cached copy of {repo}, because {error}")
-        return folder
-
-
-def _download(repo: str, files: FileSet, revision: str | None) -> Generator[Reply, None, Path]:
-    import httpx
-    from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import RepositoryNotFoundError
-
-    try:
-        info = model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-    except RepositoryNotFoundError as error:
-        reason = "the hub does not show it (check the name, or run `hf auth login` if it is private)"
-        raise _HubUnavailableError(reason) from error
-    except (httpx.HTTPError, OSError) as error:
-        raise _HubUnavailableError(f"the hub cannot be reached ({summarize(error)})") from error
-
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if files.includes(file.rfilename)}
-    if files.required[0] not in sizes:
-        raise WorkerError(f"{repo} on the hub has no {files.required[0]}; is it the right kind of repository?")
-    absent = [name for name in sizes if not isinstance(try_to_load_from_cache(repo, name, revision=info.sha), str)]
-    if absent:
-        megabytes = sum(sizes[name] for name in absent) / 1e6
-        yield replies.note(f"downloading {counted(len(absent), 'file')} of {repo} ({megabytes:,.1f} MB)")
-    try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[glob.escape(name) for name in sizes]))
-    except (httpx.HTTPError, OSError) as error:
-        raise WorkerError(f"cannot download {repo}: {summarize(error)}") from error
-    if missing := files.missing_from(folder):
-        raise WorkerError(f"{repo} on the hub has no {missing[0]}; gloam reads weights from safetensors files only")
-    return folder
-
-
-def _find_in_cache(repo: str, files: FileSet, revision: str | None, reason: str) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
-    config = try_to_load_from_cache(repo, files.required[0], revision=revision)
-    if not isinstance(config, str):
-        raise WorkerError(f"{repo} is neither a folder nor in the hub's cache, and {reason}")
-    folder = Path(config).parent
-    if missing := files.missing_from(folder):
-        raise WorkerError(f"the cached copy of {repo} lacks {missing[0]}, and {reason}")
-    return folder
+        texts = (name for name in snapshot.sizes if _matches(name, _TEXT_FILES) and not name.endswith(".index.json"))
+        yield from snapshot.fetch(texts)
+    except WorkerError as error:  # transformers caches only the files that it reads, and those are enough to train.
+        yield replies.note(f"{error}. gloam does not read that file, but an export cannot carry it.")
+    return snapshot.folder

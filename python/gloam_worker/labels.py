@@ -4,17 +4,19 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gloam_worker.conversation import Conversation
+from gloam_worker import keys
+from gloam_worker.conversation import Conversation, Message
 from gloam_worker.errors import WorkerError
 from gloam_worker.markers import Markers
 from gloam_worker.notes import Note, Notes
 from gloam_worker.options import LossOn, Options, ReasoningPolicy, SpelledMarkers
 from gloam_worker.template import ChatTemplate
-from gloam_worker.tokenizer import Tokenizer
+from gloam_worker.token_fields import NO_LOSS
+from gloam_worker.tokenizer import Ranges, Tokenizer
 from gloam_worker.turn_ends import learn_turn_ends
 from gloam_worker.turns import Transcript, transcribe
 
-NO_LOSS = -100
+EMPTY_ANSWER = "the answer is empty, which would teach the model to say nothing; fill it in, or use --bad-rows skip"
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,12 @@ class Labeler:
         self._template = ChatTemplate.chosen(tokenizer, options)
         ends = learn_turn_ends(self._template, tokenizer)
         if ends is None:
+            answer = Message("assistant", "trial-answer")
+            text = self._template.render(Conversation((Message("user", "Go."), answer)))  # Its failure is the cause.
+            fault = "ends an answer with no special token" if answer.content in text else "does not print an answer"
             raise WorkerError(
-                f"{self._template.name} fails on a simple chat or ends an answer with no special token, so gloam "
-                'cannot place the loss; correct it, or use "input_ids" rows with "labels"'
+                f"{self._template.name} {fault}, so gloam cannot place the loss; correct it, or use "
+                f'"input_ids" rows with "labels"{self._template.hint}'
             )
         self._ends = ends
         self._markers = Markers(self._template, tokenizer)
@@ -40,6 +45,7 @@ class Labeler:
     def samples(self, conversation: Conversation, notes: Notes) -> list[Sample]:
         self._review(conversation, notes)
         taught = self._taught_turns(conversation)
+        _review_answers(conversation, taught, notes)
         transcript = transcribe(conversation, self._template, self._ends)
         stripped = {turn.message for turn in transcript.turns if turn.lost_reasoning} & taught
         policy = self._options.earlier_reasoning
@@ -73,13 +79,18 @@ class Labeler:
                     f"a message spells the role marker {marker}; remove it, or use --spelled-markers text"
                 )
             notes.add(Note.MARKERS_AS_TEXT if policy is SpelledMarkers.TEXT else Note.MARKERS_AS_TOKENS, marker)
-        for name in self._template.unread(conversation.arguments):
-            notes.add(Note.UNREAD_ARGUMENTS, name)
-        for message in (conversation.messages[index] for index in conversation.answers()):
-            if message.loss is False:
-                notes.add(Note.SWITCHED_OFF)
-            elif not (message.content.strip() or message.calls or message.reasoning):
-                notes.add(Note.EMPTY_ANSWERS)
+        self._template.require_variables(conversation.arguments, '"chat_template_kwargs"')
+        self._refuse_unprinted_keys(conversation)
+
+    def _refuse_unprinted_keys(self, conversation: Conversation) -> None:
+        """A template may print a key that gloam does not know. If it does not, the key must be mere metadata."""
+        places = {key: message.place for message in conversation.messages[::-1] for key in _content_keys(message)}
+        for key, place in places.items():
+            if not self._template.prints(conversation, key):
+                raise WorkerError(
+                    f'{place}: the model would never see "{key}", as the chat template does not print it. Move it into '
+                    f'"content", "reasoning_content" or "tool_calls"; --columns {key}= leaves it out'
+                )
 
     def _taught_turns(self, conversation: Conversation) -> set[int]:
         answers = conversation.answers()
@@ -97,9 +108,26 @@ class Labeler:
         roles = [message.role for message in conversation.messages]
         starts = [0, *(index for index, role in enumerate(roles) if role == "user")]
         for start, end in zip(starts, [*starts[1:], len(roles)], strict=True):
-            if in_round := taught.intersection(range(start, end)):
-                so_far = conversation.first(end)
-                yield self._label(so_far, transcribe(so_far, self._template, self._ends), in_round, notes)
+            if not (in_round := taught.intersection(range(start, end))):
+                continue
+            so_far = conversation.first(end)
+            transcript = transcribe(so_far, self._template, self._ends)
+            stripped = {turn.message for turn in transcript.turns if turn.lost_reasoning} & in_round
+            yield from (self._sample_as_last(conversation, message, notes) for message in sorted(stripped))
+            if in_round - stripped:
+                yield self._label(so_far, transcript, in_round - stripped, notes)
+
+    def _sample_as_last(self, conversation: Conversation, message: int, notes: Notes) -> Sample:
+        """For a template that shows only the last turn's reasoning."""
+        so_far = conversation.first(message + 1)
+        transcript = transcribe(so_far, self._template, self._ends)
+        if transcript.turns[-1].lost_reasoning:
+            raise WorkerError(
+                f"{so_far.messages[-1].place}: the chat template never prints this turn's reasoning. Give a "
+                "--chat-template that does, or use --earlier-reasoning template to teach the answers without it"
+                + self._template.hint
+            )
+        return self._label(so_far, transcript, {message}, notes)
 
     def _plain_places(self, conversation: Conversation, text: str, *, is_prompt: bool = False) -> set[int]:
         if self._options.spelled_markers is SpelledMarkers.TEXT and self._markers.spelled_in(conversation):
@@ -109,18 +137,39 @@ class Labeler:
     def _label(self, conversation: Conversation, transcript: Transcript, taught: set[int], notes: Notes) -> Sample:
         ids, ranges = self._tokenizer.encode_chat(transcript.text, self._plain_places(conversation, transcript.text))
         labels = [NO_LOSS] * len(ids)
-        closing_ids = [self._tokenizer.control_tokens[transcript.closing_token]] if transcript.closing_token else []
-        closing_labels = [NO_LOSS] * len(closing_ids)
-        for turn in (turn for turn in transcript.turns if turn.message in taught):
+        for turn in reversed(transcript.turns):  # A closing moves the tokens after it.
             # A token that straddles the start of a turn holds some of the answer, so it carries loss.
-            first = bisect.bisect_right(ranges, turn.start, key=lambda characters: characters[1])
-            last = bisect.bisect_left(ranges, turn.end, key=lambda characters: characters[0])
-            labels[first:last] = ids[first:last]
-            if turn is transcript.turns[-1]:
-                closing_labels = closing_ids
-            if turn.lost_reasoning:
-                splitting = self._options.earlier_reasoning is ReasoningPolicy.SPLIT
-                notes.add(Note.LOST_REASONING, "mask" if splitting else "keep, split or mask")
-            if not turn.ended:
-                notes.add(Note.UNENDED_CALLS)
-        return Sample(ids + closing_ids, labels + closing_labels)
+            own = _tokens_touching(ranges, turn.start, turn.end)
+            closing = self._tokenizer.encode_chat(turn.closing)[0] if turn.closing else []
+            ids[own.stop : own.stop] = closing
+            labels[own.stop : own.stop] = closing if turn.message in taught else [NO_LOSS] * len(closing)
+            if turn.message not in taught:
+                continue
+            labels[own] = ids[own]
+            for muted in (_tokens_touching(ranges, start, end) for start, end in turn.muted):
+                labels[muted] = [NO_LOSS] * len(labels[muted])
+            notes.add(Note.LOST_REASONING, count=turn.lost_reasoning)
+        return Sample(ids, labels)
+
+
+def _tokens_touching(ranges: Ranges, start: int, end: int) -> slice:
+    first = bisect.bisect_right(ranges, start, key=lambda characters: characters[1])
+    return slice(first, bisect.bisect_left(ranges, end, key=lambda characters: characters[0]))
+
+
+def _content_keys(message: Message) -> Iterator[str]:
+    for key, value in message.extras.items():
+        names_a_tool = key == "metadata" and message.role == "assistant" and value and isinstance(value, str)  # GLM-4
+        own_text = f"{message.reasoning}\n{message.content}"
+        if names_a_tool or (keys.may_hold_content(key, value) and not keys.repeats(value, own_text)):
+            yield key
+
+
+def _review_answers(conversation: Conversation, taught: set[int], notes: Notes) -> None:
+    for index in conversation.answers():
+        message = conversation.messages[index]
+        notes.add(Note.SWITCHED_OFF, count=message.loss is False)
+        if index in taught and not (message.content.strip() or message.calls or message.reasoning):
+            if not message.loss:
+                raise WorkerError(f"{message.place}: {EMPTY_ANSWER}")
+            notes.add(Note.EMPTY_ANSWERS)

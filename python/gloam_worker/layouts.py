@@ -1,38 +1,45 @@
 """Tells a row's layout by its keys, and brings it into one of four forms."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gloam_worker import oddities, strict_json
+from gloam_worker import cells, dialogues, keys, oddities, token_fields
 from gloam_worker.conversation import Conversation, Message
-from gloam_worker.errors import WorkerError, located
-from gloam_worker.messages import parse_message, parse_messages, parse_tools
+from gloam_worker.dialogues import ANSWERS, DIALOGUES, QUESTIONS, one_of, take_text
+from gloam_worker.errors import WorkerError
+from gloam_worker.messages import holds_messages
 from gloam_worker.notes import Note, Notes
 from gloam_worker.spelling import plain, plain_fields
 
-_DIALOGUES = ("messages", "conversations", "conversation")
-_QUESTIONS = ("instruction", "query", "question", "prompt")
-_ANSWERS = ("output", "response", "answer", "completion")
-_TOKEN_KEYS = ("input_ids", "labels", "attention_mask")
-_MEDIA = ("images", "image", "videos", "video", "audios", "audio")
-_CHAT_KEYS = ("system", "tools", "history", "chat_template_kwargs")
+_CHAT_KEYS = ("reasoning_content", "system", "tools", "history", "chat_template_kwargs")
+_TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "loss_mask")
+_KEYS = (*DIALOGUES, *QUESTIONS, "input", "context", *ANSWERS, *_CHAT_KEYS, "text", *_TOKEN_KEYS, "loss")
+_SYNONYMS = {
+    "system_prompt": "system",
+    "functions": "tools",
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
+}
+_VERDICTS = ("label", "kto_tag")  # Of KTO: whether the answer is a good one.
+_BAD_VERDICTS = ("0", "0.0", "-1", "no", "bad", "negative", "rejected", "undesirable", "incorrect", "wrong")
+_CELL_SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 # These tie a result to its call. A template that has no use for them loses nothing.
 _TOOL_RESULT_KEYS = {"tool_call_id", "name", "id"}
-_SYNONYMS = {"system_prompt": "system", "functions": "tools", "reasoning": "reasoning_content"}
-_KEYS = (*_DIALOGUES, *_QUESTIONS, "input", *_ANSWERS, "reasoning_content", *_CHAT_KEYS, "text", *_TOKEN_KEYS)
 
 
 @dataclass(frozen=True)
 class Document:
     text: str
+    taught: bool
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt: str
     completion: str
+    taught: bool
 
 
 @dataclass(frozen=True)
@@ -53,49 +60,59 @@ class Layouts:
         self._new_names = _SYNONYMS | renamed
 
     def is_header(self, names: Iterable[str]) -> bool:
-        keys = {self._new_names.get(plain(name), plain(name)) for name in names}
-        return _is_exchange(keys) or not keys.isdisjoint((*_DIALOGUES, "text", "input_ids"))
+        found = set(map(self._new_name, names))
+        return _is_exchange(found) or not found.isdisjoint((*DIALOGUES, "text", "input_ids"))
 
     def read(self, row: object, notes: Notes) -> Example:
         if not isinstance(row, dict):
             raise WorkerError('a row must be one JSON object, such as {"messages": […]}')
         fields = plain_fields(row, self._new_names)
-        for key in _MEDIA:
+        for key in keys.MEDIA:
             if fields.pop(key, None):
                 raise WorkerError(f'the row has "{key}", and gloam trains on text only; --columns {key}= leaves it out')
         layout = _layout_of(fields)
-        if layout in _ANSWERS and not any(fields.get(key) for key in _QUESTIONS) and fields.get("input"):
+        if layout in ANSWERS and not any(fields.get(key) for key in QUESTIONS) and fields.get("input"):
             notes.add(Note.NO_QUESTION)
-        example = _take_example(fields, layout)
-        for key in ("tools", "system", "history", "labels"):
-            if fields.get(key):
-                home = "input_ids" if key == "labels" else "messages"
-                raise WorkerError(
-                    f'"{key}" goes with "{home}", and not with "{layout}"; --columns {key}= leaves it out'
-                )
-        for key in fields:
+        example = _take_example(fields, layout, notes)
+        for key, value in fields.items():
+            spelled = next(name for name in row if self._new_name(name) == key)
+            _refuse_if_it_matters(key, spelled, value, layout, example)
             notes.add(Note.UNKNOWN_ROW_KEYS, key)
-        _review(example, notes)
+
+        found: Iterable[str] = ()
+        match example:
+            case Conversation(messages):
+                example = dataclasses.replace(example, messages=tuple(self._review(each, notes) for each in messages))
+                found = oddities.in_conversation(example)
+            case Document() | Completion():
+                found = oddities.in_texts(_texts_of(example))
+        for oddity in found:
+            notes.add(Note.ODDITIES, oddity)
         return example
 
+    def _new_name(self, key: str) -> str:
+        return self._new_names.get(plain(key), plain(key))
 
-def _review(example: Example, notes: Notes) -> None:
-    found: Iterable[str] = ()
-    match example:
-        case Conversation(messages):
-            found = oddities.in_conversation(example)
-            for message in messages:
-                for key in message.extras:
-                    if message.role != "tool" or key not in _TOOL_RESULT_KEYS:
-                        notes.add(Note.UNKNOWN_MESSAGE_KEYS, key)
-        case Document() | Completion():
-            found = oddities.in_texts(vars(example).values())
-    for oddity in found:
-        notes.add(Note.ODDITIES, oddity)
+    def _review(self, message: Message, notes: Notes) -> Message:
+        """Without the unknown keys that --columns drops. The template gets the others, and may print them."""
+        extras = {key: value for key, value in message.extras.items() if self._new_name(key)}
+        of_calls = {key: value for call in message.calls for key, value in call.extras.items() if self._new_name(key)}
+        for key, value in (extras | of_calls).items():
+            remedy = f"--columns {key}= leaves it out"
+            if key in keys.MEDIA and value:
+                raise WorkerError(f'{message.place} has "{key}", and gloam trains on text only; {remedy}')
+            if keys.may_steer_loss(key, value):
+                raise WorkerError(
+                    f'{message.place}: "{key}" is not supported, and may say what not to teach. Switch a message or a '
+                    f'part with "loss": true or false; {remedy}'
+                )
+            if key in extras and (message.role != "tool" or key not in _TOOL_RESULT_KEYS):
+                notes.add(Note.UNKNOWN_MESSAGE_KEYS, key)
+        return message if extras == message.extras else dataclasses.replace(message, extras=extras)
 
 
-def _is_exchange(keys: set[str]) -> bool:
-    return not keys.isdisjoint(_ANSWERS) and not keys.isdisjoint((*_QUESTIONS, "input"))
+def _is_exchange(names: set[str]) -> bool:
+    return not names.isdisjoint(ANSWERS) and not names.isdisjoint((*QUESTIONS, "input"))
 
 
 def _layout_of(fields: dict[str, Any]) -> str:
@@ -103,9 +120,9 @@ def _layout_of(fields: dict[str, Any]) -> str:
 
     Datasets often keep the source of their messages beside them, and a rendered text beside a question and an answer.
     """
-    if fields.keys().isdisjoint((*_DIALOGUES, "input_ids")) and _is_exchange(set(fields)):
-        return _one_of(fields, _ANSWERS)
-    if layout := _one_of(fields, (*_DIALOGUES, "text", "input_ids")):
+    if fields.keys().isdisjoint((*DIALOGUES, "input_ids")) and _is_exchange(set(fields)):
+        return one_of(fields, ANSWERS)
+    if layout := one_of(fields, (*DIALOGUES, "text", "input_ids")):
         return layout
     found = ", ".join(f'"{key}"' for key in list(fields)[:12]) or "no keys"
     raise WorkerError(
@@ -114,80 +131,90 @@ def _layout_of(fields: dict[str, Any]) -> str:
     )
 
 
-def _one_of(fields: dict[str, Any], keys: Iterable[str]) -> str:
-    found = [key for key in keys if key in fields]
-    if len(found) > 1:
-        listed = ", ".join(f'"{key}"' for key in found)
-        raise WorkerError(f"a row can have one of these, but this has {listed}; --columns {found[1]}= leaves one out")
-    return found[0] if found else ""
-
-
-def _take_example(fields: dict[str, Any], layout: str) -> Example:
+def _take_example(fields: dict[str, Any], layout: str, notes: Notes) -> Example:
     """Removes from `fields` what it uses."""
+    lists = token_fields.take_lists(fields) if layout == "input_ids" else {}
+    switched_off_by = _take_switch(fields, layout)
+    if not (taught := switched_off_by is None):
+        notes.add(Note.ROWS_SWITCHED_OFF, str(switched_off_by))
     if layout == "input_ids":
-        return Tokens({key: _take_list(fields, key) for key in _TOKEN_KEYS if key in fields})
+        return Tokens(token_fields.ids_and_labels(lists, taught=taught))
     if layout == "text":
-        if not (text := _take_text(fields, "text")):
+        if isinstance(fields["text"], str) and holds_messages(fields["text"]):
+            raise WorkerError('"text" holds messages, which must not be taught as text; use --columns text=messages')
+        if not (text := take_text(fields, "text")):
             raise WorkerError('"text" must be a string that is not empty')
-        return Document(text)
-    if layout in _DIALOGUES:
-        return _take_conversation(fields, parse_messages(fields.pop(layout), layout))
-    if layout != "completion" or "prompt" not in fields:
-        return _take_conversation(fields, _take_exchange(fields, layout))
-    if _holds_messages(fields["prompt"]):
-        context = parse_messages(fields.pop("prompt"), "prompt")
-        context = [dataclasses.replace(message, loss=bool(message.loss)) for message in context]
-        return _take_conversation(fields, context + parse_messages(fields.pop(layout), layout))
-    return Completion(_take_text(fields, "prompt"), _take_text(fields, layout))
+        return Document(text, taught)
+    is_pair = layout == "completion" and "prompt" in fields
+    if is_pair and not (holds_messages(fields["prompt"]) or holds_messages(fields[layout])):
+        return Completion(take_text(fields, "prompt"), take_text(fields, layout), taught)
+    conversation = dialogues.take_conversation(fields, layout)
+    if taught:
+        return conversation
+    messages = tuple(dataclasses.replace(message, loss=False) for message in conversation.messages)
+    return dataclasses.replace(conversation, messages=messages)
 
 
-def _holds_messages(value: object) -> bool:
-    return isinstance(value, list) or (isinstance(value, str) and value.startswith(('[{"role"', '[{"content"')))
+def _take_switch(fields: dict[str, Any], layout: str) -> str | None:
+    """The key that takes the loss off the whole row, if any."""
+    switches = {key: _read_cell(fields.pop(key)) for key in (*keys.SWITCHES, *keys.FACTORS) if key in fields}
+    try:
+        switch = keys.take_switch(dict(switches))
+    except WorkerError as error:
+        raise WorkerError(f"{error}; --columns {','.join(f'{key}=' for key in switches)} leaves it out") from error
+    off = switch.key if switch and not switch.on else None
+    for key in (key for key in _VERDICTS if key in fields):
+        verdict = str(fields[key]).strip().lower()
+        if verdict in ("true", "false") or (key == "kto_tag" and verdict in _CELL_SWITCHES):
+            del fields[key]
+            off = off if _CELL_SWITCHES[verdict] else key
+        elif verdict in _BAD_VERDICTS and layout != "text":  # That of a text is its class.
+            raise WorkerError(
+                f'"{key}" is {verdict}, which may mark the answer as bad. If it does, write true and false, or use '
+                f"--columns {key}=loss for 1 and 0. If not, --columns {key}= leaves it out"
+            )
+    return off
 
 
-def _take_list(fields: dict[str, Any], key: str) -> object:
-    value = fields.pop(key, [])
-    with located(key):
-        return strict_json.parse(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+def _read_cell(switch: object) -> object:
+    return _CELL_SWITCHES.get(switch.strip().lower(), switch) if isinstance(switch, str) else switch
 
 
-def _take_text(fields: dict[str, Any], key: str) -> str:
-    if not isinstance(text := fields.pop(key, ""), str):
-        raise WorkerError(f'"{key}" must be a string, and is {text!r:.40}')
-    return text
+def _refuse_if_it_matters(key: str, spelled: str, value: object, layout: str, example: Example) -> None:
+    """For a key that the row's layout has no use for. Only metadata may be passed over."""
+    remedy = f"--columns {plain(spelled)}= leaves it out"
+    if key in ("tools", "system", "history", "labels") and value:
+        home = "input_ids" if key == "labels" else "messages"
+        raise WorkerError(f'"{spelled}" goes with "{home}", and not with "{layout}"; {remedy}')
+    if keys.may_steer_loss(key, value):
+        raise WorkerError(
+            f'"{spelled}" is not supported, and may say what not to teach. Switch a row or a message with "loss": '
+            f"true or false; {remedy}"
+        )
+    if isinstance(example, Tokens):  # Any text beside tokens is their source.
+        return
+    # A text is whole by itself, while an answer may rest on any prose beside it.
+    matters = keys.names_content if isinstance(example, Document) else keys.may_hold_content
+    if not matters(key, value) or _adds_nothing(key, value, example):
+        return
+    advice = f'Move it into "{layout}"'
+    if layout in ANSWERS and isinstance(example, Conversation):
+        advice = f"--columns {plain(spelled)}=context adds it to the question, and =system or =reasoning puts it there"
+    raise WorkerError(f'the model would never see "{spelled}". {advice}; {remedy}')
 
 
-def _take_exchange(fields: dict[str, Any], answer_key: str) -> list[Message]:
-    """Alpaca's layout and its relatives: a question and an answer, perhaps after earlier pairs of them."""
-    question_key = _one_of(fields, _QUESTIONS) or "input"
-    question = "\n".join(filter(None, (_take_text(fields, key) for key in (question_key, "input"))))
-    history = _take_list(fields, "history") or []
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise WorkerError('"history" must be a list of [question, answer] pairs')
-    entries: list[tuple[str, dict[str, object]]] = [
-        (f"history[{index}]", {"role": role, "content": text})
-        for index, pair in enumerate(history)
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-    answer = {"content": _take_text(fields, answer_key), "reasoning": fields.pop("reasoning_content", None)}
-    entries += [(question_key, {"role": "user", "content": question}), (answer_key, {"role": "assistant", **answer})]
-    messages = []
-    for place, entry in entries:
-        with located(place):
-            messages.append(parse_message(entry, place))
-    return messages
+def _adds_nothing(key: str, value: object, example: Conversation | Document | Completion) -> bool:
+    """Whether the value is the source of the example, or a rendering of it."""
+    texts = _texts_of(example)
+    if key == "text" and isinstance(value, str) and all(text.strip().partition("\n")[0] in value for text in texts):
+        return True
+    if isinstance(value, str) and holds_messages(value):
+        with contextlib.suppress(WorkerError):
+            value = cells.unwrap(value)
+    return keys.repeats(value, "\n".join([*texts, "system user human assistant gpt tool"]))
 
 
-def _take_conversation(fields: dict[str, Any], messages: list[Message]) -> Conversation:
-    if not any(message.role == "assistant" for message in messages):
-        raise WorkerError("the conversation has no assistant turn, so it has nothing to teach")
-    if system := _take_text(fields, "system"):
-        if messages[0].role != "system":
-            messages.insert(0, Message("system", system, place="system"))
-        elif messages[0].content != system:
-            raise WorkerError(f'"system" and {messages[0].place} are different system messages; keep one')
-    with located("chat_template_kwargs"):
-        arguments = strict_json.unwrap(fields.pop("chat_template_kwargs", None) or {})
-        if not isinstance(arguments, dict):
-            raise WorkerError('expected an object such as {"enable_thinking": false}')
-    return Conversation(tuple(messages), parse_tools(fields.pop("tools", [])), arguments)
+def _texts_of(example: Conversation | Document | Completion) -> list[str]:
+    if isinstance(example, Conversation):
+        return [text for message in example.messages for text in (message.content, message.reasoning or "")]
+    return [example.text] if isinstance(example, Document) else [example.prompt, example.completion]

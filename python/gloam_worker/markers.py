@@ -3,14 +3,13 @@
 A tokenizer cannot tell them from the template's own, so unless they are kept as text they forge a turn.
 """
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any
 
 from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, ToolCall
-from gloam_worker.errors import WorkerError
+from gloam_worker.errors import WorkerError, trial
 from gloam_worker.template import ChatTemplate
 from gloam_worker.tokenizer import Tokenizer
 
@@ -19,9 +18,9 @@ class Markers:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         self._template = template
         markers = set(tokenizer.control_tokens)
-        with contextlib.suppress(WorkerError):  # Not every tokenizer calls the template's role tokens special.
-            trial = template.render(Conversation((Message("user", "Go."), Message("assistant", "Gone."))))
-            markers.update(token for token in tokenizer.added_tokens if token in trial and token.strip())
+        with trial():  # Not every tokenizer calls the template's role tokens special.
+            text = template.render(Conversation((Message("user", "Go."), Message("assistant", "Gone."))))
+            markers.update(token for token in tokenizer.added_tokens if token in text and token.strip())
         longest_first = sorted(markers - {THINK_OPEN, THINK_CLOSE}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 

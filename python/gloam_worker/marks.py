@@ -7,11 +7,13 @@ comes out gives its piece's exact place, whatever the piece says; one that does 
 import collections
 import dataclasses
 import enum
+import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, ToolCall
+from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message, Stretch, ToolCall
 from gloam_worker.errors import WorkerError
 from gloam_worker.template import ChatTemplate
 
@@ -32,6 +34,7 @@ class Part(enum.Enum):
 class Piece:
     part: Part
     message: int | None  # Its index in the conversation. A tool's definition belongs to no message.
+    source: Stretch | None = None  # Where the message has it, if it is content or reasoning.
 
 
 @dataclass(frozen=True)
@@ -58,26 +61,45 @@ class Trace:
             raise WorkerError("the chat template rewrites these messages, so gloam cannot tell which text is whose")
 
         self.marks: list[Mark] = []
+        self._pieces = marker.pieces
+        self._positions: dict[int, list[int]] = collections.defaultdict(list)  # Of each piece's marks.
         position = 0
         for text, number in zip(texts[:-1], numbers, strict=True):
             position += len(text)
             self.marks.append(Mark(position, marker.pieces[number].message))
+            self._positions[number].append(position)
 
-        ends_seen = collections.Counter(numbers)
-        dropped = [piece for number, piece in enumerate(marker.pieces) if ends_seen[number] < 2]
+        dropped = [piece for number, piece in enumerate(marker.pieces) if len(self._positions[number]) < 2]
         for piece in dropped:
             if piece.part is not Part.REASONING:
-                raise WorkerError(_describe_dropped(piece, conversation))
+                raise WorkerError(_describe_dropped(piece, conversation) + template.hint)
         self.messages_that_lost_reasoning = {piece.message for piece in dropped}
+
+    def locate(self, message: int, stretch: Stretch) -> Iterator[tuple[int, int]]:
+        """The ranges of `text` that show this stretch of a message."""
+        for number, piece in enumerate(self._pieces):
+            source, ends = piece.source, self._positions[number]
+            if piece.message != message or not source or source.in_reasoning != stretch.in_reasoning or len(ends) < 2:
+                continue
+            if ends[-1] - ends[0] != source.end - source.start:
+                raise WorkerError("the chat template rewrites this message, so gloam cannot switch off a part of it")
+            start, end = max(source.start, stretch.start), min(source.end, stretch.end)
+            if start < end:
+                yield ends[0] + start - source.start, ends[0] + end - source.start
 
     def prompt_ending(self, message: int) -> str:
         """What the template writes after the last piece, in the prompt that asks for message number `message`."""
         ending: str = _MARK.split(self._template.render_prompt(self._marked.first(message)))[-1]
         return ending
 
-    def ending_as_last(self, message: int) -> str:
-        """What the template writes after the last piece, if the conversation ends with message number `message`."""
-        ending: str = _MARK.split(self._template.render(self._marked.first(message + 1)))[-1]
+    def ending_as_last(self, message: int, times_called: int) -> str:
+        """What the template writes after the last piece, if the conversation ends with message number `message`.
+
+        That makes its calls `times_called` times over.
+        """
+        *before, last = self._marked.messages[: message + 1]
+        messages = (*before, dataclasses.replace(last, calls=last.calls * times_called))
+        ending: str = _MARK.split(self._template.render(dataclasses.replace(self._marked, messages=messages)))[-1]
         return ending
 
 
@@ -102,7 +124,8 @@ class _Marker:
         return Conversation(messages, tuple(map(self._mark_tool, conversation.tools)), conversation.arguments)
 
     def _mark_message(self, message: Message, index: int) -> Message:
-        reasoning = message.reasoning and self._mark_unless_blank(message.reasoning, Piece(Part.REASONING, index))
+        thought = Piece(Part.REASONING, index, Stretch(True, 0, 0))
+        reasoning = message.reasoning and self._mark_unless_blank(message.reasoning, thought)
         calls = tuple(self._mark_call(call, Piece(Part.CALL, index)) for call in message.calls)
         return dataclasses.replace(
             message, content=self._mark_content(message, index), reasoning=reasoning, calls=calls
@@ -113,12 +136,13 @@ class _Marker:
         may_hold_reasoning = message.role == "assistant" and message.reasoning is None
         *leading, last = _THINK_TAG.split(message.content) if may_hold_reasoning else [message.content]
         reasoning_at = leading.index(THINK_CLOSE) - 1 if THINK_CLOSE in leading else None
+        starts = [0, *itertools.accumulate(map(len, leading))]
         for at in range(0, len(leading), 2):  # The odd places hold the tags.
             part = Part.REASONING if at == reasoning_at else Part.CONTENT
-            leading[at] = self._mark_unless_blank(leading[at], Piece(part, index))
+            leading[at] = self._mark_unless_blank(leading[at], Piece(part, index, Stretch(False, starts[at], 0)))
         # Every message needs a mark, even an empty one. But beside calls, templates test whether there is content.
         mark = self._mark_unless_blank if message.calls else self._mark
-        return "".join(leading) + mark(last, Piece(Part.CONTENT, index))
+        return "".join(leading) + mark(last, Piece(Part.CONTENT, index, Stretch(False, starts[-1], 0)))
 
     def _mark_call(self, call: ToolCall, piece: Piece) -> ToolCall:
         return ToolCall(self._mark(call.name, piece), self._mark_values(call.arguments, piece), call.extras)
@@ -145,7 +169,11 @@ class _Marker:
     def _mark(self, text: str, piece: Piece) -> str:
         """The marks go inside any outer white space, so that a template which trims the text still can."""
         mark = f"{_MARK_EDGE}{len(self.pieces)}{_MARK_EDGE}"
-        self.pieces.append(piece)
         start = len(text) - len(text.lstrip())
         end = start + len(text.strip())
+        if whole := piece.source:  # So far it says only where `text` starts.
+            piece = Piece(
+                piece.part, piece.message, Stretch(whole.in_reasoning, whole.start + start, whole.start + end)
+            )
+        self.pieces.append(piece)
         return f"{text[:start]}{mark}{text[start:end]}{mark}{text[end:]}"

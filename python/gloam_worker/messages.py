@@ -1,48 +1,73 @@
-"""Reads lists of messages and tools as OpenAI, ShareGPT, ms-swift and LLaMA-Factory spell them."""
+"""Reads lists of messages as OpenAI, Anthropic, ShareGPT and other trainers spell them."""
 
 import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
 from typing import Any
 
-from gloam_worker import strict_json
-from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Message, ToolCall
+from gloam_worker import cells, keys
+from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Message, Stretch
 from gloam_worker.errors import WorkerError, located
+from gloam_worker.keys import Switch
+from gloam_worker.parts import Kind, Part, cut_by_offsets, kind_of, parse_calling, parse_parts
 from gloam_worker.spelling import plain, plain_fields
+from gloam_worker.tools import parse_calls
 
 _CALL = "tool_call"  # A role that holds nothing but calls. They belong to the assistant's turn before it, if any.
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "model", "bot"), "assistant"),
-    **dict.fromkeys(("tool", "tool_response", "observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool", "tool_response", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("observation", "observations"), "tool"),
     **dict.fromkeys(("tool_call", "function_call"), _CALL),
 }
+# OpenAI's Responses list these parts among the messages, with no role.
+_ROLES_OF_ITEMS = {Kind.REASONING: "assistant", Kind.CALL: _CALL, Kind.RESULT: "tool"}
 _KEYS = {
     "from": "role",
     "value": "content",
+    "functions": "tools",
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
-    **dict.fromkeys(("weight", "train", "training", "loss_mask"), "loss"),
 }
-# Other trainers scale or mask a message by these keys. To pass over one would train on what the user ruled out.
-_UNCLEAR_LOSS_KEYS = ("loss_scale", "loss_weight", "mask", "masked", "train_detail")
+_OPENS_OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+_NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+
+
+def holds_messages(value: object) -> bool:
+    """Whether the value of a key that may have a text is messages instead, perhaps spelled out in a table's cell."""
+    if isinstance(value, str) and _OPENS_OBJECTS.match(value) and _NAMES_A_ROLE.search(value):
+        try:
+            value = cells.unwrap(value)
+        except WorkerError:  # A damaged list, of which `parse_messages` will say so.
+            return str(value).lstrip().startswith("[")
+        return all(map(_is_message, value if isinstance(value, list) else [value]))
+    return isinstance(value, list) or _is_message(value)
+
+
+def _is_message(value: object) -> bool:
+    names = {_KEYS.get(plain(key), plain(key)) for key in value} if isinstance(value, dict) else set()
+    return kind_of(value) in _ROLES_OF_ITEMS or ("role" in names and not names.isdisjoint(("content", "tool_calls")))
 
 
 def parse_messages(messages: object, key: str) -> list[Message]:
     """`key` is where the row has them."""
-    if isinstance(messages, str) and messages.lstrip().startswith("["):
+    if isinstance(messages, str) and messages.lstrip().startswith(("[", "{")):
         with located(key):
-            messages = strict_json.parse(messages)
+            messages = cells.unwrap(messages)
+    if _is_message(messages):
+        messages = [messages]
     if not isinstance(messages, list):
         raise WorkerError(f'"{key}" must be a list of objects with "role" and "content"')
     parsed: list[Message] = []
     for index, entry in enumerate(messages):
         with located(place := f"{key}[{index}]"):
-            for message in (parse_message(part, place) for part in _without_pairs(entry)):
-                if message.role == _CALL:
-                    parsed.append(
-                        _with_calls(parsed.pop(), message) if _ends_in_answer(parsed) else _as_answer(message)
-                    )
+            for message in (message for half in _without_pairs(entry) for message in parse_entry(half, place)):
+                if parsed and _is_one_turn(parsed[-1], message):
+                    parsed.append(_joined(parsed.pop(), message))
                 else:
-                    parsed.append(message)
+                    parsed.append(dataclasses.replace(message, role="assistant") if message.role == _CALL else message)
     return parsed
 
 
@@ -53,47 +78,52 @@ def _without_pairs(entry: object) -> list[object]:
     return [entry]
 
 
-def _ends_in_answer(messages: list[Message]) -> bool:
-    return bool(messages) and messages[-1].role == "assistant"
+def _is_one_turn(first: Message, second: Message) -> bool:
+    """Some formats give a turn's reasoning, or its calls, a message of their own."""
+    if first.role != "assistant" or second.role != "assistant":
+        return first.role == "assistant" and second.role == _CALL
+    only_reasons = _reasons(first) and not first.calls and not first.content.rpartition(THINK_CLOSE)[2].strip()
+    return only_reasons and not _reasons(second)
 
 
-def _as_answer(calls: Message) -> Message:
-    return dataclasses.replace(calls, role="assistant")
+def _reasons(message: Message) -> bool:
+    return bool(message.reasoning) or THINK_CLOSE in message.content
 
 
-def _with_calls(answer: Message, calls: Message) -> Message:
-    switches = {answer.loss, calls.loss} - {None}
+def _joined(first: Message, second: Message) -> Message:
+    switches = {first.loss, second.loss} - {None}
     if len(switches) > 1:
-        raise WorkerError(f"this call is part of the turn in {answer.place}, but their loss switches differ")
-    if calls.reasoning:
-        raise WorkerError(f"this call is part of the turn in {answer.place}; move its reasoning there")
+        raise WorkerError(f'this is part of the turn in {first.place}, but their "loss" switches differ')
+    if second.reasoning:
+        raise WorkerError(f"this call is part of the turn in {first.place}; move its reasoning there")
+    shift = len(first.content)
     return dataclasses.replace(
-        answer, calls=answer.calls + calls.calls, extras=answer.extras | calls.extras, loss=next(iter(switches), None)
+        first,
+        content=first.content + second.content,
+        calls=first.calls + second.calls,
+        extras=first.extras | second.extras,
+        loss=next(iter(switches), None),
+        muted=(*first.muted, *(Stretch(False, each.start + shift, each.end + shift) for each in second.muted)),
     )
 
 
-def parse_message(message: object, place: str) -> Message:
-    if not isinstance(message, dict):
+def parse_entry(entry: object, place: str) -> Iterator[Message]:
+    """One message, unless it has tool results among its parts: each of those is a message of its own."""
+    if not isinstance(entry, dict):
         raise WorkerError('a message must be an object with "role" and "content"')
-    fields = plain_fields(message, _KEYS)
+    fields = plain_fields(entry, _KEYS)
+    if "role" not in fields and (kind := kind_of(entry)) in _ROLES_OF_ITEMS:
+        fields = {"role": _ROLES_OF_ITEMS[kind], "content": [entry]}
     role = _parse_role(fields.pop("role", None))
-    loss = _parse_loss(fields, role)
-    has_content = "content" in fields or (role == "tool" and "content" in message)  # A tool may return null.
-    calls = _parse_calls(fields.pop("tool_calls", [])) + _parse_calls(fields.pop("function_call", []))
-    if role == _CALL:
-        calls += _parse_calls(fields.pop("content", []))
-    content = _parse_content(fields.pop("content", ""))
-    reasoning = _parse_reasoning(fields.pop("reasoning_content", None), content)
-
-    if role not in ("assistant", _CALL) and (reasoning or calls):
-        raise WorkerError('only an assistant message can have "reasoning_content" or "tool_calls"')
-    if role == "assistant" and content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content:
-        raise WorkerError(f"the content opens a think block and never closes it; add {THINK_CLOSE}")
-    if role == _CALL and not calls:
-        raise WorkerError("there is no call in this message")
-    if not (has_content or reasoning or calls):
-        raise WorkerError('there is no "content"')
-    return Message(role, content, reasoning, calls, fields, loss, place)
+    if role == "tool" and "content" in entry:  # A tool may return null.
+        fields.setdefault("content", "")
+    switch = keys.take_switch(fields)
+    parts = _take_parts(fields, role)
+    for are_results, run in itertools.groupby(parts, lambda part: part.kind is Kind.RESULT):
+        if are_results:
+            yield from (_assemble("tool", [result], switch, fields, place) for result in run)
+        else:
+            yield _assemble(role, list(run), switch, fields, place)
 
 
 def _parse_role(role: object) -> str:
@@ -103,82 +133,64 @@ def _parse_role(role: object) -> str:
     raise WorkerError(f"{found}; the roles are system, user, assistant and tool")
 
 
-def _parse_loss(fields: dict[str, Any], role: str) -> bool | None:
-    for key in _UNCLEAR_LOSS_KEYS:
-        if key in fields:
-            raise WorkerError(f'"{key}" is not supported; switch a message with "loss": true or false')
-    switch = fields.pop("loss", None)
-    if switch not in (None, 0, 1):
-        raise WorkerError(f"a message's loss is on or off, so it takes true, false, 1 or 0, and not {switch!r:.40}")
-    if switch and role not in ("assistant", _CALL):
-        raise WorkerError(f'only the assistant\'s turns can carry loss; remove the switch from this "{role}" message')
-    return None if switch is None else bool(switch)
+def _take_parts(fields: dict[str, Any], role: str) -> list[Part]:
+    has_content = "content" in fields or "refusal" in fields or "tools" in fields
+    content = fields.pop("content") if "content" in fields else fields.pop("refusal", "")
+    parts = parse_parts(fields.pop("reasoning_content", []), "reasoning_content", Kind.REASONING)
+    details = next((key for key in ("train_detail", "training_detail") if not keys.is_empty(fields.get(key))), None)
+    if role == _CALL:
+        parts += parse_calling(content)
+    elif details:
+        parts += cut_by_offsets(content, fields.pop(details), details)
+    else:
+        parts += parse_parts(content, "content") or [Part(Kind.TEXT)]
+    if calls := parse_calls(fields.pop("tool_calls", [])) + parse_calls(fields.pop("function_call", [])):
+        parts.append(Part(Kind.CALL, calls=calls))
+
+    if role == _CALL and not any(part.calls for part in parts):
+        raise WorkerError("there is no call in this message")
+    if not (has_content or any(part.text or part.calls for part in parts)):
+        raise WorkerError('there is no "content"')
+    return parts
 
 
-def _parse_content(content: object) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise WorkerError('"content" must be a string or a list of text parts')
-    return "".join(map(_parse_part, content))
+def _assemble(role: str, parts: list[Part], switch: Switch | None, fields: dict[str, Any], place: str) -> Message:
+    content = "".join(part.text for part in parts if part.kind in (Kind.TEXT, Kind.RESULT))
+    reasoning = _reasoning_of(parts, content)
+    calls = tuple(call for part in parts for call in part.calls)
+    extras = fields | {key: value for part in parts for key, value in part.extras.items()}
+    if role not in ("assistant", _CALL):
+        if reasoning or calls:
+            raise WorkerError('only an assistant message can have "reasoning_content" or "tool_calls"')
+        for each in filter(None, (switch, *(part.switch for part in parts))):
+            if each.on:
+                raise WorkerError(f'only the assistant\'s turns can carry loss; remove "{each.key}" from this message')
+        return Message(role, content, reasoning, extras=extras, place=place)
+    if content.lstrip().startswith(THINK_OPEN) and THINK_CLOSE not in content:
+        raise WorkerError(f"the content opens a think block and never closes it; add {THINK_CLOSE}")
+    return Message(role, content, reasoning, calls, extras, place=place, **_loss_of(parts, switch))
 
 
-def _parse_part(part: object) -> str:
-    match plain_fields(part, {}) if isinstance(part, dict) else part:
-        case str(text):
-            return text
-        case {"type": str(kind)} if plain(kind) != "text":
-            raise WorkerError(f'the content has a part of type "{kind}", and gloam trains on text only')
-        case {"type": str(), "text": str(text)}:
-            return text
-        case _:
-            raise WorkerError('a part of "content" must look like {"type": "text", "text": "…"}')
-
-
-def _parse_reasoning(reasoning: object, content: str) -> str | None:
-    if reasoning is None:
-        return None
-    if not isinstance(reasoning, str):
-        raise WorkerError('"reasoning_content" must be a string')
-    if not content.lstrip().startswith(THINK_OPEN):
-        return reasoning
-    if reasoning.strip():
+def _reasoning_of(parts: list[Part], content: str) -> str | None:
+    texts = [part.text for part in parts if part.kind is Kind.REASONING]
+    if texts and not content.lstrip().startswith(THINK_OPEN):
+        return "".join(texts)
+    if "".join(texts).strip():
         raise WorkerError('there is both "reasoning_content" and a think block in the content; keep one')
     return None  # Given even a blank string, templates write a think block of their own before the content's.
 
 
-def _parse_calls(calls: object) -> tuple[ToolCall, ...]:
-    """One call or a list of them."""
-    if not calls:
-        return ()
-    with located("the tool calls"):
-        calls = strict_json.unwrap(calls)
-    return tuple(map(_parse_call, calls if isinstance(calls, list) else [calls]))
-
-
-def _parse_call(call: object) -> ToolCall:
-    extras = plain_fields(call, {}) if isinstance(call, dict) else {}
-    wrapped = extras.pop("function", None)  # Templates also take a call that is not wrapped in "function".
-    function = plain_fields(wrapped, {}) if isinstance(wrapped, dict) else extras
-    if not (_has_name(function) and "arguments" in function):
-        raise WorkerError('a tool call must look like {"function": {"name": "…", "arguments": {…}}}')
-    name, arguments = function.pop("name"), function.pop("arguments")
-    with located(f'the arguments of "{name}"'):
-        arguments = {} if arguments == "" else strict_json.unwrap(arguments)  # Servers send "" for none.
-        if not isinstance(arguments, dict):
-            raise WorkerError("expected a JSON object, or a string that holds one")
-    return ToolCall(name, arguments, extras)
-
-
-def parse_tools(tools: object) -> tuple[dict[str, Any], ...]:
-    """They are printed as they are, so their keys keep their spelling."""
-    with located("tools"):
-        tools = [] if tools == "" else strict_json.unwrap(tools)
-        listed: list[Any] = list(map(strict_json.unwrap, tools)) if isinstance(tools, list) else [None]
-        if not all(isinstance(tool, dict) and _has_name(tool.get("function", tool)) for tool in listed):
-            raise WorkerError('expected a list of objects like {"type": "function", "function": {"name": "…", …}}')
-    return tuple(listed)
-
-
-def _has_name(function: object) -> bool:
-    return isinstance(function, dict) and isinstance(name := function.get("name"), str) and name.strip() != ""
+def _loss_of(parts: list[Part], of_message: Switch | None) -> dict[str, Any]:
+    """A message's `loss` and `muted`. A part's own switch wins over its message's."""
+    switches = [part.switch or of_message for part in parts if part.text.strip() or part.calls] or [of_message]
+    states = {switch and switch.on for switch in switches}
+    if states == {False}:
+        return {"loss": False}
+    muted, lengths = [], dict.fromkeys(Kind, 0)
+    for part in parts:
+        start, lengths[part.kind] = lengths[part.kind], lengths[part.kind] + len(part.text)
+        if (switch := part.switch or of_message) and not switch.on:
+            if part.calls:
+                raise WorkerError(f'a turn\'s calls carry loss if any of its text does, so "{switch.key}" cannot hold')
+            muted.append(Stretch(part.kind is Kind.REASONING, start, lengths[part.kind]))
+    return {"loss": True if True in states else None, "muted": tuple(muted)}

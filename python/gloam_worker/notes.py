@@ -4,6 +4,7 @@ import collections
 import enum
 from collections.abc import Iterator
 
+from gloam_worker.manner import Manner
 from gloam_worker.replies import counted
 
 _DETAILS_SHOWN = 8
@@ -21,26 +22,14 @@ class Note(enum.Enum):
     MASKED_FOR_REASONING = "assistant turn", "no loss on {count} whose reasoning the chat template drops"
     LOST_REASONING = (
         "assistant turn",
-        (
-            "the chat template drops the reasoning of {count}, so the model learns to answer there without it; "
-            "--earlier-reasoning {first} changes that"
-        ),
+        "taught {count} without the reasoning that the chat template drops, as --earlier-reasoning template asks",
     )
+    ROWS_SWITCHED_OFF = "row", "no loss on the rows that are switched off or marked as bad by {details}"
     SWITCHED_OFF = "assistant turn", "no loss on {count}, as the rows ask"
-    EMPTY_ANSWERS = "assistant turn", "there is no text in {count}, which teaches the model to say nothing"
-    UNENDED_CALLS = (
-        "assistant turn",
-        (
-            "the chat template writes no end token after the tool calls of {count}, so the model cannot learn to stop "
-            "there; --chat-template takes a corrected one"
-        ),
-    )
+    EMPTY_ANSWERS = "assistant turn", "there is no text in {count} with the loss on, which teaches to say nothing"
     MARKERS_AS_TOKENS = (
         "conversation",
-        (
-            "messages spell role markers, which become the real tokens: {details}. --spelled-markers text keeps them "
-            "as plain text"
-        ),
+        "messages spell role markers, which become the real tokens, as --spelled-markers token asks: {details}",
     )
     MARKERS_AS_TEXT = "conversation", "messages spell role markers, which are kept as plain text: {details}"
     PLAIN_COMPLETIONS = (
@@ -52,24 +41,26 @@ class Note(enum.Enum):
     )
     NO_QUESTION = "row", 'took "input" for the whole question in {count}'
     ODDITIES = "row", "kept what may be slips of pasting or saving, and changes the tokens: {details}"
-    UNREAD_ARGUMENTS = "row", 'the chat template does not read these "chat_template_kwargs": {details}'
-    UNKNOWN_ROW_KEYS = "row", "ignored unknown keys: {details}"
-    UNKNOWN_MESSAGE_KEYS = (
-        "message",
-        "passed unknown message keys to the chat template, which may ignore them: {details}",
-    )
+    UNKNOWN_ROW_KEYS = "row", "passed over keys that hold metadata or repeat the sample: {details}"
+    UNKNOWN_MESSAGE_KEYS = "message", "left these keys of messages to the chat template: {details}"
 
 
 class Notes:
     def __init__(self) -> None:
         self._counts: dict[Note, collections.Counter[str]] = {}
+        self.manner: Manner | None = None
 
     def add(self, note: Note, detail: str = "", count: int = 1) -> None:
         if count > 0:
             details = self._counts.setdefault(note, collections.Counter())
             details[detail if detail in details or len(details) < _DETAILS_KEPT else "…"] += count
 
+    def add_manner(self, manner: Manner | None) -> None:
+        if manner is not None:
+            self.manner = manner.shared_with(self.manner)
+
     def merge(self, later: "Notes") -> None:
+        self.add_manner(later.manner)
         for note, details in later._counts.items():
             for detail, count in details.items():
                 self.add(note, detail, count)

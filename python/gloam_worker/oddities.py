@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gloam_worker.conversation import Conversation
+from gloam_worker.keys import strings_in
 
 _UNSEEN = {
     "no-break spaces": re.compile("[\xa0\u202f]"),
@@ -21,7 +22,7 @@ _FUNCTION_KEYS = ("name", "description", "parameters", "strict", "defer_loading"
 def in_conversation(conversation: Conversation) -> Iterator[str]:
     contents = [message.content for message in conversation.messages]
     others = [(message.reasoning, [call.arguments for call in message.calls]) for message in conversation.messages]
-    yield from in_texts([*contents, *_strings_in([others, conversation.tools])])
+    yield from in_texts([*contents, *strings_in([others, conversation.tools])])
     if any(content.startswith(" ") or content.endswith(" ") for content in contents):
         yield "spaces around a message"
     yield from _in_tools(conversation.tools)
@@ -41,13 +42,3 @@ def _in_tools(tools: Iterable[dict[str, Any]]) -> Iterator[str]:
         yield "tools with keys of their own"
     if any(keys[0] != "name" for keys in spellings):
         yield "tools that do not start with their name"
-
-
-def _strings_in(value: object) -> Iterator[str]:
-    match value:
-        case str():
-            yield value
-        case list() | tuple():
-            yield from (text for item in value for text in _strings_in(item))
-        case dict():
-            yield from _strings_in(list(value.values()))

@@ -11,10 +11,10 @@ from gloam_worker.errors import WorkerError
 class ReasoningPolicy(enum.StrEnum):
     """What to do about a turn whose reasoning the template drops."""
 
+    SPLIT = "split"
     TEMPLATE = "template"
     KEEP = "keep"
     MASK = "mask"
-    SPLIT = "split"
 
 
 class LossOn(enum.StrEnum):
@@ -28,8 +28,8 @@ class LossOn(enum.StrEnum):
 class SpelledMarkers(enum.StrEnum):
     """What becomes of a role marker that a message spells."""
 
-    TOKEN = "token"
     TEXT = "text"
+    TOKEN = "token"
     ERROR = "error"
 
 

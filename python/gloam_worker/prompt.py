@@ -8,6 +8,8 @@ from gloam_worker.template import ChatTemplate
 from gloam_worker.tokenizer import Tokenizer
 from gloam_worker.turn_ends import learn_turn_ends
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # GLM and Qwen know the first, and DeepSeek the second.
+
 
 def encode_chat(
     tokenizer: Tokenizer, options: Options, text: str, system: str | None, thinking: bool | None
@@ -29,12 +31,12 @@ def thinking_arguments(template: ChatTemplate, thinking: bool | None) -> dict[st
     """The template's variables that switch its reasoning on or off."""
     if thinking is None:
         return {}
-    names = ("enable_thinking", "thinking")  # GLM and Qwen know the switch by the first, DeepSeek by the second.
     trial = Conversation((Message("user", "Go."),))
-    on, off = (template.with_arguments(**dict.fromkeys(names, state)).render_prompt(trial) for state in (True, False))
+    switched = (template.with_arguments(**dict.fromkeys(THINKING_SWITCHES, state)) for state in (True, False))
+    on, off = (each.render_prompt(trial) for each in switched)
     if on == off:
         raise WorkerError(f"{template.name} cannot turn thinking on or off; leave that option out")
-    return {name: thinking for name in names if not template.unread([name])}
+    return {name: thinking for name in THINKING_SWITCHES if not template.unread([name])}
 
 
 def encode_plain(tokenizer: Tokenizer, text: str, system: str | None, thinking: bool | None) -> list[int]:
@@ -51,8 +53,3 @@ def stop_ids(tokenizer: Tokenizer, options: Options) -> list[int]:
     ends = learn_turn_ends(ChatTemplate.chosen(tokenizer, options), tokenizer) if has_template else None
     turn_ends = (ends.after_answer, ends.after_calls) if ends else ()
     return sorted({*tokenizer.end_ids, *(tokenizer.control_tokens[token] for token in turn_ends)})
-
-
-def habits(tokenizer: Tokenizer, options: Options) -> dict[str, object]:
-    """What the saved files of a model that is taught with this template must say."""
-    return {"stop_ids": stop_ids(tokenizer, options)}

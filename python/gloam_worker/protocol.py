@@ -4,11 +4,13 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
 `{"result": {…}}` or `{"error": "message"}`. The worker outlives an error.
 
     op        fields                                          result, and a row's fields beside its line and number
-    resolve   id, kind, weights, shards, revision             folder; for the kind "dataset", files
-    tokenize  model, dataset, options, processes              libraries; input_ids, labels
+    resolve   id, kind, weights, shards, revision             folder
+    split     source, choice, defaults, names                 files
+    unmixed   source, files                                   nothing
+    tokenize  model, dataset, options, processes              libraries, manner; input_ids, labels
     prompts   model, dataset, options, thinking, lots, limit  stop_ids; ids, context, reference
     prompt    model, text, system, chat, thinking, options    ids, stop_ids
-    habits    model, options                                  see `prompt.habits`
+    habits    model, options, manners                         end_ids, before, after
     decode    model, ids                                      texts
 """
 
@@ -17,8 +19,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from gloam_worker import dataset, hub, hub_datasets, prompt, replies, strict_json
+from gloam_worker import dataset, hub, mixing, prompt, replies, splits, strict_json
 from gloam_worker.errors import WorkerError, located, summarize
+from gloam_worker.habits import learn_habits
+from gloam_worker.manner import Manner
 from gloam_worker.options import Options
 from gloam_worker.replies import Replies
 from gloam_worker.tokenizer import load_tokenizer
@@ -61,8 +65,12 @@ def _dispatch(request: object) -> Replies:
             yield from hub.resolve(name, hub.MODEL if weights else hub.MODEL_WITHOUT_WEIGHTS, _revision(rest))
         case {"op": "resolve", "id": str(name), "kind": "adapter", "weights": bool(weights), **rest}:
             yield from hub.resolve(name, hub.ADAPTER if weights else hub.ADAPTER_WITHOUT_WEIGHTS, _revision(rest))
-        case {"op": "resolve", "id": str(name), "kind": "dataset"}:
-            yield from hub_datasets.resolve(name)
+        case {"op": "split", "source": str(source), "choice": str(choice), "defaults": list(defaults), **rest}:
+            wanted, names = splits.Request(source, choice, defaults), rest.get("names")
+            yield from splits.of_folder(wanted, names) if isinstance(names, list) else splits.of_repository(wanted)
+        case {"op": "unmixed", "source": str(source), "files": list(files)}:
+            mixing.refuse_mixture(source, files)
+            yield replies.result()
         case {"op": "tokenize", "model": str(model), "dataset": str(path), "processes": int(processes), **rest}:
             yield from dataset.tokenize(path, Path(model), _options(rest), processes)
         case {
@@ -90,8 +98,9 @@ def _dispatch(request: object) -> Replies:
             else:
                 ids = prompt.encode_plain(tokenizer, text, system, thinking)
             yield replies.result(ids=ids, stop_ids=prompt.stop_ids(tokenizer, options))
-        case {"op": "habits", "model": str(model), **rest}:
-            yield replies.result(**prompt.habits(load_tokenizer(Path(model)), _options(rest)))
+        case {"op": "habits", "model": str(model), "manners": list(manners), **rest}:
+            learned = learn_habits(load_tokenizer(Path(model)), _options(rest), [Manner(**each) for each in manners])
+            yield replies.result(**vars(learned))
         case {"op": "decode", "model": str(model), "ids": list(sequences)}:
             tokenizer = load_tokenizer(Path(model))
             yield replies.result(texts=[tokenizer.decode(ids) for ids in sequences])

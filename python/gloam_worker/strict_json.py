@@ -7,7 +7,7 @@ from typing import Any
 from gloam_worker.errors import WorkerError
 
 DEEPEST_NESTING = 100  # As in src/base/json.cpp.
-_TOO_DEEP = f"the JSON is nested more than {DEEPEST_NESTING} levels deep, which is the limit"
+TOO_DEEP = f"the JSON is nested more than {DEEPEST_NESTING} levels deep, which is the limit"
 _SLIPS = {
     ("//", "/*", "#"): "JSON has no comments",
     ("```",): "remove the Markdown fence",
@@ -16,35 +16,33 @@ _SLIPS = {
 }
 
 
+class UniqueKeys(dict[str, Any]):
+    """For a parser that builds an object key by key."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self:
+            raise ValueError(f'the key "{key}" appears twice')
+        super().__setitem__(key, value)
+
+
 def parse(source: str | bytes) -> object:
     try:
         text = source if isinstance(source, str) else source.decode("utf-8-sig")
-        value, end = parse_start(text, len(text) - len(text.lstrip()))
-        if rest := text[end:].lstrip():
-            raise json.JSONDecodeError("Extra data", text, len(text) - len(rest))
+        value = _DECODER.decode(text.strip())
     except UnicodeDecodeError as error:
         raise WorkerError(f"byte {error.start + 1} is not UTF-8; convert the text to UTF-8") from error
     except json.JSONDecodeError as error:
-        raise WorkerError(f"not valid JSON at character {error.pos + 1} ({explain(error)})") from error
-    return value
-
-
-def parse_start(text: str, start: int) -> tuple[object, int]:
-    """The value at `start`, and where it ends. A `JSONDecodeError` is let through: more text may mend it."""
-    try:
-        value, end = _DECODER.raw_decode(text, start)
-    except json.JSONDecodeError:
-        raise
+        raise WorkerError(f"not valid JSON at character {error.pos + 1} ({_explain(error)})") from error
     except ValueError as error:
         raise WorkerError(f"not valid JSON ({error})") from error
     except RecursionError as error:
-        raise WorkerError(_TOO_DEEP) from error
-    if text.count("[", start, end) + text.count("{", start, end) > DEEPEST_NESTING:
+        raise WorkerError(TOO_DEEP) from error
+    if text.count("[") + text.count("{") > DEEPEST_NESTING:
         _check_nesting(value)
-    return value, end
+    return value
 
 
-def explain(error: json.JSONDecodeError) -> str:
+def _explain(error: json.JSONDecodeError) -> str:
     """The likely cause, in the user's terms where that is possible."""
     before, found = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 8]
     if (before == "," and found.startswith(("]", "}"))) or found.strip() == ",":
@@ -63,7 +61,7 @@ def _check_nesting(value: object) -> None:
         parents = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, list | dict))
         level = [child for parent in parents for child in parent if isinstance(child, list | dict)]
     if level:
-        raise WorkerError(_TOO_DEEP)
+        raise WorkerError(TOO_DEEP)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

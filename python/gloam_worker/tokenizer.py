@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, as transformers loads it."""
 
 import functools
+import importlib
 import itertools
 import json
 from collections.abc import Collection
@@ -13,11 +14,10 @@ from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG
 
 # Given none of these, transformers may build a tokenizer with an empty vocabulary instead of failing.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# `apply_chat_template` takes these for itself, or gloam sets them.
+# transformers takes these for itself, or gloam sets them.
 RESERVED_ARGUMENTS = frozenset(
-    {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
-    | {"tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs", "self"}
-    | {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
+    {"messages", "conversations", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
+    | {"return_assistant_tokens_mask", "self"}
 )
 
 Ranges: TypeAlias = list[tuple[int, int]]
@@ -30,8 +30,10 @@ class Tokenizer:
         self.folder = folder
         self._backend = _load_backend(folder)
         own_end = [] if self._backend.eos_token_id is None else [self._backend.eos_token_id]
+        configured = _configured_end_ids(folder)
+        _require_same_ends(self._backend, configured)
         # Every id that the checkpoint declares as an end. The first is the one that closes a plain text.
-        self.end_ids: list[int] = list(dict.fromkeys(own_end + _configured_end_ids(folder)))
+        self.end_ids: list[int] = list(dict.fromkeys(own_end + [token for _, token in configured]))
         # The tokens that give a text its structure, by spelling. Each is always one token, whatever surrounds it.
         self.control_tokens: dict[str, int] = {
             token.content: token_id
@@ -49,32 +51,43 @@ class Tokenizer:
     def render_chat(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]], source: str | None, arguments: dict[str, Any]
     ) -> str:
-        try:
-            # As a batch of one, because transformers refuses a lone empty chat: the prompt of an opening answer.
-            texts: list[str] = self._backend.apply_chat_template(
-                [messages], tools or None, chat_template=source, tokenize=False, **arguments
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise WorkerError(f"the chat template rejects this conversation: {summarize(error)}") from error
-        return texts[0]
+        """Lets through whatever the template raises.
+
+        This is the inside of `apply_chat_template`, which would first drop the null content that DeepSeek's need.
+        """
+        template = self._backend.get_chat_template(source, tools or None)
+        variables = self._backend.special_tokens_map | arguments
+        texts, _ = _templating().render_jinja_template([messages], tools or None, chat_template=template, **variables)
+        return str(texts[0])
 
     def encode_text(self, text: str) -> list[int]:
-        """The ids of a plain text, with the special tokens that the tokenizer adds to one."""
+        """The ids of a plain text, with the special tokens that the tokenizer adds to one, unless it has them."""
         _require_encodable(text)
-        ids: list[int] = self._backend.encode(text)
-        return ids
+        encoding = self._backend(text, return_special_tokens_mask=True)
+        ids: list[int] = encoding["input_ids"]
+        return ids[_without_repeats(ids, encoding["special_tokens_mask"])]
 
     def encode_completion(self, prompt: str, completion: str) -> tuple[list[int], int]:
         """The ids of both as one plain text, and how many of them hold nothing of the completion."""
-        ids, ranges = self._encode(prompt + completion, add_special_tokens=True)
+        _require_encodable(prompt + completion)
+        encoding = self._backend(prompt + completion, return_special_tokens_mask=True, return_offsets_mapping=True)
+        kept = _without_repeats(encoding["input_ids"], encoding["special_tokens_mask"])
+        ids, ranges = encoding["input_ids"][kept], encoding["offset_mapping"][kept]
         return ids, next((index for index, (_, end) in enumerate(ranges) if end > len(prompt)), len(ids))
+
+    def is_ended(self, ids: list[int]) -> bool:
+        """Whether nothing but white space follows an end token."""
+        last = next((token for token in reversed(ids) if token in self.end_ids or self.decode([token]).strip()), None)
+        return last in self.end_ids
 
     def encode_chat(self, text: str, plain_places: Collection[int] = ()) -> tuple[list[int], Ranges]:
         """The ids of a rendered chat, which has its special tokens already, and each token's range of characters.
 
         An added token that starts at one of `plain_places` is encoded as ordinary text.
         """
-        ids, ranges = self._encode(text, add_special_tokens=False)
+        _require_encodable(text)
+        encoding = self._backend(text, add_special_tokens=False, return_offsets_mapping=True)
+        ids, ranges = encoding["input_ids"], encoding["offset_mapping"]
         if not plain_places:
             return ids, ranges
         added = set(self.added_tokens.values())
@@ -97,11 +110,6 @@ class Tokenizer:
                 tokens += stretch
         return [token for token, _ in tokens], [characters for _, characters in tokens]
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> tuple[list[int], Ranges]:
-        _require_encodable(text)
-        encoding = self._backend(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
-        return encoding["input_ids"], encoding["offset_mapping"]
-
     @functools.cached_property
     def _without_added_tokens(self) -> Any:
         whole = self._backend.backend_tokenizer
@@ -115,6 +123,15 @@ class Tokenizer:
 @functools.lru_cache(maxsize=1)
 def load_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(folder)
+
+
+def template_environment() -> Any:
+    """Jinja, with the tags and filters that transformers gives a chat template."""
+    return _templating()._compile_jinja_template("").environment
+
+
+def _templating() -> Any:
+    return importlib.import_module("transformers.utils.chat_template_utils")
 
 
 def _load_backend(folder: Path) -> Any:
@@ -136,13 +153,38 @@ def _load_backend(folder: Path) -> Any:
     return backend
 
 
-def _configured_end_ids(folder: Path) -> list[int]:
-    ids: list[int] = []
+def _without_repeats(ids: list[int], is_added: list[int]) -> slice:
+    """All but those tokens that the tokenizer added before or after a text which has them already."""
+    if 0 not in is_added:
+        return slice(None)
+    start, end = is_added.index(0), len(ids) - is_added[::-1].index(0)
+    opening, text, closing = ids[:start], ids[start:end], ids[end:]
+    return slice(start if text[:start] == opening else 0, end if text[-len(closing) :] == closing else None)
+
+
+def _configured_end_ids(folder: Path) -> list[tuple[Path, int]]:
+    """Each with the file that names it."""
+    ids: list[tuple[Path, int]] = []
     for path in (folder / "config.json", folder / "generation_config.json"):
         if path.is_file():
             with located(str(path)):
-                ids += _end_ids_in(strict_json.parse(path.read_bytes()))
+                ids += [(path, token) for token in _end_ids_in(strict_json.parse(path.read_bytes()))]
     return ids
+
+
+def _require_same_ends(backend: Any, configured: list[tuple[Path, int]]) -> None:
+    """Texts are closed with the tokenizer's end token, while a server stops at those of the configs."""
+    own = backend.eos_token_id
+    advice = "correct it" if own is None else f"the tokenizer's end token is {backend.eos_token}, with the id {own}"
+    for path, token in configured:
+        if type(token) is not int or not 0 <= token < len(backend):
+            raise SetupError(f"{path}: eos_token_id has {token!r:.40}, which is no token of the tokenizer; {advice}")
+        # Beside the tokenizer's own end, ordinary text is a further place to stop.
+        if own is not None and (path, own) not in configured and token not in backend.added_tokens_decoder:
+            spelling = backend.decode([token])
+            raise SetupError(f"{path}: eos_token_id has {token}, which is the ordinary text {spelling!r}; {advice}")
+    if configured and own is not None and all(token != own for _, token in configured):
+        raise SetupError(f"{configured[-1][0]}: {advice}, but eos_token_id lacks it; add it there")
 
 
 def _end_ids_in(config: object) -> list[int]:

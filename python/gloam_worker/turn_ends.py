@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gloam_worker.conversation import Conversation, Message
-from gloam_worker.errors import WorkerError
+from gloam_worker.errors import trial
 from gloam_worker.template import ChatTemplate
 from gloam_worker.tokenizer import Tokenizer
 
@@ -23,11 +23,10 @@ def learn_turn_ends(template: ChatTemplate, tokenizer: Tokenizer) -> TurnEnds | 
 
     def token_after_answer(*next_roles: str) -> str | None:
         answer = Message("assistant", "trial-answer")
-        trial = Conversation((Message("user", "Go."), answer, *(Message(role, "More.") for role in next_roles)))
-        try:
-            rest = template.render(trial).partition(answer.content)[2]
-        except WorkerError:  # The template does not allow that role here.
-            return None
+        chat = Conversation((Message("user", "Go."), answer, *(Message(role, "More.") for role in next_roles)))
+        rest = ""
+        with trial():  # The template may not allow that role here.
+            rest = template.render(chat).partition(answer.content)[2]
         return min((token for token in tokenizer.control_tokens if token in rest), key=rest.index, default=None)
 
     if terminator := token_after_answer():

@@ -23,15 +23,15 @@ class Turn:
     message: int
     start: int  # The characters from `start` up to `end` carry loss.
     end: int
+    muted: list[tuple[int, int]]  # But not these.
+    closing: str  # Ends the turn where the template leaves it open. It belongs at `end`, and is not in the text.
     lost_reasoning: bool
-    ended: bool  # By an end token.
 
 
 @dataclass(frozen=True)
 class Transcript:
     text: str
     turns: list[Turn]
-    closing_token: str | None  # Ends the last turn where the template leaves it open. It is not in `text`.
 
 
 @dataclass(frozen=True)
@@ -52,28 +52,27 @@ def transcribe(conversation: Conversation, template: ChatTemplate, ends: TurnEnd
     if [extent.message for extent in extents] != answers:
         raise WorkerError("the chat template repeats or reorders assistant turns, so gloam cannot place the loss")
 
-    last_message = conversation.messages[-1]
-    closing_token = None
-    if ends.left_open and last_message.role == "assistant":
-        closing_token = ends.after_calls if last_message.calls else ends.after_answer
-
     turns = []
     # Turns that the template leads into alike have like prompts. Rendering each would be quadratic in a long trace.
     prompt_endings: dict[str, str] = {}
-    for message, extent in zip(answers, extents, strict=True):
-        with located(conversation.messages[message].place):
+    for index, extent in zip(answers, extents, strict=True):
+        message = conversation.messages[index]
+        with located(message.place):
             lead_in = trace.text[extent.before : extent.first]
             if lead_in not in prompt_endings:
-                prompt_endings[lead_in] = trace.prompt_ending(message)
+                prompt_endings[lead_in] = trace.prompt_ending(index)
             start = extent.before + _length_before_loss(lead_in, prompt_endings[lead_in])
-            is_open = closing_token is not None and message == answers[-1]
             lead_out = trace.text[extent.last : extent.after]
-            ending = len(lead_out) if is_open else _length_through_end(lead_out, ends)
-            ended = ending is not None
-            if ending is None:
-                ending = _length_of_unended_calls(lead_out, trace, conversation, message)
-        turns.append(Turn(message, start, extent.last + ending, message in trace.messages_that_lost_reasoning, ended))
-    return Transcript(trace.text, turns, closing_token)
+            if ends.left_open and index == len(conversation.messages) - 1:
+                ending, closing = len(lead_out), ends.after_calls if message.calls else ends.after_answer
+            elif (length := _length_through_end(lead_out, ends)) is not None:
+                ending, closing = length, ""
+            else:
+                ending, closing = _end_of_open_calls(lead_out, trace, index, ends)
+            muted = [place for stretch in message.muted for place in trace.locate(index, stretch)]
+        lost_reasoning = index in trace.messages_that_lost_reasoning
+        turns.append(Turn(index, start, extent.last + ending, muted, closing, lost_reasoning))
+    return Transcript(trace.text, turns)
 
 
 def _extents(trace: Trace) -> list[_Extent]:
@@ -106,10 +105,14 @@ def _length_through_end(lead_out: str, ends: TurnEnds) -> int | None:
     return None if token is None else lead_out.index(token) + len(token)
 
 
-def _length_of_unended_calls(lead_out: str, trace: Trace, conversation: Conversation, message: int) -> int:
-    """DeepSeek-V3's template ends a turn of several calls, but not a turn of one. That turn is taught as it stands."""
-    if conversation.messages[message].calls and lead_out.startswith(ending := trace.ending_as_last(message)):
-        return len(ending)
+def _end_of_open_calls(lead_out: str, trace: Trace, message: int, ends: TurnEnds) -> tuple[int, str]:
+    """DeepSeek-V3's template ends a turn of several calls, but not a turn of one, which is given the same end.
+
+    Returns how much of `lead_out` belongs to the turn, and what it lacks.
+    """
+    once, twice = (trace.ending_as_last(message, times) for times in (1, 2))
+    if lead_out.startswith(once) and twice.startswith(once) and (length := _length_through_end(twice, ends)):
+        return len(once), twice[len(once) : length]
     raise WorkerError(
         "the chat template writes no end token after this turn, so the model could not learn to stop; "
         "drop the row, or correct the template"

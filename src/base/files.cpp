@@ -1,7 +1,7 @@
 #include "base/files.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -23,6 +23,13 @@ fs::path resolved(const fs::path& path) {
 fs::path hidden_sibling(const fs::path& path, std::string_view suffix) {
   const fs::path full = resolved(path);
   return full.parent_path() / concat(".", full.filename().string(), suffix);
+}
+
+fs::path created(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  require(!error, "cannot create --output-dir ", folder.string(), ": ", error.message());
+  return folder;
 }
 
 }  // namespace
@@ -48,6 +55,7 @@ void File::write_at(int64_t offset, std::string_view bytes) const {
   while (!bytes.empty()) {
     const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (written < 0 && errno == EINTR) continue;
+    if (written < 0 && errno == EFAULT) require_unchanged_mappings();  // the bytes lie in a page that is gone
     require_system(written > 0, "cannot write ", path_.string());
     bytes.remove_prefix(written);
     offset += written;
@@ -56,23 +64,10 @@ void File::write_at(int64_t offset, std::string_view bytes) const {
 
 void File::sync() const { require_system(fsync(descriptor_) == 0, "cannot write ", path_.string()); }
 
-MappedFile::MappedFile(const fs::path& path) {
-  const File file(path, O_RDONLY);
-  size_ = file.size();
-  if (size_ == 0) return;
-  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  require_system(address != MAP_FAILED, "cannot map ", path.string());
-  data_ = static_cast<char*>(address);
-}
-
-MappedFile::~MappedFile() {
-  if (data_ != nullptr) munmap(data_, size_);
-}
-
-void MappedFile::release(std::string_view part) const {
-  const int64_t begin = part.data() - data_;
-  const int64_t into_page = begin % sysconf(_SC_PAGESIZE);
-  madvise(data_ + begin - into_page, part.size() + into_page, MADV_DONTNEED);
+FolderLock::FolderLock(const fs::path& folder) : folder_(created(folder), O_RDONLY) {
+  // A file system that has no locks is no reason to refuse the command.
+  require(flock(folder_.descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK,
+          "another gloam command is writing to ", folder.string(), ". Wait for it, or choose another --output-dir.");
 }
 
 std::vector<fs::path> list_folder(const fs::path& folder) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -33,7 +34,9 @@ class File {
   int descriptor_;
 };
 
-// A file mapped for reading. Pages are read when touched, and the kernel may drop them again.
+// A file mapped for reading. Pages are read when touched, and the kernel may drop them again. So the mapping shows
+// whatever another program writes into the file, though not a file that takes its name: see `changed_mapping`.
+// Touching a page that the file has lost ends the process with status 1, and with a message that names the file.
 class MappedFile {
  public:
   explicit MappedFile(const fs::path& path);
@@ -49,6 +52,34 @@ class MappedFile {
  private:
   char* data_ = nullptr;
   size_t size_ = 0;
+};
+
+// A file that was written to, cut short or lost while this process had it mapped, now or earlier. Whatever has been
+// computed from it since the last call may be wrong.
+std::optional<fs::path> changed_mapping();
+
+// Fails, naming such a file. It comes after the last read, and before a result is shown or given its name.
+void require_unchanged_mappings();
+
+[[noreturn]] void refuse_changed(const fs::path& mapped);
+
+// While one exists, a mapped file that has lost pages reads as zeros and the process goes on. For a caller that has
+// work to save, and that asks for `changed_mapping` before it uses what it has computed.
+class LostPagesAsZeros {
+ public:
+  LostPagesAsZeros();
+  LostPagesAsZeros(const LostPagesAsZeros&) = delete;
+  LostPagesAsZeros& operator=(const LostPagesAsZeros&) = delete;
+  ~LostPagesAsZeros();
+};
+
+// Keeps other gloam commands from writing to an --output-dir, which it creates, for as long as it exists.
+class FolderLock {
+ public:
+  explicit FolderLock(const fs::path& folder);
+
+ private:
+  File folder_;
 };
 
 // Sorted, and empty if there is no such folder.

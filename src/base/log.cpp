@@ -3,23 +3,33 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <iostream>
+#include <mutex>
+#include <utility>
+
+#include "base/printable.h"
 
 namespace gloam::log {
 namespace {
 
-std::atomic<bool> silenced = false;
-std::atomic<bool> status_shown = false;
+constexpr std::string_view kClearLine = "\r\033[K";
+
+std::mutex mutex;  // for both of these, and for stderr
+bool silenced = false;
+bool status_shown = false;
 
 void replace_status(std::string_view text) {
   // One write, so that the lines of several processes do not interleave.
-  std::cerr << concat(status_shown.exchange(false) ? "\r\033[K" : "", text) << std::flush;
+  std::cerr << concat(std::exchange(status_shown, false) ? kClearLine : "", printable(text)) << std::flush;
 }
 
 }  // namespace
 
-void set_quiet(bool quiet) { silenced = quiet; }
+void set_quiet(bool quiet) {
+  const std::scoped_lock lock(mutex);
+  if (quiet && status_shown) replace_status("");
+  silenced = quiet;
+}
 
 int terminal_columns() {
   winsize window{};
@@ -28,15 +38,22 @@ int terminal_columns() {
 }
 
 void status(std::string_view text) {
-  if (silenced) return;
+  const std::scoped_lock lock(mutex);
+  if (silenced || terminal_columns() == 0) return;
   replace_status(text);
   status_shown = !text.empty();
 }
 
 void write_line(std::string_view text) {
+  const std::scoped_lock lock(mutex);
   if (!silenced) replace_status(concat(text, "\n"));
 }
 
-void error(std::string_view text) { replace_status(concat("gloam: error: ", text, "\n")); }
+void relay(std::string_view line) {
+  const std::scoped_lock lock(mutex);
+  replace_status(concat(line, "\n"));
+}
+
+void error(std::string_view text) { relay(concat("gloam: error: ", text)); }
 
 }  // namespace gloam::log

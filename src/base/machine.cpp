@@ -59,4 +59,10 @@ std::string host_name() {
   return name.data();
 }
 
+fs::path cache_folder(const char* name) {
+  if (const auto chosen = environment("GLOAM_CACHE")) return fs::path(*chosen) / name;
+  const fs::path home = environment("HOME").value_or(fs::temp_directory_path());
+  return fs::path(environment("XDG_CACHE_HOME").value_or(home / ".cache")) / "gloam" / name;
+}
+
 }  // namespace gloam

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 
@@ -17,5 +18,8 @@ int64_t peak_memory_bytes();
 std::optional<std::string> environment(const char* name);
 
 std::string host_name();
+
+// A folder under GLOAM_CACHE, which may not exist yet.
+std::filesystem::path cache_folder(const char* name);
 
 }  // namespace gloam

@@ -1,5 +1,7 @@
 #include "base/process.h"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -8,8 +10,10 @@
 #include <array>
 #include <csignal>
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 
 namespace gloam {
 namespace {
@@ -34,7 +38,7 @@ std::vector<std::string> environment_with(const Environment& additions) {
 
 }  // namespace
 
-pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel) {
+pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel, int errors) {
   std::vector<std::string> words = command;
   std::vector<std::string> entries = environment_with(additions);
   const std::vector<char*> arguments = null_terminated(words);
@@ -50,6 +54,7 @@ pid_t spawn(const std::vector<std::string>& command, const Environment& addition
     dup2(channel, STDIN_FILENO);
     dup2(channel, STDOUT_FILENO);
   }
+  if (errors >= 0) dup2(errors, STDERR_FILENO);
   if (getppid() == parent) execvpe(arguments[0], arguments.data(), variables.data());
   _exit(127);
 }
@@ -64,11 +69,15 @@ std::string describe_exit(int status) {
 LineProcess::LineProcess(const std::vector<std::string>& command, const Environment& additions) {
   // A socket and not a pipe, because writing to a closed one can be made to raise no SIGPIPE.
   std::array<int, 2> ends{};
-  require_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "cannot start ",
-                 command.front());
+  std::array<int, 2> errors{};
+  require_system(
+      socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0 && pipe2(errors.data(), O_CLOEXEC) == 0,
+      "cannot start ", command.front());
   socket_ = ends[0];
-  child_ = spawn(command, additions, ends[1]);
+  errors_ = errors[0];
+  child_ = spawn(command, additions, ends[1], errors[1]);
   close(ends[1]);
+  close(errors[1]);
 }
 
 LineProcess::~LineProcess() {
@@ -77,6 +86,7 @@ LineProcess::~LineProcess() {
     waitpid(child_, nullptr, 0);
   }
   close(socket_);
+  if (errors_ >= 0) close(errors_);
 }
 
 void LineProcess::write_line(const std::string& line) const {
@@ -88,11 +98,28 @@ void LineProcess::write_line(const std::string& line) const {
   }
 }
 
+// Returns once the socket can be read, and all that the child has written to stderr by then is relayed.
+void LineProcess::await_output() {
+  while (errors_ >= 0) {
+    std::array<pollfd, 2> ends{{{socket_, POLLIN, 0}, {errors_, POLLIN, 0}}};
+    if (poll(ends.data(), ends.size(), -1) < 0 && errno == EINTR) continue;
+    if (ends[1].revents == 0) break;
+    std::array<char, 1U << 12U> chunk{};
+    const ssize_t count = read(errors_, chunk.data(), chunk.size());
+    if (count <= 0) close(std::exchange(errors_, -1));
+    for (const char letter : std::string_view(chunk.data(), std::max<ssize_t>(count, 0))) {
+      letter == '\n' ? log::relay(std::exchange(unfinished_error_, {})) : unfinished_error_.push_back(letter);
+    }
+  }
+  if (!unfinished_error_.empty()) log::relay(std::exchange(unfinished_error_, {}));
+}
+
 std::optional<std::string> LineProcess::read_line() {
   size_t end = buffer_.find('\n', consumed_);
   while (end == std::string::npos) {
     buffer_.erase(0, consumed_);
     consumed_ = 0;
+    await_output();
     std::array<char, 1U << 16U> chunk{};
     const ssize_t count = read(socket_, chunk.data(), chunk.size());
     if (count < 0 && errno == EINTR) continue;

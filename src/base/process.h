@@ -12,13 +12,14 @@ namespace gloam {
 
 using Environment = std::map<std::string, std::string>;
 
-// Starts `command` with `additions` to this process's environment. A `channel` becomes its stdin and stdout.
-pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel = -1);
+// Starts `command` with `additions` to this process's environment. A `channel` becomes its stdin and stdout, and
+// `errors` its stderr.
+pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel = -1, int errors = -1);
 
 // "exited with status 3" or "was killed by signal 9 (Killed)", from a status of waitpid(2).
 std::string describe_exit(int status);
 
-// A child that is spoken to in lines.
+// A child that is spoken to in lines. Its stderr may quote the user's data, and so goes through the log.
 class LineProcess {
  public:
   LineProcess(const std::vector<std::string>& command, const Environment& additions);
@@ -36,8 +37,12 @@ class LineProcess {
   std::string wait();
 
  private:
+  void await_output();
+
   pid_t child_ = -1;
   int socket_ = -1;
+  int errors_ = -1;
+  std::string unfinished_error_;
   std::string buffer_;
   size_t consumed_ = 0;
 };

@@ -32,7 +32,11 @@ void catch_stop_signals() {
   struct sigaction action{};
   action.sa_handler = record;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGTERM, SIGINT, SIGUSR1}) sigaction(number, &action, nullptr);
+  for (const int number : {SIGTERM, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU}) sigaction(number, &action, nullptr);
+  // Under nohup the run is meant to outlive its terminal.
+  struct sigaction hangup{};
+  sigaction(SIGHUP, nullptr, &hangup);
+  if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
 }
 
 int take_stop_signal() { return received.exchange(0); }

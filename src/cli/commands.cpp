@@ -2,11 +2,14 @@
 
 #include <ATen/Parallel.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <iostream>
+#include <thread>
 
 #include "base/log.h"
 #include "base/machine.h"
+#include "base/printable.h"
 #include "base/stop_signals.h"
 #include "base/version.h"
 #include "cli/help.h"
@@ -18,6 +21,10 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
+
+void write_out(std::string_view bytes) {
+  require_system((std::cout << bytes).flush().good(), "cannot write to stdout");
+}
 
 bool asks_for_help(const std::string& word) { return word == "--help" || word == "-h"; }
 
@@ -38,6 +45,16 @@ int64_t default_threads(const World& world) {
   cpu_set_t allowed{};
   const int64_t bound_to = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : cores;
   return std::clamp<int64_t>(cores / world.ranks_on_machine(), 1, bound_to);
+}
+
+// A few more threads than cores only cost time. Thousands take turns at every barrier, and the run seems to hang.
+void require_cores_for(int64_t threads, int64_t ranks) {
+  constexpr int64_t kMostThreadsOfACore = 16;
+  const int64_t cores = std::max(std::thread::hardware_concurrency(), 1U);
+  require<UsageError>(threads * ranks <= kMostThreadsOfACore * cores,
+                      threads > 1 ? concat("--threads ", threads, ranks > 1 ? " with " : "") : "",
+                      ranks > 1 ? concat("--nproc ", ranks) : "", " is far too many for this machine's ",
+                      counted(cores, "core"), ". Use at most one thread and one rank for each core.");
 }
 
 bool wants_gpu(const Options& options) {
@@ -79,6 +96,8 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   const Options options(command.name, command.id, {arguments.begin() + 1, arguments.end()});
   const bool computes = command.id != kPlan;  // whose options describe a run that it does not start
   const std::optional<int> processes = computes ? options.find<int>("nproc") : std::nullopt;
+  const std::optional<int64_t> threads = computes ? options.find<int64_t>("threads") : std::nullopt;
+  require_cores_for(threads.value_or(1), processes.value_or(1));
   const std::optional<Launch> launch = detect_launch();
   if (launch) {
     require<UsageError>(processes.has_value(), "`gloam ", command.name, "` runs on one rank, but ", launch->launcher,
@@ -94,7 +113,7 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
     world = std::make_unique<World>();
   }
   world->require_agreement(shared_options(command, options));
-  ops::prepare_cpu(options.find<int64_t>("threads").value_or(default_threads(*world)));
+  ops::prepare_cpu(threads.value_or(default_threads(*world)));
   if (computes && wants_gpu(options)) world->open_gpus(/*required=*/options.get<std::string>("device") == "cuda");
   int status = 0;
   try {
@@ -108,9 +127,15 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
 
 }  // namespace
 
-void print(std::string_view text) { require_system((std::cout << text).flush().good(), "cannot write to stdout"); }
+void print(std::string_view text) { write_out(printable(text)); }
+
+void print_marked(std::string_view text) {
+  const bool colour = isatty(STDOUT_FILENO) != 0 && !environment("NO_COLOR");
+  write_out(concat(colour ? "\033[1;32m" : "⟦", printable(text), colour ? "\033[0m" : "⟧"));
+}
 
 void print_result(const Options& options, const World& world, const Json& data, const std::string& text) {
+  require_unchanged_mappings();
   if (world.leads()) print((options.get<bool>("json") ? to_line(data) : text) + '\n');
 }
 

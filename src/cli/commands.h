@@ -48,8 +48,11 @@ inline constexpr auto kCommands = std::to_array<Command>({
     {"init", kInit, run_init, "--config FILE --output-dir O", "Write a randomly initialised checkpoint"},
 });
 
-// Writes to stdout at once. What cannot be written is an error.
+// Writes to stdout at once, made printable. What cannot be written is an error.
 void print(std::string_view text);
+
+// The same, but so that it stands out: in colour on a terminal, and elsewhere in brackets.
+void print_marked(std::string_view text);
 
 // Prints a command's result on stdout: `data` under --json, and otherwise `text`.
 void print_result(const Options& options, const World& world, const Json& data, const std::string& text);

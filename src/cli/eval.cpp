@@ -1,10 +1,12 @@
 #include "cli/commands.h"
+#include "cli/run_result.h"
 #include "cli/settings.h"
 #include "train/evaluate.h"
 
 namespace gloam::cli {
 
-void run_eval(const Options& options, World& world) {
+void run_eval(const Options& typed, World& world) {
+  const Options options = with_result_of_recipe(typed);
   const Evaluation result = evaluate(job_settings(options), options.find<std::string>("logprobs"), world);
   const double loss = result.summed_loss / static_cast<double>(result.labelled_tokens);  // with no label, null in JSON
   print_result(

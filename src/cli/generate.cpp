@@ -1,6 +1,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "cli/commands.h"
+#include "cli/run_result.h"
 #include "cli/settings/care.h"
 #include "data/held_out.h"
 #include "data/sources.h"
@@ -27,7 +28,7 @@ class Generator {
         kernels_(execution_.kernels, execution_.type),
         loaded_(find_folders(sources(options), /*with_weights=*/true, worker_, world), model_settings(options), {},
                 mesh_),
-        most_tokens_(options.get<int64_t>("max-new-tokens")) {
+        most_tokens_(options.find<int64_t>("max-new-tokens")) {
     check_attention_form(loaded_.model(), execution_.attention);
   }
 
@@ -45,7 +46,7 @@ class Generator {
     const Json answer = generate(prompt.at("ids"), prompt.at("stop_ids"), options_.get<uint64_t>("seed"), show);
     const std::string text = answer["text"];
     print_result(options_, world_, answer, text.substr(std::min(shown, text.size())));
-    if (answer["finish_reason"] == "length") log::info("(stopped at --max-new-tokens ", most_tokens_, ")");
+    if (answer["finish_reason"] == "length") log::info("(stopped at ", limit(), ")");
   }
 
   // A JSON line for each row, as soon as it is done. Its seed depends on its place alone.
@@ -64,14 +65,27 @@ class Generator {
       log::status("");
       print(to_line(line) + '\n');
     }
-    log::info("Continued ", counted(std::ssize(rows), "row"), ", of which ", cut, " stopped at --max-new-tokens ",
-              most_tokens_, ".");
+    log::info("Continued ", counted(std::ssize(rows), "row"), ", of which ", cut, " stopped at ", limit(), ".");
   }
 
  private:
+  std::string limit() const {
+    return most_tokens_ ? concat("--max-new-tokens ", *most_tokens_) : "the end of the model's context";
+  }
+
+  // How many tokens may follow a prompt of this length. `what` names it.
+  int64_t room_after(int64_t prompt_tokens, const std::string& what) const {
+    if (most_tokens_) return *most_tokens_;
+    const int64_t context = loaded_.model().config().size("max_position_embeddings", Config::kLargestSize);
+    require(prompt_tokens < context, what, " has ", counted(prompt_tokens, "token"),
+            ", which leaves no room in the model's context of ", grouped_digits(context),
+            ". Shorten it, or go beyond with --max-new-tokens.");
+    return context - prompt_tokens;
+  }
+
   Json request(const char* op, Json fields) const {
     fields.update({{"op", op},
-                   {"model", loaded_.folders().model.string()},
+                   {"model", loaded_.folders().text.string()},
                    {"options", text_options_},
                    {"thinking", or_null(options_.find<bool>("thinking"))}});
     return fields;
@@ -80,18 +94,19 @@ class Generator {
   // All before the first is answered, so that a bad row costs no generation.
   std::vector<Json> read_prompts() {
     const auto share = options_.get<double>("eval-share");
-    const size_t limit = options_.find<size_t>("limit").value_or(SIZE_MAX);
+    const size_t most_rows = options_.find<size_t>("limit").value_or(SIZE_MAX);
     std::vector<Json> rows;
     for (const std::string& source : options_.get<std::vector<std::string>>("dataset")) {
-      for (const fs::path& file : find_data_files(source, worker_)) {
+      for (const fs::path& file : find_data_files(source, worker_, data_use(options_))) {
         const HeldOutRows held_out(file, share);
         const Json lots = share > 0 ? Json{held_out.start, HeldOutRows::kStride, held_out.below} : Json();
         const auto listen = [&](const Json& line) {
           if (line.contains("note")) return log::warning(file.string(), ": ", line["note"].get<std::string>());
           Json& row = rows.emplace_back(line.at("row"));
           row["source"] = RowPlace{row.at("line"), row.at("number")}.in(file);
+          room_after(std::ssize(row.at("ids")), concat(row["source"].get<std::string>(), ": the prompt"));
         };
-        const Json fields{{"dataset", file.string()}, {"lots", lots}, {"limit", limit - rows.size()}};
+        const Json fields{{"dataset", file.string()}, {"lots", lots}, {"limit", most_rows - rows.size()}};
         stop_ids_ = worker_.request(request("prompts", fields), listen).at("stop_ids").get<std::vector<int64_t>>();
       }
     }
@@ -100,24 +115,26 @@ class Generator {
     return rows;
   }
 
-  std::string decode(const std::vector<int64_t>& ids) { return worker_.decode(loaded_.folders().model, {ids}).front(); }
+  std::string decode(const std::vector<int64_t>& ids) { return worker_.decode(loaded_.folders().text, {ids}).front(); }
 
   // `on_token` sees the answer so far.
   Json generate(const std::vector<int64_t>& prompt, const std::vector<int64_t>& stop_ids, uint64_t seed,
                 const std::function<void(const std::vector<int64_t>&)>& on_token) {
+    const int64_t room = room_after(std::ssize(prompt), "the prompt");
     Continuation continuation(loaded_.model(), prompt, execution_.type, execution_.attention,
                               {options_.get<double>("temperature"), options_.get<double>("top-p"), seed});
     std::vector<int64_t> ids;
-    while (std::ssize(ids) < most_tokens_) {
+    while (std::ssize(ids) < room) {
       const int64_t id = continuation.next_token();
       if (std::ranges::count(stop_ids, id) > 0) break;
       ids.push_back(id);
       on_token(ids);
     }
+    require_unchanged_mappings();
     return {{"text", decode(ids)},
             {"ids", ids},
             {"prompt_ids", prompt},
-            {"finish_reason", std::ssize(ids) == most_tokens_ ? "length" : "stop"}};
+            {"finish_reason", std::ssize(ids) == room ? "length" : "stop"}};
   }
 
   const Options& options_;
@@ -128,14 +145,15 @@ class Generator {
   TextWorker worker_;
   Mesh mesh_;
   LoadedModel loaded_;
-  int64_t most_tokens_;
+  std::optional<int64_t> most_tokens_;
   std::vector<int64_t> stop_ids_;
 };
 
 }  // namespace
 
 // A training recipe names a dataset, and --prompt must still work beside one.
-void run_generate(const Options& options, World& world) {
+void run_generate(const Options& typed, World& world) {
+  const Options options = with_result_of_recipe(typed);
   if (options.given("prompt")) {
     options.warn_unused({"dataset", "limit"}, "--prompt");
     return Generator(options, world).answer_prompt();

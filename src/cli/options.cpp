@@ -20,6 +20,17 @@ std::string our_word_for(const std::string& name) {
   return kOurs.contains(name) ? kOurs.at(name) : name;
 }
 
+// Two options that settle one thing. A flag for either sets aside a recipe's value for the other. Empty if it has none.
+std::string rival_of(const std::string& name) {
+  using Pair = std::pair<const char*, const char*>;
+  for (const auto& [one, other] : {Pair{"max-steps", "epochs"}, Pair{"warmup-steps", "warmup-ratio"},
+                                   Pair{"prompt", "dataset"}, Pair{"resume", "overwrite"}}) {
+    if (name == one) return other;
+    if (name == other) return one;
+  }
+  return "";
+}
+
 std::string with_hyphens(std::string name) {
   std::ranges::replace(name, '_', '-');
   return name;
@@ -33,7 +44,7 @@ const Option* find_option(const std::string& name, Commands command) {
   return nullptr;
 }
 
-void set(Json& values, const Option& option, const std::string& text, const std::string& where) {
+void store(Json& values, const Option& option, const std::string& text, const std::string& where) {
   Json& value = values[std::string(option.name)];
   if (option.kind == Kind::kRepeated) return value.push_back(parse_value(option, text, where));
   value = parse_value(option, text, where);
@@ -85,19 +96,19 @@ Json Options::read_flags(const std::vector<std::string>& arguments, std::optiona
     const std::string name = with_hyphens(shown.substr(std::min(shown.find_first_not_of('-'), shown.size())));
     const Option* negated = name.starts_with("no-") ? find_option(name.substr(3), command_) : nullptr;
     if (negated != nullptr && negated->kind == Kind::kFlag && equals == std::string::npos) {
-      set(flags, *negated, "false", shown);
+      store(flags, *negated, "false", shown);
       continue;
     }
     const Option* option = find_option(name, command_);
     if (option == nullptr || !word.starts_with("--")) refuse_unknown(name, shown);
     const bool has_next = at + 1 < arguments.size() && !arguments[at + 1].starts_with("--");
     if (equals != std::string::npos) {
-      set(flags, *option, word.substr(equals + 1), shown);
+      store(flags, *option, word.substr(equals + 1), shown);
     } else if (option->kind == Kind::kFlag) {
-      set(flags, *option, has_next && parse_truth(arguments[at + 1]).has_value() ? arguments[++at] : "true", shown);
+      store(flags, *option, has_next && parse_truth(arguments[at + 1]).has_value() ? arguments[++at] : "true", shown);
     } else {
       require<UsageError>(has_next, shown, " needs a value: ", shown, " ", option->placeholder);
-      set(flags, *option, arguments[++at], shown);
+      store(flags, *option, arguments[++at], shown);
     }
   }
   return flags;
@@ -107,16 +118,28 @@ Options::Options(std::string_view command_name, Commands command, const std::vec
     : command_name_(command_name), command_(command) {
   std::optional<std::string> recipe;
   const Json flags = read_flags(arguments, recipe);
-  if (recipe) given_ = read_recipe(*recipe);
+  if (recipe) read_recipe(*recipe);
+  for (const auto& flag : flags.items()) {
+    flagged_.insert(flag.key());
+    if (flag.value() != false) given_.erase(rival_of(flag.key()));
+  }
   given_.update(flags);
 
   for (const Section& section : option_sections()) {
     for (const Option& option : section.options) {
       if ((option.commands & command_) != 0 && !option.fallback.empty()) {
-        set(values_, option, std::string(option.fallback), "");
+        store(defaults_, option, std::string(option.fallback), "");
       }
     }
   }
+  values_ = defaults_;
+  values_.update(given_);
+}
+
+void Options::set(const std::string& name, const Json& value) {
+  given_.erase(name);
+  if (!value.is_null()) given_[name] = value;
+  values_ = defaults_;
   values_.update(given_);
 }
 
@@ -134,26 +157,28 @@ void Options::refuse_unknown(const std::string& name, const std::string& shown) 
   fail<UsageError>(shown, " is not an option of `gloam ", command_name_, "`.", suggestion(our_word_for(name), known));
 }
 
-Json Options::read_recipe(const fs::path& file) const {
-  Json values = Json::object();
+void Options::read_recipe(const fs::path& file) {
   std::vector<std::string> for_training;
   for (const auto& entry : load_recipe(file)) {
     const std::string name = with_hyphens(lower_case(entry.first.Scalar()));
     const std::string where = concat(file.string(), ":", entry.first.Mark().line + 1, ": ", entry.first.Scalar());
-    const Option* option = find_option(name, command_);
+    const Option* own = find_option(name, command_);
     // A training recipe also says which model and data to preview or evaluate.
-    if (option == nullptr && find_option(name, kTrain) != nullptr) {
-      for_training.push_back(name);
-      continue;
-    }
+    const Option* option = own != nullptr ? own : find_option(name, kTrain);
     if (option == nullptr) refuse_unknown(name, where);
-    require<UsageError>(!values.contains(name), where, " is set twice.");
-    for (const std::string& text : as_flag_values(*option, entry.second, where)) set(values, *option, text, where);
+    require<UsageError>(!recipe_.contains(name), where, " is set twice.");
+    for (const std::string& text : as_flag_values(*option, entry.second, where)) store(recipe_, *option, text, where);
+    const bool leads_to_result =
+        (command_ & (kEval | kGenerate)) != 0 && (name == "output-dir" || name == "eval-dataset");
+    if (own != nullptr) {
+      given_[name] = recipe_[name];
+    } else if (!leads_to_result) {
+      for_training.push_back(name);
+    }
   }
   if (!for_training.empty()) {
     log::info(file.string(), ": these keys have no bearing on `gloam ", command_name_, "`: ", join(for_training), ".");
   }
-  return values;
 }
 
 Json Options::select(bool only_defining) const {
@@ -190,7 +215,9 @@ std::string Options::as_recipe(const Json& instead) const {
 void Options::warn_unused(std::initializer_list<const char*> names, const char* reason) const {
   for (const char* name : names) {
     unused_.insert(name);
-    if (given(name)) log::warning("--", name, " has no effect with ", reason, ".");
+    if (given(name) && (flagged(name) || recipe_.contains(name))) {
+      log::warning("--", name, " has no effect with ", reason, ".");
+    }
   }
 }
 

@@ -21,6 +21,18 @@ class Options {
   // Whether the user set it, as opposed to the default.
   bool given(const std::string& name) const { return given_.contains(name); }
 
+  // Whether the command line set it, as opposed to the recipe.
+  bool flagged(const std::string& name) const { return flagged_.contains(name); }
+
+  // The recipe's value, also for a key of `train` that this command does not have.
+  std::optional<Json> in_recipe(const std::string& name) const {
+    return recipe_.contains(name) ? std::optional<Json>(std::in_place, recipe_[name]) : std::nullopt;
+  }
+
+  // As if it had been given, but no warning names it. `value` is in the form that `find` returns. Null takes back what
+  // was given, and leaves the default.
+  void set(const std::string& name, const Json& value);
+
   // A flag may switch a recipe's tuner or optimizer, and leave some of its keys with nothing to do.
   void warn_unused(std::initializer_list<const char*> names, const char* reason) const;
 
@@ -53,11 +65,14 @@ class Options {
  private:
   [[noreturn]] void refuse_unknown(const std::string& name, const std::string& shown) const;
   Json read_flags(const std::vector<std::string>& arguments, std::optional<std::string>& recipe) const;
-  Json read_recipe(const fs::path& file) const;
+  void read_recipe(const fs::path& file);
   Json select(bool only_defining) const;
 
   std::string command_name_;
   Commands command_;
+  Json defaults_ = Json::object();
+  Json recipe_ = Json::object();
+  std::set<std::string> flagged_;
   Json given_ = Json::object();
   Json values_ = Json::object();
   mutable std::set<std::string> unused_;  // those that `warn_unused` was told of, and a recipe is better without

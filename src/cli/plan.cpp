@@ -1,5 +1,6 @@
 #include "base/table.h"
 #include "cli/commands.h"
+#include "cli/resumed_options.h"
 #include "cli/settings.h"
 #include "cli/settings/planning.h"
 #include "formats/fp8_form.h"
@@ -7,6 +8,7 @@
 #include "model/adapters.h"
 #include "model/inventory.h"
 #include "train/layout_search.h"
+#include "train/memory.h"
 #include "train/pass_size.h"
 #include "train/sources.h"
 #include "train/tuning.h"
@@ -75,11 +77,13 @@ std::string to_text(const Candidate& candidate, const Model& model, const std::s
   return concat("  ", layout_flags(layout), remark, "\n", aligned_table(rows, 3));
 }
 
-// Without a dataset, every sample is as long as it may be.
-Workload workload_of(const TrainSettings& settings, const Model& model, const fs::path& folder, TextWorker& worker) {
+// Without a dataset, every sample has --max-length tokens, or the usual number.
+Workload planned_workload(const TrainSettings& settings, const Model& model, const fs::path& folder,
+                          TextWorker& worker) {
   const DataSettings& data = settings.job.data;
-  if (data.sources.empty()) return {settings.order.batch_size, data.max_length, data.max_length};
-  return Workload::of(Dataset(data, folder, model.config().size("vocab_size"), worker), settings.order.batch_size);
+  const int64_t length = data.max_length.value_or(DataSettings::kUsualLength);
+  if (data.sources.empty()) return {settings.order.batch_size, length, length};
+  return workload_of(Dataset(data, folder, model.config().size("vocab_size"), worker), settings.order);
 }
 
 void declare_what_trains(Model& model, const TuningSettings& tuning, std::optional<LoraConfig> adapter) {
@@ -111,7 +115,8 @@ std::string describe_search(const SearchResult& found, const Model& model, const
 
 }  // namespace
 
-void run_plan(const Options& options, World& world) {
+void run_plan(const Options& typed, World& world) {
+  const Options options = with_those_of_resumed_run(typed, world);
   const TrainSettings settings = train_settings(options, world);
   Layout asked = asked_layout(options, settings);
   const Capacity capacity = planned_capacity(options, asked);
@@ -126,7 +131,7 @@ void run_plan(const Options& options, World& world) {
   }
   Model model(adapter ? config_under(*adapter, config) : config, settings.job.model, mesh);
   declare_what_trains(model, settings.tuning, adapter);
-  const Estimator estimator(model, tensors, settings.optimizer, workload_of(settings, model, folder, worker));
+  const Estimator estimator(model, tensors, settings.optimizer, planned_workload(settings, model, folder, worker));
   estimator.require_possible(asked.mesh);
   const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);
   keep_recorded_passes(asked, settings.earlier_passes);

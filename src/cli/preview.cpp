@@ -1,25 +1,12 @@
-#include <unistd.h>
-
-#include "base/machine.h"
 #include "cli/commands.h"
 #include "cli/settings.h"
 #include "data/statistics.h"
-#include "train/loaded_model.h"
+#include "train/base_model.h"
 
 namespace gloam::cli {
 namespace {
 
 constexpr int64_t kSamplesShown = 3;
-
-struct Marks {
-  std::string_view open;
-  std::string_view close;
-};
-
-Marks choose_marks() {
-  const bool colour = isatty(STDOUT_FILENO) != 0 && !environment("NO_COLOR");
-  return colour ? Marks{"\033[1;32m", "\033[0m"} : Marks{"⟦", "⟧"};
-}
 
 // Stretches of tokens that alternate between carrying no loss and carrying it. The first token never does.
 std::vector<std::vector<int64_t>> stretches_of(const Sample& sample) {
@@ -49,28 +36,31 @@ std::vector<std::string> spell(const std::vector<std::vector<int64_t>>& stretche
 void run_preview(const Options& options, World& world) {
   const DataSettings settings = data_settings(options);
   TextWorker worker;
-  const fs::path model = find_folders(sources(options), /*with_weights=*/false, worker, world).model;
-  const Dataset dataset(settings, model, text_config(read_model_config(model)).size("vocab_size"), worker);
+  const Folders folders = find_folders(sources(options), /*with_weights=*/false, worker, world);
+  const Dataset dataset(settings, folders.text, text_config(model_config(folders)).size("vocab_size"), worker);
   const auto json = options.get<bool>("json");
   const int64_t count =
       std::min(dataset.size(), options.find<int64_t>("limit").value_or(json ? dataset.size() : kSamplesShown));
 
-  const Marks marks = choose_marks();
-  if (!json) print(concat("Tokens that carry loss look ", marks.open, "like this", marks.close, ".\n"));
+  if (!json) {
+    print("Tokens that carry loss look ");
+    print_marked("like this");
+    print(".\n");
+  }
   for (int64_t index = 0; index < count; ++index) {
     const Sample sample = dataset.sample(index);
     if (json) {
       print(to_line({{"input_ids", sample.ids}, {"labels", sample.labels}, {"source", dataset.origin(index)}}) + '\n');
       continue;
     }
-    std::string shown = concat("\n", dataset.origin(index), ": ", counted(sample.size(), "token"), ", ",
-                               sample.labelled(), " with loss\n");
+    print(concat("\n", dataset.origin(index), ": ", counted(sample.size(), "token"), ", ", sample.labelled(),
+                 " with loss\n"));
     bool labelled = false;
-    for (const std::string& text : spell(stretches_of(sample), model, worker)) {
-      shown += labelled ? concat(marks.open, text, marks.close) : text;
+    for (const std::string& text : spell(stretches_of(sample), folders.text, worker)) {
+      labelled ? print_marked(text) : print(text);
       labelled = !labelled;
     }
-    print(shown + '\n');
+    print("\n");
   }
   if (!json) print(concat("\n", DataStatistics(dataset).table(), "\n"));
 }

@@ -9,6 +9,7 @@ namespace gloam::cli {
 
 Sources sources(const Options& options);
 ModelSettings model_settings(const Options& options);
+DataUse data_use(const Options& options);
 DataSettings data_settings(const Options& options);
 MeshSettings mesh_settings(const Options& options);
 Offload offload_settings(const Options& options);

@@ -1,4 +1,5 @@
 #include "cli/commands.h"
+#include "cli/resumed_options.h"
 #include "cli/settings/care.h"
 #include "train/trainer.h"
 
@@ -15,7 +16,8 @@ std::string describe(const TrainResult& result, Tuner tuner) {
 
 }  // namespace
 
-void run_train(const Options& options, World& world) {
+void run_train(const Options& typed, World& world) {
+  const Options options = with_those_of_resumed_run(typed, world);
   const TrainSettings settings = train_settings(options, world);
   const OutputSettings output = output_settings(options, settings);
   const TrainResult result = train(settings, output, care_settings(options, settings, output), world);

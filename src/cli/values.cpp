@@ -1,5 +1,7 @@
 #include "cli/values.h"
 
+#include <glob.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -76,9 +78,34 @@ Json parse_pairs(const std::string& text, const std::string& where) {
     require<UsageError>(equals != std::string::npos && !name.empty(), where, " has \"", pair,
                         "\", but must be NAME=VALUE pairs with commas between them, or a JSON object.");
     require<UsageError>(!pairs.contains(name), where, " sets ", name, " twice.");
-    pairs[name] = parse_scalar(trimmed(pair.substr(equals + 1)));
+    const std::string value = trimmed(pair.substr(equals + 1));
+    refuse_ambiguous(value, concat(where, ": ", name));
+    const bool is_quoted = value.size() > 1 && value.starts_with('"') && value.ends_with('"');
+    pairs[name] = is_quoted ? Json(value.substr(1, value.size() - 2)) : parse_scalar(value);
   }
   return pairs;
+}
+
+// ~ and ~USER, which no shell has replaced in a recipe or in --flag=~/path.
+std::string with_home(const std::string& path, const std::string& where) {
+  const std::string first = path.substr(0, path.find('/'));
+  if (!first.starts_with('~') || (first == path && first != "~")) return path;
+  glob_t found{};
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing changes the environment or the locale
+  const bool is_known = glob(first.c_str(), GLOB_TILDE_CHECK, nullptr, &found) == 0;
+  const std::string home = is_known ? found.gl_pathv[0] : "";
+  globfree(&found);
+  require<UsageError>(is_known, where, " starts with ", first, ", which is nobody's home folder. For a folder of that ",
+                      "name, write ./", path, ".");
+  return home + path.substr(first.size());
+}
+
+// An option's placeholder says whether it takes a path, and whether NAME= may come before that.
+std::string parse_text(const Option& option, const std::string& text, const std::string& where) {
+  const auto takes = [&](std::string_view word) { return option.placeholder.find(word) != std::string_view::npos; };
+  if (!std::ranges::any_of(std::array{"FILE", "FOLDER", "SOURCE"}, takes)) return text;
+  const size_t start = takes("NAME=") && text.find('=') < text.find('/') ? text.find('=') + 1 : 0;
+  return text.substr(0, start) + with_home(text.substr(start), where);
 }
 
 }  // namespace
@@ -86,6 +113,16 @@ Json parse_pairs(const std::string& text, const std::string& where) {
 std::string lower_case(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
   return text;
+}
+
+void refuse_ambiguous(const std::string& text, const std::string& where) {
+  static const std::map<std::string, const char*> kMeanings = {{"yes", "true"}, {"y", "true"},  {"on", "true"},
+                                                               {"no", "false"}, {"n", "false"}, {"off", "false"}};
+  const auto meaning = kMeanings.find(lower_case(text));
+  if (meaning == kMeanings.end() && text != "None") return;
+  fail<UsageError>(where, " is ", text, ", which may be meant as a text or not. Write ",
+                   meaning == kMeanings.end() ? "null" : meaning->second, ", or for the text \"", text,
+                   "\" with its quotes.");
 }
 
 Json parse_scalar(const std::string& text) {
@@ -129,7 +166,7 @@ Json parse_value(const Option& option, const std::string& text, const std::strin
     case Kind::kText:
     case Kind::kRepeated: break;
   }
-  return text;
+  return parse_text(option, text, where);
 }
 
 }  // namespace gloam::cli

@@ -1,16 +1,28 @@
 #include "data/dataset.h"
 
+#include <limits>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "data/held_out.h"
-#include "data/sources.h"
+#include "formats/checkpoint.h"
 
 namespace gloam {
 namespace {
 
 // Text for pretraining, as opposed to an answer that needs its question.
 bool is_all_labelled(const TokenStore::Row& row) { return row.labelled == row.length - 1; }
+
+// A config that states none sets no limit.
+int64_t context_of(const fs::path& model) {
+  const Config config = text_config(read_model_config(model));
+  const Json& context = config.value("max_position_embeddings");
+  config.check(context.is_null() || (context.is_number() && context > 1), "max_position_embeddings is ",
+               excerpt(context), ", but must be a number above 1.");
+  constexpr double kLongestRow = std::numeric_limits<int32_t>::max();
+  return static_cast<int64_t>(context.is_null() ? kLongestRow : std::min(context.get<double>(), kLongestRow));
+}
 
 }  // namespace
 
@@ -30,17 +42,20 @@ struct Dataset::Census {
 DataSettings DataSettings::applied_to(const fs::path& source) const {
   DataSettings other = *this;
   other.sources = {source};
+  other.use = DataUse::kValidation;
   other.weights.clear();
   other.held_out_share = 0;
   return other;
 }
 
 Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker)
-    : settings_(settings) {
+    : settings_(settings),
+      most_(settings.max_length ? *settings.max_length : context_of(model)),
+      window_(settings.max_length.value_or(std::min(most_, DataSettings::kUsualLength))) {
   TokenCache cache({model, vocabulary, settings.text_options, settings.processes}, worker);
   for (size_t source = 0; source < settings.sources.size(); ++source) {
     Census census;
-    for (const fs::path& path : find_data_files(settings.sources[source], worker)) {
+    for (const fs::path& path : find_data_files(settings.sources[source], worker, settings.use)) {
       const TokenStore store = cache.tokens_of(path);
       for (const std::string& note : store.notes()) log::warning(path.string(), ": ", note);
       require(!store.rows().empty(), path.string(), " has no rows.");
@@ -51,22 +66,30 @@ Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vo
     }
     report(settings.sources[source], census);
   }
-  require(size() > 0, "no sample is left: all are longer than --max-length ", settings.max_length,
-          ". Raise it, or use --overlong truncate.");
+  require(size() > 0, "no sample is left: all are longer than ", describe_limit(),
+          ". Raise --max-length, or use --overlong truncate.");
   if (settings.held_out_share > 0) set_share_aside();
   measure();
 }
 
+bool Dataset::is_windowed(const TokenStore::Row& row) const {
+  return settings_.text_windows && row.length > window_ && is_all_labelled(row);
+}
+
+std::string Dataset::describe_limit() const {
+  return concat(settings_.max_length ? "--max-length " : "the model's context of ", most_);
+}
+
 void Dataset::add_row(Entry entry, Census& census) {
   const TokenStore::Row& row = row_of(entry);
-  const int64_t most = settings_.max_length;
+  const int64_t most = is_windowed(row) ? window_ : most_;
   const auto add = [&] {
     entries_.push_back(entry);
     ++census.samples;
     census.tokens += std::min<int64_t>(row.length - entry.start, most);
   };
   ++census.rows;
-  if (row.length > most && settings_.text_windows && is_all_labelled(row)) {
+  if (is_windowed(row)) {
     // Nothing predicts a window's first token, so that is the last of the window before.
     for (; entry.start + 1 < row.length; entry.start += static_cast<int32_t>(most - 1)) add();
     ++census.windowed;
@@ -74,8 +97,9 @@ void Dataset::add_row(Entry entry, Census& census) {
   }
   if (row.length > most) {
     if (settings_.overlong == Overlong::kError) {
-      fail(origin_of(entry), ": the sample has ", row.length, " tokens, more than --max-length ", most,
-           ". Raise it, or use --overlong truncate or drop.");
+      fail(origin_of(entry), ": the sample has ", row.length, " tokens, more than ", describe_limit(),
+           ". Raise --max-length, or use ", is_all_labelled(row) ? "--text-windows, or " : "",
+           "--overlong truncate or drop.");
     }
     ++census.overlong;
     census.overlong_texts += is_all_labelled(row) ? 1 : 0;
@@ -90,20 +114,22 @@ void Dataset::add_row(Entry entry, Census& census) {
 
 void Dataset::report(const fs::path& source, const Census& census) const {
   log::info(source.string(), ": ", counted(census.samples, "sample"), ", ", counted(census.tokens, "token"),
-            census.windowed > 0 ? concat("; ", counted(census.windowed, "long text"), " cut into windows") : "");
+            census.windowed > 0 ? concat("; ", counted(census.windowed, "long text"), " cut into windows of ", window_,
+                                         " tokens, which --max-length sets")
+                                : "");
   const auto share_of_rows = [&](int64_t count) {
     return concat(source.string(), ": ", grouped_digits(count), " of ", counted(census.rows, "sample"), " (",
                   fixed(100.0 * static_cast<double>(count) / static_cast<double>(census.rows), 1), "%)");
   };
   if (census.overlong > 0) {
     log::warning(share_of_rows(census.overlong), settings_.overlong == Overlong::kDrop ? " dropped" : " truncated",
-                 " for being longer than --max-length ", settings_.max_length, ". The longest has ", census.longest_row,
-                 " tokens.", census.overlong_texts > 0 ? " --text-windows keeps all of a long text." : "");
+                 " for being longer than ", describe_limit(), ". The longest has ", census.longest_row, " tokens.",
+                 census.overlong_texts > 0 ? " --text-windows keeps all of a long text." : "");
   }
   if (census.unlabelled > 0) {
     log::warning(
         share_of_rows(census.unlabelled), " without a token that carries loss",
-        census.labels_cut_off > 0 ? concat(", ", census.labels_cut_off, " of them because of --max-length.") : ".");
+        census.labels_cut_off > 0 ? concat(", ", census.labels_cut_off, " of them because they were cut.") : ".");
   }
 }
 
@@ -140,7 +166,7 @@ Dataset Dataset::held_out() const {
 Sample Dataset::sample(int64_t index) const {
   const Entry entry = entries_.at(index);
   const Sample whole = files_[entry.file].store.sample(entry.row);
-  return whole.part(entry.start, std::min(whole.size() - entry.start, settings_.max_length));
+  return whole.part(entry.start, std::min(whole.size() - entry.start, is_windowed(row_of(entry)) ? window_ : most_));
 }
 
 int64_t Dataset::labelled(int64_t index) const {
@@ -153,8 +179,16 @@ int64_t Dataset::labelled(int64_t index) const {
 bool Dataset::has_labels() const {
   return std::ranges::any_of(entries_, [&](const Entry& entry) {
     const TokenStore::Row& row = row_of(entry);
-    return row.first_labelled < std::min<int64_t>(row.length, settings_.max_length);
+    return row.first_labelled < std::min<int64_t>(row.length, most_);
   });
+}
+
+Json Dataset::manners() const {
+  Json manners = Json::array();
+  for (const DataFile& file : files_) {
+    if (!file.store.manner().is_null()) manners.push_back(file.store.manner());
+  }
+  return manners;
 }
 
 std::string Dataset::origin(int64_t index) const { return origin_of(entries_.at(index)); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/sample_order.h"
+#include "data/sources.h"
 #include "data/token_cache.h"
 
 namespace gloam {
@@ -14,10 +15,13 @@ struct NamedSource {
 };
 
 struct DataSettings {
+  static constexpr int64_t kUsualLength = 4096;  // of a text's windows, where nothing says otherwise
+
   std::vector<fs::path> sources;  // each a file, a folder, a glob or a hub id
-  std::vector<double> weights;    // one for each source, or none
-  int64_t max_length = 0;
-  Overlong overlong = Overlong::kTruncate;
+  DataUse use = DataUse::kTraining;
+  std::vector<double> weights;        // one for each source, or none
+  std::optional<int64_t> max_length;  // none for the model's context
+  Overlong overlong = Overlong::kError;
   bool text_windows = false;
   Json text_options;  // for the worker
   int64_t processes = 1;
@@ -31,7 +35,8 @@ struct DataSettings {
 
 class Dataset {
  public:
-  // Tells the user what was cut, dropped or left without a label.
+  // `model` is the folder with the config and the tokenizer. Tells the user what was cut, dropped or left without a
+  // label.
   Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker);
 
   // The samples that --eval-share keeps out of this one.
@@ -48,6 +53,9 @@ class Dataset {
 
   // One for each source.
   std::vector<MixturePart> parts() const;
+
+  // Those of the files that have conversations: see TokenStore::manner.
+  Json manners() const;
 
   int64_t longest() const { return longest_; }
   bool has_labels() const;
@@ -69,6 +77,8 @@ class Dataset {
   struct Census;
 
   const TokenStore::Row& row_of(const Entry& entry) const { return files_[entry.file].store.rows()[entry.row]; }
+  bool is_windowed(const TokenStore::Row& row) const;
+  std::string describe_limit() const;
   std::string origin_of(const Entry& entry) const;
   void add_row(Entry entry, Census& census);
   void report(const fs::path& source, const Census& census) const;
@@ -76,6 +86,8 @@ class Dataset {
   void measure();
 
   DataSettings settings_;
+  int64_t most_;    // tokens in a sample
+  int64_t window_;  // tokens in a text's window
   std::vector<DataFile> files_;
   std::vector<Entry> entries_;
   std::vector<Entry> set_aside_;

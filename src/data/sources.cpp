@@ -3,6 +3,7 @@
 #include <glob.h>
 
 #include <algorithm>
+#include <map>
 #include <regex>
 
 #include "base/error.h"
@@ -11,17 +12,19 @@
 namespace gloam {
 namespace {
 
-// python/gloam_worker/hub_datasets.py has the same rules for a repository's files.
-bool is_data_file(const fs::path& file) {
-  static const std::regex kData(R"(\.(jsonl|ndjson|json|csv|tsv|txt|parquet)(\.gz)?$)", std::regex::icase);
-  static const std::regex kMetadata(R"(dataset_(infos?|dict)\.json|config\.json|requirements\.txt)");
-  const std::string name = file.filename();
-  return std::regex_search(name, kData) && !std::regex_match(name, kMetadata);
+// What comes before and after the colon of FOLDER:SPLIT or org/name:SUBSET/SPLIT.
+std::pair<fs::path, std::string> place_and_choice(const fs::path& source) {
+  const std::string& text = source.native();
+  const size_t colon = text.rfind(':');
+  if (colon == std::string::npos || fs::exists(source)) return {source, ""};
+  return {text.substr(0, colon), text.substr(colon + 1)};
 }
 
-bool is_hub_id(const fs::path& source) {
-  static const std::regex kId(R"(\w[\w.-]{0,99}/\w[\w.-]{0,99}(:([\w.-]{1,99}/)?[\w.-]{1,99})?)");
-  return std::regex_match(source.string(), kId) && !is_data_file(source) && !fs::exists(source);
+bool is_hub_id(const fs::path& place) {
+  static const std::regex kId(R"(\w[\w.-]{0,99}/\w[\w.-]{0,99})");
+  static const std::regex kFile(R"(\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|gz|zst|xz|bz2)$)", std::regex::icase);
+  const std::string& name = place.native();
+  return std::regex_match(name, kId) && !std::regex_search(name, kFile) && !fs::exists(place);
 }
 
 bool is_pattern(const fs::path& source) {
@@ -31,7 +34,7 @@ bool is_pattern(const fs::path& source) {
 std::vector<fs::path> matches_of(const fs::path& pattern) {
   glob_t found{};
   // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing changes the environment or the locale
-  const int status = glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE, nullptr, &found);
+  const int status = glob(pattern.c_str(), GLOB_BRACE, nullptr, &found);
   std::vector<fs::path> matches(found.gl_pathv, found.gl_pathv + (status == 0 ? found.gl_pathc : 0));
   globfree(&found);
   return matches;
@@ -52,55 +55,46 @@ std::vector<fs::path> files_below(const fs::path& folder) {
   return files;
 }
 
-// A downloaded dataset keeps its splits side by side, and to read them all would train on the test set.
-void refuse_mixed_splits(const fs::path& folder, const std::vector<fs::path>& files) {
-  const auto find_split = [&](const char* words) {
-    const std::regex pattern(concat("(^|[^a-z])(", words, ")[^a-z]"), std::regex::icase);
-    return std::ranges::find_if(files, [&](const fs::path& file) {
-      return std::regex_search(file.lexically_relative(folder).string(), pattern);
-    });
-  };
-  const auto training = find_split("train|training");
-  const auto held_out = find_split("test|testing|eval|evaluation|val|valid|validation|dev");
-  if (training == files.end() || held_out == files.end() || training == held_out) return;
-  fail(folder.string(), " holds more than one split: ", training->string(), " and ", held_out->string(),
-       ". Name the files that you mean, as in '", (training->parent_path() / "*train*").string(), "'.");
+// `place` is a folder or a hub id.
+std::vector<std::string> files_of_split(const fs::path& place, const std::string& choice, DataUse use,
+                                        TextWorker& worker) {
+  static const std::map<DataUse, std::vector<std::string>> kDefaults = {
+      {DataUse::kTraining, {"train"}},
+      {DataUse::kMeasuring, {"train", "validation", "test"}},
+      {DataUse::kValidation, {"validation", "test", "train"}}};
+  Json request{{"op", "split"}, {"source", place.string()}, {"choice", choice}, {"defaults", kDefaults.at(use)}};
+  if (fs::is_directory(place)) {
+    request["names"] = Json::array();
+    for (const fs::path& file : files_below(place)) request["names"].push_back(file.lexically_relative(place).string());
+  }
+  return worker.request(request).at("files");
+}
+
+std::vector<fs::path> paths_named_by(const fs::path& source) {
+  if (is_pattern(source)) return matches_of(source);
+  return fs::exists(source) || fs::is_symlink(source) ? std::vector{source} : std::vector<fs::path>();
 }
 
 }  // namespace
 
-std::vector<fs::path> local_data_files(const fs::path& source) {
-  std::vector<fs::path> files;
-  for (const fs::path& match : is_pattern(source) ? matches_of(source) : std::vector{source}) {
-    if (fs::is_directory(match)) {
-      std::ranges::copy_if(files_below(match), std::back_inserter(files), is_data_file);
-    } else if (fs::exists(match) || fs::is_symlink(match)) {
-      files.push_back(match);
-    }
-  }
-  return files;
-}
-
-std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker) {
-  if (is_hub_id(source)) {
-    const std::vector<std::string> files =
-        worker.request({{"op", "resolve"}, {"id", source.string()}, {"kind", "dataset"}}).at("files");
+std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker, DataUse use) {
+  std::vector<std::string> files;
+  if (const auto [place, choice] = place_and_choice(source); fs::is_directory(place) || is_hub_id(place)) {
+    files = files_of_split(place, choice, use, worker);
     return {files.begin(), files.end()};
   }
-  const std::vector<fs::path> files = local_data_files(source);
-  if (!fs::is_directory(source)) {
-    require(!files.empty(), "the dataset ", source.string(),
-            is_pattern(source) ? " matches no file." : " does not exist.");
-    return files;
+  const std::vector<fs::path> matches = paths_named_by(source);
+  require(!matches.empty(), "the dataset ", source.string(),
+          is_pattern(source) ? " matches no file." : " does not exist.");
+  for (const fs::path& match : matches) {
+    std::ranges::copy(fs::is_directory(match) ? files_of_split(match, "", use, worker) : std::vector{match.string()},
+                      std::back_inserter(files));
   }
-  require(!files.empty(), "the folder ", source.string(), " has no JSON, CSV, Parquet or text files.");
-  refuse_mixed_splits(source, files);
-  std::vector<std::string> others;
-  for (const fs::path& file : files_below(source)) {
-    if (!is_data_file(file)) others.push_back(file.lexically_relative(source));
+  if (matches.size() > 1) {
+    worker.request({{"op", "unmixed"}, {"source", source.string()}, {"files", files}});
+    log::info(source.string(), " is ", list_some(files), ".");
   }
-  if (!others.empty()) log::info(source.string(), ": not read as data: ", list_some(others), ".");
-  return files;
+  return {files.begin(), files.end()};
 }
 
 }  // namespace gloam

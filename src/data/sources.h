@@ -5,10 +5,15 @@
 
 namespace gloam {
 
-// A file, the data files in and below a folder, or a glob's matches, in the order of their names. None for a hub id.
-std::vector<fs::path> local_data_files(const fs::path& source);
+// Decides the split of a folder or a hub id, where the source names none.
+enum class DataUse : uint8_t {
+  kTraining,    // train
+  kMeasuring,   // train, or else validation or test
+  kValidation,  // validation, or else test or train
+};
 
-// The same, but a hub id is fetched, and to find no file is an error. Tells the user what a folder holds besides.
-std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker);
+// A file, a glob's matches, or a split of a folder or a hub id, in the order of their names. Tells the user which were
+// read and which left out. To find none is an error, and so are files that do not belong together.
+std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker, DataUse use);
 
 }  // namespace gloam

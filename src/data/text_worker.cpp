@@ -1,5 +1,7 @@
 #include "data/text_worker.h"
 
+#include <set>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -37,7 +39,7 @@ Json TextWorker::request(const Json& request, const Listener& listener) {
     }
   }
   fail("the text worker (", python(), ") ", process_->wait(),
-       ". Set GLOAM_PYTHON to a Python 3.11 or later that has transformers.");
+       ". Set GLOAM_PYTHON to a Python 3.11 or later that has the packages that gloam needs, such as transformers.");
 }
 
 std::vector<std::string> TextWorker::decode(const fs::path& model, const std::vector<std::vector<int64_t>>& sequences) {
@@ -45,13 +47,12 @@ std::vector<std::string> TextWorker::decode(const fs::path& model, const std::ve
 }
 
 uint64_t TextWorker::fingerprint() {
-  const fs::path package = python_path() / "gloam_worker";
-  uint64_t hash = 0;
-  for (const fs::path& folder : {package, package / "files"}) {
-    for (const fs::path& entry : list_folder(folder)) {
-      if (entry.extension() == ".py") hash = derive(hash, read_file(entry));
-    }
+  std::set<fs::path> modules;
+  for (const fs::path& entry : fs::recursive_directory_iterator(python_path() / "gloam_worker")) {
+    if (entry.extension() == ".py") modules.insert(entry);
   }
+  uint64_t hash = 0;
+  for (const fs::path& module : modules) hash = derive(hash, read_file(module));
   return hash;
 }
 

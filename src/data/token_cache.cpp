@@ -3,8 +3,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <chrono>
+#include <cstdlib>
+#include <memory>
 
+#include "base/checksum.h"
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
@@ -12,45 +14,29 @@
 #include "base/random.h"
 #include "base/version.h"
 #include "data/token_rows.h"
-#include "formats/checkpoint.h"
+#include "formats/text_files.h"
 
 namespace gloam {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr size_t kBlockBytes = size_t{1} << 22U;
 constexpr uintmax_t kFewTokenRowBytes = uintmax_t{1} << 22U;  // read in about as long as a cache takes to check
 constexpr time_t kCoarsestClockSeconds = 2;
 constexpr double kSecondsBetweenReports = 30;
 
-fs::path cache_folder() {
-  if (const auto chosen = environment("GLOAM_CACHE")) return fs::path(*chosen) / "tokens";
-  const fs::path home = environment("HOME").value_or(fs::temp_directory_path());
-  return fs::path(environment("XDG_CACHE_HOME").value_or(home / ".cache")) / "gloam" / "tokens";
-}
+// Tokens give their text away. A folder that another user owns stays as it is, and the stores in it are private still.
+void keep_private(const fs::path& folder) { chmod(folder.c_str(), S_IRWXU); }
 
-// Also removes the drafts that killed runs left of this store.
-void make_room_for(const fs::path& path) {
+void make_cache_folder(const fs::path& folder) {
   std::error_code error;
-  fs::create_directories(path.parent_path(), error);
-  require(!error && access(path.parent_path().c_str(), W_OK) == 0, "cannot write the token cache ",
-          path.parent_path().string(), ". Set GLOAM_CACHE to a folder that you can write.");
-  for (const fs::path& entry : list_folder(path.parent_path())) {
-    const bool is_draft = entry.native().starts_with(path.native() + ".");
-    if (is_draft && fs::last_write_time(entry, error) < fs::file_time_type::clock::now() - 1h) fs::remove(entry, error);
-  }
+  fs::create_directories(folder, error);
+  keep_private(folder);
+  require(!error && access(folder.c_str(), W_OK) == 0, "cannot write the token cache ", folder.string(),
+          ". Set GLOAM_CACHE to a folder that you can write.");
 }
 
 uint64_t content_fingerprint(const fs::path& file) {
   const MappedFile mapped(file);
-  uint64_t hash = 0;
-  for (size_t at = 0; at < mapped.bytes().size(); at += kBlockBytes) {
-    const std::string_view block = mapped.bytes().substr(at, kBlockBytes);
-    hash = derive(hash, block);
-    mapped.release(block);
-  }
-  return hash;
+  return checksum(mapped, mapped.bytes().size());
 }
 
 // Every write sets a file's change time, and no program can set it back. So an equal stamp spares reading the file,
@@ -70,15 +56,23 @@ struct Stamp {
 
 // In a store that is gone with its mapping.
 std::optional<TokenStore> read_uncached(const fs::path& file, int64_t vocabulary) {
-  const fs::path path = fs::temp_directory_path() / concat("gloam-", getpid(), ".tokens");
-  TokenStoreWriter writer(path);
+  std::string folder = fs::temp_directory_path() / "gloam-XXXXXX";
+  require_system(mkdtemp(folder.data()) != nullptr, "cannot make a folder in ", fs::temp_directory_path().string());
+  const auto remove = [](const std::string* name) {
+    std::error_code ignored;
+    fs::remove_all(*name, ignored);
+  };
+  const std::unique_ptr<const std::string, decltype(remove)> removal(&folder, remove);
+  TokenStoreWriter writer(fs::path(folder) / "tokens");
   if (!read_token_rows(writer, file, vocabulary)) return std::nullopt;
-  TokenStore store = writer.finish({}, {});
-  fs::remove(path);
-  return store;
+  return writer.finish({}, Json::object());
 }
 
 }  // namespace
+
+TokenCache::TokenCache(Tokenizing settings, TextWorker& worker) : settings_(std::move(settings)), worker_(&worker) {
+  keep_private(cache_folder("tokens"));
+}
 
 TokenStore TokenCache::tokens_of(const fs::path& file) {
   require(fs::exists(file), "the dataset ", file.string(), " does not exist.");
@@ -101,7 +95,7 @@ fs::path TokenCache::path_for(const fs::path& file) const {
   options["chat-template"] = options.contains("chat-template");
   const std::string use =
       concat(fs::canonical(file), file.filename(), fs::canonical(settings_.model), to_line(options));
-  return cache_folder() / concat(std::hex, derive(0, use), ".tokens");
+  return cache_folder("tokens") / concat(std::hex, derive(0, use), ".tokens");
 }
 
 uint64_t TokenCache::settings_fingerprint() {
@@ -131,16 +125,17 @@ std::optional<TokenStore> TokenCache::find(const fs::path& file, const fs::path&
 
 TokenStore TokenCache::build(const fs::path& file, const fs::path& path, bool of_token_rows) {
   log::info("Tokenizing ", file.string());
-  make_room_for(path);
+  make_cache_folder(path.parent_path());
   const Stamp stamp(file);
   const Provenance provenance{settings_fingerprint(), content_fingerprint(file), stamp.vouches ? stamp.value : 0};
-  const auto finish = [&](TokenStoreWriter& writer, const std::vector<std::string>& libraries) {
+  const auto finish = [&](TokenStoreWriter& writer, const Json& facts) {
     require(Stamp(file).value == stamp.value || content_fingerprint(file) == provenance.content, file.string(),
             " changed while it was being read. Run the command again once the file is whole.");
-    return writer.finish(provenance, libraries);
+    return writer.finish(provenance, facts);
   };
   if (of_token_rows) {
-    if (TokenStoreWriter writer(path); read_token_rows(writer, file, settings_.vocabulary)) return finish(writer, {});
+    if (TokenStoreWriter writer(path); read_token_rows(writer, file, settings_.vocabulary))
+      return finish(writer, Json::object());
   }
 
   TokenStoreWriter writer(path);
@@ -159,7 +154,7 @@ TokenStore TokenCache::build(const fs::path& file, const fs::path& path, bool of
     log::info("  ", counted(place.number, "row"), " so far");
     since_report = Stopwatch();
   });
-  return finish(writer, result.at("libraries"));
+  return finish(writer, result);
 }
 
 }  // namespace gloam

@@ -15,7 +15,7 @@ struct Tokenizing {
 
 class TokenCache {
  public:
-  TokenCache(Tokenizing settings, TextWorker& worker) : settings_(std::move(settings)), worker_(&worker) {}
+  TokenCache(Tokenizing settings, TextWorker& worker);
 
   // JSON Lines of `input_ids` are read without the worker, and cached only if there are many.
   TokenStore tokens_of(const fs::path& file);

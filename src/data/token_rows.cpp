@@ -1,7 +1,6 @@
 #include "data/token_rows.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/error.h"
 
@@ -10,7 +9,6 @@ namespace {
 
 constexpr size_t kLongestRow = size_t{1} << 24U;  // as in python/gloam_worker/files/rows.py
 constexpr size_t kReleasedAtOnce = size_t{1} << 24U;
-constexpr size_t kMostKeysNamed = 100;
 
 std::vector<int32_t> read_tokens(const Json& row, const std::string& key, int64_t vocabulary, const fs::path& file,
                                  int64_t line) {
@@ -35,14 +33,18 @@ std::vector<int32_t> read_tokens(const Json& row, const std::string& key, int64_
 
 bool has(const Json& row, const char* key) { return row.contains(key) && !row[key].is_null(); }
 
-// The worker knows the other layouts, and the other spellings of keys.
+bool masks_nothing(const Json& mask, const Json& ids) {
+  return mask.is_array() && mask.size() == ids.size() &&
+         std::ranges::all_of(mask, [](const Json& entry) { return entry == 1; });
+}
+
+// Any other key may say what not to teach. The worker alone knows those, and the other layouts and spellings.
 bool needs_worker(const Json& row) {
-  const auto is_plain = [](const auto& item) {
-    return item.key().find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") == std::string::npos;
+  const auto is_plain = [&](const auto& item) {
+    if (item.key() == "input_ids" || item.key() == "labels") return !item.value().is_string();
+    return item.key() == "attention_mask" && masks_nothing(item.value(), row["input_ids"]);
   };
-  const auto holds_text = [&](const char* key) { return has(row, key); };
-  return !has(row, "input_ids") || row["input_ids"].is_string() || !std::ranges::all_of(row.items(), is_plain) ||
-         std::ranges::any_of(std::array{"messages", "conversations", "conversation", "text"}, holds_text);
+  return !has(row, "input_ids") || !std::ranges::all_of(row.items(), is_plain);
 }
 
 // One character more than the limit, if the line is longer.
@@ -59,9 +61,6 @@ void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& fil
       has(row, "labels") ? read_tokens(row, "labels", vocabulary, file, place.line) : ids;
   require(labels.size() == ids.size(), file.native(), ":", place.line, ": there are ", ids.size(), " input_ids but ",
           labels.size(), " labels. They must line up, as in transformers.");
-  require(!has(row, "attention_mask") || row["attention_mask"] == Json(std::vector<int>(ids.size(), 1)), file.native(),
-          ":", place.line,
-          ": attention_mask must be 1 for every token. gloam packs samples itself, so remove the padding.");
   store.add({ids, labels}, place);
 }
 
@@ -78,7 +77,6 @@ bool starts_with_token_row(const fs::path& file) {
 bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary) {
   const MappedFile mapped(file);
   const std::string_view content = mapped.bytes();
-  std::set<std::string> unused_keys;
   RowPlace place{0, 0};
   for (size_t at = 0, released = 0; at < content.size();) {
     const std::string_view text = first_line(content.substr(at));
@@ -95,12 +93,7 @@ bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t voca
     if (needs_worker(row)) return false;
     ++place.number;
     add_token_row(store, row, file, place, vocabulary);
-    for (const auto& item : row.items()) {
-      if (unused_keys.size() < kMostKeysNamed) unused_keys.insert(item.key());
-    }
   }
-  for (const char* key : {"input_ids", "labels", "attention_mask"}) unused_keys.erase(key);
-  if (!unused_keys.empty()) store.add_note(concat("these keys are not used: ", join(unused_keys), "."));
   return true;
 }
 

@@ -1,20 +1,21 @@
 #include "data/token_store.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 
+#include "base/checksum.h"
 #include "base/error.h"
-#include "base/json.h"
-#include "base/machine.h"
 #include "base/random.h"
 
 namespace gloam {
 namespace {
 
-constexpr uint64_t kFormat = derive(2, "gloam tokens");
+constexpr uint64_t kFormat = derive(3, "gloam tokens");
 constexpr size_t kTokenBytes = 2 * sizeof(int32_t);
 constexpr size_t kBufferBytes = size_t{1} << 20U;
 
@@ -24,6 +25,7 @@ struct Trailer {
   uint64_t tokens = 0;
   uint64_t rows = 0;
   uint64_t json_bytes = 0;
+  uint64_t checksum = 0;
   Provenance provenance;  // last, so that the file ends with the stamp
 };
 
@@ -37,20 +39,33 @@ std::span<const Item> items_of(std::string_view bytes) {
   return {reinterpret_cast<const Item*>(bytes.data()), bytes.size() / sizeof(Item)};
 }
 
-bool is_label(int32_t label) { return label != kNoLabel; }
-
-bool has_texts(const nlohmann::json& facts, const char* key) {
-  return facts.contains(key) && facts[key].is_array() && std::ranges::all_of(facts[key], &nlohmann::json::is_string);
+// Of all that comes before the trailer, and of the trailer but for its stamp, which changes and vouches for itself.
+uint64_t checksum_of(const MappedFile& file, size_t body_bytes, Trailer trailer) {
+  trailer.checksum = trailer.provenance.stamp = 0;
+  return derive(checksum(file, body_bytes), bytes_of<Trailer>({&trailer, 1}));
 }
 
-bool follow_each_other(std::span<const TokenStore::Row> rows, int64_t tokens) {
-  int64_t offset = 0;
-  for (const TokenStore::Row& row : rows) {
-    if (row.offset != offset || row.length < 1) return false;
-    offset += row.length;
+// A new file that only this user can read. Other runs may be building the same store. Its drafts have a folder of their
+// own, so that those of killed runs are found, and removed, without listing the whole cache.
+fs::path new_draft(const fs::path& store) {
+  const fs::path folder = store.native() + ".drafts";
+  std::error_code gone;
+  for (const fs::path& draft : fs::directory_iterator(folder, gone)) {
+    const auto written = fs::last_write_time(draft, gone);
+    if (!gone && written < fs::file_time_type::clock::now() - std::chrono::hours(1)) fs::remove(draft, gone);
   }
-  return offset == tokens;
+  while (true) {
+    require_system(mkdir(folder.c_str(), S_IRWXU) == 0 || errno == EEXIST, "cannot write ", folder.string());
+    std::string name = folder / "XXXXXX";
+    const int descriptor = mkstemp(name.data());
+    if (descriptor < 0 && errno == ENOENT && !fs::is_symlink(folder)) continue;  // the last run to finish removed it
+    require_system(descriptor >= 0, "cannot write ", folder.string());
+    close(descriptor);
+    return name;
+  }
 }
+
+bool is_label(int32_t label) { return label != kNoLabel; }
 
 }  // namespace
 
@@ -62,29 +77,25 @@ std::string RowPlace::in(const fs::path& file) const {
 }
 
 std::optional<TokenStore> TokenStore::open(const fs::path& path) {
-  if (!fs::is_regular_file(path)) return std::nullopt;
+  if (access(path.c_str(), R_OK) != 0 || !fs::is_regular_file(path)) return std::nullopt;
   TokenStore store;
   store.file_ = std::make_shared<const MappedFile>(path);
   const std::string_view bytes = store.file_->bytes();
   Trailer trailer;
   if (bytes.size() < sizeof trailer) return std::nullopt;
   std::memcpy(&trailer, bytes.data() + bytes.size() - sizeof trailer, sizeof trailer);
-  if (trailer.format != kFormat || std::max({trailer.tokens, trailer.rows, trailer.json_bytes}) > bytes.size()) {
+  if (trailer.format != kFormat ||
+      trailer.checksum != checksum_of(*store.file_, bytes.size() - sizeof trailer, trailer)) {
     return std::nullopt;
   }
   const size_t table_start = trailer.tokens * kTokenBytes;
   const size_t json_start = table_start + trailer.rows * sizeof(Row);
-  if (json_start + trailer.json_bytes + sizeof trailer != bytes.size()) return std::nullopt;
   store.words_ = items_of<int32_t>(bytes.substr(0, table_start));
   store.rows_ = items_of<Row>(bytes.substr(table_start, json_start - table_start));
-  const auto facts =
-      nlohmann::json::parse(bytes.substr(json_start, trailer.json_bytes), nullptr, /*allow_exceptions=*/false);
-  if (!has_texts(facts, "notes") || !has_texts(facts, "libraries") ||
-      !follow_each_other(store.rows_, static_cast<int64_t>(trailer.tokens))) {
-    return std::nullopt;
-  }
+  const auto facts = Json::parse(bytes.substr(json_start, trailer.json_bytes));
   store.notes_ = facts["notes"];
-  store.libraries_ = facts["libraries"];
+  store.libraries_ = facts.value("libraries", Json::array());
+  store.manner_ = facts.value("manner", Json());
   store.provenance_ = trailer.provenance;
   store.fingerprint_ = trailer.fingerprint;
   return store;
@@ -93,7 +104,13 @@ std::optional<TokenStore> TokenStore::open(const fs::path& path) {
 void TokenStore::restamp(const fs::path& path, uint64_t stamp) {
   if (access(path.c_str(), W_OK) != 0) return;
   const File file(path, O_WRONLY);
+  // The time of the last write stays, or runs that have the store mapped would take it for overwritten.
+  std::error_code not_ours;
+  const fs::file_time_type written = fs::last_write_time(path);
+  fs::last_write_time(path, written, not_ours);
+  if (not_ours) return;
   file.write_at(file.size() - static_cast<int64_t>(sizeof stamp), bytes_of<uint64_t>({&stamp, 1}));
+  fs::last_write_time(path, written);
 }
 
 Sample TokenStore::sample(int64_t row) const {
@@ -104,8 +121,8 @@ Sample TokenStore::sample(int64_t row) const {
 
 TokenStoreWriter::TokenStoreWriter(fs::path path)
     : path_(std::move(path)),
-      draft_(concat(path_.string(), ".", host_name(), "-", getpid())),  // other runs may be building the same store
-      file_(draft_, O_WRONLY | O_CREAT | O_TRUNC),
+      draft_(new_draft(path_)),
+      file_(draft_, O_WRONLY),
       table_(draft_.string() + ".rows", O_RDWR | O_CREAT | O_TRUNC) {
   fs::remove(draft_.string() + ".rows");
 }
@@ -113,6 +130,7 @@ TokenStoreWriter::TokenStoreWriter(fs::path path)
 TokenStoreWriter::~TokenStoreWriter() {
   std::error_code already_renamed;
   fs::remove(draft_, already_renamed);
+  rmdir(draft_.parent_path().c_str());  // unless another run has a draft there
 }
 
 void TokenStoreWriter::add(Sample sample, RowPlace place) {
@@ -134,7 +152,7 @@ void TokenStoreWriter::flush() {
   unwritten_rows_.clear();
 }
 
-TokenStore TokenStoreWriter::finish(const Provenance& provenance, const std::vector<std::string>& libraries) {
+TokenStore TokenStoreWriter::finish(const Provenance& provenance, Json facts) {
   flush();
   std::string buffer(kBufferBytes, '\0');
   for (int64_t copied = 0; copied < table_.size();) {
@@ -143,13 +161,15 @@ TokenStore TokenStoreWriter::finish(const Provenance& provenance, const std::vec
     file_.append(std::string_view(buffer).substr(0, count));
     copied += count;
   }
-  const std::string facts = to_line({{"notes", notes_}, {"libraries", libraries}});
-  const Trailer trailer{.fingerprint = fingerprint_,
-                        .tokens = static_cast<uint64_t>(tokens_),
-                        .rows = table_.size() / sizeof(TokenStore::Row),
-                        .json_bytes = facts.size(),
-                        .provenance = provenance};
-  file_.append(facts);
+  facts["notes"] = notes_;
+  const std::string line = to_line(facts);
+  Trailer trailer{.fingerprint = fingerprint_,
+                  .tokens = static_cast<uint64_t>(tokens_),
+                  .rows = table_.size() / sizeof(TokenStore::Row),
+                  .json_bytes = line.size(),
+                  .provenance = provenance};
+  file_.append(line);
+  trailer.checksum = checksum_of(MappedFile(draft_), file_.size(), trailer);
   file_.append(bytes_of<Trailer>({&trailer, 1}));
   file_.sync();
   std::optional<TokenStore> store = TokenStore::open(draft_);

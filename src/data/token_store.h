@@ -1,7 +1,7 @@
 // The tokens of one data file, in a file of their own that is mapped and never loaded.
 //
-// Format 2, little-endian: for each row its int32 ids and then its labels; the table of rows; a JSON object with the
-// notes and the libraries; and the trailer.
+// Format 3, little-endian: for each row its int32 ids and then its labels; the table of rows; a JSON object with the
+// notes and the worker's result; and the trailer, with a checksum of it all. Only the user who made it can read it.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "base/files.h"
+#include "base/json.h"
 
 namespace gloam {
 
@@ -54,7 +54,7 @@ class TokenStore {
     int64_t labelled;
   };
 
-  // Nothing, if the file is missing, damaged or of another format.
+  // Reads the file through. Nothing, if it is missing, damaged or of another format.
   static std::optional<TokenStore> open(const fs::path& path);
 
   // Records another stamp in the store's file, if that can be written.
@@ -68,6 +68,9 @@ class TokenStore {
   // Paths that hold the versions of the libraries that made the tokens, and that an upgrade removes.
   const std::vector<std::string>& libraries() const { return libraries_; }
 
+  // What its conversations have in common: see python/gloam_worker/manner.py. Null if it has none.
+  const Json& manner() const { return manner_; }
+
   // Of the tokens and labels.
   uint64_t fingerprint() const { return fingerprint_; }
 
@@ -78,6 +81,7 @@ class TokenStore {
   Provenance provenance_;
   std::vector<std::string> notes_;
   std::vector<std::string> libraries_;
+  Json manner_;
   uint64_t fingerprint_ = 0;
 };
 
@@ -91,7 +95,8 @@ class TokenStoreWriter {
 
   void add(Sample sample, RowPlace place);
   void add_note(std::string note) { notes_.push_back(std::move(note)); }
-  TokenStore finish(const Provenance& provenance, const std::vector<std::string>& libraries);
+  // `facts` is an object, which may have the `libraries` and the `manner`.
+  TokenStore finish(const Provenance& provenance, Json facts);
 
  private:
   void flush();

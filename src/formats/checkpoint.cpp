@@ -1,27 +1,47 @@
 #include "formats/checkpoint.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <charconv>
 
+#include "base/checksum.h"
 #include "base/random.h"
+#include "formats/config_defaults.h"
+#include "formats/tensor_names.h"
 
 namespace gloam {
 namespace {
 
-constexpr std::array<std::string_view, 13> kTextFiles = {"tokenizer.json",
-                                                         "tokenizer_config.json",
-                                                         "tokenizer.model",
-                                                         "special_tokens_map.json",
-                                                         "added_tokens.json",
-                                                         "vocab.json",
-                                                         "vocab.txt",
-                                                         "merges.txt",
-                                                         "chat_template.jinja",
-                                                         "chat_template.json",
-                                                         "generation_config.json",
-                                                         "preprocessor_config.json",
-                                                         "processor_config.json"};
+constexpr size_t kWindowBytes = 4096;
+constexpr size_t kSampledWindows = size_t{1} << 15U;  // of all tensors together, unless that leaves them too few
+constexpr size_t kLeastWindows = 3;
+constexpr size_t kSampledStarts = 256;
+constexpr size_t kStartBytes = 256;
 
-constexpr std::string_view kTemplateFolder = "additional_chat_templates";
+// Starts to read just these pages. A page fault would read their surroundings too, which can be megabytes.
+void request_pages(std::string_view mapped) {
+  const size_t into_page = reinterpret_cast<uintptr_t>(mapped.data()) % sysconf(_SC_PAGESIZE);
+  madvise(const_cast<char*>(mapped.data()) - into_page, mapped.size() + into_page, MADV_WILLNEED);
+}
+
+// Evenly spaced windows, from its first byte to its last.
+uint64_t sample_in_strides(const MappedTensor& tensor, size_t most_windows) {
+  const std::string_view bytes = tensor.bytes();
+  std::vector<std::string_view> windows;
+  if (bytes.size() <= most_windows * kWindowBytes) {
+    windows.push_back(bytes);
+  } else {
+    for (size_t window = 0; window < most_windows; ++window) {
+      windows.push_back(bytes.substr(window * (bytes.size() - kWindowBytes) / (most_windows - 1), kWindowBytes));
+    }
+  }
+  std::ranges::for_each(windows, request_pages);
+  uint64_t hash = 0;
+  for (const std::string_view window : windows) hash = derive(hash, checksum(window));
+  tensor.release();
+  return hash;
+}
 
 }  // namespace
 
@@ -62,10 +82,11 @@ Config read_model_config(const fs::path& folder) {
 }
 
 Config text_config(const Config& config) {
-  if (!config.has("text_config")) return config;
+  const std::string model_type = config.text("model_type", "");
+  if (!config.has("text_config")) return with_transformers_defaults(config, model_type);
   Json text = config.section("text_config").values();
   if (config.has("tie_word_embeddings")) text["tie_word_embeddings"] = config.value("tie_word_embeddings");
-  return Config(text, config.where() + ": text_config");
+  return with_transformers_defaults(Config(text, config.where() + ": text_config"), model_type);
 }
 
 Weights::Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block)
@@ -116,15 +137,17 @@ void Weights::check(const std::string& name, const Shape& shape) const {
           ". gloam reads float32, bfloat16, float16 and fp8 weights.");
 }
 
-uint64_t Weights::fingerprint() const {
-  constexpr size_t kSampledTensors = 256;
-  constexpr size_t kSampledBytes = 256;
+uint64_t Weights::fingerprint(ByteSample sample) const {
+  const size_t windows = std::max(kSampledWindows / std::max<size_t>(tensors_.size(), 1), kLeastWindows);
   uint64_t hash = 0;
   size_t index = 0;
   for (const auto& [name, tensor] : tensors_) {
     hash = derive(hash, concat(name, tensor.info().type, at::IntArrayRef(tensor.info().shape)));
-    if (index++ % (tensors_.size() / kSampledTensors + 1) == 0) {
-      hash = derive(hash, tensor.bytes().substr(0, kSampledBytes));
+    if (sample == ByteSample::kStrides) {
+      hash = derive(hash, sample_in_strides(tensor, windows));
+      if (scales_.contains(name)) hash = derive(hash, sample_in_strides(scales_.at(name), windows));
+    } else if (index++ % (tensors_.size() / kSampledStarts + 1) == 0) {
+      hash = derive(hash, tensor.bytes().substr(0, kStartBytes));
     }
   }
   return hash;
@@ -132,23 +155,7 @@ uint64_t Weights::fingerprint() const {
 
 Weights read_model_weights(const fs::path& folder, const Config& config, const TensorFilter& wanted) {
   const auto block = read_block_size(config);
-  return {read_tensor_files(folder, "model", wanted), folder.string(), block};
-}
-
-std::vector<fs::path> text_files(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (const std::string_view name : kTextFiles) {
-    if (fs::is_regular_file(folder / name)) files.emplace_back(name);
-  }
-  for (const fs::path& file : list_folder(folder / kTemplateFolder)) {
-    if (file.extension() == ".jinja") files.push_back(kTemplateFolder / file.filename());
-  }
-  return files;
-}
-
-bool is_checkpoint_file(const std::string& name) {
-  return name == "config.json" || name == kTemplateFolder || name == "model.safetensors.index.json" ||
-         std::ranges::count(kTextFiles, name) > 0 || (name.starts_with("model") && name.ends_with(".safetensors"));
+  return {with_published_names(read_tensor_files(folder, "model", wanted), config), folder.string(), block};
 }
 
 }  // namespace gloam

@@ -15,6 +15,11 @@ Config read_model_config(const fs::path& folder);
 // The part that describes the language model. A multimodal config nests it, but says itself whether the head is tied.
 Config text_config(const Config& config);
 
+enum class ByteSample : uint8_t {
+  kStrides,  // through every tensor and its scales. A small model is read whole, and a large one at a few places each
+  kStarts,   // of a few tensors, as runs of format 1 record it
+};
+
 // Named tensors whose FP8 ones are paired with their scales.
 class Weights {
  public:
@@ -34,8 +39,8 @@ class Weights {
   // Refuses a tensor that is missing, or is not a floating-point one of this shape.
   void check(const std::string& name, const Shape& shape) const;
 
-  // Of the names, shapes and types, and of a few bytes of each of some tensors. It reads next to nothing.
-  uint64_t fingerprint() const;
+  // Of the names, shapes and types, and of a sample of the bytes.
+  uint64_t fingerprint(ByteSample sample) const;
 
  private:
   MappedTensors tensors_;
@@ -54,11 +59,5 @@ std::optional<int64_t> layer_of(std::string_view name);
 
 // Leaves out the tensors of later layers.
 TensorFilter in_first_layers(std::optional<int64_t> layers);
-
-// The files of a folder that describe its text, relative to it: tokenizer, chat templates and generation settings.
-std::vector<fs::path> text_files(const fs::path& folder);
-
-// Whether a file of this name is part of a checkpoint, as opposed to something that a user keeps beside one.
-bool is_checkpoint_file(const std::string& name);
 
 }  // namespace gloam

@@ -1,6 +1,5 @@
 #include "formats/fp8_form.h"
 
-#include <map>
 #include <set>
 
 namespace gloam {
@@ -109,15 +108,9 @@ std::string served_module(const std::string& name) {
   return path.whole;
 }
 
-std::optional<std::string> find_mixed_experts(std::span<const TensorInfo> tensors) {
-  std::map<std::string, bool> fp8_by_block;
-  for (const TensorInfo& tensor : tensors) {
-    const size_t end = std::min(tensor.name.find(".experts."), tensor.name.find(".shared_experts."));
-    if (end == std::string::npos) continue;
-    const auto& [block, fp8] = *fp8_by_block.emplace(tensor.name.substr(0, end), is_fp8(tensor)).first;
-    if (fp8 != is_fp8(tensor)) return block;
-  }
-  return std::nullopt;
+std::optional<std::string> routed_beside(const std::string& name) {
+  const size_t at = name.find(".shared_experts.");
+  return at == std::string::npos ? std::nullopt : std::optional(name.substr(0, at) + ".experts");
 }
 
 void describe_fp8(Json& config, std::span<const TensorInfo> tensors, std::array<int64_t, 2> block,

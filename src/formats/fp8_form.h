@@ -24,8 +24,8 @@ bool has_power_of_two_scales(const Config& config);
 // layer's routed experts, and those must be all FP8 or none.
 std::string served_module(const std::string& name);
 
-// Names a layer whose shared experts are FP8 while its routed ones are not, or the reverse.
-std::optional<std::string> find_mixed_experts(std::span<const TensorInfo> tensors);
+// For a matrix of a shared expert, the served module of the routed experts, among which SGLang puts it.
+std::optional<std::string> routed_beside(const std::string& name);
 
 // Makes the config's quantization_config true of `tensors`, which loaders trust over the files. Of those that are not
 // FP8, the ones that `is_news` picks are added to its list of such modules.

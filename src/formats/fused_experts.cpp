@@ -102,10 +102,35 @@ void split_bank(const std::string& bank, MappedTensors& tensors, const LoraConfi
 
 }  // namespace
 
+std::optional<std::string> bank_of(const std::string& module) {
+  constexpr std::string_view kMember = ".experts.";
+  const size_t at = module.find(kMember);
+  const bool numbered = at != std::string::npos && module.find_first_of("0123456789", at) == at + kMember.size();
+  return numbered ? std::optional(module.substr(0, at + kBank.size())) : std::nullopt;
+}
+
 std::optional<std::string> stacked_parameter(const std::string& module) {
-  const size_t at = module.find(concat(kBank, "."));
-  if (at == std::string::npos) return std::nullopt;
-  return concat(module.substr(0, at), kBank, module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
+  const std::optional<std::string> bank = bank_of(module);
+  if (!bank) return std::nullopt;
+  return *bank + (module.ends_with(".down_proj") ? ".down_proj" : ".gate_up_proj");
+}
+
+bool has_single_experts(const MappedTensors& tensors) {
+  return std::ranges::any_of(tensors, [](const auto& entry) { return bank_of(entry.first).has_value(); });
+}
+
+void drop_padding(MappedTensors& tensors) {
+  const auto is_zero = [&](const std::string& name) {
+    const auto found = tensors.find(name);
+    return found != tensors.end() && found->second.bytes().find_first_not_of('\0') == std::string_view::npos;
+  };
+  std::vector<std::string> padding;
+  for (const auto& [a, tensor] : tensors) {
+    if (!a.ends_with(".lora_A.weight") || !bank_of(a)) continue;
+    const std::string b = a.substr(0, a.rfind("A.weight")) + "B.weight";
+    if (is_zero(a) && is_zero(b)) padding.insert(padding.end(), {a, b});
+  }
+  for (const std::string& name : padding) tensors.erase(name);
 }
 
 MappedTensors split_fused_experts(MappedTensors tensors, const LoraConfig& config, int64_t hidden,

@@ -18,7 +18,11 @@ void declare_adapter(Model& model, const LoraConfig& config);
 void add_fresh_adapter(Model& model, const LoraConfig& config, uint64_t seed);
 
 // Adds a stored adapter. Its config and its tensors must name the same modules.
-void add_stored_adapter(Model& model, const PeftAdapter& adapter, const Weights& base, bool trainable);
+void add_stored_adapter(Model& model, const PeftAdapter& adapter, bool trainable);
+
+// Refuses a stored adapter whose result NoRA would change: one with a B that has moved, beside an A that is not
+// normalised. No change of B can make up for that of A's columns.
+void require_unit_columns(const Model& model, const PeftAdapter& adapter);
 
 // The paths of the modules that have an adapter.
 std::vector<std::string> adapted_modules(const Model& model);

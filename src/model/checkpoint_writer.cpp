@@ -2,9 +2,9 @@
 
 #include <unordered_set>
 
-#include "base/log.h"
 #include "formats/fp8_form.h"
 #include "ops/float8.h"
+#include "ops/rounding.h"
 
 namespace gloam {
 namespace {
@@ -47,13 +47,20 @@ void CheckpointWriter::add_unchanged(const Weights& source, const TensorInfo& or
   if (!type_) block_ = source.block();
 }
 
-void CheckpointWriter::add_computed(const TensorInfo& original, std::function<Tensor()> values, Witness witness) {
-  entries_.push_back({.original = original, .values = std::move(values), .witness = std::move(witness)});
+void CheckpointWriter::add_new(const TensorInfo& original, std::function<Tensor()> values) {
+  entries_.push_back({.original = original, .values = std::move(values)});
+}
+
+void CheckpointWriter::add_changed(const TensorInfo& original, const std::string& name, std::function<Tensor()> values,
+                                   Witness witness) {
+  entries_.push_back(
+      {.original = original, .values = std::move(values), .changed_as = name, .witness = std::move(witness)});
 }
 
 void CheckpointWriter::add_trained(const TensorInfo& original, const Parameter& parameter,
                                    std::optional<at::ScalarType> exact_type) {
-  entries_.push_back({.original = original, .parameter = &parameter, .exact_type = exact_type});
+  entries_.push_back(
+      {.original = original, .changed_as = parameter.name, .parameter = &parameter, .exact_type = exact_type});
 }
 
 std::vector<TensorInfo> CheckpointWriter::choose_types() const {
@@ -71,7 +78,9 @@ std::vector<TensorInfo> CheckpointWriter::choose_types() const {
   for (size_t index = 0; index < saved.size(); ++index) {
     TensorInfo& info = saved[index];
     if (!at::isFloatingType(info.type)) continue;
-    if (info.type == kFp8 && widened.contains(served_module(info.name))) info.type = at::kBFloat16;
+    // A shared expert follows the routed ones and not the reverse, which would double the checkpoint.
+    const std::string module = routed_beside(info.name).value_or(served_module(info.name));
+    if (info.type == kFp8 && widened.contains(module)) info.type = at::kBFloat16;
     info.type = is_router_bias(info.name) ? at::kFloat : entries_[index].exact_type.value_or(type_.value_or(info.type));
   }
   return saved;
@@ -114,13 +123,20 @@ void CheckpointWriter::agree_on_trained_scales(const std::vector<TensorInfo>& sa
   }
 }
 
+Stored CheckpointWriter::rounded(const Entry& entry, const TensorInfo& saved, const Box& box, const Stored& part) {
+  if (!entry.changed_as.empty())
+    return ops::rounded_without_bias(part, box, {entry.changed_as, saved.type, saved.shape});
+  return saved.type == kFp8 ? ops::encoded(part) : ops::converted(part, saved.type);
+}
+
 void CheckpointWriter::write_trained(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const {
-  const Placement& placement = entry.parameter->placement;
-  const Tensor& shard = entry.parameter->shard;
-  if (placement.owns_shard()) {
-    const Box box = placement.shard();
-    files.write(saved.name, box,
-                saved.type == kFp8 ? ops::encoded(among_blocks(shard, box, entry.scales, block_)).values : shard);
+  if (const Placement& placement = entry.parameter->placement; placement.owns_shard()) {
+    for (const Range rows : bands_of(placement.shard().shape(), 1)) {
+      const Box box = placement.shard().rows(rows);
+      const Tensor values = rows_of(entry.parameter->shard, rows);
+      const Stored band = saved.type == kFp8 ? among_blocks(values, box, entry.scales, block_) : values;
+      files.write(saved.name, box, rounded(entry, saved, box, band).values);
+    }
   }
   if (saved.type == kFp8 && world_->leads()) write_scales(saved.name, entry.scales, files);
 }
@@ -129,7 +145,7 @@ void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, 
   const Stored whole = entry.source != nullptr ? entry.source->view(saved.name) : Stored(entry.values());
   const Box box = Box::whole(saved.shape);
   const bool as_it_came = whole.values.scalar_type() == saved.type && (saved.type != kFp8 || whole.block == block_);
-  if (as_it_came || saved.shape.size() < 2) {
+  if (as_it_came || saved.shape.empty()) {
     files.write(saved.name, box, whole.values);
     if (saved.type == kFp8) write_scales(saved.name, whole.scales, files);
     if (entry.witness) entry.witness(box.ranges[0], whole);
@@ -137,13 +153,13 @@ void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, 
   }
   const Tensor scales = saved.type == kFp8 ? new_scales(saved) : Tensor();
   for (const Range rows : bands_of(saved.shape, block_[0])) {
-    Stored band(ops::converted(whole.slice(0, rows), scales.defined() ? at::kFloat : saved.type));
+    Stored band = whole.slice(0, rows);
     if (scales.defined()) {
-      band = among_blocks(band.values, box.rows(rows), scales, block_);
+      band = among_blocks(ops::converted(band, at::kFloat), box.rows(rows), scales, block_);
       ops::find_block_peaks(band);
       turn_peaks_into_scales(saved.name, rows_of(scales, {rows.begin / block_[0], ceil_div(rows.end, block_[0])}));
-      band = ops::encoded(band);
     }
+    band = rounded(entry, saved, box.rows(rows), band);
     files.write(saved.name, box.rows(rows), band.values);
     if (entry.witness) entry.witness(rows, band);
   }
@@ -164,7 +180,7 @@ Json CheckpointWriter::saved_config(const std::vector<TensorInfo>& saved) const 
   return config;
 }
 
-void CheckpointWriter::write(const fs::path& folder, const fs::path& text_folder, int64_t most_shard_bytes) {
+void CheckpointWriter::write(const fs::path& folder, const TextFiles& text, int64_t most_shard_bytes) {
   const std::vector<TensorInfo> saved = choose_types();
   agree_on_trained_scales(saved);
   std::vector<Outgoing> tensors;
@@ -183,16 +199,13 @@ void CheckpointWriter::write(const fs::path& folder, const fs::path& text_folder
     }
   }
   write_tensors(folder, "model", tensors, *world_, most_shard_bytes);
-  if (!world_->leads()) return;
-  write_json(folder / "config.json", saved_config(saved));
-  for (const fs::path& file : text_files(text_folder)) {
-    fs::create_directories((folder / file).parent_path());
-    write_file(folder / file, read_file(text_folder / file));
-  }
-  if (const std::optional<std::string> block = find_mixed_experts(saved)) {
-    log::warning("the shared and the routed experts of ", *block, " differ in precision. SGLang stacks them unless it ",
-                 "is given --disable-shared-experts-fusion. With --save-dtype they share one.");
-  }
+  world_->together([&] {
+    if (!world_->leads()) return;
+    Json config = saved_config(saved);
+    text.describe_in(config);
+    write_json(folder / "config.json", config);
+    text.write(folder);
+  });
 }
 
 }  // namespace gloam

@@ -1,7 +1,8 @@
 #include "model/conversion.h"
 
-#include "model/families/families.h"
+#include "formats/checkpoint.h"
 #include "model/index_pattern.h"
+#include "model/serving.h"
 
 namespace gloam {
 namespace {
@@ -13,19 +14,18 @@ constexpr int64_t kIndexerWidth = 128;
 // The defaults of the two model types differ, so the dense one's are written out.
 Config spelled_out(const Config& dense) {
   const std::string type = dense.text("model_type");
-  if (type == "glm4_moe_lite") return with_glm4_moe_lite_defaults(dense);
-  dense.check(type == "deepseek_v3" || type == "kimi_k2", "model_type is ", type,
+  dense.check(type == "glm4_moe_lite" || type == "deepseek_v3" || type == "kimi_k2", "model_type is ", type,
               ", and --model-type converts only dense latent attention: glm4_moe_lite, deepseek_v3 or kimi_k2.");
-  return with_deepseek_defaults(dense);
+  return text_config(dense);
 }
 
 }  // namespace
 
 Config with_indexers(const Config& dense, const NewIndexers& indexers) {
   Json config = spelled_out(dense).values();
-  dense.check(dense.has("q_lora_rank"), "q_lora_rank is null, but an indexer reads the query latent.");
+  dense.check(!config["q_lora_rank"].is_null(), "q_lora_rank is null, but an indexer reads the query latent.");
   dense.check(dense.flag("rope_interleave", true), "rope_interleave is false, which glm_moe_dsa cannot express.");
-  const int64_t layers = dense.size("num_hidden_layers");
+  const int64_t layers = text_config(dense).size("num_hidden_layers");
   config.update({{"model_type", "glm_moe_dsa"},
                  {"architectures", {"GlmMoeDsaForCausalLM"}},
                  {"index_topk", indexers.index_topk.value_or(dense.size("index_topk", kSelectedTokens))},
@@ -34,6 +34,7 @@ Config with_indexers(const Config& dense, const NewIndexers& indexers) {
                  {"indexer_rope_interleave", true}});
   if (dense.has("layer_types")) config["layer_types"] = std::vector<std::string>(layers, "deepseek_sparse_attention");
   config.erase("auto_map");  // it names the dense model's code
+  add_server_keys(config);
   write_index_pattern(config, std::string(layers, 'F'));
   return {config, dense.where()};
 }

@@ -1,9 +1,10 @@
 #include "model/index_pattern.h"
 
-#include "base/log.h"
-
 namespace gloam {
 namespace {
+
+constexpr const char* kAdaptersFile = "index_pattern.json";
+constexpr int64_t kAdaptersFormat = 1;
 
 std::string spelled_out(const Config& config, const std::string& key) {
   if (config.value(key).is_string()) return config.text(key);
@@ -40,17 +41,22 @@ std::string read_index_pattern(const Config& config, int64_t layers, const std::
                         layers, " layers.");
     return chosen->substr(0, layers);
   }
-  const std::string for_vllm =
-      config.has("index_topk_pattern") ? spelled_out(config, "index_topk_pattern") : periodic(config, all_layers);
-  const std::string pattern = config.has("indexer_types") ? spelled_out(config, "indexer_types") : for_vllm;
+  const char* key = config.has("indexer_types") ? "indexer_types" : "index_topk_pattern";
+  const std::string pattern = config.has(key) ? spelled_out(config, key) : periodic(config, all_layers);
   config.check(is_pattern(pattern) && std::ssize(pattern) >= all_layers, "the IndexShare pattern is ", pattern,
                ", but must start with a full layer (F), and have an F or an S for each of the ", all_layers,
                " layers.");
-  if (config.has("index_topk_pattern") && pattern != for_vllm) {
-    log::warning("the config's indexer_types (", pattern, ") and index_topk_pattern (", for_vllm,
-                 ") differ. gloam and transformers follow the first, and vLLM the second.");
-  }
   return pattern.substr(0, layers);
+}
+
+void require_one_index_pattern(const Config& config) {
+  if (!config.has("indexer_types") || !config.has("index_topk_pattern")) return;
+  const std::string types = spelled_out(config, "indexer_types");
+  const std::string pattern = spelled_out(config, "index_topk_pattern");
+  const int64_t layers = config.size("num_hidden_layers");
+  config.check(types.substr(0, layers) == pattern.substr(0, layers), "indexer_types is ", types,
+               " and index_topk_pattern is ", pattern,
+               ", and programs differ in which they read. Correct one, or say which is meant with --index-pattern.");
 }
 
 void write_index_pattern(Json& config, const std::string& pattern) {
@@ -58,6 +64,18 @@ void write_index_pattern(Json& config, const std::string& pattern) {
   for (const char letter : pattern) types.emplace_back(letter == 'F' ? "full" : "shared");
   config["indexer_types"] = types;
   config["index_topk_pattern"] = pattern;
+}
+
+std::optional<std::string> read_adapters_pattern(const fs::path& adapter) {
+  if (!fs::exists(adapter / kAdaptersFile)) return std::nullopt;
+  const Config file = Config::read(adapter / kAdaptersFile);
+  file.check(file.size("format_version") <= kAdaptersFormat, "it has format ", file.size("format_version"),
+             ", and this gloam reads up to ", kAdaptersFormat, ". Upgrade gloam.");
+  return file.text("index_topk_pattern");
+}
+
+void write_adapters_pattern(const fs::path& adapter, const std::string& pattern) {
+  write_json(adapter / kAdaptersFile, {{"format_version", kAdaptersFormat}, {"index_topk_pattern", pattern}});
 }
 
 }  // namespace gloam

@@ -68,7 +68,6 @@ Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
       mesh_(&mesh),
       layers_(count_layers(config_, settings, mesh)),
       dense_(settings.dense),
-      pattern_chosen_(settings.index_pattern.has_value()),
       index_pattern_(choose_pattern(family_of(file_config_), config_, settings, layers_)),
       decoder_(family_of(file_config_)
                    .assemble(Scope(registry_, mesh, layers_, settings.mtp, config_.number("initializer_range", 0.02)),
@@ -98,12 +97,19 @@ bool Model::inherits_selection(int64_t layer) const {
   return false;
 }
 
+bool Model::is_in_mtp_block(const Parameter& parameter) const {
+  return decoder_.mtp && parameter.unit == head_unit() && parameter.name.find(".layers.") != std::string::npos;
+}
+
+std::string Model::whole_index_pattern() const {
+  const int64_t all = config_.size("num_hidden_layers");
+  return layers_ == all ? index_pattern_
+                        : index_pattern_ + read_index_pattern(config_, all, std::nullopt).substr(layers_);
+}
+
 Json Model::whole_config() const {
   Json config = file_config_.values();
-  if (pattern_chosen_) {
-    const std::string stored = read_index_pattern(config_, config_.size("num_hidden_layers"), std::nullopt);
-    write_index_pattern(text_part(config), index_pattern_ + stored.substr(layers_));
-  }
+  if (can_share_selections()) write_index_pattern(text_part(config), whole_index_pattern());
   return config;
 }
 

@@ -49,12 +49,16 @@ class Model {
 
   // Empty for a family without indexers.
   const std::string& index_pattern() const { return index_pattern_; }
+  // The same, followed by the config's letters for the layers that are cut.
+  std::string whole_index_pattern() const;
   bool can_share_selections() const;
 
-  // The config of a checkpoint that holds just this model: cut to its layers, and with the pattern that was chosen.
+  // The config of a checkpoint that holds just this model: cut to its layers, and with its pattern.
   Json own_config() const;
-  // The config as it came, with the pattern that was chosen.
+  // The config as it came, with the pattern spelled out.
   Json whole_config() const;
+
+  bool is_in_mtp_block(const Parameter& parameter) const;
 
   // Those that this rank holds and trains.
   std::vector<Parameter*> trained_parameters();
@@ -68,7 +72,6 @@ class Model {
   const Mesh* mesh_;
   int64_t layers_;
   bool dense_;
-  bool pattern_chosen_;
   std::string index_pattern_;
   Registry registry_;
   Decoder decoder_;

@@ -14,9 +14,16 @@ Tensor llama3_frequencies(const Tensor& frequencies, const Config& scaling) {
   return (1 - kept) * frequencies / scaling.number("factor") + kept * frequencies;
 }
 
+// With what transformers fills in for a scaling that does not say from which length it starts, or by which factor.
 Config rope_section(const Config& config) {
-  const char* key = config.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  return config.has(key) ? config.section(key) : Config(Json::object(), config.where());
+  const char* key = config.value("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
+  if (!config.has(key)) return {Json::object(), config.where()};
+  const std::string original = "original_max_position_embeddings";
+  const double longest = config.number("max_position_embeddings");
+  Json values = config.section(key).values();
+  if (config.has(original)) values[original] = config.value(original);
+  const Config rope = Config(values, config.section(key).where()).with_defaults({{original, longest}});
+  return values.contains("factor") ? rope.with_defaults({{"factor", longest / rope.number(original)}}) : rope;
 }
 
 std::string rope_type(const Config& rope) { return rope.text("rope_type", rope.text("type", "default")); }

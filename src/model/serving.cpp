@@ -6,27 +6,103 @@
 #include "formats/peft.h"
 
 namespace gloam {
+namespace {
 
-std::optional<std::string_view> why_vllm_ignores(const Model& model, const Projection& projection) {
+bool is_any_of(const std::string& module, std::initializer_list<const char*> targets) {
+  return std::ranges::any_of(targets, [&](const char* target) { return matches_target(module, target); });
+}
+
+// vLLM runs an indexer in each sparse layer of GLM-5.3-Flash, whatever its config says.
+bool shares_in_vain(const Model& model) {
+  const auto shares = [](const DecoderLayer& layer) { return layer.mixer().selector() == Selector::kEarlierLayer; };
+  return model.file_config().text("model_type") == "glm5_next" && std::ranges::any_of(model.decoder().layers, shares);
+}
+
+// In the families that it runs with DeepSeek's code, it does so only for the published numbers of experts.
+bool sglang_fuses_shared_expert(const Model& model) {
+  const std::string type = model.file_config().text("model_type");
+  const int64_t routed = model.config().size("n_routed_experts");
+  return model.config().size("n_shared_experts", 1) == 1 &&
+         (type == "glm4_moe_lite" || type == "glm5_next" || routed == 256 || routed == 384);
+}
+
+void warn_about_factors(const Model& model) {
+  std::map<std::string, std::set<std::string>> ignored;  // the modules, by server and reason
+  for (const Projection& projection : model.registry().projections) {
+    if (!projection.adapted()) continue;
+    const std::string module = split(projection.name(), '.').back();
+    if (const auto reason = why_vllm_ignores(projection)) ignored[concat("vLLM ", *reason)].insert(module);
+    if (const auto reason = why_sglang_ignores(model, projection)) ignored[concat("SGLang ", *reason)].insert(module);
+  }
+  if (ignored.empty()) return;
+  std::vector<std::string> objections;
+  objections.reserve(ignored.size());
+  for (const auto& [reason, modules] : ignored) objections.push_back(concat(reason, " (", join(modules), ")"));
+  log::warning("servers would not apply all of this adapter: ", join(objections, "; "),
+               ". Merge it with `gloam export` before serving, or train with the default --target-modules.");
+}
+
+}  // namespace
+
+std::optional<std::string_view> why_vllm_ignores(const Projection& projection) {
   const std::string& module = projection.name();
-  if (matches_target(module, "kv_b_proj")) return "it attends with a copy of the base's matrix";
-  if (module.find(".forget_gate.") != std::string::npos) return "it does not know PEFT's name for the module";
-  if (module == "lm_head" && model.config().has("kv_lora_rank")) return "it adapts no head in this family";
+  if (matches_target(module, "kv_b_proj")) return "may attend with a copy of the base's matrix";
+  if (module.find(".forget_gate.") != std::string::npos) return "does not know PEFT's name for the forget gate";
+  if (module == "lm_head") return "adapts the head only in some families, and only on request";
   return std::nullopt;
 }
 
-void warn_about_serving(const Model& model) {
-  std::map<std::string_view, std::set<std::string>> ignored;
-  for (const Projection& projection : model.registry().projections) {
-    if (!projection.adapted()) continue;
-    if (const auto reason = why_vllm_ignores(model, projection)) {
-      ignored[*reason].insert(split(projection.name(), '.').back());
-    }
+std::optional<std::string_view> why_sglang_ignores(const Model& model, const Projection& projection) {
+  const std::string& module = projection.name();
+  if (module.find(".shared_experts.") != std::string::npos && sglang_fuses_shared_expert(model)) {
+    return "puts the shared expert among the routed ones";
   }
-  for (const auto& [reason, modules] : ignored) {
-    log::warning("vLLM would not apply the adapter on ", join(modules, " and "), ": ", reason,
-                 ". Merge it with `gloam export` before serving there, or train with --target-modules vllm.");
+  const bool has_plain_query = model.config().has("kv_lora_rank") && !model.config().has("q_lora_rank");
+  if (has_plain_query && is_any_of(module, {"q_proj", "kv_a_proj_with_mqa"})) {
+    return "adapts the inputs of latent attention only where it has a query latent";
   }
+  if (is_any_of(module, {"b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "in_proj", "out_proj",
+                         "input_linear", "output_linear"})) {
+    return "has no LoRA for some modules";
+  }
+  return std::nullopt;
+}
+
+bool is_served(const Model& model, const Projection& projection) {
+  return projection.in_all_linear() && !why_vllm_ignores(projection) && !why_sglang_ignores(model, projection);
+}
+
+void warn_about_serving(const Model& model, bool has_whole_modules) {
+  warn_about_factors(model);
+  if (has_whole_modules) {
+    log::warning("servers take no whole modules from an adapter. Merge it with `gloam export` before serving.");
+  }
+  if (shares_in_vain(model)) log::warning("vLLM shares no selections in glm5_next, so it cannot serve this pattern.");
+}
+
+void require_servable(const Model& model) {
+  require(!shares_in_vain(model), "the IndexShare pattern ", model.index_pattern(),
+          " shares a selection, but vLLM runs an indexer in every sparse layer of glm5_next, and would compute another "
+          "model. Export with an --index-pattern that has an F at each of those layers.");
+}
+
+void add_server_keys(Json& config) {
+  const std::string type = config.at("model_type");
+  Json& text = config.contains("text_config") ? config["text_config"] : config;
+  if (!text.contains("kv_lora_rank")) return;
+  Json keys{{"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}, {"moe_layer_freq", 1}};
+  if (type == "glm_moe_dsa") keys["indexer_rope_interleave"] = true;
+  if (type == "glm5_next") keys.update({{"mhc", true}, {"mla_use_nope", true}});
+  for (const auto& item : keys.items()) {
+    if (text[item.key()].is_null()) text[item.key()] = item.value();
+  }
+  // The servers find the dense layers by their number alone, except in glm5_next.
+  if (type == "glm5_next" || !text.value("mlp_layer_types", Json()).is_array()) return;
+  const Json kinds = text["mlp_layer_types"];
+  const auto first_sparse = std::ranges::find(kinds, "sparse");
+  require(std::find(first_sparse, kinds.end(), "dense") == kinds.end(),
+          "the config's mlp_layer_types has a dense layer after a sparse one, which vLLM and SGLang cannot express.");
+  text["first_k_dense_replace"] = first_sparse - kinds.begin();
 }
 
 }  // namespace gloam

@@ -1,14 +1,24 @@
-// Which adapters vLLM applies, when it is given one beside its base and not merged into it.
+// What vLLM and SGLang make of gloam's results, by their sources.
 #pragma once
 
 #include "model/model.h"
 
 namespace gloam {
 
-// Why vLLM would not apply an adapter on this module. Nothing if it would.
-std::optional<std::string_view> why_vllm_ignores(const Model& model, const Projection& projection);
+// Why the server would not apply factors on this module, given an adapter beside its base. Nothing if it would.
+std::optional<std::string_view> why_vllm_ignores(const Projection& projection);
+std::optional<std::string_view> why_sglang_ignores(const Model& model, const Projection& projection);
 
-// Warns about each kind of the model's adapters that vLLM would not apply.
-void warn_about_serving(const Model& model);
+// Whether it is one of the default targets: those of all-linear that both apply.
+bool is_served(const Model& model, const Projection& projection);
+
+// Warns about each choice of the user's that a server would not follow.
+void warn_about_serving(const Model& model, bool has_whole_modules);
+
+// Refuses a model whose config.json a server would read as another model.
+void require_servable(const Model& model);
+
+// Adds the keys that transformers does without, but that the servers lack a default for, or have another for.
+void add_server_keys(Json& config);
 
 }  // namespace gloam

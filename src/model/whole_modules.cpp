@@ -42,15 +42,20 @@ std::vector<Candidate> list_candidates(Model& model) {
   return candidates;
 }
 
-// The outermost module around `path` that is named. PEFT does not ask for a dot before the name: "norm" is every norm.
-std::optional<std::string> named_module(const std::string& path, const std::vector<std::string>& names) {
+// The outermost module around `path` that `is_named`.
+template <typename Predicate>
+std::optional<std::string> outermost(const std::string& path, const Predicate& is_named) {
   for (size_t dot = path.find('.'); dot != std::string::npos; dot = path.find('.', dot + 1)) {
-    const std::string_view module(path.data(), dot);
-    if (std::ranges::any_of(names, [&](const std::string& name) { return module.ends_with(name); })) {
-      return std::string(module);
-    }
+    if (std::string module = path.substr(0, dot); is_named(module)) return module;
   }
   return std::nullopt;
+}
+
+// As --modules-to-save means its names, with no dot before them: "norm" is every norm.
+std::optional<std::string> named_module(const std::string& path, const std::vector<std::string>& names) {
+  return outermost(path, [&](const std::string& module) {
+    return std::ranges::any_of(names, [&](const std::string& name) { return module.ends_with(name); });
+  });
 }
 
 // PEFT's wrapper fails on a list, and on attention, which is called with keywords alone. A KDA layer's forget gate has
@@ -60,26 +65,22 @@ bool can_be_wrapped(const std::string& module) {
                               [&](const char* name) { return matches_target(module, name); });
 }
 
-std::vector<std::string> names_in(const LoraConfig& adapter) {
-  const Config& config = adapter.config();
-  return config.has("modules_to_save") ? config.texts("modules_to_save") : std::vector<std::string>();
-}
-
 bool names_head(const std::vector<std::string>& names) {
   return named_module(concat(kHead, ".weight"), names).has_value();
 }
 
-// PEFT ties the head to the embedding's copy only if that is named so, and the head is not.
+// PEFT ties the head to the embedding's copy only if that is named, and the head is not.
 bool keeps_tie(const LoraConfig& adapter) {
-  const std::vector<std::string> names = names_in(adapter);
-  return adapter.config().flag("ensure_weight_tying", false) && std::ranges::count(names, kEmbedding) > 0 &&
+  const std::vector<std::string>& names = adapter.whole_modules();
+  const auto is_embedding = [](const std::string& name) { return matches_target(name, kEmbedding); };
+  return adapter.config().flag("ensure_weight_tying", false) && std::ranges::any_of(names, is_embedding) &&
          !names_head(names);
 }
 
 }  // namespace
 
 Config config_under(const LoraConfig& adapter, const Config& file_config) {
-  const std::vector<std::string> names = names_in(adapter);
+  const std::vector<std::string>& names = adapter.whole_modules();
   const auto is_embedding = [](const std::string& name) {
     return name.ends_with(kEmbedding) || std::string_view(kEmbedding).ends_with(name);
   };
@@ -125,12 +126,14 @@ LoraConfig with_whole_modules(const LoraConfig& adapter, Model& model, const std
 }
 
 std::vector<WholeTensor> whole_tensors(Model& model, const LoraConfig& adapter) {
-  std::vector<std::string> names = names_in(adapter);
-  if (names.empty()) return {};
-  if (model.decoder().head.is_tied() && keeps_tie(adapter)) names.emplace_back(kHead);
+  if (adapter.whole_modules().empty()) return {};
+  const bool tied = model.decoder().head.is_tied() && keeps_tie(adapter);
+  const auto is_named = [&](const std::string& module) {
+    return adapter.saves_whole(module) || (tied && module == kHead);
+  };
   std::vector<WholeTensor> tensors;
   for (const auto& [path, parameter, known] : list_candidates(model)) {
-    const std::optional<std::string> module = named_module(path, names);
+    const std::optional<std::string> module = outermost(path, is_named);
     if (!module) continue;
     adapter.config().check(known && can_be_wrapped(*module), "modules_to_save takes in ", *module,
                            ", of which PEFT could not load a copy from gloam. Name the embedding, the head, norms, "
@@ -141,17 +144,7 @@ std::vector<WholeTensor> whole_tensors(Model& model, const LoraConfig& adapter) 
 }
 
 void load_whole_tensors(std::span<const WholeTensor> tensors, const Weights& stored) {
-  std::unordered_map<const Parameter*, std::string> loaded;
-  for (const auto& [name, parameter] : tensors) {
-    const auto [first, is_new] = loaded.emplace(parameter, name);
-    if (is_new) {
-      load(*parameter, stored, name);
-    } else {
-      stored.check(name, parameter->shape);
-      require(stored.view(name).to_float32().equal(stored.view(first->second).to_float32()), stored.where(),
-              ": ensure_weight_tying is true, but ", name, " differs from ", first->second, ".");
-    }
-  }
+  for (const auto& [name, parameter] : tensors) load(*parameter, stored, name);
 }
 
 }  // namespace gloam

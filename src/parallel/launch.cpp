@@ -1,7 +1,5 @@
 #include "parallel/launch.h"
 
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -9,7 +7,6 @@
 #include <csignal>
 #include <map>
 #include <thread>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -17,11 +14,11 @@
 #include "base/machine.h"
 #include "base/process.h"
 #include "base/stop_signals.h"
+#include "parallel/loopback.h"
 
 namespace gloam {
 namespace {
 
-constexpr const char* kLoopback = "127.0.0.1";
 constexpr int kSignalStatusBase = 128;  // as shells report a death by a signal
 constexpr std::chrono::milliseconds kWatchInterval{10};
 
@@ -72,9 +69,12 @@ std::string first_host(const std::string& list) {
   return host;
 }
 
-std::string master_of(const Launcher& launcher) {
-  if (const auto address = environment("MASTER_ADDR")) return *address;
+// A launcher's own store is wherever the launcher says.
+std::string master_of(const Launcher& launcher, bool rank_hosts_store) {
+  const auto address = environment("MASTER_ADDR");
+  if (address && !rank_hosts_store) return *address;
   if (environment(launcher.ranks_here) == environment(launcher.size)) return kLoopback;
+  if (address) return names_loopback(*address) ? kLoopback : *address;
   const auto hosts = environment("SLURM_STEP_NODELIST");
   if (hosts && std::string_view(launcher.name) == "srun") return first_host(*hosts);
   fail("the ranks cannot find each other. Set MASTER_ADDR to the machine of rank 0, for every rank.");
@@ -85,25 +85,6 @@ uint16_t master_port() {
   // Slurm jobs may share a machine, so each gets a port of its own, below those that the kernel hands out.
   if (environment("SLURM_JOB_ID")) return 20000 + number_from("SLURM_JOB_ID", 0, INT32_MAX) % 10000;
   return c10d::TCPStoreOptions::kDefaultPort;
-}
-
-// A store that only this machine can reach, on a free port.
-c10::intrusive_ptr<c10d::TCPStore> host_local_store() {
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t length = sizeof address;
-  const int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  require_system(bind(listener, generic, length) == 0 && listen(listener, SOMAXCONN) == 0 &&
-                     getsockname(listener, generic, &length) == 0,
-                 "cannot listen on ", kLoopback);
-  c10d::TCPStoreOptions options;
-  options.port = ntohs(address.sin_port);
-  options.isServer = true;
-  options.waitWorkers = false;
-  options.masterListenFd = listener;
-  return c10::make_intrusive<c10d::TCPStore>(kLoopback, options);
 }
 
 // The status that the run ends with, if a rank ends so. A rank that exits has given its own reason.
@@ -141,19 +122,20 @@ std::optional<Launch> detect_launch() {
     if (!environment(launcher.rank) || !environment(launcher.size) || repeats_srun(launcher)) continue;
     const int size = number_from(launcher.size, 1, INT32_MAX);
     if (size == 1) return std::nullopt;
+    const bool rank_hosts_store = environment("TORCHELASTIC_USE_AGENT_STORE") != "True";
     return Launch{.launcher = environment("GLOAM_LAUNCHER").value_or(launcher.name),
                   .rank = number_from(launcher.rank, 0, size - 1),
                   .size = size,
-                  .master = master_of(launcher),
+                  .master = master_of(launcher, rank_hosts_store),
                   .port = master_port(),
-                  .rank_hosts_store = environment("TORCHELASTIC_USE_AGENT_STORE") != "True"};
+                  .rank_hosts_store = rank_hosts_store};
   }
   return std::nullopt;
 }
 
 int supervise(int count, const std::vector<std::string>& arguments) {
   survive_broken_pipes();
-  const auto store = host_local_store();
+  const auto store = host_loopback_store(/*port=*/0);
   std::vector<std::string> command{fs::read_symlink("/proc/self/exe")};
   command.insert(command.end(), arguments.begin(), arguments.end());
   std::map<pid_t, int> ranks;

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "parallel/backlog.h"
+#include "parallel/meeting.h"
 #include "parallel/world.h"
 
 namespace gloam {
@@ -13,12 +14,14 @@ using namespace std::chrono_literals;
 
 constexpr auto kPoll = 250ms;
 constexpr auto kRollCall = 2s;
-constexpr auto kTimeToSpeak = 750ms;
+constexpr auto kTimeToFallSilent = 2 * kPoll;
+constexpr auto kTimeToSpeak = kTimeToFallSilent + 750ms;
 constexpr int kMostPollsForAllToLook = 8;
 // Silence is counted in polls and not in seconds, so a job that is suspended as a whole does not fail when it goes on.
 constexpr int kMostSilentPolls = 60;
 
 const std::string kFailure = "failure";
+const std::string kLeaderSilent = "leader silent";
 const std::string kRollCallKey = "roll call";
 
 std::string pulse_key(int rank) { return concat("pulse/", rank); }
@@ -118,13 +121,17 @@ void Watchdog::check_in() {
 
 void Watchdog::fail(const std::string& message, int status) {
   failing_.lock();  // for good: of this rank's threads, only the first goes on
-  bool first = false;
+  log::set_quiet(true);
+  std::optional<bool> first;
   try {
     first = store_->add(kFailure, 1) == 1;
+    // Rank 0 writes the log, and a line of progress must not come after the message.
+    if (launch_.rank == 0) store_->add(kLeaderSilent, 1);
+    if (*first) wait_until([&] { return store_->check({kLeaderSilent}); }, kTimeToFallSilent / 1.0s);
   } catch (const std::exception&) {
-    first = speaks_without_store();
+    if (!first) first = speaks_without_store();
   }
-  end(first, message, status);
+  end(first.value_or(true), message, status);
 }
 
 // Without the store nobody can know who is first, so each machine's lowest rank speaks, other than the store's host.

@@ -15,11 +15,14 @@
 #include "device/gpu.h"
 #include "parallel/device_channel.h"
 #include "parallel/gloo.h"
+#include "parallel/loopback.h"
 #include "parallel/meeting.h"
 #include "parallel/watchdog.h"
 
 namespace gloam {
 namespace {
+
+const std::string kApart = "apart";  // set if the ranks do not all share one loopback
 
 // c10d logs a stack trace for every broken connection, which buries the one message that says why it broke.
 void silence_torch() {
@@ -27,6 +30,7 @@ void silence_torch() {
 }
 
 Store open_store(const Launch& launch, bool serve, std::chrono::milliseconds timeout) {
+  if (serve && launch.master == kLoopback) return host_loopback_store(launch.port, timeout);
   c10d::TCPStoreOptions options;
   options.port = launch.port;
   options.isServer = serve;
@@ -61,6 +65,8 @@ void claim_rank(c10d::Store& store, const Launch& launch) {
 std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, Watchdog& watchdog,
                                       double timeout_seconds) {
   store.set(concat("host/", launch.rank), host_name());
+  const std::string loopback = loopback_identity();
+  if (store.compareSet("loopback", "", loopback) != loopback) store.add(kApart, 1);
   store.add("joined", 1);
   const auto all_joined = [&] {
     watchdog.heed_failure();
@@ -72,6 +78,23 @@ std::vector<std::string> gather_hosts(c10d::Store& store, const Launch& launch, 
   hosts.reserve(launch.size);
   for (int rank = 0; rank < launch.size; ++rank) hosts.push_back(store.get_to_str(concat("host/", rank)));
   return hosts;
+}
+
+// For ranks that had to meet on every address to learn that they are on one machine. Returns their new store, once
+// none of them needs the old one.
+Store move_to_loopback(c10d::Store& old, Launch& launch, std::chrono::milliseconds timeout) {
+  launch.master = kLoopback;
+  if (launch.rank > 0) {
+    launch.port = static_cast<uint16_t>(std::stoi(old.get_to_str("port")));
+    const Store store = open_store(launch, /*serve=*/false, timeout);
+    store->set(concat("moved/", launch.rank), std::string("yes"));
+    return store;
+  }
+  const auto store = host_loopback_store(/*port=*/0, timeout);
+  launch.port = store->getPort();
+  old.set("port", std::to_string(launch.port));
+  for (int rank = 1; rank < launch.size; ++rank) store->wait({concat("moved/", rank)});
+  return store;
 }
 
 DeviceChannels channels_of(const Store& store, const Group& group) {
@@ -99,31 +122,41 @@ struct World::Connection {
 
 World::World() = default;
 
-World::World(const Launch& launch, double timeout_seconds) : connection_(std::make_unique<Connection>()) {
+World::World(Launch launch, double timeout_seconds) : connection_(std::make_unique<Connection>()) {
   const std::chrono::milliseconds timeout(std::llround(timeout_seconds * 1000));
   Connection& link = *connection_;
   link.rank = launch.rank;
   link.timeout = timeout;
   silence_torch();
   survive_broken_pipes();
-  const Store store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
-  const auto [prefix, absent] = find_meeting(*store, launch, timeout_seconds);
-  link.store = c10::make_intrusive<c10d::PrefixStore>(prefix, store);
-  // Ahead of the watchdog, so that a stray rank fails alone.
+  Store store = open_store(launch, launch.rank == 0 && launch.rank_hosts_store, timeout);
+  const Meeting meeting = find_meeting(*store, launch, timeout_seconds);
+  const auto settle_at_store = [&] {
+    link.store = c10::make_intrusive<c10d::PrefixStore>(meeting.prefix, store);
+    link.watchdog = std::make_unique<Watchdog>(
+        c10::make_intrusive<c10d::PrefixStore>(meeting.prefix, open_store(launch, /*serve=*/false, timeout)), launch);
+  };
+  settle_at_store();
+  // Not through the watchdog, so that a stray rank fails alone.
   require(!link.store->check({"begun"}), "another run is under way at ", launch.master, ":", launch.port,
           ". Give each run its own MASTER_PORT.");
-  link.watchdog = std::make_unique<Watchdog>(
-      c10::make_intrusive<c10d::PrefixStore>(prefix, open_store(launch, /*serve=*/false, timeout)), launch);
   try {
-    require_all_joined(absent, launch, timeout_seconds);
+    require_all_joined(meeting.absent, launch, timeout_seconds);
     claim_rank(*link.store, launch);
     const std::vector<std::string> hosts = gather_hosts(*link.store, launch, *link.watchdog, timeout_seconds);
     machine_leader_ = std::ranges::find(hosts, hosts[launch.rank]) - hosts.begin();
     ranks_on_machine_ = std::ranges::count(hosts, hosts[launch.rank]);
     rank_on_machine_ = std::count(hosts.begin(), hosts.begin() + launch.rank, hosts[launch.rank]);
+    const bool together = !link.store->check({kApart});
+    if (together && launch.rank_hosts_store && launch.master != kLoopback) {
+      store = move_to_loopback(*link.store, launch, timeout);
+      settle_at_store();
+    }
+    // NCCL's sockets would pass over the loopback for any other interface.
+    if (together) setenv("NCCL_SOCKET_IFNAME", "=lo", /*replace=*/0);
     link.store->add("begun", 1);
     link.watchdog->start(hosts);
-    link.connect = gloo_connector(launch.master, timeout);
+    link.connect = gloo_connector(together ? kLoopback : launch.master, timeout);
     all_ = link.connect(c10::make_intrusive<c10d::PrefixStore>("all", link.store), launch.rank, launch.size);
   } catch (const std::exception& error) {
     abort(error, 1);
@@ -175,6 +208,20 @@ void World::meet() {
   Pending([&] { wait_until([&] { return link.store->add("arrivals", 0) >= arrivals; }); }).wait();
 }
 
+void World::together(const std::function<void()>& work) {
+  std::string failure;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    failure = message_of(error);
+  }
+  meet();
+  for (const std::string& report : all_.all_gather(to_line(failure))) {
+    const auto message = Json::parse(report).get<std::string>();
+    require<SharedError>(message.empty(), message);
+  }
+}
+
 Json World::from_leader(const std::function<Json()>& work) {
   const std::string result = leads() ? to_line(work()) : "";
   meet();
@@ -221,6 +268,9 @@ void World::abort(const std::exception& error, int status) {
 }
 
 std::string message_of(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
+    return "out of memory. `gloam plan` with the same options shows what a run needs, and the layouts that fit.";
+  }
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }

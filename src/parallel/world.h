@@ -5,18 +5,25 @@
 #include <functional>
 #include <memory>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "parallel/group.h"
 #include "parallel/launch.h"
 
 namespace gloam {
 
+// A failure that every rank meets at the same point, so that they can still work together afterwards.
+class SharedError : public Error {
+ public:
+  using Error::Error;
+};
+
 class World {
  public:
   // One rank, by itself.
   World();
   // Returns once all ranks have joined. An exchange that takes longer than `timeout_seconds` fails.
-  World(const Launch& launch, double timeout_seconds);
+  World(Launch launch, double timeout_seconds);
   World(const World&) = delete;
   World& operator=(const World&) = delete;
   ~World();
@@ -38,6 +45,10 @@ class World {
 
   // A barrier with no time-out, for after slow work such as a download or a save. It still ends if a rank dies.
   void meet();
+
+  // Every rank runs `work`, which has no exchange in it, and then they meet. If it fails on any of them, all throw a
+  // SharedError with the lowest one's message.
+  void together(const std::function<void()>& work);
 
   // Rank 0 runs `work` while the others wait, and all get its result.
   Json from_leader(const std::function<Json()>& work);

@@ -8,26 +8,38 @@ namespace {
 
 constexpr const char* kOptimizerStem = "optimizer";
 
-void write_whole_or_not_at_all(const fs::path& folder, World& world,
+void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded, RunFolder* run, World& world,
                                const std::function<void(const fs::path&)>& write) {
   // The save may take as long as it needs, but a rank that never gets to it must meet the time-out of an exchange.
   world.all().all_reduce(at::zeros({1}));
-  if (world.leads()) begin_staging(folder);
-  world.meet();
-  require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
-          " as rank 0 does. --output-dir must be on a file system that all ranks share.");
-  try {
-    write(staging_path(folder));
-  } catch (const CommunicationError&) {
-    throw;
-  } catch (const std::exception& error) {
+  const auto undo = [&] {
     std::error_code ignored;
     fs::remove_all(staging_path(folder), ignored);  // on a full disk, that gives the room back
-    fail("cannot save ", folder.string(), ": ", message_of(error),
-         ". Earlier checkpoints are untouched. Remove the cause, and go on with --resume.");
+  };
+  try {
+    world.together([&] {
+      if (run == nullptr) return;
+      run->sync_metrics();
+      begin_staging(folder);
+    });
+    world.together([&] {
+      require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
+              " as rank 0 does. --output-dir must be on a file system that all ranks share.");
+    });
+    write(staging_path(folder));
+    if (!loaded.saves_only_factors()) world.together(require_unchanged_mappings);
+    world.together([&] {
+      if (world.leads()) publish(folder);
+    });
+  } catch (const SharedError& error) {
+    if (world.leads()) undo();
+    const std::string_view reason = error.what();
+    fail<SharedError>("cannot save ", folder.string(), ": ", reason, reason.ends_with('.') ? "" : ".",
+                      " Earlier checkpoints are untouched. Remove the cause, and go on with --resume.");
+  } catch (const std::exception&) {
+    undo();
+    throw;
   }
-  if (world.leads()) publish(folder);
-  world.meet();
 }
 
 // Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not. That
@@ -46,26 +58,23 @@ void for_each_state(const Model& model, const Optimizer& optimizer, const Visit&
 
 }  // namespace
 
-void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type,
-                const std::string& chat_template, World& world) {
-  write_whole_or_not_at_all(folder, world, [&](const fs::path& staged) {
-    loaded.save(staged, type, /*exact=*/false, world);
-    if (chat_template.empty() || !world.leads()) return;
-    for (const char* other : {"additional_chat_templates", "chat_template.json"}) fs::remove_all(staged / other);
-    write_file(staged / "chat_template.jinja", chat_template);
-  });
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, RunFolder* run,
+                World& world) {
+  write_whole_or_not_at_all(folder, loaded, run, world,
+                            [&](const fs::path& staged) { loaded.save(staged, type, /*exact=*/false, world); });
 }
 
 void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
-                     const RunRecord& record, World& world) {
+                     const RunRecord& record, RunFolder* run, World& world) {
   std::vector<Outgoing> tensors;
   for_each_state(loaded.model(), optimizer,
                  [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
                    tensors.push_back(sharded_tensor({name, at::kFloat, parameter.shape}, parameter, shard));
                  });
-  write_whole_or_not_at_all(folder, world, [&](const fs::path& staged) {
+  write_whole_or_not_at_all(folder, loaded, run, world, [&](const fs::path& staged) {
     loaded.save(staged, std::nullopt, /*exact=*/true, world);
-    if (world.leads()) {
+    world.together([&] {
+      if (!world.leads()) return;
       fs::create_directory(staged / "trainer");
       write_json(staged / "trainer/state.json",
                  {{"format_version", kRunFormat},
@@ -73,9 +82,10 @@ void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimize
                   {"updates", state.updates},
                   {"failures_in_a_row", state.failures_in_a_row},
                   {"best", {{"step", state.best.step}, {"loss", state.best.loss}, {"set", state.best.set}}},
+                  {"by_clock", state.by_clock},
                   {"identity", record.identity},
                   {"passes", record.passes}});
-    }
+    });
     write_tensors(staged / "trainer", kOptimizerStem, tensors, world, kDefaultShardBytes);
     record_checksums(staged, world);
   });
@@ -99,11 +109,11 @@ TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const 
                    shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
                    saved.release(name);
                  });
-  const Json best = state.value("best", Json::object());
+  const Json& best = state.at("best");
   return {state.at("step"),
           state.at("updates"),
           state.at("failures_in_a_row"),
-          {best.value("step", int64_t{0}), best.value("loss", 0.0), best.value("set", "")}};
+          {best.at("step"), best.at("loss"), best.at("set")}};
 }
 
 }  // namespace gloam

@@ -21,14 +21,16 @@ struct TrainerState {
   int64_t updates = 0;            // fewer than the steps, if some were skipped
   int64_t failures_in_a_row = 0;  // steps with a non-finite loss or norm
   Best best;
+  bool by_clock = false;  // it was saved only because time had passed, so the next checkpoint replaces it
 };
 
-// A `chat_template` that is not empty goes with the result, in place of the model's own.
-void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type,
-                const std::string& chat_template, World& world);
+// A save that fails leaves nothing behind, and throws a SharedError unless a rank is lost. `run` is null on all ranks
+// but the first.
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, RunFolder* run,
+                World& world);
 
 void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
-                     const RunRecord& record, World& world);
+                     const RunRecord& record, RunFolder* run, World& world);
 
 TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world);
 

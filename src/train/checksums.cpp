@@ -7,12 +7,12 @@ namespace {
 
 constexpr const char* kRecord = "trainer/checksums.json";
 
-Json checksums_of(const fs::path& folder, const std::vector<std::string>& names, World& world) {
+Json checksums_of(const fs::path& folder, const std::vector<std::string>& names, BlockHash hash, World& world) {
   std::vector<uint64_t> own;
   own.reserve(names.size());
   for (const std::string& name : names) {
     // Small files have one block, so the ranks take turns at the first.
-    own.push_back(file_checksum(folder / name, (world.rank() + std::ssize(own)) % world.size(), world.size()));
+    own.push_back(file_checksum(folder / name, (world.rank() + std::ssize(own)) % world.size(), world.size(), hash));
   }
   world.meet();
   std::vector<uint64_t> sums(names.size());
@@ -41,19 +41,27 @@ std::vector<std::string> files_of_state(const fs::path& folder) {
 
 void record_checksums(const fs::path& folder, World& world) {
   world.meet();
-  const Json checksums = checksums_of(folder, world.from_leader([&] { return files_of_state(folder); }), world);
-  if (world.leads()) write_json(folder / kRecord, checksums);
+  const Json files =
+      checksums_of(folder, world.from_leader([&] { return files_of_state(folder); }), BlockHash::kXxh3, world);
+  world.together([&] {
+    if (world.leads()) write_json(folder / kRecord, {{"xxh3", files}});
+  });
 }
 
 void verify_checksums(const fs::path& folder, World& world) {
-  if (!fs::exists(folder / kRecord)) return;
-  const Json recorded = read_json(folder / kRecord);
+  require(fs::exists(folder / kRecord), (folder / kRecord).string(), " is missing.");
+  const Json record = read_json(folder / kRecord);
+  const BlockHash hash = record.contains("xxh3") ? BlockHash::kXxh3 : BlockHash::kSplitMix;
+  const Json recorded = record.value("xxh3", record);
+  for (const std::string& name : files_of_state(folder)) {
+    require(recorded.contains(name), (folder / kRecord).string(), " has no checksum for ", name, ".");
+  }
   std::vector<std::string> names;
   for (const auto& item : recorded.items()) {
     require(fs::is_regular_file(folder / item.key()), (folder / item.key()).string(), " is missing.");
     names.push_back(item.key());
   }
-  const Json found = checksums_of(folder, names, world);
+  const Json found = checksums_of(folder, names, hash, world);
   for (const std::string& name : names) {
     require(found[name] == recorded[name], (folder / name).string(), " has changed since it was saved.");
   }

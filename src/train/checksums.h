@@ -8,7 +8,7 @@ namespace gloam {
 // Once every rank has written its part of the folder.
 void record_checksums(const fs::path& folder, World& world);
 
-// Fails, naming a file that is missing or has changed. Checkpoints from before there were checksums pass.
+// Fails, naming a file that is missing, has changed or has no checksum.
 void verify_checksums(const fs::path& folder, World& world);
 
 }  // namespace gloam

@@ -9,6 +9,7 @@ namespace {
 constexpr double kNoiseMargin = 6;
 // Sums in another order, which perturbing one run does not imitate, differ by a few hundred float32 roundings.
 constexpr double kLeastTolerance = 3e-5;
+constexpr double kLeastToleranceOfNumbers = 1e-5;
 constexpr double kFloat32Rounding = std::numeric_limits<float>::epsilon();
 
 double length_of(const Tensor& tensor) { return tensor.to(at::kDouble).norm().item<double>(); }
@@ -27,33 +28,26 @@ std::string diagnose(const Tensor& found, const Tensor& right, const char* noun)
   return factor > 1 ? concat(fixed(factor, 2), " times too large") : concat(fixed(1 / factor, 2), " times too small");
 }
 
-// A tensor with few elements, or few tokens, gives a poor estimate of its own noise. Its kind gives a steadier one.
-void set_tolerances(std::vector<Finding>& findings) {
-  std::map<std::string, std::vector<double>> noise_of_kind;
-  for (const Finding& finding : findings) noise_of_kind[finding.kind].push_back(finding.noise);
-  for (auto& [kind, noises] : noise_of_kind) std::ranges::sort(noises);
-  for (Finding& finding : findings) {
-    const std::vector<double>& noises = noise_of_kind[finding.kind];
-    finding.tolerance = std::max(kLeastTolerance, kNoiseMargin * std::max(finding.noise, noises[noises.size() / 2]));
-  }
-}
-
 }  // namespace
 
 std::vector<Finding> compare_gradients(const std::vector<const Parameter*>& parameters, const NamedTensors& found,
-                                       const NamedTensors& right, const NamedTensors& noisy) {
+                                       const NamedTensors& right, const Lessons& lessons) {
   std::vector<Finding> findings;
   for (const Parameter* parameter : parameters) {
     const auto add = [&](const std::string& suffix, const auto& part_of) {
       const Tensor& ours = part_of(found.at(parameter->name));
       const Tensor& truth = part_of(right.at(parameter->name));
       const double size = length_of(truth);
-      findings.push_back({.name = parameter->name + suffix,
-                          .kind = kind_of(parameter->name) + suffix,
-                          .error = relative(length_of(ours - truth), size),
-                          .noise = size == 0 ? 0 : length_of(part_of(noisy.at(parameter->name)) - truth) / size,
-                          .symptom = diagnose(ours, truth, "gradient"),
-                          .dead = size == 0 && !parameter->routed});
+      const bool untaught = size == 0 && !lessons.must_teach(*parameter);
+      findings.push_back(
+          {.name = parameter->name + suffix,
+           .kind = kind_of(parameter->name) + suffix,
+           .error = untaught && ours.isfinite().all().item<bool>() ? 0 : relative(length_of(ours - truth), size),
+           .noise = 0,
+           .tolerance = kLeastTolerance,
+           .symptom = diagnose(ours, truth, "gradient"),
+           .dead = size == 0 && !parameter->routed && !untaught,
+           .untaught = untaught});
     };
     const Bands& bands = parameter->bands;
     if (bands.parts.empty()) add("", std::identity());
@@ -62,8 +56,33 @@ std::vector<Finding> compare_gradients(const std::vector<const Parameter*>& para
           [&](const Tensor& whole) { return band_rows(whole, 0, bands.block, band.rows); });
     }
   }
-  set_tolerances(findings);
   return findings;
+}
+
+Finding compare_numbers(const std::string& name, double found, double right, double rounding) {
+  const double size = std::max(std::abs(right), rounding);
+  return {.name = name,
+          .kind = name,
+          .error = found == right ? 0 : std::abs(found - right) / size,
+          .noise = 0,
+          .tolerance = kLeastToleranceOfNumbers + relative(rounding, size),
+          .symptom = concat(found, " against ", right)};
+}
+
+// A tensor with few elements, or few tokens, gives a poor estimate of its own noise. Its kind gives a steadier one.
+void allow_for_noise(std::vector<Finding>& findings, const std::vector<Finding>& draw) {
+  std::map<std::string, std::vector<double>> noise_of_kind;
+  for (size_t index = 0; index < findings.size(); ++index) {
+    Finding& finding = findings[index];
+    if (std::isfinite(draw[index].error)) finding.noise = std::max(finding.noise, draw[index].error);
+    if (finding.noise > 0) noise_of_kind[finding.kind].push_back(finding.noise);
+  }
+  for (auto& [kind, noises] : noise_of_kind) std::ranges::sort(noises);
+  for (Finding& finding : findings) {
+    const std::vector<double>& noises = noise_of_kind[finding.kind];
+    const double usual = noises.empty() ? 0 : noises[noises.size() / 2];
+    finding.tolerance = std::max(finding.tolerance, kNoiseMargin * std::max(finding.noise, usual));
+  }
 }
 
 std::vector<Finding> compare_updates(const NamedTensors& before, const NamedTensors& found, const NamedTensors& right) {

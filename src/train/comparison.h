@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "model/parameter.h"
+#include "train/lessons.h"
 
 namespace gloam {
 
@@ -18,13 +18,21 @@ struct Finding {
   double tolerance = 0;
   std::string symptom{};  // what it looks like, if it turns out to be wrong
   bool dead = false;      // it is zero in both runs, and ought not to be
+  bool untaught = false;  // it is zero in the plain run for want of longer samples, so nothing can be said of it
 
   bool wrong() const { return dead || !(error <= tolerance); }
 };
 
-// `noisy` differs from `right` by rounding alone, of the size that `found` is allowed.
+// They have no noise yet.
 std::vector<Finding> compare_gradients(const std::vector<const Parameter*>& parameters, const NamedTensors& found,
-                                       const NamedTensors& right, const NamedTensors& noisy);
+                                       const NamedTensors& right, const Lessons& lessons);
+
+// `rounding` is the absolute error that the number's terms bring with them, however small their sum is.
+Finding compare_numbers(const std::string& name, double found, double right, double rounding = 0);
+
+// Widens each finding's noise and tolerance to cover its counterpart in `draw`: the findings of a run that differs from
+// the right one by rounding alone.
+void allow_for_noise(std::vector<Finding>& findings, const std::vector<Finding>& draw);
 
 // Both updates are of the weights `before`, by the same gradient.
 std::vector<Finding> compare_updates(const NamedTensors& before, const NamedTensors& found, const NamedTensors& right);

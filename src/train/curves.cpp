@@ -20,7 +20,11 @@ std::vector<std::pair<std::string, double>> scalars_of(const Json& line) {
   const auto add = [&](const std::string& name, const Json& value) {
     if (value.is_number() && std::isfinite(value.get<double>())) scalars.emplace_back(name, value);
   };
-  if (line.contains("eval_set")) add("eval/" + line.value("eval_set", ""), line.value("eval_loss", Json()));
+  if (line.contains("eval_set")) {
+    const std::string name = "eval/" + line.value("eval_set", "");
+    add(name, line.value("eval_loss", Json()));
+    add(name + " objective", line.value("eval_objective", Json()));
+  }
   if (!line.contains("loss")) return scalars;
   for (const auto& item : line.items()) {
     if (item.key() != "step") add("train/" + item.key(), item.value());

@@ -1,58 +1,16 @@
 #include "train/evaluate.h"
 
-#include <fstream>
-
 #include "base/progress.h"
-#include "data/sources.h"
 #include "train/job.h"
+#include "train/logprobs_file.h"
 #include "train/pass_size.h"
 
 namespace gloam {
 namespace {
 
 constexpr int64_t kPassesPerStage = 2;  // in one batch, so that a pipeline is busy for most of it
-
-class LogprobsFile {
- public:
-  LogprobsFile(fs::path path, const std::vector<fs::path>& datasets)
-      : path_(std::move(path)),
-        draft_(fs::is_other(path_) ? path_ : staging_path(path_)) {  // a pipe is written directly
-    require(!fs::is_directory(path_), "--logprobs ", path_.string(), " is a folder, but must be a file.");
-    for (const fs::path& source : datasets) {
-      for (const fs::path& dataset : local_data_files(source)) {
-        require(draft_ == path_ || !lies_within(path_, dataset), "--logprobs would replace the dataset ",
-                dataset.string(), ".");
-      }
-    }
-    stream_.open(draft_);
-    require_system(stream_.good(), "cannot write ", path_.string());
-  }
-  LogprobsFile(const LogprobsFile&) = delete;
-  LogprobsFile& operator=(const LogprobsFile&) = delete;
-  ~LogprobsFile() {
-    std::error_code already_renamed;
-    if (draft_ != path_) fs::remove(draft_, already_renamed);
-  }
-
-  void add(const Batch& batch, const Tensor& logprobs) {
-    const auto* values = logprobs.const_data_ptr<float>();
-    for (int64_t sample = 0; sample < std::ssize(batch.samples()); ++sample) {
-      const Range tokens = batch.tokens_of(sample);
-      stream_ << to_line({{"logprobs", std::vector(values + tokens.begin, values + tokens.end - 1)}}) << '\n';
-    }
-  }
-
-  void finish() {
-    stream_.close();
-    require_system(stream_.good(), "cannot write ", path_.string());
-    if (draft_ != path_) fs::rename(draft_, fs::weakly_canonical(path_));
-  }
-
- private:
-  fs::path path_;
-  fs::path draft_;
-  std::ofstream stream_;
-};
+// For each context rank. A step bounds the passes of training, but here one could otherwise take the whole dataset.
+constexpr int64_t kMostPassTokens = 65536;
 
 // The summed loss, from the log-probabilities of the next tokens. Nothing, if some label is not the next token.
 std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& logprobs) {
@@ -71,7 +29,8 @@ std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& lo
 
 // The samples from `first` on that keep every rank busy.
 Batch next_batch(const Dataset& dataset, int64_t first, const Mesh& mesh, int64_t pass_tokens) {
-  int64_t room = std::max(pass_tokens, dataset.longest()) * mesh.data.size() * mesh.pipeline.size() * kPassesPerStage;
+  const int64_t pass = std::min(pass_tokens, kMostPassTokens * mesh.context.size());
+  int64_t room = std::max(pass, dataset.longest()) * mesh.data.size() * mesh.pipeline.size() * kPassesPerStage;
   std::vector<Sample> samples;
   for (int64_t index = first; index < dataset.size() && room > 0; ++index) {
     samples.push_back(dataset.sample(index));
@@ -102,9 +61,23 @@ Evaluation measure_loss(const Dataset& dataset, Stepper& stepper, const Mesh& me
   return result;
 }
 
+double measure_objective(const Dataset& dataset, const Objective& objective, Stepper& stepper, const Mesh& mesh,
+                         int64_t pass_tokens) {
+  double sum = 0;
+  double tokens = 0;
+  for (int64_t first = 0; first < dataset.size();) {
+    const Batch batch = next_batch(dataset, first, mesh, pass_tokens);
+    first += std::ssize(batch.samples());
+    if (objective.language && batch.labelled() == 0) continue;
+    sum += stepper.differentiate(batch, objective).whole_loss() * static_cast<double>(batch.tokens());
+    tokens += static_cast<double>(batch.tokens());
+  }
+  return sum / tokens;
+}
+
 Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world) {
   std::optional<LogprobsFile> file;
-  if (logprobs && world.leads()) file.emplace(*logprobs, settings.data.sources);
+  if (logprobs && world.leads()) file.emplace(*logprobs);
   Job job(settings, {}, world);
   const Dataset& dataset = job.dataset();
   require(logprobs || dataset.has_labels(),
@@ -130,6 +103,7 @@ Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& 
     add(result, batch, sum);
     progress.update(result.samples, batch.tokens(), result.loss());
   }
+  require_unchanged_mappings();
   if (file) file->finish();
   return result;
 }

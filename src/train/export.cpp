@@ -1,58 +1,18 @@
 #include "train/export.h"
 
-#include <ranges>
-
 #include "base/log.h"
-#include "model/checkpoint_writer.h"
+#include "model/index_pattern.h"
 #include "model/inventory.h"
 #include "model/loading.h"
+#include "model/serving.h"
 #include "ops/float8.h"
 #include "ops/multiply.h"
+#include "train/export_folder.h"
+#include "train/habits.h"
 #include "train/loaded_model.h"
 
 namespace gloam {
 namespace {
-
-// The files of an earlier checkpoint, config first: without it, no loader takes what remains for a model.
-std::vector<fs::path> checkpoint_files(const fs::path& folder) {
-  std::vector<fs::path> files;
-  for (const fs::path& entry : list_folder(folder)) {
-    if (is_checkpoint_file(entry.filename())) {
-      files.insert(entry.filename() == "config.json" ? files.begin() : files.end(), entry);
-    }
-  }
-  return files;
-}
-
-void require_room(const ExportSettings& settings, const fs::path& source) {
-  const fs::path& folder = settings.folder;
-  require(!fs::exists(folder) || fs::is_directory(folder), "--output-dir ", folder.string(),
-          " is a file, but must be a folder.");
-  require(!fs::exists(folder) || !fs::equivalent(folder, source), "--output-dir ", folder.string(),
-          " is the folder that this command reads. Choose another.");
-  require(!fs::exists(folder / kAdapterConfigFile), "--output-dir ", folder.string(),
-          " holds an adapter, which transformers would apply to a model beside it. Choose another.");
-  require(settings.overwrite || checkpoint_files(folder).empty(), folder.string(),
-          " already holds a checkpoint. Use --overwrite to replace it, or another --output-dir.");
-}
-
-// An earlier checkpoint stays whole until the new one is on disk. Other files in the folder are left alone.
-void write_into_place(CheckpointWriter& writer, const fs::path& text_folder, const ExportSettings& settings) {
-  const fs::path target = settings.folder / "checkpoint";
-  begin_staging(target);
-  const fs::path staged = staging_path(target);
-  try {
-    writer.write(staged, text_folder, settings.most_shard_bytes);
-  } catch (...) {
-    fs::remove_all(staged);
-    throw;
-  }
-  for (const fs::path& file : checkpoint_files(settings.folder)) fs::remove_all(file);
-  for (const fs::path& file : checkpoint_files(staged) | std::views::reverse) {
-    fs::rename(file, settings.folder / file.filename());
-  }
-  fs::remove(staged);
-}
 
 // Adds an adapter to its base, one matrix at a time, and follows how much of it the saved precision keeps.
 class Merger {
@@ -62,6 +22,9 @@ class Merger {
   Tensor merge(const std::string& weight, const std::string& module) {
     const Stored stored = base_->view(weight);
     const Weights& factors = adapter_->factors;
+    const int64_t rank = adapter_->config.rank(module);
+    factors.check(factor_name(module, 'A'), {rank, stored.values.size(-1)});
+    factors.check(factor_name(module, 'B'), {stored.values.size(0), rank});
     change_ = at::empty(stored.values.sizes(), at::kFloat);
     ops::multiply({{change_, {{factors.view(factor_name(module, 'B')), factors.view(factor_name(module, 'A'))}}}});
     merged_ = ops::converted(stored, at::kFloat) + change_.mul_(adapter_->config.scale(module));
@@ -101,8 +64,8 @@ void add_new_indexers(CheckpointWriter& writer, const Model& model, const Weight
     const std::string attention = parameter.name.substr(0, parameter.name.find("indexer."));
     const Stored like =
         weights.view(attention + (parameter.shape.size() == 2 ? "q_b_proj" : "q_a_layernorm") + ".weight");
-    writer.add_computed({parameter.name, like.values.scalar_type(), parameter.shape},
-                        [&parameter, seed] { return parameter.initial_values(seed); });
+    writer.add_new({parameter.name, like.values.scalar_type(), parameter.shape},
+                   [&parameter, seed] { return parameter.initial_values(seed); });
   }
 }
 
@@ -112,6 +75,51 @@ bool is_left_out(const Model& model, const std::string& name) {
   if (!layer || !model.registry().carries(name)) return false;
   const bool cut = model.layers() < model.config().size("num_hidden_layers");
   return *layer < model.layers() ? name.find(".indexer.") != std::string::npos : cut;
+}
+
+// The module of each weight that the adapter has factors for. gloam may not run it, as it does not a vision tower.
+std::unordered_map<std::string, std::string> adapted_weights(const LoadedModel& loaded) {
+  std::unordered_map<std::string, std::string> modules;
+  const Model& model = loaded.model();
+  for (const Projection& projection : model.registry().projections) {
+    if (!projection.adapted()) continue;
+    require(!projection.is_tied(), "the adapter on ", projection.name(), " cannot be merged: that weight is also ",
+            projection.weight_name(), ".");
+    modules.emplace(projection.weight_name(), projection.name());
+  }
+  const PeftAdapter* adapter = loaded.stored_adapter();
+  if (adapter == nullptr) return modules;
+  for (const std::string& module : adapter->modules()) {
+    const std::string weight = module + ".weight";
+    if (!model.registry().carries(weight) || is_left_out(model, weight)) continue;
+    const TensorInfo* stored = loaded.weights().find(weight);
+    require(stored != nullptr && stored->shape.size() == 2, adapter->factors.where(), ": the factors of ", module,
+            " cannot be merged, since the model has no such matrix. Merge this adapter with PEFT.");
+    modules.emplace(weight, module);
+  }
+  return modules;
+}
+
+// Each tensor goes as it came, merged with its factors, or replaced by the adapter's. Its copies follow it.
+void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, std::optional<Merger>& merger) {
+  const std::unordered_map<std::string, std::string> adapted = adapted_weights(loaded);
+  std::unordered_map<std::string, std::string> replaced;  // a tensor's name in the adapter
+  for (const auto& [name, parameter] : loaded.whole_tensors()) replaced.emplace(parameter->name, name);
+
+  for (const TensorInfo& tensor : loaded.weights().list()) {
+    if (is_left_out(loaded.model(), tensor.name)) continue;
+    const std::string source = merger ? followed_by(loaded.model(), loaded.weights(), tensor.name) : tensor.name;
+    if (const auto module = adapted.find(source); merger && module != adapted.end()) {
+      writer.add_changed(tensor, source, std::bind_front(&Merger::merge, &*merger, source, module->second),
+                         std::bind_front(&Merger::witness, &*merger));
+    } else if (const auto whole = replaced.find(source); whole != replaced.end()) {
+      writer.add_changed(tensor, source, [adapter = loaded.stored_adapter(), name = whole->second] {
+        return adapter->factors.view(name).to_float32();
+      });
+    } else {
+      writer.add_unchanged(loaded.weights(), tensor);
+    }
+  }
 }
 
 }  // namespace
@@ -124,22 +132,25 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   ModelSettings with_mtp = model_settings;
   with_mtp.mtp = announces_mtp(config, model_settings);
   const Model model(config, with_mtp, mesh);
-  const fs::path beside = fs::absolute(file).parent_path();
+  if (!model_settings.index_pattern) require_one_index_pattern(model.config());
   // Only a config.json is part of a checkpoint folder, whose tokenizer belongs with it.
-  const bool in_checkpoint = file.filename() == "config.json";
-  require_room(settings, in_checkpoint ? beside : file);
+  const fs::path source = file.filename() == "config.json" ? fs::absolute(file).parent_path() : file;
+  const TextFiles text(source);
+  text.require_own();
+  Json saved_config = model.own_config();
+  add_server_keys(saved_config);
   if (model.file_config().has("quantization_config") && !settings.type) {
-    log::warning("the config's quantization_config is left out. --save-dtype fp8 writes the published FP8 form.");
+    log::info("The config's quantization_config is left out. --save-dtype fp8 writes the published FP8 form.");
   }
 
   World world;
-  CheckpointWriter writer(model.own_config(), settings.type, world);
+  CheckpointWriter writer(saved_config, settings.type, world);
   const at::ScalarType type = settings.type ? at::kFloat : declared_type(model.config());
   for (const Parameter& parameter : model.registry().parameters) {
-    writer.add_computed({parameter.name, type, parameter.shape},
-                        [&parameter, seed] { return parameter.initial_values(seed); });
+    writer.add_new({parameter.name, type, parameter.shape},
+                   [&parameter, seed] { return parameter.initial_values(seed); });
   }
-  write_into_place(writer, in_checkpoint ? beside : file, settings);
+  ExportFolder(settings.folder, settings.overwrite, source).write(writer, text, settings.most_shard_bytes);
 }
 
 std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings,
@@ -148,25 +159,15 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   TextWorker worker;
   const Mesh mesh;
   const Folders folders = find_folders(sources, /*with_weights=*/true, worker, world, model_settings.layers);
-  require_room(settings, folders.model);
   ModelSettings source_settings = model_settings;
   if (settings.new_indexers) source_settings.index_pattern.reset();
-  LoadedModel loaded(folders, source_settings, {}, mesh);
+  const LoadedModel loaded(folders, source_settings, {}, mesh);
   const Model& model = loaded.model();
-  const PeftAdapter* adapter = loaded.stored_adapter();
-  std::unordered_map<std::string, std::string> replaced;  // a tensor's name in the adapter
-  for (const auto& [name, parameter] : loaded.whole_tensors()) replaced.emplace(parameter->name, name);
+  loaded.require_one_pattern();
+  require_servable(model);
+  const TextFiles text = text_as_merged(folders, worker);
+  text.require_own();
 
-  std::unordered_map<std::string, std::string> adapted;  // a weight's module
-  for (const Projection& projection : model.registry().projections) {
-    if (!projection.adapted()) continue;
-    require(!projection.is_tied(), "the adapter on ", projection.name(), " cannot be merged: that weight is also ",
-            projection.weight_name(), ".");
-    adapted.emplace(projection.weight_name(), projection.name());
-  }
-
-  std::optional<Merger> merger;
-  if (adapter != nullptr) merger.emplace(loaded.weights(), *adapter);
   std::optional<Model> converted;
   if (settings.new_indexers) {
     ModelSettings target_settings = model_settings;
@@ -178,19 +179,10 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   if (converted && settings.new_indexers) {
     add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   }
-  for (const TensorInfo& tensor : loaded.weights().list()) {
-    if (is_left_out(model, tensor.name)) continue;
-    const std::string source = replaced.empty() ? tensor.name : followed_by(model, loaded.weights(), tensor.name);
-    if (const auto module = adapted.find(tensor.name); merger && module != adapted.end()) {
-      writer.add_computed(tensor, std::bind_front(&Merger::merge, &*merger, tensor.name, module->second),
-                          std::bind_front(&Merger::witness, &*merger));
-    } else if (const auto whole = replaced.find(source); whole != replaced.end()) {
-      writer.add_computed(tensor, [adapter, name = whole->second] { return adapter->factors.view(name).to_float32(); });
-    } else {
-      writer.add_unchanged(loaded.weights(), tensor);
-    }
-  }
-  write_into_place(writer, folders.model, settings);
+  std::optional<Merger> merger;
+  if (const PeftAdapter* adapter = loaded.stored_adapter()) merger.emplace(loaded.weights(), *adapter);
+  add_tensors(writer, loaded, merger);
+  ExportFolder(settings.folder, settings.overwrite, folders.model).write(writer, text, settings.most_shard_bytes);
   return merger ? std::optional(merger->loss()) : std::nullopt;
 }
 

@@ -1,7 +1,5 @@
 #include "train/index_search.h"
 
-#include <numeric>
-
 #include "base/log.h"
 #include "base/progress.h"
 #include "device/gpu.h"
@@ -133,12 +131,15 @@ std::string uniform_pattern(std::string pattern, const Layers& indexers, int64_t
   return pattern;
 }
 
-Batch first_samples(const Job& job, int64_t most_samples) {
-  std::vector<int64_t> indices(std::min(most_samples, job.dataset().size()));
-  std::iota(indices.begin(), indices.end(), 0);
-  if (std::ssize(indices) < job.dataset().size()) {
-    log::info("Searching on the first ", indices.size(), " of ", counted(job.dataset().size(), "sample"),
-              ": see --search-samples.");
+// At random, since a dataset is often sorted, or is several in a row. The same data always gives the same draw.
+Batch draw_samples(const Job& job, int64_t most_samples) {
+  const int64_t size = job.dataset().size();
+  const OrderSettings once{.batch_size = most_samples, .max_steps = {}, .epochs = 1, .shuffle = true, .seed = 0};
+  std::vector<int64_t> indices = SampleOrder(once, size).batch(1);
+  std::ranges::sort(indices);
+  if (most_samples < size) {
+    log::info("Searching on ", most_samples, " of ", counted(size, "sample"),
+              ", drawn at random: see --search-samples.");
   }
   return Batch(job.samples(indices));
 }
@@ -154,7 +155,7 @@ std::vector<SearchRound> search_index_pattern(const JobSettings& settings, int64
   const Layers indexers = layers_with_indexers(model);
   require<UsageError>(keep <= std::ssize(indexers), "--keep ", keep, " is more than the ",
                       counted(std::ssize(indexers), "indexer"), " of the pattern ", model.index_pattern(), ".");
-  const Batch batch = first_samples(job, most_samples);
+  const Batch batch = draw_samples(job, most_samples);
   require(batch.labelled() > 0, "no token of these samples carries loss. `gloam preview` shows them.");
   const int64_t longest = std::ranges::max(batch.lengths());
   const int64_t reach = model.config().size("index_topk") + model.config().size("index_kpool", 1);

@@ -16,7 +16,7 @@ struct SearchRound {
   ScoredPattern uniform;  // as many of the same indexers, evenly spaced
 };
 
-// From the model's own pattern down to `keep` indexers, on the first `most_samples` samples.
+// From the model's own pattern down to `keep` indexers, on `most_samples` samples from all over the data.
 std::vector<SearchRound> search_index_pattern(const JobSettings& settings, int64_t keep, int64_t most_samples,
                                               World& world);
 

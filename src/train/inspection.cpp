@@ -146,8 +146,7 @@ AdapterFindings measure_adapter(Model& model, const PeftAdapter& adapter, const 
   for (const Projection& projection : model.registry().projections) {
     const std::string& module = projection.name();
     if (adapter.factors.find(factor_name(module, 'A')) == nullptr) continue;
-    used.insert(
-        {factor_name(module, 'A'), factor_name(module, 'B'), concat(kPeftPrefix, module, ".base_layer.weight")});
+    used.insert({factor_name(module, 'A'), factor_name(module, 'B')});
     const Parameter& weight = *parameters.at(projection.weight_name());
     const Tensor squares = at::stack({squared_change(adapter, module, weight.shape), squared_base(base, weight)}, 1);
     if (!matches_target(module, "kv_b_proj")) {
@@ -161,6 +160,9 @@ AdapterFindings measure_adapter(Model& model, const PeftAdapter& adapter, const 
   for (const auto& [name, parameter] : whole_tensors(model, adapter.config)) {
     used.insert(name);
     findings.whole.push_back(name.substr(kPeftPrefix.size()));
+  }
+  for (const auto& [name, table] : adapter.config.tables()) {
+    if (used.insert(name).second) findings.whole.push_back(name.substr(kPeftPrefix.size()));
   }
   for (const TensorInfo& tensor : adapter.factors.list()) {
     if (!used.contains(tensor.name)) findings.unknown.push_back(tensor.name);

@@ -1,7 +1,9 @@
 #include "train/job.h"
 
 #include "base/log.h"
+#include "train/habits.h"
 #include "train/memory.h"
+#include "train/run_folder.h"
 
 namespace gloam {
 
@@ -28,7 +30,13 @@ void Job::open(const JobSettings& settings, const TuningSettings& tuning, World&
                                             read_data(settings, declared, worker, world);
                                             then(declared);
                                           });
-  world.require_agreement(identity());
+  if (world.size() > 1) world.require_agreement(identity());
+  if (tuning.tuner == Tuner::kNone) return;
+  loaded_->require_one_pattern();
+  world.together([&] {
+    if (!world.leads()) return;
+    loaded_->set_text(text_as_taught(loaded_->folders(), settings.data.text_options, dataset_->manners(), worker));
+  });
 }
 
 void Job::reload(const Folders& folders, const TrainSettings& settings, World& world) {
@@ -38,12 +46,23 @@ void Job::reload(const Folders& folders, const TrainSettings& settings, World& w
       [&](const LoadedModel& declared) { execution_ = fit_to_memory(settings, declared, *dataset_, world); });
 }
 
+void Job::load_result(const fs::path& folder, const ModelSettings& settings) {
+  Folders folders = loaded_->folders();
+  if (fs::exists(folder / kAdapterConfigFile)) {
+    folders.adapter = folder;
+  } else {
+    folders.model = folder;
+  }
+  unload();
+  loaded_ = std::make_unique<LoadedModel>(folders, settings, TuningSettings(), mesh_);
+}
+
 void Job::read_data(const JobSettings& settings, const LoadedModel& declared, TextWorker& worker, World& world) {
   check_attention_form(declared.model(), settings.execution.attention);
   const Config& config = declared.model().config();
   log::info(settings.sources.model, ": ", declared.describe());
   world.machine_leaders_first([&] {
-    dataset_ = std::make_unique<Dataset>(settings.data, declared.folders().model, config.size("vocab_size"), worker);
+    dataset_ = std::make_unique<Dataset>(settings.data, declared.folders().text, config.size("vocab_size"), worker);
   });
   if (const Json& reach = config.value("max_position_embeddings"); reach.is_number() && reach < dataset_->longest()) {
     log::warning("the longest sample has ", dataset_->longest(),
@@ -58,9 +77,12 @@ std::vector<Sample> Job::samples(const std::vector<int64_t>& indices) const {
   return batch;
 }
 
-Json Job::identity() const {
-  return {{"the files of the model or adapter", concat(std::hex, loaded_->fingerprint())},
-          {"the tokens of the data", concat(std::hex, dataset_->fingerprint())}};
+const Json& Job::identity() {
+  if (identity_.is_null()) {
+    identity_ = {{kWeightsKey, concat(std::hex, loaded_->fingerprint(ByteSample::kStrides))},
+                 {kTokensKey, concat(std::hex, dataset_->fingerprint())}};
+  }
+  return identity_;
 }
 
 }  // namespace gloam

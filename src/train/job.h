@@ -19,12 +19,14 @@ class Job {
   std::vector<Sample> samples(const std::vector<int64_t>& indices) const;
 
   // Fingerprints of the model and the data.
-  Json identity() const;
+  const Json& identity();
 
   // Frees the model's memory. Only the data remains.
   void unload() { loaded_.reset(); }
   // Loads the model as it was at first, for settings that differ in their execution.
   void reload(const Folders& folders, const TrainSettings& settings, World& world);
+  // Loads what `save` has written there instead, with nothing to train.
+  void load_result(const fs::path& folder, const ModelSettings& settings);
 
  private:
   // The data is read once the model has been checked, and before it is loaded. `then` runs in between.
@@ -35,6 +37,7 @@ class Job {
   ExecutionSettings execution_;
   std::unique_ptr<LoadedModel> loaded_;
   std::unique_ptr<Dataset> dataset_;
+  Json identity_;
 };
 
 }  // namespace gloam

@@ -11,8 +11,9 @@ class Liveness {
  public:
   explicit Liveness(const Model& model);
 
-  // After each step's backward pass, on all ranks. It watches the first few steps, or all of a shorter run, and then
-  // fails with the names of the tensors, or of their key or value rows, whose gradient was exactly zero in every one.
+  // After each step's backward pass, on all ranks. It watches each tensor in the first few steps whose samples must
+  // teach it, or all those of a shorter run, and then fails with the names of the tensors, or of their key or value
+  // rows, whose gradient was exactly zero in every one.
   void observe(const Batch& batch, bool last_step);
 
  private:
@@ -20,16 +21,17 @@ class Liveness {
   struct Subject {
     std::string name;
     std::vector<const Parameter*> parameters;
-    const Bands::Band* band;
-    const Parameter* partner;  // for a factor A its B, without which it can get no gradient
+    std::vector<const Parameter*> partners;  // for factors A their Bs, without which they can get no gradient
+    const Bands::Band* band = nullptr;
+    int64_t steps = 0;  // in which it was watched
   };
 
-  void judge() const;
+  void watch(int64_t index);
+  void judge(const std::vector<int64_t>& indices) const;
 
-  const Group* ranks_;
+  const Model* model_;
   std::vector<Subject> subjects_;
   Tensor evidence_;  // [subjects, 2]: whether it has had a gradient, and whether one was due
-  int64_t steps_ = 0;
 };
 
 }  // namespace gloam

@@ -1,34 +1,27 @@
 #include "train/loaded_model.h"
 
+#include "base/log.h"
 #include "base/random.h"
 #include "device/gpu.h"
 #include "model/adapters.h"
 #include "model/checkpoint_writer.h"
+#include "model/index_pattern.h"
 #include "model/loading.h"
+#include "train/base_model.h"
 #include "train/tuning.h"
 
 namespace gloam {
 namespace {
 
-Config model_config(const Folders& folders) {
-  const Config config = read_model_config(folders.model);
-  return folders.adapter ? config_under(LoraConfig::read(*folders.adapter), config) : config;
-}
-
-// If the adapter has untied the head, that starts as the embedding.
-Weights model_weights(const Folders& folders, const Model& model) {
-  const auto block = read_block_size(model.file_config());
-  MappedTensors tensors = read_tensor_files(folders.model, "model", in_first_layers(folders.fetched_layers));
-  const Decoder& decoder = model.decoder();
-  const bool untied = folders.adapter && read_model_config(folders.model).values() != model.file_config().values();
-  for (const char* suffix : {"", kScaleSuffix}) {
-    const auto table = tensors.find(decoder.embedding.table().name + suffix);
-    if (!untied || table == tensors.end() || table->second.info().shape.size() != 2) continue;
-    const std::string head = decoder.head.weight_name() + suffix;
-    const Shape& shape = table->second.info().shape;
-    tensors.emplace(head, table->second.part(head, shape, {{shape[1], 1}, 0}));
-  }
-  return {std::move(tensors), folders.model.string(), block};
+ModelSettings with_adapters_pattern(ModelSettings settings, const Folders& folders) {
+  const std::optional<std::string> pattern = folders.adapter ? read_adapters_pattern(*folders.adapter) : std::nullopt;
+  if (!pattern || settings.index_pattern) return settings;
+  const int64_t layers = text_config(read_model_config(folders.model)).size("num_hidden_layers");
+  require(std::ssize(*pattern) == layers, folders.adapter.value_or("").string(), " was trained with the pattern ",
+          *pattern, ", but this model has ", counted(layers, "layer"), ". Check that the adapter was made for it.");
+  log::info("The adapter was trained with --index-pattern ", *pattern, ", which is used.");
+  settings.index_pattern = pattern;
+  return settings;
 }
 
 std::set<const Parameter*> trained_whole(Model& model, const LoraConfig& config) {
@@ -61,9 +54,9 @@ void require_confirmation(Model& model, const LoraConfig& stored, const TuningSe
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
                          const Check& before_loading)
     : folders_(std::move(folders)),
-      model_(model_config(folders_), settings, mesh),
-      weights_(model_weights(folders_, model_)),
-      fingerprint_(derive(weights_.fingerprint(), to_line(model_.file_config().values()))) {
+      settings_(with_adapters_pattern(settings, folders_)),
+      model_(model_config(folders_), settings_, mesh),
+      weights_(model_weights(folders_, model_)) {
   check_weights(model_, weights_);
   if (folders_.adapter) {
     add_stored(*folders_.adapter, tuning);
@@ -86,9 +79,9 @@ void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tunin
                                 adapter.config.dropout(),
                                 ", and gloam trains without dropout, which absorbed attention cannot apply exactly. "
                                 "Pass --lora-dropout 0 to go on without it.");
-  add_stored_adapter(model_, adapter, weights_, trains);
+  add_stored_adapter(model_, adapter, trains);
+  if (tuning.nora != Nora::kOff) require_unit_columns(model_, adapter);
   require_confirmation(model_, adapter.config, tuning);
-  fingerprint_ = derive(derive(fingerprint_, adapter.factors.fingerprint()), to_line(adapter.config.config().values()));
   lora_ = adapter.config.for_saving(adapted_modules(model_), folders_.model_name);
 }
 
@@ -108,13 +101,59 @@ Outgoing LoadedModel::outgoing(const WholeTensor& tensor, at::ScalarType type, c
           }};
 }
 
-void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> type, bool exact, World& world) const {
+void LoadedModel::require_one_pattern() const {
+  if (!settings_.index_pattern && !model_.index_pattern().empty()) require_one_index_pattern(model_.config());
+}
+
+void LoadedModel::set_text(TextFiles text) {
+  const bool is_bases = lora_ && text.fingerprint() == TextFiles(folders_.model).fingerprint();
+  text_ = is_bases ? TextFiles() : std::move(text);
+  text_.require_own();
+}
+
+void LoadedModel::save_adapter(const fs::path& folder, const LoraConfig& config, at::ScalarType type,
+                               World& world) const {
+  std::vector<Outgoing> whole;
+  whole.reserve(whole_.size());
+  for (const WholeTensor& tensor : whole_) whole.push_back(outgoing(tensor, type, world));
+  write_adapter(folder, model_, config, std::move(whole), type, world);
+  world.together([&] {
+    if (!world.leads()) return;
+    text_.write(folder);
+    if (settings_.index_pattern) write_adapters_pattern(folder, model_.whole_index_pattern());
+  });
+}
+
+bool LoadedModel::saves_only_factors() const { return lora_ && whole_.empty() && lora_->tables().empty(); }
+
+bool LoadedModel::is_rounded_when_saved(std::optional<at::ScalarType> type) const {
+  if (type || lora_) return type.value_or(at::kFloat) != at::kFloat;
+  return std::ranges::any_of(weights_.list(), [](const TensorInfo& tensor) { return tensor.type != at::kFloat; });
+}
+
+int64_t LoadedModel::least_saved_bytes(std::optional<at::ScalarType> type) const {
+  int64_t bytes = 0;
+  const auto add = [&](const Shape& shape, at::ScalarType own) {
+    bytes += c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type.value_or(own)));
+  };
   if (lora_) {
-    std::vector<Outgoing> whole;
-    whole.reserve(whole_.size());
-    for (const WholeTensor& tensor : whole_) whole.push_back(outgoing(tensor, type.value_or(at::kFloat), world));
-    return write_adapter(folder, model_, *lora_, std::move(whole), type.value_or(at::kFloat), world);
+    for (const Parameter& parameter : model_.registry().parameters) {
+      if (parameter.trainable) add(parameter.shape, at::kFloat);
+    }
+  } else {
+    for (const TensorInfo& tensor : weights_.list()) add(tensor.shape, tensor.type);
   }
+  return bytes;
+}
+
+uint64_t LoadedModel::fingerprint(ByteSample sample) const {
+  const uint64_t base = derive(weights_.fingerprint(sample), to_line(model_.file_config().values()));
+  if (!stored_) return base;
+  return derive(derive(base, stored_->factors.fingerprint(sample)), to_line(stored_->config.config().values()));
+}
+
+void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> type, bool exact, World& world) const {
+  if (lora_) return save_adapter(folder, *lora_, type.value_or(at::kFloat), world);
   std::unordered_map<std::string_view, const Parameter*> trained;
   for (const Parameter& parameter : model_.registry().parameters) {
     if (parameter.changes()) trained.emplace(parameter.name, &parameter);
@@ -127,7 +166,7 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
       writer.add_unchanged(weights_, tensor);
     }
   }
-  writer.write(folder, folders_.model);
+  writer.write(folder, text_);
 }
 
 void LoadedModel::restore(const fs::path& folder) {

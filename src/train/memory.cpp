@@ -9,6 +9,9 @@
 namespace gloam {
 namespace {
 
+// An estimate is good to some tens of percent, and a host may have swap.
+constexpr double kHopelessShortage = 2;
+
 // What is free, and what an estimate counts that has been taken already: the program itself, and an adapter.
 Capacity capacity_at_hand(const Model& model, const Estimate& estimate, int64_t ranks_on_machine) {
   double taken = estimate.memory.program;
@@ -29,7 +32,33 @@ Capacity capacity_of_cards(const World& world) {
   return {-world.all().all_reduce(own, Reduction::kMax).item<double>(), std::nullopt};
 }
 
+// What keeps a step's samples in order, and their log-probabilities, is on every rank, beside all that is estimated.
+void require_room_for_batch(const Workload& workload, int64_t ranks_on_machine) {
+  constexpr int64_t kBytesOfASample = sizeof(Sample) + 4 * sizeof(int64_t);
+  const double needed = static_cast<double>(workload.samples * ranks_on_machine) *
+                        static_cast<double>(kBytesOfASample + workload.typical * int64_t{sizeof(float)});
+  require<UsageError>(needed <= static_cast<double>(available_memory_bytes()), "--batch-size ", workload.samples,
+                      " needs ", human_bytes(needed),
+                      " only to list a step's tokens, which is more than this machine has. Lower it.");
+}
+
+std::string what_to_lower(const RankMemory& memory, const TuningSettings& tuning) {
+  if (memory.activations + memory.temporaries > memory.trained + memory.gradients + memory.optimizer) {
+    return "Lower --micro-batch-tokens or --max-length";
+  }
+  return tuning.tuner == Tuner::kLora ? "Lower --lora-rank" : "Train fewer tensors, as with --tuner lora";
+}
+
 }  // namespace
+
+Workload workload_of(const Dataset& dataset, const OrderSettings& order) {
+  constexpr int64_t kAlwaysAllowed = 65536;
+  constexpr int64_t kMostRounds = 16;
+  require<UsageError>(order.batch_size <= std::max(kAlwaysAllowed, kMostRounds * dataset.size()), "--batch-size ",
+                      order.batch_size, " is far more than the ", counted(dataset.size(), "sample"),
+                      " of the data. It counts the samples of one step, and not their tokens.");
+  return Workload::of(dataset, order.batch_size);
+}
 
 Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world) {
   return {gpu() != nullptr, world.size(), world.ranks_on_machine(), mesh, execution};
@@ -38,7 +67,8 @@ Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, c
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world) {
   const Estimator estimator(declared.model(), declared.weights().list(), settings.optimizer,
-                            Workload::of(dataset, settings.order.batch_size));
+                            workload_of(dataset, settings.order));
+  require_room_for_batch(estimator.workload(), world.ranks_on_machine());
   Layout layout = layout_of(settings.job.mesh, settings.job.execution, world);
   keep_recorded_passes(layout, settings.earlier_passes);
   world.meet();  // what the text worker and the other ranks take is then known
@@ -47,11 +77,14 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   const Tensor own = index_tensor({static_cast<int64_t>(layout.execution.recompute)});
   layout.execution.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
 
-  if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimator(layout))) {
-    log::warning("this run is likely to run out of memory: ", shortage->place, " needs about ",
-                 human_bytes(shortage->needed), ", and has ", human_bytes(shortage->at_hand),
-                 ". Lower --micro-batch-tokens, or see `gloam plan`, which with the same options lists the layouts "
-                 "that fit.");
+  const Estimate estimate = estimator(layout);
+  if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimate)) {
+    const std::string figures =
+        concat(shortage->place, " needs about ", human_bytes(shortage->needed), ", and has ",
+               human_bytes(shortage->at_hand), ". ", what_to_lower(estimate.memory, settings.tuning),
+               ", or see `gloam plan`, which with the same options lists the layouts that fit.");
+    require(shortage->needed < kHopelessShortage * shortage->at_hand, "this run would run out of memory: ", figures);
+    log::warning("this run is likely to run out of memory: ", figures);
   }
   return layout.execution;
 }

@@ -6,12 +6,15 @@
 
 namespace gloam {
 
+// Refuses a --batch-size that is out of all proportion to the data.
+Workload workload_of(const Dataset& dataset, const OrderSettings& order);
+
 // The layout that the ranks of `world` make.
 Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world);
 
-// Warns if the run cannot fit, and returns its settings with --recompute auto and the size of a pass resolved, alike on
-// all ranks. That size decides a run's last bits, so it goes by the whole of a card, and not by what happens to be
-// free. Recomputing gives the same bits.
+// Refuses a run that cannot fit, warns of one that may not, and returns its settings with --recompute auto and the size
+// of a pass resolved, alike on all ranks. That size decides a run's last bits, so it goes by the whole of a card, and
+// not by what happens to be free. Recomputing gives the same bits.
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 

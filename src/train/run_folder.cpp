@@ -1,46 +1,13 @@
 #include "train/run_folder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
-
-#include <regex>
 
 #include "base/log.h"
 
 namespace gloam {
 namespace {
 
-constexpr const char* kMetricsFile = "metrics.jsonl";
-constexpr const char* kRunFile = "run.json";
-constexpr const char* kRecipeFile = "resolved-recipe.yaml";
-constexpr const char* kReportFile = "report.html";
-constexpr const char* kEventsFolder = "tensorboard";
-constexpr const char* kBestLink = "best";
 constexpr double kSecondsBetweenReports = 30;
-
-std::optional<int64_t> checkpoint_step(const fs::path& path) {
-  static const std::regex kName(R"(checkpoint-(\d{1,18}))");
-  const std::string name = path.filename();
-  std::smatch match;
-  return std::regex_match(name, match, kName) ? std::optional(std::stoll(match[1])) : std::nullopt;
-}
-
-// What an interrupted save leaves.
-bool is_remnant(const fs::path& path) {
-  static const std::regex kName(R"(\.(final|best|checkpoint-\d+)\.(partial|replaced))");
-  return std::regex_match(path.filename().string(), kName);
-}
-
-// It loses its name first, so that a kill cannot leave half a checkpoint under it.
-void remove_result(const fs::path& path) {
-  if (fs::is_symlink(path) || !fs::is_directory(path) || path.filename() == kEventsFolder) {
-    fs::remove_all(path);
-    return;
-  }
-  fs::remove_all(staging_path(path));
-  fs::rename(path, staging_path(path));
-  fs::remove_all(staging_path(path));
-}
 
 Json recorded_state(const fs::path& checkpoint) {
   try {
@@ -54,13 +21,35 @@ Json recorded_state(const fs::path& checkpoint) {
 
 int64_t newest_checkpoint(const fs::path& output) {
   int64_t newest = 0;
-  for (const fs::path& entry : list_folder(output)) newest = std::max(newest, checkpoint_step(entry).value_or(0));
+  for (const fs::path& entry : find_run_files(output, /*needs_best_link=*/false).results)
+    newest = std::max(newest, checkpoint_step(entry).value_or(0));
   return newest;
 }
 
 // 0, unless final/ holds the result of a run.
 int64_t steps_of_finished_run(const fs::path& output) {
-  return fs::exists(final_folder(output)) ? read_versioned(output / kRunFile).value("finished_steps", 0) : 0;
+  const bool has_both = fs::exists(final_folder(output)) && has_run_file(output);
+  return has_both ? read_versioned(output / kRunFile).value("finished_steps", 0) : 0;
+}
+
+bool was_saved_by_clock(const fs::path& checkpoint) {
+  const fs::path file = checkpoint / "trainer/state.json";
+  const Json state = fs::exists(file) ? Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false) : Json();
+  return state.contains("by_clock") && state["by_clock"] == true;
+}
+
+void refuse_strangers(const std::vector<fs::path>& files) {
+  require(files.empty(), "this run would replace ", list_some(std::vector<std::string>(files.begin(), files.end())),
+          ", which gloam did not write. Move that away, or choose another --output-dir.");
+}
+
+// The options of a run are restored, but not the faults with which an earlier release read some files.
+[[noreturn]] void refuse_corrected_tokens(const fs::path& output, int64_t step) {
+  const fs::path saved = step > 0 ? checkpoint_folder(output, step) : final_folder(output);
+  fail("cannot resume ", output.string(), ": there is a change in ", kTokensKey,
+       ". If the files are as they were, this release of gloam reads them more correctly than the one that began the "
+       "run: see its changelog. To go on, start a new run in another folder with ",
+       fs::exists(saved / "config.json") ? "--model " : "--adapter ", saved.string(), ".");
 }
 
 }  // namespace
@@ -72,11 +61,7 @@ Json read_versioned(const fs::path& file) {
   return content.values();
 }
 
-fs::path final_folder(const fs::path& output) { return output / "final"; }
-
-fs::path profile_folder(const fs::path& output) { return output / "profile"; }
-
-fs::path checkpoint_folder(const fs::path& output, int64_t step) { return output / concat("checkpoint-", step); }
+bool has_finished(const fs::path& output) { return steps_of_finished_run(output) > 0; }
 
 Json resumed_record(const fs::path& output) {
   if (!fs::is_directory(output)) return {};
@@ -84,6 +69,20 @@ Json resumed_record(const fs::path& output) {
     return recorded_state(checkpoint_folder(output, newest));
   }
   return steps_of_finished_run(output) > 0 ? read_versioned(output / kRunFile) : Json();
+}
+
+Json started_record(const fs::path& output) {
+  return has_run_file(output) ? read_versioned(output / kRunFile) : Json();
+}
+
+std::optional<fs::path> recorded_recipe(const fs::path& output) {
+  const fs::path file = output / kRecipeFile;
+  return fs::is_regular_file(file) && read_file(file).starts_with("# Inputs\n") ? std::optional(file) : std::nullopt;
+}
+
+void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now) {
+  fail("cannot resume ", output.string(), ": there is a change in ", what, ", from ", excerpt(before), " to ",
+       excerpt(now), ". Undo it, or start a new run from that one's result.");
 }
 
 void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
@@ -106,50 +105,46 @@ RunFolder::RunFolder(OutputSettings settings, CareSettings care, const std::vect
   }
 }
 
-std::vector<fs::path> RunFolder::results() const {
-  std::vector<fs::path> found;
-  for (const fs::path& entry : list_folder(settings_.folder)) {
-    const fs::path name = entry.filename();
-    const auto is_named = [&](const char* result) { return name == result; };
-    if (std::ranges::any_of(
-            std::array{"final", "profile", kMetricsFile, kRunFile, kRecipeFile, kReportFile, kEventsFolder},
-            is_named) ||
-        checkpoint_step(entry) || (name == kBestLink && fs::is_symlink(entry))) {
-      found.push_back(entry);
-    }
-  }
-  return found;
-}
+std::vector<fs::path> RunFolder::results() const { return find_run_files(settings_.folder, care_.keep_best).results; }
 
 void RunFolder::require_room() const {
-  const std::vector<fs::path> found = results();
-  require(found.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(), " already holds results",
+  const auto [results, strangers] = find_run_files(settings_.folder, care_.keep_best);
+  refuse_strangers(strangers);
+  require(results.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(),
+          " already holds results",
           ". Use --resume to go on from them, --overwrite to replace them, or another --output-dir.");
+  if (settings_.existing != Existing::kOverwrite) return;
+  for (const fs::path& result : results) refuse_strangers(additions_to(result));
 }
 
-int64_t RunFolder::begin(const RunRecord& record, int64_t steps) {
+int64_t RunFolder::begin(const RunRecord& record, const Json& former_identity, int64_t steps) {
   const fs::path& folder = settings_.folder;
-  std::error_code error;
-  fs::create_directories(folder, error);
-  require(!error, "cannot create --output-dir ", folder.string(), ": ", error.message());
-  lock_ = std::make_unique<File>(folder, O_RDONLY);
-  // A file system that has no locks is no reason to refuse the run.
-  require(flock(lock_->descriptor(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK, "another run is writing to ",
-          folder.string(), ". Wait for it, or choose another --output-dir.");
+  lock_.emplace(folder);
   require_room();
 
   record_ = record;
   steps_ = steps;
-  start_ = settings_.existing == Existing::kResume ? resume_point(steps) : 0;
+  Json identity = record.identity;
+  identity.update(former_identity);
+  start_ = settings_.existing == Existing::kResume ? resume_point(identity, steps) : 0;
   if (start_ > steps) return start_;
-  for (const fs::path& entry : list_folder(folder)) {
-    if (is_remnant(entry)) fs::remove_all(entry);
-  }
+  refuse_strangers(additions_to(final_folder(folder)));
+  remove_remnants(folder);
   if (results().empty()) take_over();
   return start_;
 }
 
-int64_t RunFolder::resume_point(int64_t steps) const {
+void RunFolder::require_space(int64_t bytes) const {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(settings_.folder, unknown);
+  const bool frees_some = settings_.existing == Existing::kOverwrite;
+  require(unknown || frees_some || space.capacity == 0 || std::cmp_less_equal(bytes, space.available),
+          "No space left for the result: it takes at least ", human_bytes(static_cast<double>(bytes)), ", and ",
+          settings_.folder.string(), " has ", human_bytes(static_cast<double>(space.available)),
+          " free. Make room, or choose another --output-dir.");
+}
+
+int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
   const fs::path& folder = settings_.folder;
   const int64_t newest = newest_checkpoint(folder);
   const int64_t finished_steps = steps_of_finished_run(folder);
@@ -159,9 +154,10 @@ int64_t RunFolder::resume_point(int64_t steps) const {
     return 0;
   }
   for (const auto& item : recorded.at("identity").items()) {
-    const Json now = record_.identity.value(item.key(), Json());
-    require(now == item.value(), "cannot resume ", folder.string(), ": there is a change in ", item.key(), ", from ",
-            excerpt(item.value()), " to ", excerpt(now), ". Undo it, or start a new run from that one's result.");
+    const Json now = identity.value(item.key(), Json());
+    if (now == item.value()) continue;
+    if (item.key() == kTokensKey && recorded.at("format_version") < kRunFormat) refuse_corrected_tokens(folder, newest);
+    refuse_change(folder, item.key(), item.value(), now);
   }
   if (finished_steps == steps) return steps + 1;
   require(newest <= steps, "cannot resume ", folder.string(), ": it has reached step ", newest,
@@ -177,7 +173,11 @@ Json RunFolder::run_file() const {
 
 void RunFolder::take_over() {
   if (settings_.existing == Existing::kOverwrite) {
-    for (const fs::path& result : results()) remove_result(result);
+    require_room();
+    // run.json stays until it is replaced, since it shows whose the others are.
+    for (const fs::path& result : results()) {
+      if (result.filename() != kRunFile) remove_result(result);
+    }
   }
   write_json(settings_.folder / kRunFile, run_file());
   write_file(settings_.folder / kRecipeFile, care_.recipe);
@@ -216,26 +216,35 @@ void RunFolder::sync_metrics() {
   metrics_->sync();
 }
 
-void RunFolder::tidy_checkpoints(int64_t best_step) const {
+void RunFolder::link_best(int64_t step) const {
   const fs::path& folder = settings_.folder;
-  if (const fs::path best = checkpoint_folder(folder, best_step); fs::exists(best)) {
-    const fs::path draft = folder / concat(".", kBestLink, ".partial");
-    std::error_code error;
-    fs::create_directory_symlink(best.filename(), draft, error);
-    if (!error) fs::rename(draft, folder / kBestLink, error);
-    if (error) {
-      log::warning("cannot link ", (folder / kBestLink).string(), " to ", best.string(), ": ", error.message());
-    }
-    fs::remove(draft, error);
-  }
-  if (care_.keep_checkpoints == 0) return;
+  const fs::path best = checkpoint_folder(folder, step);
+  if (!care_.keep_best || !fs::exists(best)) return;
+  const fs::path draft = folder / concat(".", kBestLink, ".partial");
+  std::error_code error;
+  fs::create_directory_symlink(best.filename(), draft, error);
+  if (!error) fs::rename(draft, folder / kBestLink, error);
+  if (error) log::warning("cannot link ", (folder / kBestLink).string(), " to ", best.string(), ": ", error.message());
+  fs::remove(draft, error);
+}
+
+void RunFolder::tidy_checkpoints(int64_t best_step) const {
+  link_best(best_step);
   std::vector<int64_t> steps;
   for (const fs::path& result : results()) {
     if (const auto step = checkpoint_step(result)) steps.push_back(*step);
   }
   std::ranges::sort(steps, std::greater());
-  for (int64_t index = care_.keep_checkpoints; index < std::ssize(steps); ++index) {
-    if (steps[index] != best_step) remove_result(checkpoint_folder(folder, steps[index]));
+  int64_t newer = 0;  // that are kept
+  for (const int64_t step : steps) {
+    const fs::path checkpoint = checkpoint_folder(settings_.folder, step);
+    const bool is_spare = newer > 0 && ((care_.keep_checkpoints > 0 && newer >= care_.keep_checkpoints) ||
+                                        was_saved_by_clock(checkpoint));
+    if (is_spare && step != best_step && additions_to(checkpoint).empty()) {
+      remove_result(checkpoint);
+    } else {
+      ++newer;
+    }
   }
 }
 

@@ -6,12 +6,17 @@
 #include "formats/tensorboard.h"
 #include "train/care.h"
 #include "train/report.h"
+#include "train/run_files.h"
 #include "train/settings.h"
 
 namespace gloam {
 
-// Of run.json and of checkpoint-STEP/trainer/. Format 1 has no `passes`.
+// Of run.json and of checkpoint-STEP/trainer/. Format 1 has no `passes`, another hash in its checksums, and in its
+// identity the third of these keys for the first.
 inline constexpr int64_t kRunFormat = 2;
+inline constexpr const char* kWeightsKey = "the weights or the config of the model or adapter";
+inline constexpr const char* kTokensKey = "the tokens of the data";
+inline constexpr const char* kFormerWeightsKey = "the files of the model or adapter";
 
 // What both say of a run.
 struct RunRecord {
@@ -22,12 +27,20 @@ struct RunRecord {
 // Reads one of our JSON files, and refuses a format of a later release.
 Json read_versioned(const fs::path& file);
 
-fs::path final_folder(const fs::path& output);
-fs::path profile_folder(const fs::path& output);
-fs::path checkpoint_folder(const fs::path& output, int64_t step);
+// Whether final/ holds the result of a run.
+bool has_finished(const fs::path& output);
 
 // The content of the state.json or run.json that --resume goes on from. Null if the run would start afresh.
 Json resumed_record(const fs::path& output);
+
+// The content of run.json, which a run writes before it saves anything. Null if gloam has written none there.
+Json started_record(const fs::path& output);
+
+// resolved-recipe.yaml, if gloam has written one there.
+std::optional<fs::path> recorded_recipe(const fs::path& output);
+
+// Of something in the identity of the run in `output`.
+[[noreturn]] void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now);
 
 // gloam never passes over a checkpoint by itself: the damage may be a passing fault of the file system.
 [[noreturn]] void refuse_damaged(const fs::path& checkpoint, const Error& cause);
@@ -39,8 +52,12 @@ class RunFolder {
   RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs);
 
   // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
-  // start afresh, or `steps` + 1 if a run that is being resumed has finished.
-  int64_t begin(const RunRecord& record, int64_t steps);
+  // start afresh, or `steps` + 1 if a run that is being resumed has finished. `former_identity` is what only runs of
+  // format 1 recorded.
+  int64_t begin(const RunRecord& record, const Json& former_identity, int64_t steps);
+
+  // Refuses to start a run whose result could not be saved.
+  void require_space(int64_t bytes) const;
 
   // Earlier results last until a step has gone well: only a line with a loss makes --overwrite remove them, or
   // --resume forget what was logged after its checkpoint.
@@ -49,7 +66,8 @@ class RunFolder {
   // Before anything is saved.
   void sync_metrics();
 
-  // After a save: links `best` to that step's checkpoint, and removes those that are not to be kept.
+  // After a save: links `best` to that step's checkpoint, and removes those that are not to be kept, unless
+  // somebody has put a file in them.
   void tidy_checkpoints(int64_t best_step) const;
 
   // Brings report.html up to date, if this run has written anything. `status` is such as "Finished".
@@ -61,7 +79,8 @@ class RunFolder {
  private:
   std::vector<fs::path> results() const;
   void require_room() const;
-  int64_t resume_point(int64_t steps) const;
+  int64_t resume_point(const Json& identity, int64_t steps) const;
+  void link_best(int64_t step) const;
   Json run_file() const;
   void take_over();
   void flush();
@@ -72,7 +91,7 @@ class RunFolder {
   int64_t start_ = 0;
   int64_t steps_ = 0;
   std::vector<Json> unwritten_;
-  std::unique_ptr<File> lock_;
+  std::optional<FolderLock> lock_;
   std::unique_ptr<File> metrics_;
   std::unique_ptr<EventFile> events_;
   Report report_;

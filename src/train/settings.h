@@ -44,7 +44,7 @@ struct TuningSettings {
   int64_t new_rank() const { return rank.value_or(16); }
   double new_alpha() const { return alpha.value_or((nora == Nora::kOff ? 2 : 1) * static_cast<double>(new_rank())); }
   std::vector<std::string> new_targets() const {
-    return targets.empty() ? std::vector<std::string>{"all-linear"} : targets;
+    return targets.empty() ? std::vector<std::string>{"served"} : targets;
   }
 };
 

@@ -1,5 +1,7 @@
 #include "train/sources.h"
 
+#include "base/machine.h"
+#include "base/random.h"
 #include "formats/checkpoint.h"
 
 namespace gloam {
@@ -39,7 +41,34 @@ void fetch_first_layers(Folders& folders, int64_t layers, TextWorker& worker, Wo
   find_folder(folders.model_name, request, worker, world);
 }
 
+// transformers loads a tokenizer from one folder. So a mixture of two gets one in the cache, named for its content.
+fs::path text_folder(const Folders& folders) {
+  if (!folders.adapter || text_files(*folders.adapter).empty()) return folders.model;
+  const TextFiles text = read_text_files(folders);
+  if (text.fingerprint() == TextFiles(folders.model).fingerprint()) return folders.model;
+  Json config = read_model_config(folders.model).values();
+  text.describe_in(config);
+  const fs::path folder =
+      cache_folder("adapter-tokenizers") / concat(std::hex, derive(text.fingerprint(), to_line(config)));
+  if (fs::exists(folder / "config.json") && TextFiles(folder).fingerprint() == text.fingerprint()) return folder;
+  fs::create_directories(folder);
+  write_json(folder / "config.json", config);
+  text.write(folder);
+  return folder;
+}
+
 }  // namespace
+
+TextFiles read_text_files(const Folders& folders) {
+  TextFiles text(folders.model);
+  if (!folders.adapter) return text;
+  TextFiles own(*folders.adapter);
+  const std::optional<int64_t> end = own.tokenizers_end();
+  text.overlay(std::move(own));
+  // Other trainers save a tokenizer with a new end token, and no config that names it.
+  if (end) text.add_end_tokens({*end}, text_config(read_model_config(folders.model)));
+  return text;
+}
 
 Folders find_folders(const Sources& sources, bool with_weights, TextWorker& worker, World& world,
                      std::optional<int64_t> first_layers) {
@@ -51,7 +80,8 @@ Folders find_folders(const Sources& sources, bool with_weights, TextWorker& work
     folders.model = find_folder(sources.model, {{"kind", "model"}, {"weights", with_weights}}, worker, world);
   }
   if (fs::is_directory(sources.model)) folders.model_name = fs::canonical(sources.model);
-  if (sources.adapter) folders.adapter = find_adapter(*sources.adapter, with_weights, worker, world);
+  if (sources.adapter) folders.adapter = find_adapter(*sources.adapter, /*with_weights=*/true, worker, world);
+  world.machine_leaders_first([&] { folders.text = text_folder(folders); });
   return folders;
 }
 

@@ -1,6 +1,7 @@
 // From --model and --adapter to folders on this machine.
 #pragma once
 
+#include "formats/text_files.h"
 #include "train/settings.h"
 
 namespace gloam {
@@ -11,7 +12,12 @@ struct Folders {
   std::string model_name;  // as an adapter's config records it
   // If the weights of later layers have not been fetched: how many layers have.
   std::optional<int64_t> fetched_layers = std::nullopt;
+  // For the text worker: a config.json and the text files, with the adapter's in place of the model's.
+  fs::path text{};
 };
+
+// Those of the model, under those of the adapter.
+TextFiles read_text_files(const Folders& folders);
 
 // A hub id is resolved by rank 0, and that revision is fetched once on each machine. A folder starts no worker. With
 // `first_layers`, the shards that hold only later layers stay on the hub.

@@ -8,7 +8,7 @@
 #include "model/serving.h"
 #include "ops/timed_scope.h"
 #include "optim/router_balance.h"
-#include "train/checkpoints.h"
+#include "train/checkpointer.h"
 #include "train/job.h"
 #include "train/liveness.h"
 #include "train/memory.h"
@@ -38,25 +38,25 @@ class Trainer {
         output_(output),
         care_(care),
         world_(world),
-        stopping_(care.time_limit),
+        stopping_(care),
         folder_(world.leads() ? std::make_unique<RunFolder>(output, care, inputs_of(settings.job)) : nullptr),
         job_(settings, world),
-        validation_(settings.job.data, job_, world),
+        validation_(settings.job.data, settings.tuning.objective, job_, world),
         order_(settings.order, job_.dataset().parts()),
         execution_(job_.execution()),
-        stepper_(job_.model(), execution_),
-        optimizer_(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh()),
+        stepper_(std::make_unique<Stepper>(job_.model(), execution_)),
+        optimizer_(
+            std::make_unique<Optimizer>(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh())),
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
         liveness_(job_.model()),
         record_{output.defining_options,
-                record_of_passes(layout_of(settings.job.mesh, execution_, world), job_.model())} {
+                record_of_passes(layout_of(settings.job.mesh, execution_, world), job_.model())},
+        checkpointer_(std::make_unique<Checkpointer>(output.folder, folder_.get(), record_, job_.loaded(), *optimizer_,
+                                                     stopping_, world)) {
     require(job_.dataset().has_labels() || !settings.tuning.objective.language,
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
     record_.identity.update(job_.identity());
-    warn_about_serving(job_.model());
-    if (!job_.loaded().whole_tensors().empty()) {
-      log::warning("vLLM refuses an adapter with whole modules. Merge it with `gloam export` before serving there.");
-    }
+    warn_about_serving(job_.model(), !job_.loaded().whole_tensors().empty());
   }
 
   TrainResult run() {
@@ -64,7 +64,7 @@ class Trainer {
     require<UsageError>(output_.profile.steps.begin <= steps, "--profile starts at step ", output_.profile.steps.begin,
                         ", but the run has only ", counted(steps, "step"), ".");
     const fs::path destination = final_folder(output_.folder);
-    const int64_t start = world_.from_leader([&] { return folder_->begin(record_, steps); });
+    const int64_t start = world_.from_leader([&] { return claim_folder(steps); });
     if (start > steps) {
       log::info(output_.folder.string(), " has finished already.");
       return {destination, steps, std::nullopt, true};
@@ -75,25 +75,21 @@ class Trainer {
               ", in micro-batches of up to ", counted(pass_tokens(execution_, job_.model()), "token"), ", ",
               describe_execution(execution_, job_.model().mesh()));
 
-    Progress progress("step", steps, start);
     stopping_.begin();
-    while (state_.step < steps) {
-      const Batch batch(job_.samples(order_.batch(++state_.step)));
-      profiler_.before(state_.step);
-      take_step(batch, steps);
-      profiler_.after(state_.step, state_.step == steps);
-      progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
-      if (is_due(care_.eval_steps) || state_.step == steps) validate();
-      if (is_due(output_.save_steps) || state_.best.step == state_.step) save();
-      if (const auto reason = stopping_.agree(world_); reason && state_.step < steps) return stop(*reason);
+    try {
+      const LostPagesAsZeros survives_its_base;
+      if (const std::optional<std::string> reason = take_steps(steps)) return stop(*reason);
+      require<SharedError>(state_.updates > 0, "every step was skipped, so there is nothing to save.");
+      save_final(destination, job_.loaded(), output_.type, folder_.get(), world_);
+    } catch (const std::exception& error) {
+      // Other ranks may be waiting for this one, or the weights be half updated.
+      if (updating_ || (world_.size() > 1 && dynamic_cast<const SharedError*>(&error) == nullptr)) throw;
+      fail(message_of(error), checkpointer_->rescue(settled_));
     }
-    require(state_.updates > 0, "every step was skipped, so there is nothing to save.");
     if (state_.updates < steps) {
       log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
     }
-    if (folder_) folder_->sync_metrics();
-    save_final(destination, job_.loaded(), output_.type, settings_.job.data.text_options.value("chat-template", ""),
-               world_);
+    if (evaluates_saved_files()) evaluate_saved_files(destination);
     if (folder_) folder_->tidy_checkpoints(state_.best.step);  // a kill may have come between a save and its tidying
     if (folder_) folder_->record_finish();
     if (state_.best.step > 0) {
@@ -106,11 +102,36 @@ class Trainer {
  private:
   bool is_due(int64_t interval) const { return interval > 0 && state_.step % interval == 0; }
 
+  int64_t claim_folder(int64_t steps) {
+    const Json former{{kFormerWeightsKey, concat(std::hex, job_.loaded().fingerprint(ByteSample::kStarts))}};
+    const int64_t start = folder_->begin(record_, former, steps);
+    if (start <= steps) folder_->require_space(job_.loaded().least_saved_bytes(output_.type));
+    return start;
+  }
+
   void resume(int64_t step) {
-    state_ = load_checkpoint(checkpoint_folder(output_.folder, step), job_.loaded(), optimizer_, world_);
-    stepper_.share_updates();
-    saved_step_ = step;
+    settled_ = state_ = checkpointer_->load(step);
+    stepper_->share_updates();
     log::info("Resuming after step ", step, ".");
+  }
+
+  // Returns why they stopped early, if they did.
+  std::optional<std::string> take_steps(int64_t steps) {
+    Progress progress("step", steps, state_.step);
+    while (state_.step < steps) {
+      const Batch batch(job_.samples(order_.batch(++state_.step)));
+      profiler_.before(state_.step);
+      take_step(batch, steps);
+      profiler_.after(state_.step, state_.step == steps);
+      progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
+      if (is_due(care_.eval_steps) || state_.step == steps) validate(state_.step == steps);
+      if (is_due(output_.save_steps) || state_.best.step == state_.step) checkpointer_->save(state_);
+      const Stopping::Verdict verdict = stopping_.agree(world_);
+      if (state_.step == steps) break;
+      if (verdict.reason_to_stop) return verdict.reason_to_stop;
+      if (verdict.time_to_save) checkpointer_->save_by_clock(state_);
+    }
+    return std::nullopt;
   }
 
   void describe_mixture() const {
@@ -122,19 +143,50 @@ class Trainer {
     }
   }
 
-  void validate() {
-    const std::vector<Validation::Score> scores =
-        validation_.score(stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model()));
-    for (const auto& [set, result] : scores) {
-      log::info("step ", state_.step, ": loss ", fixed(result.loss(), 4), " on ", set);
+  std::vector<Validation::Score> score() {
+    std::vector<Validation::Score> scores =
+        validation_.score(*stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model()));
+    if (!scores.empty()) require_unchanged_files();
+    return scores;
+  }
+
+  void report(const std::vector<Validation::Score>& scores, const char* remark = "") {
+    for (const auto& [set, result, objective] : scores) {
+      log::info("step ", state_.step, remark, ": loss ", fixed(result.loss(), 4), " on ", set);
       if (!folder_) continue;
-      folder_->log({{"step", state_.step},
-                    {"eval_set", set},
-                    {"eval_loss", result.loss()},
-                    {"eval_labelled_tokens", result.labelled_tokens}});
+      Json line{{"step", state_.step},
+                {"eval_set", set},
+                {"eval_loss", result.loss()},
+                {"eval_labelled_tokens", result.labelled_tokens}};
+      if (objective) line["eval_objective"] = *objective;
+      folder_->log(line);
     }
-    if (!care_.keep_best || state_.updates == 0) return;
-    const Best candidate{state_.step, scores.front().result.loss(), validation_.fingerprint()};
+  }
+
+  bool evaluates_saved_files() { return !validation_.empty() && job_.loaded().is_rounded_when_saved(output_.type); }
+
+  // The loss that a run ends on is that of the model which its user gets.
+  void evaluate_saved_files(const fs::path& folder) {
+    checkpointer_.reset();
+    optimizer_.reset();
+    stepper_.reset();
+    job_.load_result(folder, settings_.job.model);
+    stepper_ = std::make_unique<Stepper>(job_.model(), execution_);
+    report(score(), ", as saved");
+  }
+
+  void validate(bool last_step) {
+    const bool reports = !last_step || !evaluates_saved_files();
+    const bool ranks = care_.keep_best && state_.updates > 0;
+    if (!reports && !ranks) return;
+    std::vector<Validation::Score> scores = score();
+    if (ranks)
+      rank(validation_.rank(scores.front(), *stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model())));
+    if (reports) report(scores);
+  }
+
+  void rank(double loss) {
+    const Best candidate{state_.step, loss, validation_.fingerprint()};
     const Best& best = state_.best;
     if (best.step > 0 && best.set != candidate.set) {
       log::warning("the set that decides what is best has changed, so the loss of step ", best.step,
@@ -145,24 +197,17 @@ class Trainer {
     }
   }
 
-  // Older checkpoints go only once the new one is whole.
-  void save() {
-    if (state_.updates == 0 || saved_step_ == state_.step) return;
-    const Stopwatch clock;
-    if (folder_) folder_->sync_metrics();
-    save_checkpoint(checkpoint_folder(output_.folder, state_.step), job_.loaded(), optimizer_, state_, record_, world_);
-    saved_step_ = state_.step;
-    if (folder_) folder_->tidy_checkpoints(state_.best.step);
-    world_.meet();  // removing a checkpoint may take longer than an exchange may
-    stopping_.record_save(clock.seconds());
+  // Before anything that has been computed from the model's files is used.
+  void require_unchanged_files() {
+    const Tensor changed = world_.all().all_reduce(index_tensor({changed_mapping() ? 1 : 0}), Reduction::kMax);
+    if (changed.item<bool>()) world_.together(require_unchanged_mappings);
   }
 
   TrainResult stop(const std::string& reason) {
     log::info("Stopping ", reason, ", after step ", state_.step, ".");
-    save();
+    checkpointer_->save(state_);
     if (folder_) folder_->write_report("Stopped " + reason);
-    return {saved_step_ > 0 ? checkpoint_folder(output_.folder, saved_step_) : fs::path(), state_.step, last_loss_,
-            false};
+    return {checkpointer_->latest(), state_.step, last_loss_, false};
   }
 
   // The loss and the norm are the same on all ranks, so they all take the same branch.
@@ -170,14 +215,16 @@ class Trainer {
     const Stopwatch clock;
     const Objective& objective = settings_.tuning.objective;
     if (objective.language && batch.labelled() == 0) return skip("none of its tokens carries loss");
-    const Tally tally = stepper_.differentiate(batch, objective);
+    const Tally tally = stepper_->differentiate(batch, objective);
+    require_unchanged_files();
     const double norm = gradient_norm(job_.model().trained_parameters(), world_.all());
     if (!std::isfinite(tally.whole_loss()) || !std::isfinite(norm)) {
       skip(concat("its loss is ", tally.whole_loss(), " and its gradient norm ", norm, ", and both must be finite"));
       const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
       if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
-      require(!gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
-              " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
+      require<SharedError>(
+          !gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
+          " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
       return;
     }
     state_.failures_in_a_row = 0;
@@ -214,10 +261,13 @@ class Trainer {
     const ops::TimedScope timed("optimizer");
     const ops::KernelScope kernels(execution_.kernels, execution_.type);
     const TuningSettings& tuning = settings_.tuning;
-    optimizer_.step(++state_.updates, rate, clip);
+    updating_ = true;
+    optimizer_->step(++state_.updates, rate, clip);
     if (tuning.qk_clip) metrics["clipped_heads"] = clip_logits(job_.model(), tally.peak_logits(), *tuning.qk_clip);
     if (tuning.router_bias_rate > 0) balance_routers(job_.model(), tally.expert_loads(), tuning.router_bias_rate);
-    stepper_.share_updates();
+    stepper_->share_updates();
+    updating_ = false;
+    settled_ = state_;
   }
 
   void skip(const std::string& reason) {
@@ -235,13 +285,15 @@ class Trainer {
   Validation validation_;
   SampleOrder order_;
   ExecutionSettings execution_;
-  Stepper stepper_;
-  Optimizer optimizer_;
+  std::unique_ptr<Stepper> stepper_;
+  std::unique_ptr<Optimizer> optimizer_;
   Profiler profiler_;
   Liveness liveness_;
   RunRecord record_;
+  std::unique_ptr<Checkpointer> checkpointer_;
   TrainerState state_;
-  int64_t saved_step_ = 0;
+  TrainerState settled_;  // after the last update
+  bool updating_ = false;
   std::optional<double> last_loss_;
 };
 

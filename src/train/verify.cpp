@@ -16,6 +16,14 @@ namespace {
 constexpr double kAdapterNoise = 0.02;  // enough for A to get a gradient, and too little to unsettle a real model
 constexpr double kLeastRate = 1e-3;     // so that updates stand clear of the weights' rounding
 constexpr double kLastBit = std::numeric_limits<float>::epsilon();
+// Far less than a step of bfloat16, but enough to turn some of its roundings, which then turn the rest.
+constexpr double kNudgeForBfloat16 = 0x1p-11;
+
+// A gradient may hang on a single sum that nearly cancels, as at LoRA rank 1 with few tokens. One draw of its noise is
+// then a sixth of the next in one case of ten, so a narrow failure is given further draws. They leave the noise of a
+// tensor of many sums as it was.
+constexpr int kMostDraws = 8;
+constexpr double kBeyondDoubt = 100;  // times the tolerance
 
 // A regret is the worst of thousands of scores, and so lies far out in the tail of their noise. An indexer's
 // score is a sum of signed terms, which may cancel. A router's comes through a sigmoid, which damps the noise.
@@ -25,10 +33,16 @@ constexpr double kRouterRegretPerNoise = 10;
 // A peak logit is one element, where the noise is that of a whole tensor.
 constexpr double kTotalPerNoise = 3;
 
-// What a step produced. The tensors are whole, and only on rank 0.
-struct Outcome {
+struct Totals {
   double loss = 0;
   Json metrics;
+};
+
+Totals totals_of(const Tally& tally) { return {tally.loss(), tally.metrics()}; }
+
+// What a step produced. The tensors are whole, and only on rank 0.
+struct Outcome {
+  Totals totals;
   Tensor peak_logits;
   double norm = 0;
   NamedTensors gradients;
@@ -101,8 +115,7 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
   Outcome outcome;
   const Tally tally = stepper.differentiate(batch, settings.tuning.objective, &recorder);
   outcome.recomputed = execution.recompute != Recompute::kNone;
-  outcome.loss = tally.loss();
-  outcome.metrics = tally.metrics();
+  outcome.totals = totals_of(tally);
   outcome.peak_logits = tally.peak_logits();
   book = recorder.finish(model.mesh().all);
   outcome.gradients = gather_trained(model, &Parameter::shard_gradient);
@@ -112,13 +125,64 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
   return outcome;
 }
 
-Finding compare_numbers(const std::string& name, double found, double right, double tolerance) {
-  return {.name = name,
-          .kind = name,
-          .error = found == right ? 0 : std::abs(found - right) / std::abs(right),
-          .noise = 0,
-          .tolerance = tolerance,
-          .symptom = concat(found, " against ", right)};
+// A loss is a difference of terms as large as the logarithm of the number of choices, and is only as exact as they
+// are. A fresh indexer's is next to nothing, since it and the attention that it imitates are both nearly uniform.
+std::vector<Finding> compare_totals(const Model& model, const Batch& batch, const Objective& objective,
+                                    const Totals& found, const Totals& right) {
+  const auto rounding = [](int64_t choices) { return 2 * kLastBit * std::log(static_cast<double>(choices)); };
+  const double of_language = rounding(model.config().size("vocab_size"));
+  double of_indexers = 0;
+  for (int64_t layer = 0; layer < model.layers_in_use(); ++layer) {
+    if (model.layer(layer).mixer().selector() != Selector::kOwnIndexer) continue;
+    of_indexers += rounding(std::ranges::max(batch.lengths()));
+  }
+  std::vector<Finding> findings{
+      compare_numbers("loss", found.loss, right.loss, objective.language ? of_language : of_indexers)};
+  for (const auto& [key, allowed] : {std::pair("indexer_loss", of_indexers), std::pair("mtp_loss", of_language),
+                                     std::pair("max_attention_logit", 0.0), std::pair("max_expert_load", 0.0)}) {
+    if (right.metrics.contains(key))
+      findings.push_back(compare_numbers(key, found.metrics.at(key), right.metrics[key], allowed));
+  }
+  return findings;
+}
+
+// The trained tensors and the frozen vectors, as they were at first.
+using Start = std::vector<std::pair<Parameter*, Tensor>>;
+
+Start start_of(Model& model, const NamedTensors& trained) {
+  Start start;
+  for (Parameter& parameter : model.registry().parameters) {
+    if (parameter.trainable) {
+      start.emplace_back(&parameter, trained.at(parameter.name));
+    } else if (parameter.shape.size() == 1) {
+      start.emplace_back(&parameter, parameter.working.to_float32().cpu());
+    }
+  }
+  return start;
+}
+
+// The norms' gains are among the vectors, so every activation is rounded anew, however little of the model trains.
+void nudge(const Start& start, double size, uint64_t seed) {
+  for (const auto& [parameter, values] : start) {
+    const Tensor nudged = values * (1 + size * noise_for(*parameter, seed));
+    if (parameter->trainable) {
+      parameter->shard.copy_(nudged);
+    } else {
+      parameter->working = nudged.to(parameter->working.values.device());
+    }
+  }
+}
+
+bool is_in_doubt(const Verification& result) {
+  bool narrow = false;
+  for (const std::vector<Finding>* findings : {&result.gradients, &result.totals}) {
+    for (const Finding& finding : *findings) {
+      if (!finding.wrong()) continue;
+      if (!(finding.error < kBeyondDoubt * finding.tolerance) || finding.dead) return false;
+      narrow = true;
+    }
+  }
+  return narrow;
 }
 
 double median_noise(const std::vector<Finding>& findings) {
@@ -188,11 +252,12 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   const NamedTensors before = gather_trained(model, &Parameter::shard);
 
   Verification result;
-  result.loss = asked.loss;
+  result.loss = asked.totals.loss;
   Stepper stepper(model, plainly);
   ChoiceReplayer audit(book);
-  const Tally plain = stepper.differentiate(batch, settings.tuning.objective, &audit);
-  result.plain_loss = plain.loss();
+  const Objective& objective = settings.tuning.objective;
+  const Totals plain = totals_of(stepper.differentiate(batch, objective, &audit));
+  result.plain_loss = plain.loss;
   const NamedTensors right = gather_trained(model, &Parameter::shard_gradient);
 
   for (const Parameter* parameter : trained) parameter->shard_gradient().copy_(asked.gradients.at(parameter->name));
@@ -204,28 +269,38 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     finding.symptom = "differs between its replicas";
   }
 
-  for (const Parameter* parameter : trained) {
-    parameter->shard.copy_(before.at(parameter->name) *
-                           (1 + kLastBit * noise_for(*parameter, derive(settings.tuning.seed, "rounding"))));
-  }
-  ChoiceReplayer replay(book);
+  const Lessons lessons(model, batch);
+  const auto against_right = [&](const NamedTensors& gradients) {
+    return compare_gradients({trained.begin(), trained.end()}, gradients, right, lessons);
+  };
+  result.gradients = against_right(asked.gradients);
+  result.totals = compare_totals(model, batch, objective, asked.totals, plain);
+  const Start start = start_of(model, before);
   plainly.type = settings.job.execution.type;
-  Stepper(model, plainly).differentiate(batch, settings.tuning.objective, &replay);
-  result.gradients = compare_gradients({trained.begin(), trained.end()}, asked.gradients, right,
-                                       gather_trained(model, &Parameter::shard_gradient));
-
-  // The loss is a mean of many terms, none of which is noisier than a gradient.
-  const double noise = median_noise(result.gradients);
-  result.totals = {compare_numbers("loss", asked.loss, result.plain_loss, std::max(noise, 1e-5)),
-                   compare_numbers("gradient norm", asked.norm, norm, 1e-5)};
-  const Json plain_metrics = plain.metrics();
-  for (const char* key : {"indexer_loss", "mtp_loss", "max_attention_logit", "max_expert_load"}) {
-    if (!plain_metrics.contains(key)) continue;
-    result.totals.push_back(
-        compare_numbers(key, asked.metrics.at(key), plain_metrics[key], std::max(kTotalPerNoise * noise, 1e-5)));
+  double noise = 0;
+  for (int draw = 0; draw == 0 || (draw < kMostDraws && is_in_doubt(result)); ++draw) {
+    if (draw > 0) log::info("Once more, to see whether rounding explains a difference");
+    nudge(start, plainly.type == at::kFloat ? kLastBit : kNudgeForBfloat16,
+          derive(derive(settings.tuning.seed, "rounding"), draw));
+    ChoiceReplayer replay(book);
+    const Totals noisy = totals_of(Stepper(model, plainly).differentiate(batch, objective, &replay));
+    allow_for_noise(result.gradients, against_right(gather_trained(model, &Parameter::shard_gradient)));
+    allow_for_noise(result.totals, compare_totals(model, batch, objective, noisy, plain));
+    noise = median_noise(result.gradients);
+    // The loss is a mean of many terms, none of which is noisier than a gradient.
+    for (Finding& total : result.totals) {
+      total.tolerance = std::max(total.tolerance, (total.name == "loss" ? 1 : kTotalPerNoise) * noise);
+    }
   }
+  result.totals.insert(result.totals.begin() + 1, compare_numbers("gradient norm", asked.norm, norm));
   result.choices = judge_choices(book, audit.regrets(), noise);
   result.not_exercised = list_unexercised(model, settings, batch, book, right);
+  std::vector<std::string> untaught;
+  for (const Finding& finding : result.gradients) {
+    if (finding.untaught) untaught.push_back(finding.name);
+  }
+  if (!untaught.empty())
+    result.not_exercised.push_back("what these samples are too short to teach: " + list_some(untaught));
   if (recomputes && asked.recomputed) {
     result.not_exercised.emplace_back("recomputation, which the plain step needed too. Use fewer --layers to try it");
   }
@@ -246,19 +321,33 @@ void verify_step(Job& job, const TrainSettings& settings, const Batch& batch, Wo
   world.meet();
 }
 
+// That of the run's first step, unless its samples are too short or unlabelled to show anything.
+Batch first_telling_batch(Job& job, const TrainSettings& settings) {
+  const Model& model = job.model();
+  const bool needs_labels = settings.tuning.objective.language;
+  require(job.dataset().has_labels() || !needs_labels,
+          "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
+  SampleOrder order(settings.order, job.dataset().parts());
+  const int64_t steps = std::min(order.steps(), ceil_div(job.dataset().size(), settings.order.batch_size));
+  for (int64_t step = 1; step <= steps; ++step) {
+    Batch batch(job.samples(order.batch(step)));
+    const Lessons lessons(model, batch);
+    const auto learns = [&](const Parameter& parameter) { return parameter.trainable && lessons.can_teach(parameter); };
+    if ((needs_labels && batch.labelled() == 0) || std::ranges::none_of(model.registry().parameters, learns)) continue;
+    if (step > 1)
+      log::info("Step ", step, " is the first whose samples can try attention, so it is the one to verify.");
+    return batch;
+  }
+  fail("this run cannot try attention: no token that ",
+       needs_labels ? "carries loss has two different tokens" : "an indexer scores has two different keys or pools",
+       " before it. Use longer samples.");
+}
+
 }  // namespace
 
 std::vector<Verification> verify(const TrainSettings& settings, World& world) {
   Job job(settings, world);
-  const Batch batch(job.samples(SampleOrder(settings.order, job.dataset().size()).batch(1)));
-  require(batch.labelled() > 0,
-          "no token of the first step carries loss. Use a larger --batch-size, or another --seed.");
-  // A first token attends to itself alone, so queries and keys would seem to be cut off from their gradients.
-  require(std::ranges::any_of(
-              batch.samples(),
-              [](const Sample& sample) { return sample.size() > 2 && sample.labelled() > sample.first(2).labelled(); }),
-          "no label of the first step comes after a sample's second token, so it cannot try attention. Use longer "
-          "samples.");
+  const Batch batch = first_telling_batch(job, settings);
   const Folders folders = job.loaded().folders();
   std::vector<Verification> results;
   verify_step(job, settings, batch, world, results);

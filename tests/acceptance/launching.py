@@ -1,5 +1,6 @@
 """Runs of several ranks that a test can watch, stop and kill."""
 
+import fcntl
 import os
 import signal
 import socket
@@ -117,3 +118,22 @@ def start_ranks(work: Path, launcher: str, size: int, words: list[object]):
     if launcher == "nproc":
         return start(work, [product.command(*words, "--nproc", size)])
     return start(work, [product.command(*words)] * size, by_hand(size))
+
+
+@contextmanager
+def leased(path: Path, kind: int = fcntl.F_WRLCK) -> Iterator[Callable]:
+    """A rank that opens the file waits in `open`: under F_RDLCK, only if it opens it for writing.
+
+    `with opened()` begins once one does, and lets it go at its end.
+    """
+
+    @contextmanager
+    def opened() -> Iterator[None]:
+        wait_for(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != kind, f"a rank to open {path.name}")
+        yield
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    with path.open() as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the test
+        fcntl.fcntl(file, fcntl.F_SETLEASE, kind)
+        yield opened

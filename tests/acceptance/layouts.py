@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import torch
@@ -60,9 +61,11 @@ def evaluates_as_one_rank(model: Path, dataset: Path, layout: str) -> None:
 
 
 def verifying(model: Path, dataset: Path, *options: object) -> list[object]:
-    """`verify` on a step that holds the whole dataset."""
+    """`verify` on a step that holds the whole dataset. A new adapter is on all linear modules, unless told otherwise."""
     samples = len(dataset.read_text().splitlines())
-    return ["verify --threads 1 --model", model, "--dataset", dataset, "--batch-size", samples, *options]
+    is_chosen = re.search("--tuner (full|indexer)|--adapter|--target-modules", " ".join(map(str, options)))
+    targets = "" if is_chosen else "--target-modules all-linear"
+    return ["verify --threads 1 --model", model, "--dataset", dataset, "--batch-size", samples, targets, *options]
 
 
 def problems(report: dict, check: str) -> dict[str, str]:

@@ -130,11 +130,7 @@ def watch_indexers(model: torch.nn.Module) -> list[tuple[int, torch.Tensor, list
     runs = []
 
     def score(indexer, args, kwargs, _):
-        args = [x.detach() if torch.is_tensor(x) else x for x in args]
-        kwargs = {key: x.detach() if torch.is_tensor(x) else x for key, x in kwargs.items()}
-        with reference.Ties() as top_k:
-            type(indexer).forward.__wrapped__(indexer, *args, **kwargs)
-        runs.append((indexer.layer_idx, top_k.scores[0], []))
+        runs.append((indexer.layer_idx, reference.indexer_scores(indexer, args, kwargs), []))
 
     for layer in decoder(model).layers:
         if getattr(layer.self_attn, "indexer", None) is not None:

@@ -62,6 +62,8 @@ def load(folder: Path, **overrides) -> torch.nn.Module:
     for name, module in model.named_modules():
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # as the servers do; transformers fixes 1e-6
             module.variance_epsilon = tiny.text_config(folder)["rms_norm_eps"]
+        elif name.endswith(".mamba.norm"):  # over all channels, as in transformers 5.17; 5.27 norms each group
+            module.group_size = len(module.weight)
     return model
 
 
@@ -155,20 +157,27 @@ def merge(weights: Tensors, factors: Tensors) -> Tensors:
     return weights | {name: weights[name] + scale * factors[b] @ factors[a] for name, a, b in factor_names(factors)}
 
 
+def indexer_scores(indexer: torch.nn.Module, args: tuple, kwargs: dict) -> torch.Tensor:
+    """The scores of a call of an indexer, computed again with a gradient for its own weights and for nothing else."""
+    args = [x.detach() if torch.is_tensor(x) else x for x in args]
+    kwargs = {key: x.detach() if torch.is_tensor(x) else x for key, x in kwargs.items()}
+    with Ties() as top_k:
+        type(indexer).forward.__wrapped__(indexer, *args, **kwargs)
+    return top_k.scores[0]
+
+
 def indexer_gradients(folder: Path, samples: list[Sample], dense: bool) -> tuple[float, Tensors]:
     """Each indexer learns the mean, over the layers that it serves, of KL(attention || indexer)."""
-    model = load(folder, **({"index_topk": 1 << 20} if dense else {}))
+    model = load(folder, **({"index_topk": max(len(s["input_ids"]) for s in samples)} if dense else {}))
     groups: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
 
     def score(indexer, args, kwargs, _):
-        with Ties() as top_k:
-            type(indexer).forward.__wrapped__(indexer, args[0].detach(), args[1].detach(), *args[2:], **kwargs)
-        groups.append((top_k.scores[0], []))
+        groups.append((indexer_scores(indexer, args, kwargs), []))
 
     def compare(attention, inputs, output):
         scores, terms = groups[-1]
         target = output[1][0].detach().mean(0)
-        selected = torch.zeros_like(target, dtype=torch.bool).scatter(-1, output[2][0].long(), True).tril()
+        selected = (output[2][0, :, :, None] == torch.arange(len(target))).any(1).tril()  # an unused slot may be -1
         guess = scores.masked_fill(~selected, -torch.inf).log_softmax(-1)
         terms.append(torch.nn.functional.kl_div(guess[selected], target[selected], reduction="sum"))
 

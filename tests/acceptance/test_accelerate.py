@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import re
 from collections.abc import Callable, Iterator
 from unittest import mock
 
@@ -257,7 +258,16 @@ def test_generation_continues_from_the_cache_that_gloam_filled(plain):
     ],
 )
 def test_other_calls_go_to_transformers_aloud(plain, options, reason):
-    assert_handed_over(plain, reason, **options)
+    try:
+        outcome(copy.deepcopy(plain), torch.zeros(2, LENGTH, dtype=torch.long), **options)
+    except RuntimeError as refusal:  # Not every release takes every such call.
+        with (
+            pytest.warns(gloam.FallbackWarning, match=reason),
+            pytest.raises(RuntimeError, match=re.escape(str(refusal))),
+        ):
+            outcome(accelerated(plain), torch.zeros(2, LENGTH, dtype=torch.long), **options)
+    else:
+        assert_handed_over(plain, reason, **options)
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa"])
@@ -312,7 +322,10 @@ def test_pools_without_a_tail_are_refused(model):
         gloam.accelerate(plain)
 
 
-def test_an_untested_transformers_is_named(plain, monkeypatch):
-    monkeypatch.setattr("gloam.patching.transformers.__version__", "5.170.0")
-    with pytest.warns(UserWarning, match=r"tested with transformers 5\.17, and this is 5\.170\.0"):
-        gloam.accelerate(plain)
+@pytest.mark.parametrize("release", ["5.170.0", "5.18.1", "6.0.0.dev0"])
+def test_an_untested_transformers_leaves_the_model_as_it_is(glm, monkeypatch, release):
+    plain = reference.load(glm)
+    monkeypatch.setattr("gloam.releases.transformers.__version__", release)
+    with pytest.warns(gloam.FallbackWarning, match=r"as it is\. It is tested with transformers 5\.17 and 5\.27"):
+        assert gloam.accelerate(plain) is plain
+    assert not [name for name, module in plain.named_modules() if "forward" in vars(module)]

@@ -92,7 +92,8 @@ def test_preview(tmp_path, template):
     model = tiny.write_model("glm_moe_dsa", tmp_path / "model", vocab_size=len(tokenizer), eos_token_id=stops)
     tokenizer.save_pretrained(model)
     dataset = tiny.write_dataset(ROWS, tmp_path / "chat.jsonl")
-    lines = product.run("preview --json --max-length 4096 --model", model, "--dataset", dataset).rstrip().split("\n")
+    options = "--json --earlier-reasoning template"
+    lines = product.run("preview", options, "--model", model, "--dataset", dataset).rstrip().split("\n")
     for row, found in zip(ROWS, map(json.loads, lines), strict=True):
         ids = tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"), return_dict=False)
         ids += tokenizer.encode("<|observation|>" if "tool_calls" in row["messages"][-1] else "<|user|>")

@@ -1,5 +1,6 @@
 """Flags, recipes, help and exit statuses."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -96,14 +97,29 @@ def test_recipe_alone_describes_a_run(tmp_path, llama, dataset, recipe):
     checks.assert_same_bits(tmp_path / "out/final", tmp_path / "flags/final")
 
 
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("encoding", "end"), [*itertools.product(["utf-8-sig", "utf-16", "utf-16-be"], ["\n", "\r\n"]), ("utf-8", "\r")]
+)
 def test_recipe_reads_the_same_however_it_was_saved(tmp_path, llama, dataset, encoding, end):
     data = dataset.rename(tmp_path / "données 数据 🌆.jsonl")
-    lines = [f"Model: {llama}", "# Commentaire", "", "dataset:", f"  - {data}", "max_length: 5", ""]
+    lines = [
+        f"Model: {llama}",
+        "# Commentaire",
+        "",
+        "dataset:",
+        f"  - {data}",
+        "max_length: 5",
+        "overlong: truncate",
+        "",
+    ]
     (tmp_path / "recipe.yaml").write_bytes(end.join(lines).encode(encoding))
     rows = product.run("preview --json", tmp_path / "recipe.yaml").splitlines()
-    assert [json.loads(row) for row in rows] == product.preview(llama, data, "--max-length 5")
+    assert [json.loads(row) for row in rows] == product.preview(llama, data, "--max-length 5 --overlong truncate")
+
+
+def test_recipe_in_utf_16_with_lone_carriage_returns_is_refused(tmp_path):
+    (tmp_path / "recipe.yaml").write_bytes("model: m\rdataset: d\r".encode("utf-16"))
+    assert "lone CR" in product.error("preview", tmp_path / "recipe.yaml", status=2)
 
 
 def test_flags_win_over_the_recipe_wherever_it_stands(tmp_path, inputs, recipe):
@@ -171,7 +187,7 @@ def test_missing_model_is_a_failure_and_not_a_wrong_command_line(tmp_path, datas
 
 def test_a_training_recipe_serves_eval_which_names_the_keys_that_it_leaves(tmp_path, llama, dataset):
     recipe = tmp_path / "recipe.yaml"
-    recipe.write_text(f"model: {llama}\ndataset: {dataset}\nmax_length: 5\nlearning-rate: 0.1\n")
+    recipe.write_text(f"model: {llama}\ndataset: {dataset}\nmax_length: 5\noverlong: truncate\nlearning-rate: 0.1\n")
     result = product.attempt("eval --json", recipe)
     assert result.returncode == 0 and "learning-rate" in result.stderr
     assert json.loads(result.stdout)["tokens"] == sum(min(length, 5) for length in tiny.LENGTHS)

@@ -25,24 +25,46 @@ def test_folder_gives_its_data_files_by_name_and_names_the_others(tmp_path, llam
     write_rows(tmp_path / "d/b.jsonl", [3])
     write_rows(tmp_path / "d/a/z.jsonl", [1, 2])
     write_rows(tmp_path / "d/.git/x.json", [9])
-    (tmp_path / "d/c.csv.gz").write_bytes(gzip.compress(b'Input IDs\n"[4, 6]"\n'))
+    (tmp_path / "d/c.json.gz").write_bytes(gzip.compress(b'[{"Input IDs": [4, 6]}]'))
     (tmp_path / "d/README.md").write_text("Mine.")
-    assert first_ids(llama, tmp_path / "d") == [1, 2, 3, 4]
-    assert "not read as data: README.md." in product.messages("preview --model", llama, "--dataset", tmp_path / "d")
+    result = product.attempt("preview --json --model", llama, "--dataset", tmp_path / "d")
+    assert [json.loads(line)["input_ids"][0] for line in result.stdout.splitlines()] == [1, 2, 3, 4]
+    assert "is a/z.jsonl, b.jsonl, c.json.gz. Left out: README.md." in result.stderr
 
 
-def test_folder_with_a_test_split_is_refused_and_a_glob_picks_from_it(tmp_path, llama):
+def test_folder_gives_one_split_and_a_glob_may_not_mix_them(tmp_path, llama):
     for name, ids in {"train-0": [1], "train-1": [2], "test-0": [3]}.items():
         write_rows(tmp_path / f"d/{name}.jsonl", ids)
-    assert "more than one split" in product.error("preview --model", llama, "--dataset", tmp_path / "d")
-    assert first_ids(llama, tmp_path / "d/train-*") == [1, 2]
+    assert first_ids(llama, tmp_path / "d") == first_ids(llama, tmp_path / "d/train-*") == [1, 2]
+    assert first_ids(llama, tmp_path / "d:test") == [3]
+    assert "would mix held-out data" in product.error("preview --model", llama, "--dataset", tmp_path / "d/*.jsonl")
     assert "matches no file" in product.error("preview --model", llama, "--dataset", tmp_path / "d/dev-*")
+
+
+def test_tilde_is_the_home_folder_in_a_recipe_and_after_an_equals_sign(tmp_path, llama, monkeypatch):
+    write_rows(tmp_path / "home/d.jsonl", [1])
+    (tmp_path / "recipe.yaml").write_text("output-dir: ~/run\neval-dataset: own=~/d.jsonl\nmax-steps: 1\n")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    product.run("train recipe.yaml --dataset=~/*.jsonl --model", llama)
+    assert (tmp_path / "home/run/final").is_dir()
+    assert "nobody's home" in product.error("train recipe.yaml --output-dir=~no-such-user/run", status=2)
+
+
+@pytest.mark.parametrize("word", ["no", "Off", "yes", "None"])
+def test_word_that_may_be_a_truth_value_is_refused_unless_it_is_quoted(tmp_path, word):
+    (tmp_path / "recipe.yaml").write_text(f"template-args:\n  mood: {word}\n")
+    assert f"recipe.yaml:2: mood is {word}," in product.error("preview", tmp_path / "recipe.yaml", status=2)
+    assert f"mood is {word}," in product.error(f"preview --template-args mood={word}", status=2)
+    (tmp_path / "recipe.yaml").write_text(f"template-args:\n  mood: '{word}'\n")
+    for quoted in (tmp_path / "recipe.yaml", f'--template-args mood="{word}"'):
+        assert "mood" not in product.error("preview", quoted, status=2)
 
 
 def test_hub_id_that_is_not_cached_is_named(tmp_path, llama, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path))
-    assert "dusk/chats:test is neither" in product.error("preview --dataset dusk/chats:test --model", llama)
+    assert "dusk/chats is neither" in product.error("preview --dataset dusk/chats:test --model", llama)
 
 
 @pytest.mark.parametrize("shuffle", ["--shuffle", "--no-shuffle"])
@@ -72,7 +94,7 @@ def test_windows_are_full_and_predict_every_token_once(tmp_path, llama, length):
     ids = list(range(1, length + 1))
     answer = {"input_ids": [5] * 12, "labels": [-100] * 6 + [5] * 6}
     dataset = tiny.write_dataset([{"input_ids": ids}, answer], tmp_path / "d.jsonl")
-    *windows, cut = product.preview(llama, dataset, "--max-length 10 --text-windows")
+    *windows, cut = product.preview(llama, dataset, "--max-length 10 --text-windows --overlong truncate")
     assert [label for window in windows for label in window["labels"][1:]] == ids[1:]
     assert all(len(window["input_ids"]) == 10 for window in windows[:-1])
     assert cut["labels"] == answer["labels"][:10]
@@ -129,3 +151,11 @@ def test_config_dimension_past_the_limit_is_refused(tmp_path, glm, dataset, key)
 def test_layers_and_experts_that_are_too_many_together_are_refused(tmp_path, glm):
     model = tiny.write_variant(glm, tmp_path / "model", num_hidden_layers=1024, n_routed_experts=2048)
     assert "more than 131,072" in product.error("plan --model", model)
+
+
+def test_a_folder_gives_its_validation_split_to_evaluate_on(tmp_path, llama):
+    (folder := tmp_path / "set").mkdir()
+    for name, length in {"train": 9, "validation": 5, "test": 7}.items():
+        tiny.write_dataset([{"input_ids": [5] * length}], folder / f"{name}.jsonl")
+    facts = product.report("prepare --model", llama, "--dataset", folder, "--eval-dataset", f"dev={folder}")
+    assert (facts["tokens"]["total"], facts["eval_sets"]["dev"]["tokens"]["total"]) == (9, 5)

@@ -16,7 +16,7 @@ BAD_ROWS = {
     "id beyond 32 bits": {"input_ids": [5, 2**32 + 6]},
     "fewer labels": GOOD | {"labels": [6, 7]},
     "label -1": GOOD | {"labels": [-1, 6, 7]},
-    "padding": GOOD | {"attention_mask": [1, 1, 0]},
+    "padding between tokens": GOOD | {"attention_mask": [1, 0, 1]},
 }
 
 
@@ -41,7 +41,7 @@ def samples_in(text: str) -> list[dict]:
 
 
 def test_truncation_keeps_the_first_tokens_and_is_counted_aloud(preview, samples):
-    result = product.attempt(*preview)
+    result = product.attempt(*preview, "--overlong truncate")
     assert samples_in(result.stdout) == [{key: tokens[:10] for key, tokens in sample.items()} for sample in samples]
     assert "2 of 4 samples (50.0%) truncated" in result.stderr
     assert "1 of 4 samples (25.0%) without a token that carries loss" in result.stderr
@@ -63,7 +63,10 @@ def test_dropping_every_sample_is_an_error(preview):
 
 def test_training_sees_the_truncated_samples(tmp_path, llama, samples):
     [step] = product.train(
-        llama, tiny.write_dataset(samples, tmp_path / "d.jsonl"), tmp_path / "out", "--max-length 10"
+        llama,
+        tiny.write_dataset(samples, tmp_path / "d.jsonl"),
+        tmp_path / "out",
+        "--max-length 10 --overlong truncate",
     )
     assert step["tokens"] == 9 + 10 + 10 + 10
 
@@ -99,3 +102,13 @@ def test_logprobs_may_go_down_a_pipe(llama, dataset):
     output = product.run("eval --json --logprobs /dev/stdout --model", llama, "--dataset", dataset)
     *samples, _ = map(json.loads, output.splitlines())
     assert [len(sample["logprobs"]) + 1 for sample in samples] == tiny.LENGTHS
+
+
+def test_by_default_a_text_has_windows_and_an_answer_stays_whole_up_to_the_context(tmp_path, llama):
+    model = tiny.write_variant(llama, tmp_path / "m", max_position_embeddings=5000)
+    text, answer = {"input_ids": [5] * 9000}, {"input_ids": [5] * 5000, "labels": [-100] * 9 + [5] * 4991}
+    samples = product.preview(model, tiny.write_dataset([text, answer], tmp_path / "rows.jsonl"))
+    assert [len(sample["input_ids"]) for sample in samples] == [4096, 4096, 810, 5000]
+    longer = tiny.write_dataset([{key: [*values, 5] for key, values in answer.items()}], tmp_path / "longer.jsonl")
+    message = product.error("preview --model", model, "--dataset", longer)
+    assert "longer.jsonl:1" in message and "context of 5000" in message and "--overlong" in message

@@ -62,6 +62,7 @@ def cut_short(output: Path, copy: Path) -> Path:
     return shutil.copytree(output, copy, ignore=shutil.ignore_patterns("final", "checkpoint-2"))
 
 
+@pytest.mark.slow
 def test_the_quickstart_learns_in_bfloat16_with_no_options(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(files.REPO / "examples")
@@ -71,7 +72,7 @@ def test_the_quickstart_learns_in_bfloat16_with_no_options(tmp_path, monkeypatch
     losses = [step["loss"] for step in product.steps(tmp_path / "runs/quickstart/adapter")]
     assert losses[-1] < losses[0] / 20
     answer = product.report(
-        "generate --model runs/quickstart/model --adapter runs/quickstart/adapter/final --no-thinking --prompt",
+        "generate --model runs/quickstart/model --adapter runs/quickstart/adapter/final --prompt",
         Word("What is the gloaming?"),
     )
     assert json.dumps(answer["text"]) in files.CONVERSATIONS.read_text()

@@ -1,6 +1,7 @@
 """Adapters that PEFT puts on the stacked experts, and which adapters vLLM serves."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::Run
 
 
 def turn_round(adapter, **config) -> None:
-    """Rewrites PEFT 0.18's stacked factors as 0.19 stores the same change: each takes the other's place."""
+    """Rewrites stacked factors as PEFT 0.18 stores the same change: each takes the other's place."""
     tensors, experts = tiny.read_weights(adapter), tiny.MOE["n_routed_experts"]
     for a_name in [name for name in tensors if ".experts." in name and "lora_A" in name]:
         b_name = a_name.replace("lora_A", "lora_B")
@@ -49,7 +50,7 @@ def test_stacked_adapter_gives_pefts_logprobs_either_way_round_and_after_a_save(
     adapter = tiny.write_peft_adapter(reference.load(glm), tmp_path / "adapter", **settings)
     truth = reference.adapted(glm, adapter).merge_and_unload()
     checks.logprobs_match(tmp_path, glm, truth, "--adapter", adapter)
-    turn_round(adapter, peft_version="0.19.0")
+    turn_round(adapter, peft_version="0.18.0")
     checks.logprobs_match(tmp_path, glm, truth, "--adapter", adapter)
 
     product.train(glm, dataset, tmp_path / "out", "--learning-rate 0 --nproc 2 --expert-parallel 2 --adapter", adapter)
@@ -74,7 +75,7 @@ def test_square_matrices_go_by_the_version_of_peft(tmp_path, glm, dataset):
         reference.load(glm), tmp_path / "adapter", target_modules=[], target_parameters=BOTH[:1]
     )
     truth = reference.adapted(glm, adapter).merge_and_unload()
-    turn_round(adapter, peft_version="0.20.0")
+    turn_round(adapter, peft_version="0.18.1")
     checks.logprobs_match(tmp_path, glm, truth, "--adapter", adapter)
     edit_config(adapter, peft_version=None)
     assert "peft_version" in product.error("eval --model", glm, "--adapter", adapter, "--dataset", dataset)
@@ -86,7 +87,8 @@ def test_square_matrices_go_by_the_version_of_peft(tmp_path, glm, dataset):
         (dict(r=5), "rank 5"),
         (dict(r=8), "experts.4.gate_proj"),
         (dict(target_parameters=None), "experts.base_layer.lora_A"),
-        (dict(target_parameters=[*BOTH, "mlp.gate.weight"]), "mlp.gate.weight"),
+        (dict(target_parameters=[*BOTH, "mlp.gate.weight"]), "mlp.gate.lora_A"),
+        (dict(target_parameters=[*BOTH, "o_proj.weight"]), "o_proj.weight"),
     ],
 )
 def test_config_that_does_not_fit_the_stacked_factors_is_refused(tmp_path, glm, dataset, config, cause):
@@ -105,8 +107,8 @@ def test_vllm_target_is_all_linear_without_what_train_warns_about(tmp_path, mode
         said = product.messages(
             *product.training(model(family), dataset, tmp_path / target, "--target-modules", target)
         )
-        warnings[target] = " ".join(line for line in said.splitlines() if "vLLM" in line)
+        warnings[target] = " ".join(re.findall(r"vLLM [^(]*\(([^)]*)\)", said)).replace(",", "").split()
         adapted[target] = {name.split(".")[-3] for name in tiny.read_weights(tmp_path / target / "final")}
     assert adapted["vllm"] == adapted["all-linear"] - ignored
-    assert {module for module in adapted["all-linear"] if f" {module}" in warnings["all-linear"]} == ignored
+    assert set(warnings["all-linear"]) == ignored
     assert not warnings["vllm"]

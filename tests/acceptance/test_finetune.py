@@ -67,8 +67,8 @@ def test_fresh_adapter_trains_key_and_value_rows_and_loads_in_peft(tmp_path, glm
     )
 
 
-def test_default_targets_are_the_linear_layers_outside_indexers_and_head(tmp_path, glm, dataset):
-    product.train(glm, dataset, tmp_path / "out", "--learning-rate 0.01")
+def test_all_linear_is_the_linear_layers_outside_indexers_and_head(tmp_path, glm, dataset):
+    product.train(glm, dataset, tmp_path / "out", "--learning-rate 0.01 --target-modules all-linear")
     adapter, truth = tmp_path / "out/final", reference.load(glm)
     linear = [name for name, m in truth.named_modules() if isinstance(m, torch.nn.Linear) and ".indexer." not in name]
     assert tiny.read_weights(adapter).keys() == {

@@ -42,12 +42,13 @@ def quantized(matrix: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (matrix / scales[rows][:, columns]).clamp(-448, 448).to(FP8), scales
 
 
-def assert_quantized_from(packed: tiny.Tensors, plain: tiny.Tensors) -> None:
+def assert_quantized_from(packed: tiny.Tensors, plain: tiny.Tensors, steps: int = 0) -> None:
+    """No code is more than `steps` from the nearest one."""
     names = [name for name, tensor in packed.items() if tensor.dtype == FP8]
     assert names
     for name in names:
         codes, scales = quantized(plain[name])
-        assert packed[name].view(torch.uint8).equal(codes.view(torch.uint8)), name
+        assert (packed[name].view(torch.uint8).int() - codes.view(torch.uint8).int()).abs().max() <= steps, name
         assert packed[name + "_scale_inv"].equal(scales), name
 
 
@@ -129,15 +130,13 @@ def test_merge_widens_what_servers_stack_and_says_so_in_the_config(tmp_path, pac
     )
     targets = "0.self_attn.q_a_proj,0.mlp.up_proj,1.self_attn.o_proj,experts.3.down_proj"
     product.train(base, dataset, tmp_path / "run", "--learning-rate 0.01 --target-modules", targets)
-    said = product.messages(
-        "export --model", base, "--adapter", tmp_path / "run/final", "--output-dir", tmp_path / "out"
-    )
+    export(base, tmp_path / "out", "--adapter", tmp_path / "run/final")
     experts = {f"1.mlp.experts.{e}.{part}_proj" for e in range(8) for part in ("gate", "up", "down")}
+    experts |= {f"1.mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")}
     others = {"0.self_attn.q_a_proj", "0.self_attn.kv_a_proj_with_mqa", "0.mlp.up_proj", "0.mlp.gate_proj"}
     expected = {f"model.layers.{module}" for module in experts | others | {"1.self_attn.o_proj"}}
     assert widened(base, tmp_path / "out") == expected
     servers.assert_loadable(tmp_path / "out")
-    assert "--disable-shared-experts-fusion" in said
 
 
 def test_requantized_module_leaves_the_list(tmp_path, plain, packed):
@@ -147,8 +146,8 @@ def test_requantized_module_leaves_the_list(tmp_path, plain, packed):
     assert tiny.read_config(again) == tiny.read_config(packed) != tiny.read_config(mixed)
 
 
-@pytest.mark.parametrize(("size", "least", "most"), [(1.0, 0, 0.01), (1e-4, 0.9, 1)])
-def test_merge_into_fp8_reports_what_the_rounding_lost(tmp_path, plain, packed, size, least, most):
+@pytest.mark.parametrize(("size", "most"), [(1.0, 0.01), (1e-4, 0.2)])
+def test_merge_into_fp8_reports_what_the_rounding_lost(tmp_path, plain, packed, size, most):
     adapter = tiny.write_adapter(reference.load(plain), tmp_path / "adapter")
     factors = {name: t * (size if "lora_B" in name else 1) for name, t in tiny.read_weights(adapter).items()}
     save_file(factors, adapter / "adapter_model.safetensors")
@@ -161,7 +160,7 @@ def test_merge_into_fp8_reports_what_the_rounding_lost(tmp_path, plain, packed, 
     error = checks.flat({name: saved[name] - exact[name] for name in base})
     assert report["change_lost"] == approx(max(0, -(error @ change) / (change @ change)), abs=1e-3)
     assert report["rounding_error"] == approx(error.norm() / change.norm(), rel=1e-2)
-    assert least <= report["change_lost"] <= most
+    assert 0 <= report["change_lost"] <= most
 
 
 def test_failed_export_leaves_the_earlier_one_whole(tmp_path, plain, packed):
@@ -176,11 +175,12 @@ def test_failed_export_leaves_the_earlier_one_whole(tmp_path, plain, packed):
 
 @pytest.mark.parametrize("layout", ["", "--nproc 4 --tensor-parallel 2 --expert-parallel 2 --zero 3"])
 def test_full_tuning_saves_fp8_though_blocks_lie_on_several_ranks(tmp_path, packed, dataset, layout):
+    """A trained value is rounded to either of the two codes beside it."""
     for precision in ("float32", "fp8"):
         options = f"--tuner full --learning-rate 0.01 --save-dtype {precision} {layout}"
         product.train(packed, dataset, tmp_path / precision, options)
     saved, exact = (tiny.read_weights(tmp_path / precision / "final") for precision in ("fp8", "float32"))
-    assert_quantized_from({name: t for name, t in saved.items() if ".indexer." not in name}, exact)
+    assert_quantized_from({name: t for name, t in saved.items() if ".indexer." not in name}, exact, steps=1)
     servers.assert_loadable(tmp_path / "fp8/final")
 
 

@@ -33,6 +33,10 @@ def header(folder: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
         return {name: (tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in slices.items()}
 
 
+def quantization(folder: Path) -> dict | None:
+    return tiny.read_config(folder).get("quantization_config")
+
+
 def run_benchmark(*words: object) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, gpu_steps.__file__, "--rehearse", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, check=False)
@@ -44,7 +48,9 @@ def test_a_hollow_model_has_the_form_that_init_writes(tmp_path: Path, described:
     initial = initialize(small, tmp_path)
     gpu_hollow.write_hollow_model(small, tmp_path / "hollow")
     assert header(tmp_path / "hollow") == header(initial) == gpu_hollow.tensor_shapes(small)
-    assert tiny.read_config(tmp_path / "hollow") == tiny.read_config(initial)
+    hollow, written = (tiny.text_config(folder) for folder in (tmp_path / "hollow", initial))
+    assert hollow.items() <= written.items()  # init adds the keys that servers read
+    assert quantization(tmp_path / "hollow") == quantization(initial)
 
 
 @each_model

@@ -122,11 +122,11 @@ def test_the_set_up_in_which_others_bypassed_the_adapter(tmp_path, model, sample
     set_up = f"--dtype bfloat16 --nproc 4 {TP} 4 --sequence-parallel {EP} 4 --recompute layer --attention absorbed"
     layouts.verifies(base, samples, set_up)
 
-    options = f"{set_up} --threads 1 --learning-rate 0.003 --max-steps 4 --save-steps 3"
+    options = f"{set_up} --target-modules all-linear --threads 1 --learning-rate 0.003 --max-steps 4 --save-steps 3"
     steps = product.train(base, samples, tmp_path / "out", options)
     adapter, config = tmp_path / "out/checkpoint-3", tiny.text_config(base)
     factors = [b for name, b in tiny.read_weights(adapter).items() if name.endswith("kv_b_proj.lora_B.weight")]
-    assert len(factors) == config["layer_types"].count("deepseek_sparse_attention")
+    assert len(factors) == sum(kind != "linear_attention" for kind in config["layer_types"])
     assert all((b.abs().sum(1) > 0).all() for b in factors), "a key row or a value row did not move"
 
     def evaluate(options: str) -> float:

@@ -70,3 +70,9 @@ def test_export_prunes_the_indexers_of_shared_layers(tmp_path, glm):
     kept = {name: t for name, t in tiny.read_weights(glm).items() if ".indexer." not in name or ".layers.0." in name}
     torch.testing.assert_close(tiny.read_weights(tmp_path / "out"), kept, atol=0, rtol=0)
     checks.logprobs_match(tmp_path, tmp_path / "out", reference.load(tmp_path / "out"))
+
+
+def test_the_samples_come_from_all_of_the_data(tmp_path, inputs):
+    """Only the second half has labels."""
+    dataset = layouts.write_samples(tmp_path / "sorted.jsonl", [30] * 40, unlabelled=tuple(range(20)))
+    assert product.report("index-search --keep 3 --search-samples 12", *inputs[:2], "--dataset", dataset)["loss"] > 0

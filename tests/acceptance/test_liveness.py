@@ -73,3 +73,9 @@ def test_zero_weight_that_itself_trains_is_no_alarm(tmp_path, llama, dataset):
 def test_samples_too_short_to_teach_attention_are_no_alarm(tmp_path, glm):
     dataset = tiny.write_dataset([{"input_ids": [5, 6]}, {"input_ids": [7, 8]}], tmp_path / "data.jsonl")
     assert len(product.train(glm, dataset, tmp_path / "out", "--learning-rate 0.01 --max-steps 5")) == 5
+
+
+def test_samples_shorter_than_two_pools_are_no_alarm_for_the_indexers(tmp_path, model):
+    dataset = tiny.write_dataset(tiny.make_samples(0, lengths=[7, 5, 6, 7, 30, 40]), tmp_path / "data.jsonl")
+    options = "--tuner full --indexer-loss-coef 1 --batch-size 1 --max-steps 6"
+    assert len(product.train(model("glm5_next"), dataset, tmp_path / "out", options)) == 6

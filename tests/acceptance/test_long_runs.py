@@ -199,3 +199,27 @@ def test_fifty_kills_end_in_the_bits_of_the_unbroken_run(tmp_path, careful):
     assert names(output) == names(whole)
     for folder in ("final", "best", "checkpoint-300"):
         assert files.contents(output / folder) == files.contents(whole / folder)
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["--tuner full", "--tuner full --save-dtype fp8 --nproc 2 --zero 3", "--save-dtype bfloat16 --keep-best"],
+)
+def test_the_last_evaluation_is_that_of_the_saved_files(tmp_path, llama, data, options):
+    product.run("export --save-dtype bfloat16 --model", llama, "--output-dir", base := tmp_path / "base")
+    inputs = "--model", base, "--dataset", data[0], "--eval-dataset", data[1], "--max-steps 4 --eval-steps 2"
+    product.run("train --learning-rate 0.003", *inputs, options, "--output-dir", output := tmp_path / "out")
+    result = ("--model", output / "final") if "full" in options else ("--model", base, "--adapter", output / "final")
+    assert [line["step"] for line in lines(output) if "eval_set" in line] == [2, 4]
+    loss = product.report("eval", *result, "--dataset", data[1])["loss"]
+    assert evaluations(output, "dev")[4] == approx(loss, rel=1e-6)
+
+
+def test_an_indexer_warm_up_is_ranked_by_the_indexers_loss(tmp_path, glm, data):
+    warming = "--tuner indexer --dense-warmup --max-steps 4"
+    product.train(glm, data[0], tmp_path / "out", warming, "--eval-steps 1 --keep-best --eval-dataset", data[0])
+    objectives = [line["eval_objective"] for line in lines(tmp_path / "out") if "eval_set" in line]
+    assert objectives[:3] == approx([step["loss"] for step in product.steps(tmp_path / "out")[1:]], rel=1e-5)
+    assert (tmp_path / "out/best").readlink().name == "checkpoint-4"
+    product.train(glm, data[0], tmp_path / "plain", warming)
+    checks.assert_same_bits(tmp_path / "out/final", tmp_path / "plain/final")

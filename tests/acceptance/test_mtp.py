@@ -76,6 +76,12 @@ def test_its_indexer_learns_with_the_others(tmp_path, with_mtp, layout):
     assert_step(tmp_path, with_mtp("glm_moe_dsa"), f"--indexer-loss-coef 1 {layout}", indexers=True)
 
 
+@pytest.mark.parametrize("lengths", [[3], [3, 2], [4]])
+def test_verify_has_no_alarm_for_samples_too_short_to_teach_the_block(tmp_path, with_mtp, lengths):
+    dataset = layouts.write_samples(tmp_path / "data.jsonl", lengths)
+    layouts.verifies(with_mtp("glm_moe_dsa"), dataset, "--tuner full --mtp-loss-coef 0.3")
+
+
 def test_verify_agrees(tmp_path, with_mtp):
     dataset = layouts.write_samples(tmp_path / "data.jsonl", [50, 21])
     layouts.verifies(with_mtp("glm_moe_dsa"), dataset, TRAINING, f"--optimizer muon --qk-clip 2 --nproc 2 {PP} 2")

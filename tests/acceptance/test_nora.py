@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import checks
 import product
@@ -24,7 +25,8 @@ def two_steps(model, tmp_path_factory):
         patch.setattr(tiny, "RANK", RANK)
         patch.setattr(tiny, "ALPHA", RANK)
         adapter = tiny.write_adapter(reference.load(folder), tmp_path_factory.mktemp("nora") / "adapter")
-        factors = tiny.read_weights(adapter)
+        factors = recipe_reference.with_unit_columns(tiny.read_weights(adapter))
+        save_file(factors, adapter / "adapter_model.safetensors")
         steps = reference.without_ties(
             lambda ss: recipe_reference.nora_steps(folder, factors, ss, RATE, steps=2), lengths=[41, 9]
         )

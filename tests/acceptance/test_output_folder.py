@@ -80,7 +80,7 @@ def test_folder_that_another_run_holds_is_refused(training, output, untouched):
     descriptor = os.open(output, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        assert "another run" in product.error(*training, "--overwrite")
+        assert "another gloam command" in product.error(*training, "--overwrite")
     finally:
         os.close(descriptor)
     assert untouched()
@@ -180,3 +180,41 @@ def test_damaged_checkpoint_is_named_and_the_metrics_are_kept(training, output, 
     file.write_bytes(file.read_bytes()[:-100])
     assert str(file) in product.error(*training, "--resume --max-steps 7")
     assert losses(output) == losses(finished[1])
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "run.json", "report.html", "final/config.json", "checkpoint-9/x.pt"])
+def test_another_programs_results_are_never_replaced(tmp_path, training, name, flag):
+    (theirs := tmp_path / "theirs" / name).parent.mkdir(parents=True)
+    theirs.write_text("{}")
+    message = product.error(*training, flag, "--output-dir", tmp_path / "theirs")
+    assert name.partition("/")[0] in message and "gloam did not write" in message
+    assert files.contents(tmp_path / "theirs") == {name: b"{}"}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("final/README.md", "--overwrite"),
+        ("final/README.md", "--resume --max-steps 7"),
+        ("checkpoint-2/scores/a.json", "--overwrite"),
+        ("best", "--overwrite --keep-best --eval-share 0.4"),
+    ],
+)
+def test_a_file_that_was_put_among_the_results_is_not_lost(training, output, name, options):
+    (output / name).parent.mkdir(exist_ok=True)
+    (output / name).write_text("mine")
+    before = files.contents(output)
+    assert str(output / name) in product.error(*training, options)
+    assert files.contents(output) == before
+
+
+def test_pruning_and_overwriting_pass_over_files_of_others(training, output):
+    mine = [output / "tensorboard/events.out.tfevents.1700000000.host.1.0", output / "checkpoint-2/notes.txt"]
+    for file in mine:
+        file.write_text("mine")
+    product.run(*training, "--resume --max-steps 7 --keep-checkpoints 1")
+    assert sorted(each.name for each in output.glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-6"]
+    mine.pop().unlink()
+    product.run(*training, "--overwrite --no-tensorboard")
+    assert list((output / "tensorboard").iterdir()) == mine

@@ -19,9 +19,9 @@ FEATURES = {
         rank_pattern={"kv_b_proj": 7, r"layers\.[01]\.self_attn\.o_proj": 1},
         alpha_pattern={"^model.layers.2.self_attn.kv_b_proj": 30, "q_b_proj": 2},
     ),
-    "regex targets": dict(target_modules=r".*\.(1|3)\.(self_attn\.kv_._proj\w*|mlp\.shared_experts\.up_proj)"),
+    "regex targets": dict(target_modules=r".*\.(1|3)\.self_attn\.(kv_._proj\w*|o_proj)"),
     "regex with a lookahead": dict(target_modules=r"^(?!.*\.2\.).*\.(o|q_a)_proj$"),
-    "short names of MLPs": dict(target_modules=["gate_proj", "down_proj"]),
+    "a dense MLP": dict(target_modules=["0.mlp.gate_proj", "0.mlp.down_proj"]),
     "chosen layers and exclusions": dict(
         target_modules=ATTENTION, layers_to_transform=[0, 2], exclude_modules=["2.self_attn.o_proj"]
     ),
@@ -82,6 +82,14 @@ def test_all_linear_adapter_gives_pefts_logprobs(tmp_path, model, make_adapter, 
     checks.logprobs_match(tmp_path, model(family), reference.adapted(model(family), adapter), "--adapter", adapter)
 
 
+@pytest.mark.parametrize("targets", [["gate_proj", "up_proj"], r".*\.(1|3)\.mlp\.shared_experts\.down_proj"])
+def test_names_that_peft_extends_to_the_routed_experts(tmp_path, glm, dataset, make_adapter, targets):
+    adapter = make_adapter(glm, target_modules=targets)
+    product.train(glm, dataset, tmp_path / "out", "--learning-rate 0 --adapter", adapter)
+    checks.logprobs_match(tmp_path, glm, reference.adapted(glm, adapter), "--adapter", tmp_path / "out/final")
+    checks.logprobs_match(tmp_path, glm, reference.adapted(glm, tmp_path / "out/final"), "--adapter", adapter)
+
+
 def test_merge_follows_rslora_and_patterns(tmp_path, glm, make_adapter):
     adapter = make_adapter(glm, **FEATURES["rank and alpha patterns"], use_rslora=True)
     product.run("export --model", glm, "--adapter", adapter, "--output-dir", tmp_path / "merged")
@@ -98,11 +106,11 @@ def test_adapter_on_a_tied_head_leaves_the_embedding_alone_and_is_not_merged(tmp
     )
 
 
-def test_stored_head_that_differs_from_the_base_is_refused_by_name(glm, dataset, make_adapter):
+def test_stored_head_that_differs_from_the_base_is_used(tmp_path, glm, make_adapter):
     """PEFT saves the frozen head beside an adapter on it, and loads that copy over the base's."""
     adapter, name = make_adapter(glm, target_modules=["lm_head"]), "base_model.model.lm_head.base_layer.weight"
     replace_tensor(adapter, name, -tiny.read_weights(adapter)[name])
-    assert name in product.error("eval --model", glm, "--adapter", adapter, "--dataset", dataset)
+    checks.logprobs_match(tmp_path, glm, reference.adapted(glm, adapter), "--adapter", adapter)
 
 
 def test_indexer_factors_that_have_moved_are_refused(glm, dataset, make_adapter):

@@ -1,6 +1,7 @@
 """`gloam plan`: totals from a config alone, layouts that run, and a peak that is near the measured one."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -127,10 +128,13 @@ def test_peak_is_near_the_measured_one(tmp_path, glm, options):
     assert planned["peak_memory_bytes"] == approx(measured["peak_memory_bytes"], rel=0.15)
 
 
-def test_train_warns_before_a_run_that_cannot_fit(tmp_path, llama, dataset):
-    """The step has no end of samples, in one pass. It is stopped at the warning."""
-    options = "--batch-size 50000000 --micro-batch-tokens 1000000000"
-    command = product.command(*product.training(llama, dataset, tmp_path / "out", options))
+def test_train_refuses_a_run_that_cannot_fit_and_warns_of_one_that_may_not(tmp_path, llama):
+    """The step has many samples, in one micro-batch. It is stopped at the warning."""
+    dataset = tiny.write_dataset([{"input_ids": [5] * 1000}], tmp_path / "rows.jsonl")
+    training = product.training(llama, dataset, tmp_path / "out", "--recompute none --micro-batch-tokens 1000000000")
+    refusal = product.error(*training, "--batch-size 65536")
+    needed, at_hand = (float(n) * 1024 ** "MGT".index(unit) for n, unit in re.findall(r"([\d.]+) ([MGT])iB", refusal))
+    command = product.command(*training, "--batch-size", round(65536 * 1.5 * at_hand / needed))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         warning = next((line for line in process.stderr if "gloam plan" in line or " step " in line), "")
         process.kill()

@@ -5,14 +5,13 @@ import os
 import shutil
 import signal
 import time
-from contextlib import contextmanager
 
 import pytest
 
 import launching
 import layouts
 import product
-from launching import start_ranks, state_of, wait_for
+from launching import leased, start_ranks, state_of, wait_for
 
 RANKS = 3
 OPTIONS = "--threads 1 --tuner full --learning-rate 0.003 --batch-size 3 --shuffle --max-steps 12 --save-steps 2"
@@ -42,22 +41,6 @@ def mid_save(output):
     """A later checkpoint is begun, and no rank has yet written its share of the optimizer's state."""
     begun = [folder for folder in output.glob(".checkpoint-*.partial") if not (folder / "trainer").exists()]
     return (output / "checkpoint-2").exists() and any(folder.exists() for folder in begun)
-
-
-@contextmanager
-def leased(path):
-    """A rank that opens the file waits in `open`. `with opened()` begins once one does, and lets it go at its end."""
-
-    @contextmanager
-    def opened():
-        wait_for(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK, f"a rank to open {path.name}")
-        yield
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-
-    with path.open() as file:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the test
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        yield opened
 
 
 def contents(folder):
@@ -145,12 +128,13 @@ def test_ranks_do_not_outlive_a_killed_launcher(tmp_path, training):
 
 
 def test_a_slow_save_does_not_time_out_the_other_ranks(tmp_path, llama, dataset):
-    """Rank 0 copies a file that the test holds a lease on, and so waits in `open` for longer than an exchange may."""
-    timeout = 8
-    model = shutil.copytree(llama, tmp_path / "model")
-    words = product.training(model, dataset, tmp_path / "out", "--tuner full --timeout", timeout)
-    with leased(model / "generation_config.json") as opened, start_ranks(tmp_path, "nproc", 2, words) as run:
+    """Rank 0 first opens its metrics in the save, and waits there for longer than an exchange may."""
+    timeout, output = 8, tmp_path / "out"
+    words = product.training(llama, dataset, output, "--tuner full --save-steps 1 --resume --timeout", timeout)
+    product.run(*words)
+    shutil.rmtree(output / "final")
+    with leased(output / "metrics.jsonl", fcntl.F_RDLCK) as opened, start_ranks(tmp_path, "nproc", 2, words) as run:
         with opened():
             time.sleep(timeout + 2)
-            assert (tmp_path / "out/.final.partial").exists()
+            assert not (output / "final").exists()
         run.succeeds()

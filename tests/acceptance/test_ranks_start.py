@@ -1,15 +1,17 @@
 """Ranks that cannot work together say so at the start, once, and by name."""
 
+import fcntl
 import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 
 import product
 import tiny
-from launching import by_hand, start, start_ranks, wait_for
+from launching import by_hand, leased, start, start_ranks, wait_for
 
 
 @pytest.fixture
@@ -82,7 +84,9 @@ def test_different_weights_are_refused(tmp_path, glm, command):
     other = tmp_path / "other"
     tiny.write_weights(other, weights, {})
     (other / "config.json").write_bytes((glm / "config.json").read_bytes())
-    assert "rank 1 differ in the files of the model" in refusal(tmp_path, [command(), command(model=other)])
+    assert "rank 1 differ in the weights or the config of the model" in refusal(
+        tmp_path, [command(), command(model=other)]
+    )
 
 
 def test_copies_of_the_inputs_at_other_paths_are_accepted(tmp_path, glm, dataset, command):
@@ -108,9 +112,11 @@ def test_an_error_on_every_rank_is_printed_once(tmp_path, glm, dataset, launcher
 
 def test_a_rank_that_is_alive_but_stuck_ends_in_a_time_out_that_names_it(tmp_path, command):
     """Rank 0 blocks in opening its metrics, as it would on a hung network file system."""
-    (tmp_path / "out").mkdir()
-    os.mkfifo(tmp_path / "out/metrics.jsonl")
-    with start(tmp_path, [command("--resume --timeout 8")] * 2, by_hand(2)) as run:
+    subprocess.run(command("--max-steps 3 --save-steps 1"), check=True)
+    for name in ("final", "checkpoint-3", "checkpoint-2"):
+        shutil.rmtree(tmp_path / "out" / name)
+    resuming = command("--max-steps 3 --save-steps 1 --resume --timeout 8")
+    with leased(tmp_path / "out/metrics.jsonl", fcntl.F_RDLCK), start(tmp_path, [resuming] * 2, by_hand(2)) as run:
         assert run.statuses() == [1, 1]
         error = run.only_error()
     assert "timed out waiting for rank 0" in error and "--timeout" in error

@@ -17,7 +17,7 @@ from layouts import CP, EP, PP, TP
         ("glm_moe_dsa", "--tuner lora --target-modules all-linear,experts --micro-batch-tokens 50"),
         ("glm_moe_dsa", "--tuner full --qk-clip 1 --indexer-loss-coef 0.1 --dtype bfloat16"),
         ("glm_moe_dsa", f"--tuner full --nproc 4 {CP} 2 {PP} 2 --zero 3 --micro-batch-tokens 50"),
-        ("glm5_next", f"--tuner lora --nproc 2 {TP} 2 {EP} 2 --attention absorbed"),
+        ("glm5_next", f"--target-modules all-linear --nproc 2 {TP} 2 {EP} 2 --attention absorbed"),
         ("llama", "--tuner full --qk-clip 1"),
     ],
 )

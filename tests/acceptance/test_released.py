@@ -37,3 +37,15 @@ def test_stored_run_resumes_to_the_steps_that_it_took(stored, run):
 def test_command_has_every_flag_that_it_had(command):
     listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", product.run(command, "--help"), flags=re.MULTILINE)
     assert set(listed) >= set(FLAGS[command].split())
+
+
+def test_stored_run_whose_tokens_have_changed_says_how_to_go_on(stored):
+    rows = (stored / "data.jsonl").read_text().splitlines(keepends=True)
+    (stored / "data.jsonl").write_text("".join(rows[1:]))
+    assert "--adapter lora/checkpoint-2" in product.error("train --resume lora.yaml")
+    product.run("train lora.yaml --adapter lora/checkpoint-2 --output-dir again")
+
+
+def test_stored_run_still_refuses_another_base(stored):
+    product.run("init --seed 9 --config model/config.json --output-dir other")
+    assert "the model" in product.error("train --resume lora.yaml --model other")

@@ -40,7 +40,7 @@ def forbid_the_worker(monkeypatch):
 
 
 def text_of(folder, chats, *options) -> str:
-    [sample] = product.preview(folder, chats, *options)
+    sample = product.preview(folder, chats, *options)[-1]
     return transformers.AutoTokenizer.from_pretrained(folder).decode(sample["input_ids"])
 
 
@@ -89,11 +89,35 @@ def test_change_to_the_template_for_tools_is_followed(folder, chats):
     assert "Means:" in text_of(folder, chats)
 
 
-def test_cache_that_was_cut_short_is_rebuilt(chat_model, chats, cache):
-    expected = product.preview(chat_model, chats)
-    [store] = [file for file in cache.rglob("*") if file.is_file()]
-    store.write_bytes(store.read_bytes()[:-9])
-    assert product.preview(chat_model, chats) == expected
+def test_damaged_store_is_rebuilt(chat_model, dataset, cache, monkeypatch):
+    forbid_the_worker(monkeypatch)
+    dataset = shutil.copy(dataset, cache.with_name("padded.jsonl"))
+    with dataset.open("a") as file:
+        file.write(" " * 2**22)  # Only a large file of ids is cached.
+    expected = product.preview(chat_model, dataset)
+    [store] = (cache / "tokens").iterdir()
+    whole = store.read_bytes()
+    places = [0, len(whole) // 2, len(whole) - 120, len(whole) - 64]  # Tokens, the table of rows and the trailer.
+    for damaged in [whole[:-9], *(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in places)]:
+        store.write_bytes(damaged)
+        assert product.preview(chat_model, dataset) == expected
+        assert store.read_bytes()[:-8] == whole[:-8]  # The stamp may differ.
+
+
+def test_cache_is_private_and_loses_the_drafts_of_killed_runs(chat_model, chats, cache):
+    (cache / "tokens").mkdir(parents=True)
+    (cache / "tokens").chmod(0o755)
+    product.run("prepare --model", chat_model, "--dataset", chats)
+    [store] = (cache / "tokens").iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (store.parent, store)] == [0o700, 0o600]
+
+    (drafts := store.with_suffix(".tokens.drafts")).mkdir()
+    for name in ("killed", "running"):
+        (drafts / name).touch()
+    os.utime(drafts / "killed", (0, 0))
+    store.unlink()
+    product.run("prepare --model", chat_model, "--dataset", chats)
+    assert [draft.name for draft in drafts.iterdir()] == ["running"]
 
 
 def test_another_version_of_gloam_tokenizes_again(tmp_path, chat_model, chats, monkeypatch):

@@ -67,9 +67,19 @@ def test_short_samples_are_said_to_leave_the_indexer_untried(tmp_path, glm):
     assert "16 tokens" in gap and "index_topk is 16" in gap
 
 
-def test_a_step_without_labels_proves_nothing_and_is_refused(tmp_path, glm):
-    dataset = layouts.write_samples(tmp_path / "unlabelled.jsonl", [9, 20], unlabelled=(0,))
-    product.refuses(*layouts.verifying(glm, dataset, "--batch-size 1 --no-shuffle"), naming=["carries loss"])
+def test_a_step_without_labels_is_passed_over_and_data_without_any_is_refused(tmp_path, glm):
+    dataset = layouts.write_samples(tmp_path / "some.jsonl", [9, 20], unlabelled=(0,))
+    assert "Step 2" in product.messages(*layouts.verifying(glm, dataset, "--batch-size 1 --no-shuffle"))
+    dataset = layouts.write_samples(tmp_path / "none.jsonl", [9, 20], unlabelled=(0, 1))
+    product.refuses(*layouts.verifying(glm, dataset), naming=["carries loss"])
+    layouts.verifies(glm, dataset, "--tuner indexer")
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
+def test_no_false_alarm_at_rank_1(tmp_path, model, family, seed):
+    dataset = layouts.write_samples(tmp_path / "data.jsonl", [5, 3 + seed], seed=seed)
+    layouts.verifies(model(family), dataset, "--lora-rank 1 --target-modules all-linear,experts --seed", seed)
 
 
 def test_a_step_that_cannot_try_attention_is_refused_and_not_called_wrong(tmp_path, glm):

@@ -119,7 +119,7 @@ def test_verify_checks_whole_modules_on_an_fp8_base(tmp_path, glm):
 
 def test_router_biases_stay_float32_and_a_rerun_may_repeat_its_options(tmp_path, glm, dataset):
     options = "--target-modules o_proj --modules-to-save gate"
-    assert "vLLM refuses" in product.messages(
+    assert "servers take no whole modules" in product.messages(
         *product.training(glm, dataset, tmp_path / "a", options, "--save-dtype bfloat16")
     )
     name = "model.layers.1.mlp.gate.e_score_correction_bias"

@@ -24,7 +24,7 @@ std::string file_with_header(std::string_view header) {
 }
 
 void read_values(const Weights& weights) {
-  weights.fingerprint();
+  weights.fingerprint(gloam::ByteSample::kStrides);
   for (const TensorInfo& tensor : weights.list()) weights.view(tensor.name).to_float32().sum();
 }
 

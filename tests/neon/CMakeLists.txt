@@ -7,8 +7,8 @@ set(CMAKE_CXX_STANDARD 20)
 set(root "${PROJECT_SOURCE_DIR}/../..")
 include("${root}/cmake/Torch.cmake")
 include("${root}/cmake/Kernels.cmake")
-# Only the headers of these two are taken from the host.
-file(COPY /usr/include/nlohmann DESTINATION "${PROJECT_BINARY_DIR}/include")
+# Only the headers of these are taken from the host.
+file(COPY /usr/include/nlohmann /usr/include/xxhash.h DESTINATION "${PROJECT_BINARY_DIR}/include")
 include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include" /usr/src/googletest/googletest/include)
 include_directories("${root}/src" "${root}/src/parallel/gloo_declarations" /usr/src/googletest/googletest)
 

@@ -5,8 +5,10 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import tracemalloc
 
+import datasets
 import pyarrow.parquet
 import pytest
 
@@ -40,7 +42,7 @@ TEXTS = {
     "indented.JSON": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "objects.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "commas.csv": table(),
-    "semicolons.CSV": "sep=;\nMy answers;\n;\n" + table(delimiter=";") + ";\n",
+    "semicolons.CSV": "\n;\n;\n" + table(delimiter=";") + ";\n",
     "tabs.tsv": table(delimiter="\t", header=("Instruction ", "OUTPUT")),
     "joined.csv": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
     "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
@@ -52,6 +54,7 @@ SAVINGS = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: codecs.BOM_UTF32_LE + text.encode("utf-32-le"),
+    "xz under the plain name": lambda text: lzma.compress(text.encode()),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
 
@@ -73,9 +76,24 @@ def test_a_row_is_known_by_the_line_on_which_it_starts(glm, name, lines):
     assert [row["line"] for row in glm.tokenize_bytes(TEXTS[name].encode(), name).rows] == lines
 
 
-def test_lines_that_are_passed_over_are_counted(glm):
-    notes = [glm.tokenize_bytes(TEXTS[name].encode(), name).notes[:1] for name in ("semicolons.CSV", "joined.csv")]
-    assert notes == [["passed over 2 lines above the header"], ["passed over 1 line with the header again"]]
+def test_a_repeated_header_is_counted(glm):
+    notes = glm.tokenize_bytes(TEXTS["joined.csv"].encode(), "joined.csv").notes
+    assert notes[0] == "passed over 1 line with the header again"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        ("d.tsv", 'text\nDusk, then "night".\n', [{"text": 'Dusk, then "night".'}]),
+        ("d.csv", 'text\n"Sound, text, film"\n', [{"text": "Sound, text, film"}]),
+        ("d.csv", "kind,text\ntext,Dusk\n", [{"text": "Dusk"}]),
+        ("d.csv", 'text,n\n"Dusk,\nnight",1\n', [{"text": "Dusk,\nnight"}]),
+        ("d.txt", "Of sound, text, and all that the night may hold.\n\tDusk.\n", None),
+        ("d.txt", "[1] Dusk\n{sic}\n", None),
+    ],
+)
+def test_what_only_resembles_a_title_or_a_row_is_text(glm, name, text, rows):
+    assert ids(glm.tokenize_bytes(text.encode(), name)) == ids(glm.tokenize(*(rows or [{"text": text.strip()}])))
 
 
 def test_an_array_reads_the_same_wherever_its_chunks_end(glm, monkeypatch):
@@ -98,6 +116,22 @@ def test_parquet_does_not_lend_a_call_the_arguments_of_another(glm):
     assert ids(glm.tokenize_bytes(parquet(rows), "chats.parquet")) == ids(glm.tokenize(*rows))
 
 
+def test_the_json_type_is_parsed_at_any_depth_and_keeps_its_nulls(glm, tmp_path):
+    calls = [call({"city": None}), call({"days": [2]})]
+    rows = [chat(user("Q"), assistant("", tool_calls=[each]), tools=TOOLS) for each in calls]
+    function = {"name": datasets.Value("string"), "arguments": datasets.Json()}
+    tool_calls = datasets.List({"type": datasets.Value("string"), "function": function})
+    message = {"role": datasets.Value("string"), "content": datasets.Json(), "tool_calls": tool_calls}
+    for messages in (datasets.List(message), datasets.List(datasets.Json()), datasets.Json()):
+        features = datasets.Features(messages=messages, tools=datasets.List(datasets.Json()))
+        written = datasets.Dataset.from_list(rows, features=features)
+        written.to_parquet(tmp_path / "d.parquet")
+        written.to_json(tmp_path / "d.json")
+        written.save_to_disk(tmp_path / "saved")
+        for name in ("d.parquet", "d.json", "saved/data-00000-of-00001.arrow"):
+            assert ids(glm.tokenize_file(tmp_path / name)) == ids(glm.tokenize(*rows)), (name, messages)
+
+
 def test_a_text_file_is_one_document_unless_it_is_very_long(glm, monkeypatch):
     data = b"One.\r\nTwo.\r\n\r\nThree.\r\n"
     assert ids(glm.tokenize_bytes(data, "book.txt")) == ids(glm.tokenize({"text": "One.\nTwo.\n\nThree."}))
@@ -118,10 +152,27 @@ def test_a_text_file_is_one_document_unless_it_is_very_long(glm, monkeypatch):
         ("d.csv", b'instruction,output\nQ,"Yes\nQ,No\n', ":2: not valid CSV"),
         ("d.csv", b"instruction,output\nQ,\n", ":2: a row needs"),
         ("d.csv", b"instruction,output\nQ,#NAME?\n", "spreadsheet"),
-        ("d.json", b'[{"text": "a"},\n]', ":2: not valid JSON (remove the trailing comma)"),
-        ("d.json", b'[{"text": "a"}\n{"text": "b"}]', ":2: not valid JSON: a comma is missing"),
-        ("d.json", b'[{"text": "a"}', "ends inside the array"),
-        ("d.json", b'[{"text": "a"}]\n[{"text": "b"}]', ":2: there is more"),
+        ("d.csv", b"My answers,\ninstruction,output\nQ,A\n", ":1: 'My answers,' is not a header"),
+        ("d.csv", b"Text,\ninstruction,output\nQ,A\n", ":1: this looks like a title, and line 2"),
+        ("d.csv", b"Text\n\ninstruction;output\nQ;A\n", ":1: this looks like a title, and line 3"),
+        ("d.csv", b"Text,June\ninstruction,output\nQ,A\n", ":1: this looks like a title"),
+        ("d.tsv", b'instruction\toutput\nQ\t"A\nQ\tA\n\nQ\t12"\n', ":2: not valid CSV (a quote joins 4 lines"),
+        ("d.tsv", b'instruction\toutput\n"Hi" he said\tA\n', ":2: not valid CSV"),
+        ("d.txt", LINES.encode(), "rows of JSON"),
+        ("d.txt", json.dumps(ROWS, indent=2).encode(), "rows of JSON"),
+        ("d.txt", table(delimiter="\t").encode("utf-16"), "a table"),
+        ("d.txt", b"Mine\n" + table(delimiter=";").encode(), "a table"),
+        ("d.txt", b"Frage\tAntwort\nQ\tA\n", "a table"),
+        ("d.json", b'[{"text": "a"},\n]', ":2: not valid JSON (Unexpected symbol ']'"),
+        ("d.json", b'[{"text": "a"}\n{"text": "b"}]', ":2: not valid JSON (Unexpected symbol '{'"),
+        ("d.json", b'[{"text": "a"}', ":1: not valid JSON (Incomplete"),
+        ("d.json", b'[{"text": "a', ":1: not valid JSON (Incomplete"),
+        ("d.json", b'[{"text": "a"}]\n[{"text": "b"}]', ":2: not valid JSON (Additional data"),
+        ("d.json", b'[\n{"text": "a", "text": "b"}]', ':2: not valid JSON (the key "text" appears twice'),
+        ("d.json", b'[{"text": "a", "n": NaN}]', ":1: not valid JSON"),
+        ("d.json", b'[{"text": "a", "n": ' + b"[" * 100 + b"]" * 100 + b"}]", "100 levels"),
+        ("d.json", b'[[{"text": "a"}]]', ":1: a row must be one JSON object"),
+        ("d.json", b'[[], {"text": "a"}]', ":1: a row must be one JSON object"),
         ("d.json", b'[{"text": "a"}, {"text": 1}]', ":1 (row 2): "),
         ("d.jsonl", b"{'text': 'a'}", "double quotes"),
         ("d.jsonl", b'// mine\n{"text": "a"}', "no comments"),

@@ -13,14 +13,17 @@ from worker_helpers import ask, ask_process, start_worker
 
 COMMIT = "0123456789" * 4
 SHARDS = ["model-1.safetensors", "model-2.safetensors"]
-TEXT_FILES = dict.fromkeys(["config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja"], "{}")
+TOKENIZER = dict.fromkeys(["config.json", "tokenizer.json", "additional_chat_templates/tool_use.jinja"], "{}")
+CARRIED = dict.fromkeys(["preprocessor_config.json", "tiktoken.model", "a.tiktoken", "vocab.txt", "custom.py"], "more")
+TEXT_FILES = TOKENIZER | CARRIED
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))})}
 WEIGHTS = INDEX | dict.fromkeys(SHARDS, "weights")
 ADAPTER = dict.fromkeys(["adapter_config.json", "adapter_model.safetensors"], "adapter")
-CLUTTER = dict.fromkeys(["README.md", "custom.py", "pytorch_model.bin", "fp8/model.safetensors"], "clutter")
+CLUTTER = dict.fromkeys(["README.md", "tools/run.py", "pytorch_model.bin", "fp8/model.safetensors"], "clutter")
 REPOS = {
     "model": TEXT_FILES | WEIGHTS | CLUTTER,
     "adapter": ADAPTER | TEXT_FILES | CLUTTER,
+    "gated": TEXT_FILES | WEIGHTS,
     "pickled": TEXT_FILES | CLUTTER,
 }
 
@@ -33,9 +36,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         body = self._body(self.path.partition("?")[0].strip("/").split("/"))
-        self.send_response(200 if body else 404)
-        if not body:
-            self.send_header("X-Error-Code", "RepoNotFound")
+        refusal = "GatedRepo" if "/gated/resolve/" in self.path else None if body else "RepoNotFound"
+        self.send_response(401 if refusal else 200)
+        if refusal:
+            self.send_header("X-Error-Code", refusal)
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
@@ -70,8 +74,8 @@ def online_worker(tmp_path):
         hub.shutdown()
 
 
-def start_online_worker(home, port):
-    return start_worker(HF_HOME=str(home), HF_HUB_OFFLINE="0", HF_ENDPOINT=f"http://127.0.0.1:{port}")
+def start_online_worker(home, port, **more):
+    return start_worker(HF_HOME=str(home), HF_HUB_OFFLINE="0", HF_ENDPOINT=f"http://127.0.0.1:{port}", **more)
 
 
 def add_to_cache(home, repo, files):
@@ -98,7 +102,7 @@ def test_only_the_needed_files_are_downloaded(online_worker):
     assert files_of(with_weights) == TEXT_FILES | WEIGHTS
     assert with_weights.notes[0].startswith("downloading 3 files of org/model")
     assert resolve(online_worker, "model").notes == []
-    assert files_of(resolve(online_worker, "adapter", kind="adapter")) == ADAPTER
+    assert files_of(resolve(online_worker, "adapter", kind="adapter")) == ADAPTER | TEXT_FILES
     assert online_worker.communicate() == (b"", b"")
 
 
@@ -114,6 +118,7 @@ def test_shards_are_downloaded_only_when_named(online_worker):
 
 def test_what_the_hub_cannot_supply(online_worker):
     assert "check the name" in resolve(online_worker, "absent").error
+    assert "is gated. Ask for access" in resolve(online_worker, "gated").error
     assert "safetensors" in resolve(online_worker, "pickled").error
     assert "has no adapter_config.json" in resolve(online_worker, "model", kind="adapter").error
 
@@ -130,15 +135,25 @@ def test_offline(tmp_path):
         assert "neither a folder nor in the hub's cache" in resolve(worker, "absent").error
 
 
-def test_an_unreachable_hub_falls_back_on_the_cache_and_says_so(tmp_path):
+def test_offline_a_copy_must_have_its_tokenizer_and_says_what_else_it_lacks(tmp_path, online_worker):
+    folder = Path(resolve(online_worker, "model").result["folder"])
+    with start_worker(HF_HOME=str(tmp_path)) as offline:
+        (folder / "custom.py").unlink()
+        assert "lacks custom.py" in resolve(offline, "model").notes[0]
+        (folder / "tokenizer.json").unlink()
+        assert "lacks tokenizer.json, and HF_HUB_OFFLINE is set" in resolve(offline, "model").error
+
+
+@pytest.mark.parametrize("fault", ["refuses", "never answers"])
+def test_the_cache_stands_in_for_a_hub_that_cannot_be_reached(tmp_path, fault):
     folder = add_to_cache(tmp_path, "model", TEXT_FILES | WEIGHTS)
-    with socket.socket() as deaf:  # Bound but not listening: it refuses every connection.
-        deaf.bind(("127.0.0.1", 0))
-        with start_online_worker(tmp_path, deaf.getsockname()[1]) as worker:
-            answer = resolve(worker, "model")
-            assert answer.result == {"folder": folder}
-            assert "cannot be reached" in answer.notes[0]
-            assert "cannot be reached" in resolve(worker, "absent").error
+    with socket.socket() as hub:
+        hub.bind(("127.0.0.1", 0))
+        if fault == "never answers":
+            hub.listen()
+        with start_online_worker(tmp_path, hub.getsockname()[1], HF_HUB_ETAG_TIMEOUT="1") as worker:
+            assert resolve(worker, "model").result == {"folder": folder}
+            assert "cannot be downloaded" in resolve(worker, "absent").error
 
 
 def test_paths(tmp_path):

@@ -111,7 +111,8 @@ def test_columns_are_renamed_and_left_out(glm):
 
 def test_keys_beside_the_layout_are_reported(glm):
     rows = [{"instruction": "Q", "output": "A", "text": "Q A"}, {**CLEAN, "prompt": "Q1"}]
-    assert glm.tokenize(*rows).notes == ['ignored unknown keys: "text" (1 row), "prompt" (1 row)']
+    [note] = glm.tokenize(*rows).notes
+    assert note == 'passed over keys that hold metadata or repeat the sample: "text" (1 row), "prompt" (1 row)'
 
 
 @pytest.mark.parametrize(

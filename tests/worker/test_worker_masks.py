@@ -67,8 +67,8 @@ def test_a_blank_think_block_carries_no_loss(glm):
     assert glm.preview(row) == [f"{OPEN}<|user|>Q<|assistant|><think>\n</think>⟦A<|user|>⟧"]
 
 
-def test_an_empty_answer_teaches_only_to_stop(glm):
-    assert glm.preview(chat(user(""), assistant(" "))) == [f"{OPEN}<|user|>{ANSWER}⟦<|user|>⟧"]
+def test_an_empty_answer_is_refused(glm):
+    assert "messages[1]: the answer is empty" in glm.tokenize(chat(user(""), assistant(" "))).error
 
 
 def test_characters_of_several_tokens_are_labelled_whole(glm):

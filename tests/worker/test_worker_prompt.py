@@ -1,6 +1,9 @@
 """Prompts, the ids that stop a generation, and decoding."""
 
+import json
+
 import pytest
+import transformers
 
 from worker_helpers import ask
 
@@ -22,8 +25,9 @@ def test_glm_stops_at_its_role_tokens_even_if_no_config_names_them(make_model, g
 
 
 def test_every_end_id_stops(llama):
-    (llama.folder / "config.json").write_text('{"model_type": "llama", "eos_token_id": 0}')
-    (llama.folder / "generation_config.json").write_text('{"eos_token_id": [2, 1]}')
+    own = transformers.AutoTokenizer.from_pretrained(llama.folder).eos_token_id
+    (llama.folder / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": [0, own]}))
+    (llama.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 1, own]}))
     stop_ids = llama.prompt("Q").result["stop_ids"]
     assert stop_ids[:3] == [0, 1, 2]
     assert llama.decode(stop_ids[3:]) == "<|eot_id|><|end_of_text|>"

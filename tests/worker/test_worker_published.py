@@ -5,6 +5,7 @@ import re
 
 import pytest
 import transformers
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from worker_helpers import TOOLS, assistant, call, chat, system, tool, user
 
@@ -87,7 +88,12 @@ def test_deepseek_agent_trace(published, name):
     model = published(name)
     row = chat(*agent_trace("", ARGUMENTS))
     as_deepseek_wants = chat(*agent_trace(None, [json.dumps(each, ensure_ascii=False) for each in ARGUMENTS]))
-    assert model.tokenize(row).rows[0]["input_ids"] == reference_ids(model, as_deepseek_wants)
+    # Not by apply_chat_template, which drops the null content that these templates look for.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.folder)
+    [text], _ = render_jinja_template(
+        [as_deepseek_wants["messages"]], chat_template=tokenizer.chat_template, **tokenizer.special_tokens_map
+    )
+    assert model.tokenize(row).rows[0]["input_ids"] == tokenizer.encode(text, add_special_tokens=False)
     calls, answer = learned(*model.preview(row))
     assert calls.startswith("<｜tool▁calls▁begin｜>")
     assert calls.endswith(f"<｜tool▁calls▁end｜>{END}")

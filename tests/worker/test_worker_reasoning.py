@@ -60,9 +60,9 @@ def test_split_keeps_the_calls_of_a_round_together(glm):
     ]
 
 
-def test_split_reports_reasoning_that_it_cannot_save(chatml):
-    (note,) = chatml.tokenize(chat(user("Q"), assistant("A", reasoning_content="R")), reasoning="split").notes
-    assert "drops the reasoning of 1 assistant turn," in note
+def test_split_refuses_reasoning_that_it_cannot_save(chatml):
+    error = chatml.tokenize(chat(user("Q"), assistant("A", reasoning_content="R")), reasoning="split").error
+    assert "never prints this turn's reasoning" in error
 
 
 @pytest.mark.parametrize("policy", ["keep", "mask", "split"])
@@ -73,4 +73,4 @@ def test_a_conversation_that_loses_nothing_is_left_alone(glm, policy):
 
 
 def test_an_unknown_policy(glm):
-    assert "template, keep, mask, split" in glm.tokenize(ROW, reasoning="drop").error
+    assert "split, template, keep, mask" in glm.tokenize(ROW, reasoning="drop").error

@@ -102,7 +102,7 @@ def test_a_bad_row(glm, row, complaint):
         (assistant("A", mask=True), '"mask" is not supported'),
         (user("Q", loss=True), "only the assistant"),
         (assistant("A", reasoning="R", reasoning_content="S"), "keep one"),
-        (assistant("A", reasoning_content=["R"]), "must be a string"),
+        (assistant("A", reasoning_content=5), "must be a string"),
         (assistant("<think>R</think>A", reasoning_content="R"), "keep one"),
         (assistant("<think>R"), "never closes"),
         (assistant("Lost<think>R</think>A"), "drops some or all of the content"),

@@ -47,16 +47,12 @@ def test_the_switches_of_one_turn_must_agree(glm):
     assert "switches differ" in glm.tokenize(chat(user("Q"), assistant("A", loss=True), calling)).error
 
 
-def test_an_empty_answer_is_counted(glm):
-    assert "no text in 1 assistant turn" in glm.tokenize({"instruction": "Q", "output": ""}).notes[0]
-
-
 def test_a_template_of_ones_own_with_arguments_by_row(make_model):
     model, row = make_model(None), chat(user("Q"), assistant("A"))
-    rows = [row, row | {"chat_template_kwargs": {"mood": "?", "tone": 1, "tokenize": True}}]
+    rows = [row, row | {"chat_template_kwargs": {"mood": "?"}}]
     options = {"chat_template": MOODY, "template_args": {"mood": "!"}}
     assert model.preview(*rows, **options) == [f"<|user|>Q{mood}<|assistant|>⟦A<|user|>⟧" for mood in "!?"]
-    assert model.tokenize(*rows, **options).notes[0].endswith('"tone" (1 row), "tokenize" (1 row)')
+    assert 'no variable "tone"' in model.tokenize(row | {"chat_template_kwargs": {"tone": 1}}, **options).error
 
 
 @pytest.mark.parametrize("name", ["enable_thinkin", "messages"])

@@ -21,7 +21,7 @@ def test_the_template_that_these_tests_break_is_sound(make_model):
     ("broken", "complaint"),
     [
         (None, "has no chat template"),
-        ("{% if %}", "fails on a simple chat"),
+        ("{% if %}", "has a mistake in line 1"),
         (template(body="{{ m.role }}: {{ m.content }}\n", prompt="assistant: "), "no special token"),
         (template(prompt="<|system|>"), "cannot tell where it starts"),
         (template(body="<|{{ m.role }}|>{{ m.content[:20] }}<|endoftext|>"), "rewrites these messages"),

@@ -1,9 +1,10 @@
-"""CSV, as programs and spreadsheets write it."""
+"""CSV and TSV, as programs and spreadsheets write them. The first line that has text is the header."""
 
 import csv
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from typing import TypeAlias
 
 from gloam_worker.errors import WorkerError
 from gloam_worker.files.decoding import Text
@@ -11,92 +12,96 @@ from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG, Row, Rows
 from gloam_worker.notes import Note, Notes
 from gloam_worker.replies import counted
 
-_SEPARATORS = ",;\t|"
-_LINES_SEARCHED = 20  # For the header.
+IsHeader: TypeAlias = Callable[[Iterable[str]], bool]
+
+SEPARATORS = ",;\t|"
+_SNIFFED = 2000  # Characters of the header.
+_TITLE_LINES = 20
 # A spreadsheet leaves these where it took a text that starts with "=" or "-" for a formula.
 _FORMULA_ERRORS = {"#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#N/A", "#NUM!", "#NULL!", "#ERROR!"}
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    names: list[str]
-    separator: str
-    padded: bool  # A space follows each separator, and is no part of the cell.
-
-
-def read(text: Text, is_header: Callable[[Iterable[str]], bool], notes: Notes) -> Rows:
-    csv.field_size_limit(LONGEST_ROW)
-    lines = text.lines()
-    header = _find_header(text.path, lines, is_header, notes)
-    if header is None:
+def read(text: Text, usual_separator: str, is_header: IsHeader, notes: Notes) -> Rows:
+    lines = itertools.dropwhile(lambda line: not line[1].strip(SEPARATORS + ' \n"'), text.lines())
+    if (first := next(lines, None)) is None:
         return
-    names = [name for name in header.names if name]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
-        raise WorkerError(f'{text.path}:{header.line}: two columns are named "{repeated}"; rename one')
+    place, sample = f"{text.path}:{first[0]}", first[1][:_SNIFFED]
+    not_a_header = WorkerError(
+        f'{place}: {sample.strip()!r:.80} is not a header with known columns, such as "instruction,output" or "text". '
+        "Remove a title above the header, add a header, or rename its columns with --columns OLD=NEW"
+    )
+    try:
+        has_columns = not set(sample).isdisjoint(SEPARATORS)
+        dialect = csv.Sniffer().sniff(sample if has_columns else usual_separator, SEPARATORS)
+    except csv.Error as error:
+        raise not_a_header from error
+    records = _records(text.path, itertools.chain([first], lines), dialect)
+    header = [name.strip() for name in next(records)[1]]
+    names = [name for name in header if name]
+    if not is_header(names):
+        raise not_a_header
+    if len(set(names)) < len(names):
+        raise WorkerError(f'{place}: two columns are named "{max(names, key=names.count)}"; rename one')
 
-    row_size = 0
+    for number, cells in records:
+        if [cell.strip() for cell in cells] == header:
+            notes.add(Note.REPEATED_HEADER)
+        elif number <= _TITLE_LINES and _is_better_header(cells, names, is_header):
+            raise WorkerError(f"{place}: this looks like a title, and line {number} like the header; remove the title")
+        elif any(cell.strip() for cell in cells):
+            yield Row(number, _fields(header, cells, dialect.delimiter))
+
+
+def _records(
+    path: str, lines: Iterable[tuple[int, str]], dialect: type[csv.Dialect]
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record, with the line on which it starts."""
+    held: list[str] = []
+    start = size = 0
 
     def bounded_lines() -> Iterator[str]:
-        nonlocal row_size
-        for _, line in lines:
-            row_size += len(line)
-            if row_size > LONGEST_ROW:
-                raise csv.Error(TOO_LONG)
+        nonlocal start, size
+        for number, line in lines:
+            start, size = (start, size + len(line)) if held else (number, len(line))
+            if size > LONGEST_ROW:
+                raise WorkerError(f"{path}:{start}: {TOO_LONG}. Or is a quote not closed?")
+            held.append(line)
             yield line
 
-    reader = csv.reader(bounded_lines(), delimiter=header.separator, skipinitialspace=header.padded, strict=True)
-    while True:
-        number, row_size = text.line, 0
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise WorkerError(
-                f"{text.path}:{number}: not valid CSV ({error}). Close every quoted cell, and double a quote inside one"
-            ) from error
-        if cells is None:
-            return
-        if [cell.strip() for cell in cells] == header.names:
-            notes.add(Note.REPEATED_HEADER)
-        elif any(cell.strip() for cell in cells):
-            yield Row(number, _fields(header, cells))
+    csv.field_size_limit(LONGEST_ROW)
+    reader = csv.reader(bounded_lines(), dialect, quotechar='"', doublequote=True, strict=True)
+    try:
+        for cells in reader:
+            # Many programs write a TSV with no quoting at all, so that a quote in it is only text.
+            if dialect.delimiter == "\t" and len(held) > 1 and _are_whole_rows(held):
+                raise csv.Error(f"a quote joins {len(held)} lines that each look like a row")
+            yield start, cells
+            held.clear()
+    except csv.Error as error:
+        raise WorkerError(
+            f"{path}:{start}: not valid CSV ({error}). Put a cell that has a quote in quotes and double its own, or "
+            "save the rows as JSON Lines"
+        ) from error
 
 
-def _find_header(
-    path: str, lines: Iterator[tuple[int, str]], is_header: Callable[[Iterable[str]], bool], notes: Notes
-) -> _Header | None:
-    """The first line that names known columns, with the separator that parts it into the most. None for no text."""
-    above: list[str] = []
-    for number, line in itertools.islice(lines, _LINES_SEARCHED):
-        readings = [_read_header(number, line, separator) for separator in _SEPARATORS]
-        if known := [header for header in readings if is_header(header.names)]:
-            notes.add(Note.TITLE_LINES, count=len(above))
-            return max(known, key=lambda header: len(header.names))
-        if line.strip(_SEPARATORS + ' \n"'):
-            above.append(line.strip())
-    if not above and next(lines, None) is None:
-        return None
-    raise WorkerError(
-        f"{path}: none of the first {_LINES_SEARCHED} lines is a header with known columns, such as "
-        f'"instruction,output" or "text". The file starts with {"".join(above[:1])!r:.80}. Add a header, or rename its '
-        "columns with --columns OLD=NEW"
-    )
+def _are_whole_rows(lines: list[str]) -> bool:
+    tabs = [line.count("\t") for line in lines if line.strip()]
+    return min(tabs) == max(tabs) > 0
 
 
-def _read_header(number: int, line: str, separator: str) -> _Header:
-    names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    first, *later = line.rstrip("\n").split(separator)
-    padded = bool(later) and not first.startswith(" ") and all(name.startswith(" ") for name in later)
-    return _Header(number, [name.strip() for name in names], separator, padded)
+def _is_better_header(cells: list[str], names: list[str], is_header: IsHeader) -> bool:
+    """A title such as "Text" passes for a header. Under a true one, a single cell that says "text" proves nothing."""
+    found = [name.strip() for cell in cells for name in re.split("[;\t|]", cell, maxsplit=50) if name.strip()]
+    return len(found) > 1 and is_header(found) and (len(names) == 1 or not any(is_header([name]) for name in found))
 
 
-def _fields(header: _Header, cells: list[str]) -> dict[str, str] | WorkerError:
+def _fields(header: list[str], cells: list[str], separator: str) -> dict[str, str] | WorkerError:
     """An empty cell is an absent key."""
-    pairs = list(itertools.zip_longest(header.names, cells))
+    pairs = list(itertools.zip_longest(header, cells))
     if any(name and cell is None for name, cell in pairs) or any(name is None and cell for name, cell in pairs):
         return WorkerError(
-            f"the row has {counted(len(cells), 'cell')} and the header {len(header.names)}. Put a text in quotes "
-            f"if it has {header.separator!r} or a line break"
+            f"the row has {counted(len(cells), 'cell')} and the header {len(header)}. Put a text in quotes "
+            f"if it has {separator!r} or a line break"
         )
     # pandas writes its index under no name.
     fields = {name or f"column {index}": cell for index, (name, cell) in enumerate(pairs, start=1) if cell}

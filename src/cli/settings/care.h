@@ -8,6 +8,9 @@ namespace gloam::cli {
 
 CareSettings care_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output);
 
+// Those of --eval-dataset.
+std::vector<NamedSource> eval_sets(const Options& options);
+
 // For the worker: see python/gloam_worker/options.py.
 Json text_options(const Options& options);
 

@@ -20,14 +20,14 @@ constexpr auto kData = std::to_array<Option>({
     {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},
     {"dataset-weights", kList, "X,Y", "", kTraining, "each --dataset's share of the samples drawn (default: by their sizes)"},
     {"eval-share", kNumber, "X", "0", kTraining | kPrepare | kEval | kGenerate, "hold out this share of the rows: train evaluates on them, and eval and generate use only them", 0, 1 - 1e-12},
-    {"max-length", kInteger, "N", "4096", kReadingData, "the most tokens in a sample", 1},
-    {"overlong", kChoice, "truncate|drop|error", "truncate", kReadingData, "what happens to longer samples, which are counted aloud"},
-    {"text-windows", kFlag, "", "false", kReadingData, "cut a longer text into windows of --max-length instead, and lose none of it"},
+    {"max-length", kInteger, "N", "", kReadingData, "the most tokens in a sample (default: the model's context, and 4096 in a text's window)", 1},
+    {"overlong", kChoice, "truncate|drop|error", "", kReadingData, "what happens to longer samples (default: a text is cut into windows, and any other is an error)"},
+    {"text-windows", kFlag, "", "", kReadingData, "cut a longer text into windows, and lose none of it (default: on, unless --overlong or --logprobs is given)"},
     {"chat-template", kText, "FILE", "", kReadingRows, "a Jinja template to use instead of the model's"},
     {"template-args", kPairs, "NAME=VALUE,...", "", kReadingRows, "variables for the template, such as enable_thinking=false"},
     {"loss-on", kChoice, "all-turns|last-round|last-turn", "all-turns", kReadingData, "which of the assistant's turns carry loss, where a message has no switch of its own"},
-    {"earlier-reasoning", kChoice, "template|keep|mask|split", "template", kReadingRows, "what to do with turns whose reasoning the chat template drops"},
-    {"spelled-markers", kChoice, "token|text|error", "token", kReadingRows, "what becomes of a role marker, such as <|user|>, that a message spells"},
+    {"earlier-reasoning", kChoice, "split|template|keep|mask", "split", kReadingRows, "what to do with turns whose reasoning the chat template drops"},
+    {"spelled-markers", kChoice, "text|token|error", "text", kReadingRows, "what becomes of a role marker, such as <|user|>, that a message spells"},
 });
 // clang-format on
 
@@ -36,7 +36,7 @@ std::string read_template(const fs::path& file) {
   std::string text = read_file(file);
   if (text.starts_with("\uFEFF")) text.erase(0, std::string_view("\uFEFF").size());
   const bool is_utf8 = Json::parse(to_line(text)) == text;
-  require<UsageError>(is_utf8 && text.find("messages") != std::string::npos, "--chat-template ", file.string(),
+  require<UsageError>(is_utf8 && text.find('{') != std::string::npos, "--chat-template ", file.string(),
                       " must be a Jinja template in UTF-8 that goes through `messages`.");
   return text;
 }
@@ -53,22 +53,9 @@ std::vector<double> read_weights(const Options& options, size_t datasets) {
   return weights;
 }
 
-// NAME=SOURCE, or a source that is named for its file.
-std::vector<NamedSource> read_eval_sets(const Options& options) {
-  std::vector<NamedSource> sets;
-  const auto texts = options.find<std::vector<std::string>>("eval-dataset").value_or(std::vector<std::string>());
-  for (const std::string& text : texts) {
-    const size_t equals = text.find('=');
-    const bool named = equals != std::string::npos && equals > 0 && equals < text.find('/') && !fs::exists(text);
-    const fs::path source = named ? text.substr(equals + 1) : text;
-    const std::string file = (source.has_filename() ? source : source.parent_path()).filename();
-    const std::string name = named ? text.substr(0, equals) : file.substr(0, file.find('.', 1));
-    require<UsageError>(std::ranges::count(sets, name, &NamedSource::name) == 0 && name != "held-out",
-                        "--eval-dataset: the name ", name, " is taken. Give another, as in NAME=", source.string(),
-                        ".");
-    sets.push_back({name, source});
-  }
-  return sets;
+Overlong read_overlong(const Options& options) {
+  return options.choose<Overlong>(
+      "overlong", {{"truncate", Overlong::kTruncate}, {"drop", Overlong::kDrop}, {"error", Overlong::kError}});
 }
 
 }  // namespace
@@ -87,24 +74,49 @@ Json text_options(const Options& options) {
   return values;
 }
 
+// NAME=SOURCE, or a source that is named for its file.
+std::vector<NamedSource> eval_sets(const Options& options) {
+  std::vector<NamedSource> sets;
+  const auto texts = options.find<std::vector<std::string>>("eval-dataset").value_or(std::vector<std::string>());
+  for (const std::string& text : texts) {
+    const size_t equals = text.find('=');
+    const bool named = equals != std::string::npos && equals > 0 && equals < text.find('/') && !fs::exists(text);
+    const fs::path source = named ? text.substr(equals + 1) : text;
+    const std::string file = (source.has_filename() ? source : source.parent_path()).filename();
+    const std::string name = named ? text.substr(0, equals) : file.substr(0, file.find('.', 1));
+    require<UsageError>(std::ranges::count(sets, name, &NamedSource::name) == 0 && name != "held-out",
+                        "--eval-dataset: the name ", name, " is taken. Give another, as in NAME=", source.string(),
+                        ".");
+    sets.push_back({name, source});
+  }
+  return sets;
+}
+
+DataUse data_use(const Options& options) {
+  if (options.command() != kEval && options.command() != kGenerate) return DataUse::kTraining;
+  return options.given("eval-dataset") ? DataUse::kValidation : DataUse::kMeasuring;  // see cli/run_result.h
+}
+
 DataSettings data_settings(const Options& options) {
   const bool does_without = options.command() == kPlan && !options.given("dataset");
   const auto sources = does_without ? std::vector<std::string>() : options.get<std::vector<std::string>>("dataset");
   const int64_t cores = std::clamp<int64_t>(std::thread::hardware_concurrency(), 1, kMostDefaultProcesses);
-  const DataSettings settings{
-      .sources = {sources.begin(), sources.end()},
-      .weights = read_weights(options, sources.size()),
-      .max_length = options.get<int64_t>("max-length"),
-      .overlong = options.choose<Overlong>(
-          "overlong", {{"truncate", Overlong::kTruncate}, {"drop", Overlong::kDrop}, {"error", Overlong::kError}}),
-      .text_windows = options.get<bool>("text-windows"),
-      .text_options = text_options(options),
-      .processes = options.find<int64_t>("data-processes").value_or(cores),
-      .held_out_share = options.find<double>("eval-share").value_or(0),
-      .wants_held_out = options.command() == kEval,
-      .eval_sets = read_eval_sets(options)};
-  require<UsageError>(!settings.text_windows || settings.max_length > 1,
-                      "--text-windows needs a --max-length above 1.");
+  const auto max_length = options.find<int64_t>("max-length");
+  const bool has_overlong = options.find<std::string>("overlong").has_value();
+  // Windows would part a row's log-probabilities into several lines, and take their context away.
+  const bool windows_by_default = !has_overlong && !options.given("logprobs") && max_length != 1;
+  const DataSettings settings{.sources = {sources.begin(), sources.end()},
+                              .use = data_use(options),
+                              .weights = read_weights(options, sources.size()),
+                              .max_length = max_length,
+                              .overlong = has_overlong ? read_overlong(options) : Overlong::kError,
+                              .text_windows = options.find<bool>("text-windows").value_or(windows_by_default),
+                              .text_options = text_options(options),
+                              .processes = options.find<int64_t>("data-processes").value_or(cores),
+                              .held_out_share = options.find<double>("eval-share").value_or(0),
+                              .wants_held_out = options.command() == kEval,
+                              .eval_sets = eval_sets(options)};
+  require<UsageError>(!settings.text_windows || max_length != 1, "--text-windows needs a --max-length above 1.");
   return settings;
 }
 

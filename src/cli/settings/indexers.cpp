@@ -9,7 +9,7 @@ using enum Kind;
 // clang-format off
 constexpr auto kIndexers = std::to_array<Option>({
     {"keep", kInteger, "N", "", kIndexSearch, "drop indexers until so many are left", 1},
-    {"search-samples", kInteger, "N", "256", kIndexSearch, "score each pattern on the dataset's first N samples", 1},
+    {"search-samples", kInteger, "N", "256", kIndexSearch, "score each pattern on N samples, drawn at random from all of the data", 1},
     {"model-type", kChoice, "glm_moe_dsa", "", kExport, "give a model with dense latent attention fresh indexers, to be trained with --tuner indexer"},
     {"index-topk", kInteger, "N", "", kExport, "the tokens that they select for a query (default: 2048)", 1, 1 << 24},
     {"index-n-heads", kInteger, "N", "", kExport, "their heads (default: 32)", 1, 4096},

@@ -9,14 +9,14 @@ using enum Kind;
 // clang-format off
 constexpr auto kInputs = std::to_array<Option>({
     {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id; inspect and plan also take a config file"},
-    {"adapter", kText, "FOLDER|ID", "", kComputing | kExport | kInspect, "a PEFT adapter; training starts from it, with its own rank, alpha and targets"},
+    {"adapter", kText, "FOLDER|ID", "", kComputing | kExport | kInspect | kPreview | kPrepare, "a PEFT adapter, with any tokenizer and template that it holds; training starts from it, with its own rank, alpha and targets"},
     {"dataset", kRepeated, "FILE", "", kReadingData, "JSON Lines with messages, text or input_ids rows; repeat it to add files"},
     {"config", kText, "FILE", "", kInit, "a config.json; tokenizer files beside it are copied too"},
 });
 
 constexpr auto kModel = std::to_array<Option>({
     {"layers", kInteger, "N", "", kComputing | kConverting | kInspect, "use only the first N decoder layers", 1},
-    {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the config's: an F layer runs its indexer"},
+    {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the adapter's or the config's: an F layer runs its indexer"},
     {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
     {"dtype", kChoice, "auto|float32|bfloat16", "auto", kComputing, "the precision of activations; auto is bfloat16 on a GPU and float32 on a CPU, and a resumed run keeps its own; trained weights are always float32"},
     {"seed", kInteger, "N", "0", kTraining | kGenerate | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},
@@ -26,8 +26,8 @@ constexpr auto kGeneration = std::to_array<Option>({
     {"prompt", kText, "TEXT", "", kGenerate, "what the user says"},
     {"system", kText, "TEXT", "", kGenerate, "a system message before it"},
     {"chat", kFlag, "", "true", kGenerate, "go through the chat template; --no-chat continues the bare text"},
-    {"thinking", kFlag, "", "", kGenerate, "switch the template's reasoning on or off (default: as the template has it)"},
-    {"max-new-tokens", kInteger, "N", "256", kGenerate, "stop after so many", 1},
+    {"thinking", kFlag, "", "", kGenerate, "switch the template's reasoning on or off (default: as the template has it, which is as a tuned model was taught)"},
+    {"max-new-tokens", kInteger, "N", "", kGenerate, "stop after so many (default: at an end token, or at the end of the model's context)", 1},
     {"temperature", kNumber, "X", "0", kGenerate, "0 takes the likeliest token"},
     {"top-p", kNumber, "X", "1", kGenerate, "sample from the likeliest tokens that hold this much probability", 1e-9, 1},
 });

@@ -12,7 +12,7 @@ constexpr auto kOutput = std::to_array<Option>({
     {"output-dir", kText, "FOLDER", "", kTraining | kConverting, "where the results go"},
     {"overwrite", kFlag, "", "false", kTraining | kConverting, "replace the results that it holds"},
     {"resume", kFlag, "", "false", kTraining, "go on from its newest checkpoint, on any layout"},
-    {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; 0 writes none"},
+    {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; with 0, --save-interval decides"},
     {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kTraining | kConverting, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
     {"max-shard-size", kBytes, "SIZE", "5GB", kConverting, "the most bytes of weights in one file"},
     {"log-max-logit", kFlag, "", "false", kTraining, "log each step's largest attention logit, as --qk-clip does"},

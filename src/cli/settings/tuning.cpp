@@ -18,7 +18,7 @@ constexpr auto kTuning = std::to_array<Option>({
     {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank, and the rank under --nora)", 1e-9},
     {"nora", kChoice, "off|on|init", "off", kTraining, "scale the columns of A to length 1: in every pass, or once at the start"},
     {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
-    {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: all-linear, which leaves out indexers, routers, routed experts and the head)"},
+    {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; all-linear leaves out indexers, routers, routed experts and the head; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: served, which is what both vLLM and SGLang apply of it)"},
     {"modules-to-save", kList, "A,B", "", kTraining, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
     {"train-only", kList, "A,B", "", kTraining, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
     {"freeze", kList, "A,B", "", kTraining, "leave the tensors that match one of these patterns as they are; it wins over --train-only"},

@@ -12,15 +12,10 @@ using Assemble = Decoder(const Scope& root, const Config& config, const std::str
 
 Assemble assemble_deepseek_v3;
 Assemble assemble_deepseek_v32;
-Assemble assemble_glm4_moe_lite;
 Assemble assemble_glm5_next;
 Assemble assemble_glm_moe_dsa;
 Assemble assemble_granitemoehybrid;
 Assemble assemble_llama;
-
-// A config with the defaults in which its family differs from glm_moe_dsa.
-Config with_deepseek_defaults(const Config& config);
-Config with_glm4_moe_lite_defaults(const Config& config);
 
 // Whether a family's layers have indexers, and whether its loaders know how to share their selections.
 enum class Indexers : uint8_t { kNone, kInEveryLayer, kByPattern };
@@ -34,7 +29,7 @@ struct Family {
 inline constexpr std::array kFamilies = {
     Family{"glm_moe_dsa", assemble_glm_moe_dsa, Indexers::kByPattern},
     Family{"glm5_next", assemble_glm5_next, Indexers::kByPattern},
-    Family{"glm4_moe_lite", assemble_glm4_moe_lite, Indexers::kNone},
+    Family{"glm4_moe_lite", assemble_deepseek_v3, Indexers::kNone},
     Family{"deepseek_v32", assemble_deepseek_v32, Indexers::kInEveryLayer},
     Family{"deepseek_v3", assemble_deepseek_v3, Indexers::kNone},
     Family{"kimi_k2", assemble_deepseek_v3, Indexers::kNone},

@@ -33,18 +33,18 @@ DeltaShape read_delta_shape(const Config& config, double epsilon) {
 bool is_linear(const Config& config, int64_t layer) {
   if (!config.has("layer_types")) return layer % 4 != 3;
   return layer_type(config, "layer_types", layer,
-                    {"linear_attention", "deepseek_sparse_attention", "full_attention"}) == "linear_attention";
+                    {"linear_attention", kIndexedLayer, kPublishedIndexedLayer, "full_attention"}) ==
+         "linear_attention";
 }
 
 }  // namespace
 
-Decoder assemble_glm5_next(const Scope& root, const Config& text_config, const std::string& index_pattern) {
-  const Config config = text_config.with_defaults({{"hc_mult", 4}, {"index_kpool", 16}, {"qk_rope_head_dim", 0}});
+Decoder assemble_glm5_next(const Scope& root, const Config& config, const std::string& index_pattern) {
   config.expect("qk_rope_head_dim", 0);
   config.expect("mhc", true);
   config.expect("mla_use_nope", true);
   config.expect("output_router_logits", false);  // which would add a balancing loss
-  const double epsilon = config.number("rms_norm_eps", 1e-5);
+  const double epsilon = config.number("rms_norm_eps");
   const double limit = config.number("swiglu_limit", 10);
   root.carry("model.visual");
 

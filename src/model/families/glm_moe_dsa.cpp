@@ -7,7 +7,7 @@ namespace gloam {
 Decoder assemble_glm_moe_dsa(const Scope& root, const Config& config, const std::string& index_pattern) {
   config.expect("rope_interleave", true);
   config.expect("indexer_rope_interleave", true);
-  return assemble_latent_experts(root, config.with_defaults({{"rms_norm_eps", 1e-5}}), index_pattern);
+  return assemble_latent_experts(root, config, index_pattern);
 }
 
 }  // namespace gloam

@@ -17,10 +17,10 @@ bool is_mamba(const Config& config, int64_t layer) {
 }  // namespace
 
 Decoder assemble_granitemoehybrid(const Scope& root, const Config& config, const std::string& /*index_pattern*/) {
-  config.with_defaults({{"num_local_experts", 8}}).expect("num_local_experts", 0);
+  config.expect("num_local_experts", 0);
   const int64_t hidden = config.size("hidden_size");
   const int64_t head_width = config.size("head_dim", hidden / config.size("num_attention_heads"));
-  const double epsilon = config.number("rms_norm_eps", 1e-6);
+  const double epsilon = config.number("rms_norm_eps");
   const std::string positions = config.text("position_embedding_type", "nope");
   if (positions != "rope") config.expect("position_embedding_type", "nope");
 

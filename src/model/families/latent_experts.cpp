@@ -10,7 +10,7 @@ std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& con
   config.expect("mlp_bias", false);
   const bool sparse = config.has("mlp_layer_types")
                           ? layer_type(config, "mlp_layer_types", index, {"dense", "sparse"}) == "sparse"
-                          : index >= config.integer("first_k_dense_replace", 0, 3);
+                          : index >= config.integer("first_k_dense_replace", 0);
   if (sparse) return std::make_unique<Experts>(layer.child("mlp"), config, swiglu_limit);
   return std::make_unique<Mlp>(layer.child("mlp"),
                                MlpShape{config.size("hidden_size"), config.size("intermediate_size"), swiglu_limit});
@@ -25,11 +25,11 @@ Decoder assemble_latent_experts(const Scope& root, const Config& config, const s
                                 IndexerStyle indexer) {
   // The two latent norms take this epsilon too, as in the servers and in Z.ai's own trainer. transformers fixes 1e-6.
   const double epsilon = config.number("rms_norm_eps");
+  using Names = std::vector<std::string>;
+  const Names layer_types =
+      index_pattern.empty() ? Names{"full_attention"} : Names{kIndexedLayer, kPublishedIndexedLayer};
   const auto blocks = [&](const Scope& layer, int64_t index) {
-    if (config.has("layer_types")) {
-      layer_type(config, "layer_types", index,
-                 {index_pattern.empty() ? "full_attention" : "deepseek_sparse_attention"});
-    }
+    if (config.has("layer_types")) layer_type(config, "layer_types", index, layer_types);
     return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config,
                                                          selector_of(index_pattern, index), indexer, epsilon),
                        make_mlp_or_experts(layer, config, index)};

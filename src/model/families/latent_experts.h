@@ -10,6 +10,10 @@ namespace gloam {
 std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& config, int64_t index,
                                            double swiglu_limit = INFINITY);
 
+// In layer_types: transformers' name for a layer with sparse attention, and the one that the published configs have.
+inline constexpr const char* kIndexedLayer = "indexed_attention";
+inline constexpr const char* kPublishedIndexedLayer = "deepseek_sparse_attention";
+
 Selector selector_of(const std::string& index_pattern, int64_t layer);
 
 // A whole decoder of those. An empty pattern makes its attention dense.

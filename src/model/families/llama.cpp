@@ -16,7 +16,7 @@ Decoder assemble_llama(const Scope& root, const Config& config, const std::strin
                                                            .width = config.size("intermediate_size"),
                                                            .bias = config.flag("mlp_bias", false)})};
   };
-  return assemble_decoder(root, config, {head_width, config.number("rms_norm_eps", 1e-6), blocks});
+  return assemble_decoder(root, config, {head_width, config.number("rms_norm_eps"), blocks});
 }
 
 }  // namespace gloam

@@ -1,0 +1,73 @@
+"""What the saved files of a tuned model must say, so that it is prompted and stopped as it was taught.
+
+The habits go into the chat template itself, as defaults that a caller's own variables override. So they reach every
+program that reads the template.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gloam_worker.conversation import Conversation, Message
+from gloam_worker.manner import Manner
+from gloam_worker.options import Options
+from gloam_worker.prompt import THINKING_SWITCHES
+from gloam_worker.template import ChatTemplate
+from gloam_worker.tokenizer import Tokenizer
+from gloam_worker.turn_ends import TurnEnds, learn_turn_ends
+from gloam_worker.turns import transcribe
+
+_QUESTION = Conversation((Message("user", "Go."),))
+
+
+@dataclass(frozen=True)
+class Habits:
+    end_ids: list[int]
+    before: str = ""  # Jinja source to put around the template.
+    after: str = ""
+
+
+def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manner]) -> Habits:
+    """`manners` are those of the taught files. Only what all of them share is a habit."""
+    if not (options.chat_template or tokenizer.chat_templates):
+        return Habits(tokenizer.end_ids[:1])
+    template = ChatTemplate.chosen(tokenizer, options)
+    ends = learn_turn_ends(template, tokenizer)
+    if ends is None:
+        return Habits(tokenizer.end_ids[:1])
+    end_ids = [tokenizer.control_tokens[token] for token in (ends.after_answer, ends.after_calls)]
+    if not manners:
+        return Habits(end_ids)
+
+    manner = functools.reduce(Manner.shared_with, manners)
+    defaults = template.arguments | manner.variables
+    after = ""
+    if manner.reasons is not None and not any(name in defaults for name in THINKING_SWITCHES):
+        switch, after = _prompt_as_taught(template.with_arguments(**manner.variables), ends, reasons=manner.reasons)
+        defaults |= switch
+    before = "".join(f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in defaults.items())
+    return Habits(end_ids, before, after)
+
+
+def _prompt_as_taught(template: ChatTemplate, ends: TurnEnds, *, reasons: bool) -> tuple[dict[str, Any], str]:
+    """Variables to set, or else Jinja source to append, so that a prompt is all that came before a taught answer."""
+    answer = Message("assistant", "trial-answer", reasoning="trial-reasoning" if reasons else None)
+    transcript = transcribe(Conversation((*_QUESTION.messages, answer)), template, ends)
+    (turn,) = transcript.turns
+    taught, prompt = transcript.text[: turn.start], template.render_prompt(_QUESTION)
+    if prompt == taught or turn.lost_reasoning:
+        return {}, ""
+    switches = [name for name in THINKING_SWITCHES if not template.unread([name])]
+    switch = dict.fromkeys(switches, reasons)
+    switched = template.with_arguments(**switch).render_prompt(_QUESTION)
+    if switched == taught:
+        return switch, ""
+    if taught.startswith(prompt):
+        # GLM-5.2's switch also takes away a system line that the samples had, and GLM-5.3-Flash has no switch.
+        unless = " and ".join(f"{name} is not defined" for name in switches) or "not enable_thinking"
+        return (
+            {},
+            f"{{% if add_generation_prompt and {unless} %}}{{{{ {taught.removeprefix(prompt)!r} }}}}{{% endif %}}",
+        )
+    return (switch if switched != prompt else {}), ""

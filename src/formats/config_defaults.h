@@ -1,0 +1,14 @@
+// What transformers takes for the keys that a config leaves out.
+#pragma once
+
+#include "formats/config.h"
+
+namespace gloam {
+
+// The model type, or the one whose architecture it has: Kimi K2 is DeepSeek-V3.
+std::string architecture_name(const std::string& model_type);
+
+// `text` is the language model's config. It is returned as it is if the model type is unknown.
+Config with_transformers_defaults(const Config& text, const std::string& model_type);
+
+}  // namespace gloam

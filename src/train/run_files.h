@@ -1,0 +1,40 @@
+// The names in a run's --output-dir, and which of the files there gloam wrote. It removes and replaces no others.
+#pragma once
+
+#include "base/json.h"
+
+namespace gloam {
+
+inline constexpr const char* kMetricsFile = "metrics.jsonl";
+inline constexpr const char* kRunFile = "run.json";
+inline constexpr const char* kRecipeFile = "resolved-recipe.yaml";
+inline constexpr const char* kReportFile = "report.html";
+inline constexpr const char* kEventsFolder = "tensorboard";
+inline constexpr const char* kBestLink = "best";
+
+fs::path final_folder(const fs::path& output);
+fs::path profile_folder(const fs::path& output);
+fs::path checkpoint_folder(const fs::path& output, int64_t step);
+
+std::optional<int64_t> checkpoint_step(const fs::path& path);
+
+// Whether run.json is there, and is gloam's.
+bool has_run_file(const fs::path& output);
+
+struct RunFiles {
+  std::vector<fs::path> results;    // what gloam wrote
+  std::vector<fs::path> strangers;  // what it did not, under a name that a run needs
+};
+
+RunFiles find_run_files(const fs::path& output, bool needs_best_link);
+
+// The files in a result that gloam did not put there, such as a model card.
+std::vector<fs::path> additions_to(const fs::path& result);
+
+// One with additions is not for this.
+void remove_result(const fs::path& result);
+
+// Removes what interrupted saves have left.
+void remove_remnants(const fs::path& output);
+
+}  // namespace gloam

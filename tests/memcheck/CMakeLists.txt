@@ -1,0 +1,4 @@
+add_executable(gloam_batch EXCLUDE_FROM_ALL batch.cpp)
+target_link_libraries(gloam_batch PRIVATE gloam_engine)
+target_precompile_headers(gloam_batch REUSE_FROM gloam_engine)
+set_target_properties(gloam_batch PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
