@@ -136,4 +136,6 @@ def _take_call(fields: dict[str, Any]) -> dict[str, Any]:
     if "tool_call_id" in fields:
         fields["id"] = fields.pop("tool_call_id")
     call = {name: fields.pop(name) for name in ("id", "name", "arguments", "function") if name in fields}
-    return call if "function" in call or "args" in fields or "parameters" in fields else {"arguments": {}} | call
+    if "function" not in call and "args" not in fields and "parameters" not in fields:
+        call.setdefault("arguments", {})
+    return call

@@ -28,7 +28,7 @@ def take_lists(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def ids_and_labels(lists: dict[str, Any], *, taught: bool) -> dict[str, Any]:
-    given = {key: lists[key] for key in ("input_ids", "labels") if key in lists}
+    given: dict[str, Any] = {key: lists[key] for key in ("input_ids", "labels") if key in lists}
     ids = lists["input_ids"]
     labels = lists.get("labels", ids)
     if not (isinstance(ids, list) and isinstance(labels, list) and 0 < len(ids) == len(labels)):

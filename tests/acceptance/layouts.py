@@ -61,7 +61,7 @@ def evaluates_as_one_rank(model: Path, dataset: Path, layout: str) -> None:
 
 
 def verifying(model: Path, dataset: Path, *options: object) -> list[object]:
-    """`verify` on a step that holds the whole dataset. A new adapter is on all linear modules, unless told otherwise."""
+    """`verify` on a step that holds the whole dataset. A new adapter is on all linear modules by default."""
     samples = len(dataset.read_text().splitlines())
     is_chosen = re.search("--tuner (full|indexer)|--adapter|--target-modules", " ".join(map(str, options)))
     targets = "" if is_chosen else "--target-modules all-linear"

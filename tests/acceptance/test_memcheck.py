@@ -1,4 +1,4 @@
-"""No command reads memory that nothing has set. Such a read goes unnoticed in every test where it happens to find zeros."""
+"""No command reads memory that nothing has set. Other tests miss such a read whenever it finds zeros."""
 
 import os
 import shutil
@@ -18,7 +18,8 @@ init --config config.json --save-dtype bfloat16 --output-dir half
 export --model half --save-dtype fp8 --output-dir fp8
 inspect --model fp8
 plan --model fp8
-train --model fp8 --dataset rows.jsonl --output-dir lora --max-steps 1 --save-steps 1 --target-modules all-linear,experts
+train --model fp8 --dataset rows.jsonl --output-dir lora --max-steps 1 --save-steps 1 \
+  --target-modules all-linear,experts
 train --resume --output-dir lora --max-steps 2
 export --model half --adapter lora/final --output-dir merged-half
 export --model fp8 --adapter lora/final --output-dir merged-fp8

@@ -1,7 +1,8 @@
 """Mishaps: two jobs in one folder, files that change under a run, files saved by hand, and text that must stay text.
 
 The tiny model comes from examples/tiny-glm of the checkout: the one that GLOAM_CHECKOUT names, or else the nearest
-one above the program, this file or the current folder. Where a refusal would do, a case accepts it. A warning never passes.
+one above the program, this file or the current folder. Where a refusal would do, a case accepts it.
+A warning never passes.
 """
 
 import contextlib

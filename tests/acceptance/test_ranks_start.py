@@ -1,7 +1,6 @@
 """Ranks that cannot work together say so at the start, once, and by name."""
 
 import fcntl
-import os
 import shutil
 import socket
 import subprocess

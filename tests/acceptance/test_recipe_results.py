@@ -40,7 +40,8 @@ def test_eval_gives_the_loss_that_the_run_ended_on(tmp_path, recipe, keys):
 
 def test_before_the_run_and_with_a_flag_it_is_the_base(llama, recipe):
     base = product.report("eval --dataset train.jsonl --model", llama)
-    assert "no result yet" in product.messages("eval", file := recipe())
+    file = recipe()
+    assert "no result yet" in product.messages("eval", file)
     assert product.report("eval", file) == base
     product.run("train", file)
     assert "trained on" in product.messages("eval", file)
