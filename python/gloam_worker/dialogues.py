@@ -82,8 +82,10 @@ def _take_question(fields: dict[str, Any], layout: str) -> list[Message]:
         raise WorkerError(f'"input" holds a list, which cannot follow the text of "{key}"; --columns {key}= drops that')
     question = "\n".join(filter(None, (take_text(fields, name) for name in (key, "input"))))
     for name in _PASSAGES:
-        if isinstance(fields.get(name), str) and not holds_messages(fields[name]):
-            passage = fields.pop(name)
+        if isinstance(passage := fields.get(name), list) and all(isinstance(each, str) for each in passage):
+            passage = "\n".join(passage)
+        if isinstance(passage, str) and not holds_messages(passage):
+            del fields[name]
             question = question if passage.strip() in question else "\n".join(filter(None, (question, passage)))
     return _message(key, role="user", content=question)
 

@@ -15,6 +15,7 @@ SWITCHES = ("loss", "weight", "train", "training", "trainable", "loss_mask", "lo
 # slime's and ms-swift's. They scale the loss that a message has anyway, so a 1 switches nothing on.
 FACTORS = ("step_loss_mask", "loss_scale")
 MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+VERDICTS = ("label", "kto_tag")  # Of KTO: whether the answer is a good one.
 
 
 def _words(text: str) -> frozenset[str]:
@@ -36,9 +37,15 @@ _METADATA_WORDS = _words(
     "id ids uid uuid idx index source sources origin dataset subset split category categories topic topics subject "
     "domain type tag tags keywords title name url link file filename path license licence author date time timestamp "
     "language lang model generator score scores rating difficulty level hash version channel label meta metadata "
-    "header signature annotations citations logprobs"
+    "header signature annotations citations logprobs at fingerprint"
 )
-_NEVER_TAUGHT = ("rejected", "negative", "score_", "extra_info")
+_NEVER_TAUGHT = ("rejected", "negative", "score_")
+_COUNTS_AND_SETTINGS = re.compile(
+    r"(n|num|total|has)_.+|(lang|language|country)_code|extra_info|parallel_tool_calls|tool_choice"
+)
+_ABOUT_CONTENT = ("system_", "tool_", "tools_", "reasoning_", "thinking_")
+_NESTED_CONTENT = ("tools", "tool_calls", "reasoning_content")
+_CHOICE = re.compile(r"(op|(option|choice|answer)_?)?[a-e]|(option|choice)_?\d")
 # Four words, or as much of a script that is written without spaces.
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
 
@@ -65,14 +72,27 @@ def is_empty(value: object) -> bool:
 
 
 def may_steer_loss(key: str, value: object) -> bool:
+    if key in VERDICTS:
+        return value is False or (isinstance(value, list) and any(each is False for each in value))
+    nested = [value.get(name) for name in (*SWITCHES, *FACTORS)] if isinstance(value, dict) else []
+    if any(each == 0 or (isinstance(each, list) and 0 in each) for each in nested):
+        return True
     return not (is_empty(value) or _LOSS_WORDS.isdisjoint(key.split("_")))
 
 
 def names_content(key: str, value: object) -> bool:
-    return not is_empty(value) and key.rstrip("_0123456789").rpartition("_")[2] in _CONTENT_WORDS and _may_be_read(key)
+    is_about = key.startswith(_ABOUT_CONTENT) and any(strings_in(value))
+    is_named = is_about or key.rstrip("_0123456789").rpartition("_")[2] in _CONTENT_WORDS
+    return is_named and not is_empty(value) and _may_be_read(key)
 
 
 def may_hold_content(key: str, value: object) -> bool:
+    if _CHOICE.fullmatch(key) and not is_empty(value):
+        return True
+    # The tools in a row's metadata are read.
+    nested = value if isinstance(value, dict) and not key.startswith(("metadata", *_NEVER_TAUGHT)) else {}
+    if any(strings_in([nested.get(name) for name in _NESTED_CONTENT])):
+        return True
     return names_content(key, value) or (_may_be_read(key) and any(map(_PROSE.search, strings_in(value))))
 
 
@@ -93,4 +113,5 @@ def strings_in(value: object) -> Iterator[str]:
 
 
 def _may_be_read(key: str) -> bool:
-    return key.rpartition("_")[2] not in _METADATA_WORDS and not key.startswith(_NEVER_TAUGHT)
+    is_metadata = key.rpartition("_")[2] in _METADATA_WORDS or _COUNTS_AND_SETTINGS.fullmatch(key)
+    return not (is_metadata or key.startswith(_NEVER_TAUGHT))

@@ -160,8 +160,9 @@ def _tokens_touching(ranges: Ranges, start: int, end: int) -> slice:
 def _content_keys(message: Message) -> Iterator[str]:
     for key, value in message.extras.items():
         names_a_tool = key == "metadata" and message.role == "assistant" and value and isinstance(value, str)  # GLM-4
+        marks_reasoning = (key, value) == ("channel", "analysis")  # OpenAI's Harmony
         own_text = f"{message.reasoning}\n{message.content}"
-        if names_a_tool or (keys.may_hold_content(key, value) and not keys.repeats(value, own_text)):
+        if names_a_tool or marks_reasoning or (keys.may_hold_content(key, value) and not keys.repeats(value, own_text)):
             yield key
 
 

@@ -22,7 +22,6 @@ _SYNONYMS = {
     "functions": "tools",
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
 }
-_VERDICTS = ("label", "kto_tag")  # Of KTO: whether the answer is a good one.
 _BAD_VERDICTS = ("0", "0.0", "-1", "no", "bad", "negative", "rejected", "undesirable", "incorrect", "wrong")
 _CELL_SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 # These tie a result to its call. A template that has no use for them loses nothing.
@@ -163,7 +162,7 @@ def _take_switch(fields: dict[str, Any], layout: str) -> str | None:
     except WorkerError as error:
         raise WorkerError(f"{error}; --columns {','.join(f'{key}=' for key in switches)} leaves it out") from error
     off = switch.key if switch and not switch.on else None
-    for key in (key for key in _VERDICTS if key in fields):
+    for key in (key for key in keys.VERDICTS if key in fields):
         verdict = str(fields[key]).strip().lower()
         if verdict in ("true", "false") or (key == "kto_tag" and verdict in _CELL_SWITCHES):
             del fields[key]
@@ -192,13 +191,20 @@ def _refuse_if_it_matters(key: str, spelled: str, value: object, layout: str, ex
             f"true or false; {remedy}"
         )
     if isinstance(example, Tokens):  # Any text beside tokens is their source.
+        if token_fields.may_place_loss(key, value):
+            raise WorkerError(
+                f'"{spelled}" is not supported, and may say which tokens to teach. Give those as "labels" or as '
+                f'"loss_mask", with an entry for each of the input_ids; {remedy}'
+            )
         return
     # A text is whole by itself, while an answer may rest on any prose beside it.
     matters = keys.names_content if isinstance(example, Document) else keys.may_hold_content
     if not matters(key, value) or _adds_nothing(key, value, example):
         return
     advice = f'Move it into "{layout}"'
-    if layout in ANSWERS and isinstance(example, Conversation):
+    if key in ("enable_thinking", "reasoning_effort"):
+        advice = 'Move it into "chat_template_kwargs"'
+    elif layout in ANSWERS and isinstance(example, Conversation) and key != "context":
         advice = f"--columns {plain(spelled)}=context adds it to the question, and =system or =reasoning puts it there"
     raise WorkerError(f'the model would never see "{spelled}". {advice}; {remedy}')
 

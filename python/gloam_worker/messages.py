@@ -116,7 +116,7 @@ def parse_entry(entry: object, place: str) -> Iterator[Message]:
         fields = {"role": _ROLES_OF_ITEMS[kind], "content": [entry]}
     role = _parse_role(fields.pop("role", None))
     if role == "tool" and "content" in entry:  # A tool may return null.
-        fields.setdefault("content", "")
+        _refuse_data(fields.setdefault("content", ""))
     switch = keys.take_switch(fields)
     parts = _take_parts(fields, role)
     for are_results, run in itertools.groupby(parts, lambda part: part.kind is Kind.RESULT):
@@ -124,6 +124,15 @@ def parse_entry(entry: object, place: str) -> Iterator[Message]:
             yield from (_assemble("tool", [result], switch, fields, place) for result in run)
         else:
             yield _assemble(role, list(run), switch, fields, place)
+
+
+def _refuse_data(result: object) -> None:
+    """Read as parts, the objects that a tool returned would lose all their keys but one."""
+    for part in result if isinstance(result, list) else ():
+        fields = plain_fields(part, {}) if isinstance(part, dict) else {}
+        keys.take_switch(fields)
+        if len(fields) > 1 and fields.keys().isdisjoint(("type", "output")):
+            raise WorkerError('"content" must be a string or a list of parts; save what the tool returned as a string')
 
 
 def _parse_role(role: object) -> str:

@@ -135,7 +135,8 @@ def _take_call(fields: dict[str, Any]) -> dict[str, Any]:
     """A part that is the call itself. Parquet has a null for arguments that are empty."""
     if "tool_call_id" in fields:
         fields["id"] = fields.pop("tool_call_id")
-    call = {name: fields.pop(name) for name in ("id", "name", "arguments", "function") if name in fields}
+    names = ("id", "name", "arguments", "function")
+    call: dict[str, Any] = {name: fields.pop(name) for name in names if name in fields}
     if "function" not in call and "args" not in fields and "parameters" not in fields:
         call.setdefault("arguments", {})
     return call

@@ -1,6 +1,7 @@
 """Brings a row of tokens down to `input_ids` and `labels`, which the C++ side then checks."""
 
 import itertools
+import re
 from typing import Any
 
 from gloam_worker import cells
@@ -13,6 +14,10 @@ MASKS = (
     *("assistant_masks", "assistant_mask", "completion_mask", "response_mask", "loss_mask", "loss_masks"),
     *("loss_weights", "loss_scale", "weights"),
 )
+_BOUNDARY = re.compile(
+    r"(n_|num_)?(prompt|context|prefix|source|response|answer|completion|target)_(len|length|tokens|start|end)(_.+)?"
+)
+_NUMBERS_IN_A_CELL = re.compile(r"\s*\[[-0\s,.]*[1-9][-\d\s,.]*\]\s*")
 
 
 def take_lists(fields: dict[str, Any]) -> dict[str, Any]:
@@ -41,6 +46,13 @@ def ids_and_labels(lists: dict[str, Any], *, taught: bool) -> dict[str, Any]:
     kept = _without_padding(lists["attention_mask"], len(ids)) if "attention_mask" in lists else slice(None)
     _refuse_packing(lists, kept)
     return {"input_ids": ids[kept], "labels": labels[kept] if taught else [NO_LOSS] * len(ids[kept])}
+
+
+def may_place_loss(key: str, value: object) -> bool:
+    """For an unknown key beside tokens: other numbers for them, unless all are 0, or where an answer starts."""
+    if isinstance(value, list):
+        return any(isinstance(each, int | float) and each for each in value)
+    return bool(_BOUNDARY.fullmatch(key) or _NUMBERS_IN_A_CELL.fullmatch(str(value)))
 
 
 def _checked_mask(mask: object, key: str, length: int) -> list[Any]:

@@ -1,5 +1,6 @@
 """Reads tools and calls of them, as OpenAI, Anthropic and other trainers spell them."""
 
+import json
 from typing import Any
 
 from gloam_worker import cells, strict_json
@@ -28,7 +29,16 @@ def _parse_call(call: object) -> ToolCall:
         arguments = {} if arguments == "" else strict_json.unwrap(arguments)  # Servers send "" for none.
         if not isinstance(arguments, dict):
             raise WorkerError("expected a JSON object, or a string that holds one")
+        json.dumps(arguments, default=_refuse_typed)
     return ToolCall(name, arguments, extras)
+
+
+def _refuse_typed(value: object) -> None:
+    """Arrow takes a string such as 2024-05-01 for a time, and forgets how it was spelled."""
+    raise WorkerError(
+        f"the file has {value!s:.40} as a {type(value).__name__}, which JSON does not have; save the arguments as a "
+        "string of JSON"
+    )
 
 
 def parse_tools(tools: object) -> tuple[dict[str, Any], ...]:

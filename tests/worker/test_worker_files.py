@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -9,6 +10,7 @@ import lzma
 import tracemalloc
 
 import datasets
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
@@ -41,6 +43,7 @@ TEXTS = {
     "array.json": json.dumps(ROWS),
     "indented.JSON": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "objects.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "wrapped.json": LINES.replace('{"instruction"', '{"tags": [\n], "instruction"'),
     "commas.csv": table(),
     "semicolons.CSV": "\n;\n;\n" + table(delimiter=";") + ";\n",
     "tabs.tsv": table(delimiter="\t", header=("Instruction ", "OUTPUT")),
@@ -89,6 +92,8 @@ def test_a_repeated_header_is_counted(glm):
         ("d.csv", "kind,text\ntext,Dusk\n", [{"text": "Dusk"}]),
         ("d.csv", 'text,n\n"Dusk,\nnight",1\n', [{"text": "Dusk,\nnight"}]),
         ("d.txt", "Of sound, text, and all that the night may hold.\n\tDusk.\n", None),
+        ("d.txt", "Speech, text, and images\n\nWe study sound,\ntext, and film.\n", None),
+        ("d.tsv", "text\tcost (a,b)\nDusk\t1\n", [{"text": "Dusk"}]),
         ("d.txt", "[1] Dusk\n{sic}\n", None),
     ],
 )
@@ -114,6 +119,11 @@ def test_parquet_does_not_lend_a_call_the_arguments_of_another(glm):
     calls = [call({"city": "Oslo"}), call({"days": 2})]
     rows = [chat(user("Q"), assistant(None, tool_calls=[each]), tool(None)) for each in calls]
     assert ids(glm.tokenize_bytes(parquet(rows), "chats.parquet")) == ids(glm.tokenize(*rows))
+
+
+def test_arrow_in_its_file_format(glm, tmp_path):
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(ROWS), tmp_path / "d.arrow")
+    assert ids(glm.tokenize_file(tmp_path / "d.arrow")) == ids(glm.tokenize(*ROWS))
 
 
 def test_the_json_type_is_parsed_at_any_depth_and_keeps_its_nulls(glm, tmp_path):
@@ -162,6 +172,12 @@ def test_a_text_file_is_one_document_unless_it_is_very_long(glm, monkeypatch):
         ("d.txt", json.dumps(ROWS, indent=2).encode(), "rows of JSON"),
         ("d.txt", table(delimiter="\t").encode("utf-16"), "a table"),
         ("d.txt", b"Mine\n" + table(delimiter=";").encode(), "a table"),
+        ("d.txt", f"```json\n{json.dumps(ROWS, indent=2)}\n```".encode(), "rows of JSON"),
+        ("d.txt", json.dumps([[user("Q"), assistant("A")]]).encode(), "rows of JSON"),
+        ("d.txt", table([{"m": json.dumps([user("Q")])}], header=["messages"]).encode(), "a table"),
+        ("d.txt", b"instruction, output\nQ, A\n", "a table"),
+        ("d.md", b"# Dusk\n", "as .txt"),
+        ("d.parquet", parquet([chat(assistant("", tool_calls=[call({"on": datetime.date(2024, 5, 1)})]))]), "date"),
         ("d.txt", b"Frage\tAntwort\nQ\tA\n", "a table"),
         ("d.json", b'[{"text": "a"},\n]', ":2: not valid JSON (Unexpected symbol ']'"),
         ("d.json", b'[{"text": "a"}\n{"text": "b"}]', ":2: not valid JSON (Unexpected symbol '{'"),

@@ -154,6 +154,28 @@ def test_metadata_and_the_sources_of_a_conversation_are_passed_over(glm):
     assert glm.preview(GOOD | beside | {"prompt": "Q", "chosen": GOOD["messages"]}) == glm.preview(GOOD)
 
 
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {"parallel_tool_calls": False, "tool_choice": "auto"},
+        {"num_messages": 2, "has_reasoning": False, "system_fingerprint": "fp_1", "reasoning_tokens": 7},
+        {"language_code": "en", "created_at": "Mon Jan 1 10:00:00 2024"},
+        {"metadata": {"split": "train", "train_index": 7, "tools": []}},
+    ],
+)
+def test_counts_and_settings_are_metadata(glm, beside):
+    assert glm.preview(GOOD | beside) == glm.preview(GOOD)
+
+
+def test_metadata_beside_tokens_is_passed_over(glm):
+    assert glm.tokenize({"input_ids": [1, 2], "token_type_ids": [0, 0], "length": 2, "id": 7, "tags": ["x"]}).result
+
+
+def test_a_list_of_passages_follows_the_question(glm):
+    row = {"question": "Q", "context": [PASSAGE, "Dusk."], "answer": "A"}
+    assert glm.preview(row) == glm.preview(chat(user(f"Q\n{PASSAGE}\nDusk."), assistant("A")))
+
+
 def test_a_key_of_a_message_that_the_template_prints(make_model):
     model = make_model(
         "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ m.context }}{% endfor %}"
@@ -202,6 +224,28 @@ def test_other_json_in_an_answer_is_text(glm, answer):
         ({"input_ids": [1, 2], "attention_mask": [1, 2]}, '"attention_mask"'),
         ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, '"position_ids"'),
         ({"input_ids": [1, 2, 3], "seq_lengths": [2, 1]}, '"seq_lengths"'),
+        ({"input_ids": [1, 2], "label": [-100, 2]}, '"label"'),
+        ({"input_ids": [1, 2], "target_ids": "[-100, 2]"}, '"target_ids"'),
+        ({"input_ids": [1, 2], "completion_ids": [3]}, '"completion_ids"'),
+        ({"input_ids": [1, 2], "token_type_ids": [0, 1]}, '"token_type_ids"'),
+        ({"input_ids": [1, 2], "prompt_len": 1}, '"prompt_len"'),
+        (GOOD | {"label": [True, False]}, '"label"'),
+        (GOOD | {"metadata": {"loss_mask": [0, 1]}}, '"metadata"'),
+        (GOOD | {"extra_info": {"tools": TOOLS}}, '"extra_info"'),
+        (GOOD | {"system_message": "Be brief."}, '"system_message"'),
+        (GOOD | {"tool_definitions": [{"name": "sunset"}]}, '"tool_definitions"'),
+        (GOOD | {"enable_thinking": False}, '"chat_template_kwargs"'),
+        ({"question": "Q", "A": "Oslo", "B": "Rome", "answer": "B"}, '"A"'),
+        ({"question": "Q", "option_a": "Oslo", "answer": "A"}, '"option_a"'),
+        ({"question": "Q", "choice1": "Oslo", "answer": "1"}, '"choice1"'),
+        (chat(user("Q"), assistant("A", label=False)), '"label"'),
+        (chat(user("Q"), assistant([ON | {"label": False}])), '"label"'),
+        (chat(user("Q"), assistant("A", metadata={"loss": False})), '"metadata"'),
+        (chat(user("Q"), assistant("A", additional_kwargs={"reasoning_content": "R"})), '"additional_kwargs"'),
+        (chat(user("Q"), assistant("A", thinking_blocks=[{"thinking": "R"}])), '"thinking_blocks"'),
+        (chat(user("Q"), assistant("R", channel="analysis"), assistant("A", channel="final")), '"channel"'),
+        (chat(*trace()["messages"][:2], tool([{"url": "u", "content": "T"}])), "what the tool returned"),
+        (chat(*trace()["messages"][:2], tool([{"value": "6", "unit": "h"}])), "what the tool returned"),
         (chat(user("Q", image="dusk.png"), assistant("A")), '"image"'),
         (chat(user("Q", attachment=PASSAGE), assistant("A")), '"attachment"'),
         (chat(user([part("text", text="Q", train=True)]), assistant("A")), '"train"'),

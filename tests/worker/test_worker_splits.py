@@ -106,6 +106,15 @@ def test_the_files_read_and_left_out_are_listed(tmp_path):
         (["mytrain.json", "mytest.json"], "held-out data (mytest.json)"),
         (["train_test_split/train.csv", "train_test_split/test.csv"], "held-out data (train_test_split/test.csv)"),
         (["train_sft-00000-of-00001.parquet", "train_gen-00000-of-00001.parquet"], "mix the splits"),
+        (["data.jsonl", "tests/a.jsonl"], "held-out data (tests/a.jsonl)"),
+        (["data.jsonl", "evals.jsonl"], "held-out data (evals.jsonl)"),
+        (["训练集.jsonl", "测试集.jsonl"], "held-out data (测试集.jsonl)"),
+        (["train_sft.jsonl", "train_gen.jsonl"], "mix the splits"),
+        (["train_sft/a.parquet", "train_gen/a.parquet"], "mix the splits"),
+        (["data/train-00000-of-00001.parquet", "data/train-00000-of-00002-ab12.parquet"], "same rows"),
+        (["train.jsonl", "train (1).jsonl"], "same rows"),
+        (["chats.csv", "chats - Copy.csv"], "same rows"),
+        (["book.txt", "MIT-LICENSE.txt"], "MIT-LICENSE.txt as data"),
         (["book.txt", "LICENSE.txt"], "LICENSE.txt as data"),
         (["data.jsonl", "a.txt", "b.txt"], "(a.txt, b.txt) beside files of rows (data.jsonl)"),
         (["data.jsonl", "data.jsonl.gz"], "same rows in data.jsonl, data.jsonl.gz"),
@@ -118,7 +127,7 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path, names, complain
 
 
 def test_words_that_only_resemble_a_split_mix_nothing(tmp_path):
-    names = ["contest.csv", "devices.csv", "interval.csv", "latest.csv"]
+    names = ["contest.csv", "devices.csv", "interval.csv", "latest.csv", "part (1).csv", "part (2).csv"]
     assert names_in(split_of(write(tmp_path / "test [1]", names))) == names
 
 

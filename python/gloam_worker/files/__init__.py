@@ -33,6 +33,8 @@ def read_rows(path: str, is_header: table.IsHeader, notes: Notes) -> Rows:
                 yield from columnar.read_arrow(file, path)
             elif suffix in (".xlsx", ".xls", ".ods", ".zip"):
                 raise WorkerError(f"{path} is a workbook or an archive; save the sheet as CSV, or unpack it")
+            elif suffix in (".md", ".html", ".pdf", ".docx"):
+                raise WorkerError(f"{path} is a document; to teach its text, save that as .txt")
             elif suffix in (".csv", ".tsv"):
                 yield from table.read(Text(file, path), "," if suffix == ".csv" else "\t", is_header, notes)
             elif suffix == ".txt":

@@ -10,6 +10,7 @@ from gloam_worker.files.rows import Row, Rows
 
 _BATCH_ROWS = 256
 _BUFFER_BYTES = 2**20  # Without one, a whole row group is read at once.
+_FILE_FORMAT = b"ARROW1\0\0"  # Arrow's file format is this, a stream and an index.
 
 
 def read_parquet(file: BinaryIO, path: str) -> Rows:
@@ -26,6 +27,8 @@ def read_arrow(file: BinaryIO, path: str) -> Rows:
     import pyarrow.ipc
 
     with naming_damage(path):
+        if file.read(len(_FILE_FORMAT)) != _FILE_FORMAT:
+            file.seek(0)
         stream = pyarrow.ipc.open_stream(file)
         yield from _rows(stream, pyarrow.struct(stream.schema))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,13 +16,14 @@ from gloam_worker.files.rows import LONGEST_ROW, TOO_LONG, Row, Rows
 
 _CHUNK = 2**16
 _NESTING = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+_OPENS_INDENTED = re.compile(r"\s*\{(.*:\s*[\[{]+)?\s*\n")
 
 
 def read(text: Text) -> Rows:
     number, start = text.line, text.read_line(_CHUNK)
     while start.isspace():
         number, start = text.line, text.read_line(_CHUNK)
-    if start.lstrip().startswith("[") or start.strip() == "{":
+    if start.lstrip().startswith("[") or _OPENS_INDENTED.fullmatch(start):
         return _Stream(text, number).rows(start)
     if not start.endswith("\n"):
         start += text.read_line(LONGEST_ROW + 1 - len(start))

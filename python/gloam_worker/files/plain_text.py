@@ -12,7 +12,7 @@ from gloam_worker.notes import Note, Notes
 # A tokenizer takes a text whole, so a longer file is parted: at a blank line, or failing that at any line's end.
 _PART = 2**20
 _OPENING_LINES = 8
-_JSON_ROW = re.compile(r"""^\s*(\[\s*)?\{\s*["'][^"'\n]+["']\s*:""")
+_JSON_ROW = re.compile(r"""^\s*(```\w*\s*)?(\[\s*)*\{\s*["'][^"'\n]+["']\s*:""")
 
 
 def read(text: Text, is_header: IsHeader, notes: Notes) -> Rows:
@@ -40,9 +40,12 @@ def _rows_in(lines: list[str], is_header: IsHeader) -> str | None:
     tabs = [line.count("\t") for line in lines]
     if len(tabs) > 1 and min(tabs) == max(tabs) > 0:
         return "a table (.tsv)"
+    if len(lines) > 1 and is_header([lines[0].strip('"')]) and lines[1].startswith('"['):
+        return "a table (.csv)"
     for line in lines:
         names = [name.strip(' "') for name in re.split(f"[{SEPARATORS}]", line)]
-        if len(names) > 1 and all(name.count(" ") < 3 for name in names) and is_header(names):
+        is_prose = bool(re.search("[,;] ", line)) and any(is_header([name]) for name in names)  # "Sound, text, film"
+        if len(names) > 1 and all(name.count(" ") < 3 for name in names) and is_header(names) and not is_prose:
             return "a table (.csv or .tsv)"
     return None
 

@@ -32,7 +32,9 @@ def read(text: Text, usual_separator: str, is_header: IsHeader, notes: Notes) ->
     )
     try:
         has_columns = not set(sample).isdisjoint(SEPARATORS)
-        dialect = csv.Sniffer().sniff(sample if has_columns else usual_separator, SEPARATORS)
+        sniffer = csv.Sniffer()
+        sniffer.preferred = list("\t;,|")  # A column's name may well have a comma.
+        dialect = sniffer.sniff(sample if has_columns else usual_separator, SEPARATORS)
     except csv.Error as error:
         raise not_a_header from error
     records = _records(text.path, itertools.chain([first], lines), dialect)
