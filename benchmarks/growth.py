@@ -30,7 +30,7 @@ def measure(work: Path, length: int, pattern: str) -> str:
     """The step that counts is the second, for which the memory has been touched."""
     write_data(work, [length], vocabulary=1024)
     options = f"--batch-size 1 --max-length {length} --max-steps 2 --recompute none --profile 2"
-    step = train(work, "run", f"{options} --index-pattern {pattern}")[1]
+    step = train(work, "run", f"{options} --target-modules all-linear --index-pattern {pattern}")[1]
     total = 1e6 * step["step_seconds"] / length
     indexer = 1e6 * scope_seconds(work / "run/profile/step-2.rank-0.json", "indexer") / length
     times = f"{total:.0f} | {indexer:.0f} | {total - indexer:.0f}"

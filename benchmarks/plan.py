@@ -41,7 +41,8 @@ RUNS = {
 def compare(work: Path, config: dict[str, object], lengths: list[int], options: str) -> tuple[int, int]:
     write_model(work, config)
     write_data(work, lengths, vocabulary=8192)
-    flags = ["--model", str(work / "model"), "--dataset", str(work / "data.jsonl"), *options.split()]
+    targets = [] if "--tuner full" in options else ["--target-modules", "all-linear"]
+    flags = ["--model", str(work / "model"), "--dataset", str(work / "data.jsonl"), *targets, *options.split()]
     flags += ["--batch-size", str(len(lengths)), "--max-steps", "2", "--device", "cpu"]
     planned = json.loads(gloam("plan", "--json", *flags))
     gloam("train", *flags, "--output-dir", work / "run")

@@ -53,8 +53,8 @@ def peak_anonymous_bytes(process: subprocess.Popen[str]) -> int:
 def watch(verb: str, work: Path, model: Path, tokens: int, *options: object) -> None:
     """Runs a command on one sample, and shows when each line of its log came."""
     write_data(work, [tokens], json.loads((model / "config.json").read_text())["vocab_size"])
-    paths = ["--model", model, "--dataset", work / "data.jsonl"]
-    words = command(verb, *paths, "--batch-size", 1, "--max-length", tokens, *options)
+    inputs = ["--model", model, "--dataset", work / "data.jsonl", "--target-modules", "all-linear"]
+    words = command(verb, *inputs, "--batch-size", 1, "--max-length", tokens, *options)
     start = time.perf_counter()
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as pool:
         peak = pool.submit(peak_anonymous_bytes, process)
