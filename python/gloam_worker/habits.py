@@ -19,6 +19,7 @@ from gloam_worker.turn_ends import TurnEnds, learn_turn_ends
 from gloam_worker.turns import transcribe
 
 _QUESTION = Conversation((Message("user", "Go."),))
+_START_OF_AFTER = "{# The prompt ends as in training. #}"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Habits:
     end_ids: list[int]
     before: str = ""  # Jinja source to put around the template.
     after: str = ""
+    drop_from: str = ""  # Where the template has this text, the rest is an earlier run's `after`, which is replaced.
 
 
 def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manner]) -> Habits:
@@ -40,6 +42,9 @@ def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manne
     if not manners:
         return Habits(end_ids)
 
+    source, has_earlier_after, _ = (options.chat_template or tokenizer.chat_templates[0]).partition(_START_OF_AFTER)
+    if has_earlier_after:
+        template = ChatTemplate(tokenizer, source + "\n", template.arguments)
     manner = functools.reduce(Manner.shared_with, manners)
     defaults = template.arguments | manner.variables
     after = ""
@@ -47,7 +52,7 @@ def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manne
         switch, after = _prompt_as_taught(template.with_arguments(**manner.variables), ends, reasons=manner.reasons)
         defaults |= switch
     before = "".join(f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in defaults.items())
-    return Habits(end_ids, before, after)
+    return Habits(end_ids, before, after and _START_OF_AFTER + after, _START_OF_AFTER if has_earlier_after else "")
 
 
 def _prompt_as_taught(template: ChatTemplate, ends: TurnEnds, *, reasons: bool) -> tuple[dict[str, Any], str]:

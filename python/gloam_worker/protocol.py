@@ -10,7 +10,7 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
     tokenize  model, dataset, options, processes              libraries, manner; input_ids, labels
     prompts   model, dataset, options, thinking, lots, limit  stop_ids; ids, context, reference
     prompt    model, text, system, chat, thinking, options    ids, stop_ids
-    habits    model, options, manners                         end_ids, before, after
+    habits    model, options, manners                         end_ids, before, after, drop_from
     decode    model, ids                                      texts
 """
 

@@ -183,7 +183,8 @@ def _require_same_ends(backend: Any, configured: list[tuple[Path, int]]) -> None
         if own is not None and (path, own) not in configured and token not in backend.added_tokens_decoder:
             spelling = backend.decode([token])
             raise SetupError(f"{path}: eos_token_id has {token}, which is the ordinary text {spelling!r}; {advice}")
-    if configured and own is not None and all(token != own for _, token in configured):
+    # The generation config comes last, and transformers stops at its tokens alone.
+    if configured and own is not None and (configured[-1][0], own) not in configured:
         raise SetupError(f"{configured[-1][0]}: {advice}, but eos_token_id lacks it; add it there")
 
 

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/error.h"
 #include "base/files.h"
 
 namespace gloam {
@@ -60,7 +61,11 @@ std::string host_name() {
 }
 
 fs::path cache_folder(const char* name) {
-  if (const auto chosen = environment("GLOAM_CACHE")) return fs::path(*chosen) / name;
+  if (const auto chosen = environment("GLOAM_CACHE")) {
+    require(!chosen->starts_with('~'), "GLOAM_CACHE is ", *chosen,
+            ", in which no shell has replaced the ~. Use $HOME.");
+    return fs::path(*chosen) / name;
+  }
   const fs::path home = environment("HOME").value_or(fs::temp_directory_path());
   return fs::path(environment("XDG_CACHE_HOME").value_or(home / ".cache")) / "gloam" / name;
 }

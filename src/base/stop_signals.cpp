@@ -32,7 +32,9 @@ void catch_stop_signals() {
   struct sigaction action{};
   action.sa_handler = record;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGTERM, SIGINT, SIGUSR1, SIGUSR2, SIGXCPU}) sigaction(number, &action, nullptr);
+  for (const int number : {SIGTERM, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU}) {
+    sigaction(number, &action, nullptr);
+  }
   // Under nohup the run is meant to outlive its terminal.
   struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);

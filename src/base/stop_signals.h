@@ -1,5 +1,5 @@
-// The signals that ask a run to save and stop: SIGTERM, SIGINT (Ctrl-C), SIGHUP (a closed terminal), and SIGUSR1,
-// SIGUSR2 and SIGXCPU, which schedulers send as a warning. And SIGPIPE, which must not stop one.
+// The signals that ask a run to save and stop: SIGTERM, SIGINT and SIGQUIT (from the keyboard), SIGHUP (a closed
+// terminal), and SIGUSR1, SIGUSR2, SIGALRM and SIGXCPU, which schedulers send. And SIGPIPE, which must not stop one.
 #pragma once
 
 #include <csignal>

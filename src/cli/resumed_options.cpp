@@ -6,7 +6,6 @@
 namespace gloam::cli {
 namespace {
 
-// They are no part of a run's identity, so a command may change them. They last until one does.
 constexpr std::array kLasting = {"model",      "adapter",       "dataset",          "epochs",     "max-steps",
                                  "save-steps", "save-interval", "keep-checkpoints", "save-dtype", "eval-dataset",
                                  "eval-steps", "keep-best",     "log-max-logit",    "tensorboard"};
@@ -20,13 +19,14 @@ Json defining_options(const Json& record) {
   return values;
 }
 
-Json lasting_options(const fs::path& folder) {
-  Json values = Json::object();
-  const std::optional<fs::path> recipe = recorded_recipe(folder);
-  if (!recipe) return values;
-  const Options latest("train", kTrain, {fs::absolute(*recipe)});
-  for (const char* name : kLasting) values[name] = latest.in_recipe(name).value_or(Json());
-  return values;
+// Format 1 has them only in the run's resolved recipe.
+Json recorded_lasting_options(const Options& options, const fs::path& folder) {
+  if (const Json record = started_record(folder); record.contains("options")) return record["options"];
+  const fs::path recipe = folder / kRecipeFile;
+  if (fs::exists(recipe)) return lasting_options(Options("train", kTrain, {fs::absolute(recipe)}));
+  require(options.given("max-steps") || options.given("epochs"), "cannot resume ", folder.string(),
+          ": its length was recorded in ", recipe.string(), ", which is missing. Give --max-steps or --epochs.");
+  return Json::object();
 }
 
 // The first option that the command gives another value.
@@ -48,7 +48,7 @@ Json options_left_out(const Options& options, const fs::path& folder) {
     if (saved.is_null()) return Json::object();  // nothing was saved, so a new run may take that one's place
     refuse_change(folder, "--" + *name, values[*name], options.get<Json>(*name));
   }
-  values.update(lasting_options(folder));
+  values.update(recorded_lasting_options(options, folder));
   if (options.given("epochs")) values.erase("max-steps");
   Json left_out = Json::object();
   for (const auto& item : values.items()) {
@@ -58,6 +58,12 @@ Json options_left_out(const Options& options, const fs::path& folder) {
 }
 
 }  // namespace
+
+Json lasting_options(const Options& options) {
+  Json values = Json::object();
+  for (const char* name : kLasting) values[name] = options.find<Json>(name).value_or(Json());
+  return values;
+}
 
 Options with_those_of_resumed_run(Options options, World& world) {
   const std::optional<std::string> folder = options.find<std::string>("output-dir");

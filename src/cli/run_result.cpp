@@ -28,6 +28,11 @@ void choose_result(Options& options, const fs::path& run) {
     return log::info("The run in ", run.string(), " has no result yet, so this is the model that it starts from.");
   }
   options.set(is_adapter ? "adapter" : "model", result.string());
+  if (!options.flagged("dense-warmup")) options.set("dense-warmup", nullptr);
+  // The result has the template, with what it was taught. One of format 1 does not.
+  if (!options.flagged("chat-template") && started_record(run).at("format_version") > 1) {
+    options.set("chat-template", nullptr);
+  }
   log::info("Using the run's result, ", result.string(), ". --model or --adapter names another.");
 }
 
@@ -41,9 +46,16 @@ void choose_held_out(Options& options) {
   log::info("Using the run's held-out set, ", first.source.string(), ". --dataset names another.");
 }
 
+// The recipe's share is one of the recipe's data.
+void use_all_of_other_data(Options& options) {
+  const std::optional<Json> own = options.in_recipe("dataset");
+  if (own && options.find<Json>("dataset") != own && !options.flagged("eval-share")) options.set("eval-share", nullptr);
+}
+
 }  // namespace
 
 Options with_result_of_recipe(Options options) {
+  use_all_of_other_data(options);
   const std::optional<Json> folder = options.in_recipe("output-dir");
   if (!folder) return options;
   const fs::path run = folder->get<std::string>();

@@ -80,10 +80,19 @@ Json parse_pairs(const std::string& text, const std::string& where) {
     require<UsageError>(!pairs.contains(name), where, " sets ", name, " twice.");
     const std::string value = trimmed(pair.substr(equals + 1));
     refuse_ambiguous(value, concat(where, ": ", name));
-    const bool is_quoted = value.size() > 1 && value.starts_with('"') && value.ends_with('"');
+    const bool is_quoted = value.size() > 1 && value.find_first_of("\"'") == 0 && value.back() == value.front();
     pairs[name] = is_quoted ? Json(value.substr(1, value.size() - 2)) : parse_scalar(value);
   }
   return pairs;
+}
+
+// A file that really has such a name is no mistake.
+void refuse_variable(const std::string& path, const std::string& where) {
+  static const std::regex kVariable(R"(\$\{?[A-Za-z_])");
+  std::smatch found;
+  if (!std::regex_search(path, found, kVariable)) return;
+  require<UsageError>(fs::exists(path.substr(0, path.find('/', found.position()))), where, " is ", path,
+                      ", but only a shell replaces variables. Write the path out, or start it with ~.");
 }
 
 // ~ and ~USER, which no shell has replaced in a recipe or in --flag=~/path.
@@ -105,7 +114,9 @@ std::string parse_text(const Option& option, const std::string& text, const std:
   const auto takes = [&](std::string_view word) { return option.placeholder.find(word) != std::string_view::npos; };
   if (!std::ranges::any_of(std::array{"FILE", "FOLDER", "SOURCE"}, takes)) return text;
   const size_t start = takes("NAME=") && text.find('=') < text.find('/') ? text.find('=') + 1 : 0;
-  return text.substr(0, start) + with_home(text.substr(start), where);
+  const std::string path = with_home(text.substr(start), where);
+  refuse_variable(path, where);
+  return text.substr(0, start) + path;
 }
 
 }  // namespace

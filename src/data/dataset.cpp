@@ -42,7 +42,7 @@ struct Dataset::Census {
 DataSettings DataSettings::applied_to(const fs::path& source) const {
   DataSettings other = *this;
   other.sources = {source};
-  other.use = DataUse::kValidation;
+  other.use = use_as_eval_set(source, sources);
   other.weights.clear();
   other.held_out_share = 0;
   return other;

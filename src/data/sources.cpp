@@ -61,7 +61,8 @@ std::vector<std::string> files_of_split(const fs::path& place, const std::string
   static const std::map<DataUse, std::vector<std::string>> kDefaults = {
       {DataUse::kTraining, {"train"}},
       {DataUse::kMeasuring, {"train", "validation", "test"}},
-      {DataUse::kValidation, {"validation", "test", "train"}}};
+      {DataUse::kValidation, {"validation", "test", "train"}},
+      {DataUse::kHeldOut, {"validation", "test"}}};
   Json request{{"op", "split"}, {"source", place.string()}, {"choice", choice}, {"defaults", kDefaults.at(use)}};
   if (fs::is_directory(place)) {
     request["names"] = Json::array();
@@ -76,6 +77,11 @@ std::vector<fs::path> paths_named_by(const fs::path& source) {
 }
 
 }  // namespace
+
+DataUse use_as_eval_set(const fs::path& source, const std::vector<fs::path>& trained_on) {
+  const auto draws_on_it = [&](const fs::path& other) { return lies_within(place_and_choice(other).first, source); };
+  return std::ranges::any_of(trained_on, draws_on_it) ? DataUse::kHeldOut : DataUse::kValidation;
+}
 
 std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker, DataUse use) {
   std::vector<std::string> files;

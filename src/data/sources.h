@@ -10,7 +10,11 @@ enum class DataUse : uint8_t {
   kTraining,    // train
   kMeasuring,   // train, or else validation or test
   kValidation,  // validation, or else test or train
+  kHeldOut,     // validation, or else test: its train split is being trained on
 };
+
+// The use of a set to evaluate on, in a run on the sources `trained_on`.
+DataUse use_as_eval_set(const fs::path& source, const std::vector<fs::path>& trained_on);
 
 // A file, a glob's matches, or a split of a folder or a hub id, in the order of their names. Tells the user which were
 // read and which left out. To find none is an error, and so are files that do not belong together.

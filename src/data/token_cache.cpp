@@ -134,8 +134,8 @@ TokenStore TokenCache::build(const fs::path& file, const fs::path& path, bool of
     return writer.finish(provenance, facts);
   };
   if (of_token_rows) {
-    if (TokenStoreWriter writer(path); read_token_rows(writer, file, settings_.vocabulary))
-      return finish(writer, Json::object());
+    TokenStoreWriter writer(path);
+    if (read_token_rows(writer, file, settings_.vocabulary)) return finish(writer, Json::object());
   }
 
   TokenStoreWriter writer(path);

@@ -47,8 +47,8 @@ std::string architecture_name(const std::string& model_type) {
 
 Config with_transformers_defaults(const Config& text, const std::string& model_type) {
   static const Json kDefaults = Json::parse(kTable);
-  const Json& types = kDefaults["types"];
-  const auto type = std::find(types.begin(), types.end(), architecture_name(model_type));
+  const std::vector<std::string> types = kDefaults["types"];
+  const auto type = std::ranges::find(types, architecture_name(model_type));
   if (type == types.end()) return text;
   Json defaults = Json::object();
   for (const auto& [key, row] : kDefaults["keys"].items()) {

@@ -3,9 +3,11 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <set>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/text.h"
 
 namespace gloam {
 namespace {
@@ -14,6 +16,8 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr uint64_t kLargestHeader = 100'000'000;  // the format's own limit
 constexpr size_t kLengthBytes = sizeof(uint64_t);
+constexpr const char* kMetadata = "__metadata__";
+constexpr const char* kTunedNames = "gloam_tuned_v1";  // with commas between them, since metadata holds only texts
 
 using TypeName = std::pair<std::string_view, at::ScalarType>;
 constexpr std::array<TypeName, 12> kTypes = {{{"F32", at::kFloat},
@@ -56,6 +60,13 @@ std::pair<TensorInfo, Range> read_entry(const std::string& name, const nlohmann:
   return {info, bytes};
 }
 
+std::set<std::string> tuned_names(const nlohmann::json& header) {
+  if (!header.contains(kMetadata) || !header[kMetadata].contains(kTunedNames)) return {};
+  const nlohmann::json& listed = header[kMetadata][kTunedNames];
+  const std::vector<std::string> names = split(listed.is_string() ? listed.get<std::string>() : "", ',');
+  return {names.begin(), names.end()};
+}
+
 }  // namespace
 
 Tensor MappedTensor::view() const {
@@ -73,7 +84,7 @@ Tensor MappedTensor::view() const {
 }
 
 MappedTensor MappedTensor::part(std::string name, Shape shape, Strided elements) const {
-  MappedTensor result({std::move(name), info_.type, std::move(shape)}, file_, bytes_);
+  MappedTensor result({std::move(name), info_.type, std::move(shape), info_.tuned}, file_, bytes_);
   result.part_ = std::move(elements);
   return result;
 }
@@ -95,9 +106,11 @@ MappedTensors read_safetensors(const fs::path& path) {
 
   MappedTensors tensors;
   std::vector<std::pair<int64_t, int64_t>> extents;
+  const std::set<std::string> tuned = tuned_names(header);
   for (const auto& item : header.items()) {
-    if (item.key() == "__metadata__") continue;
-    const auto [info, bytes] = read_entry(item.key(), item.value(), where);
+    if (item.key() == kMetadata) continue;
+    auto [info, bytes] = read_entry(item.key(), item.value(), where);
+    info.tuned = tuned.contains(info.name);
     require(bytes.end <= std::ssize(data), where, " is cut short: ", item.key(), " ends ", bytes.end - std::ssize(data),
             " bytes past the end of the file. Download or copy it again.");
     tensors.emplace(item.key(), MappedTensor(info, file, data.substr(bytes.begin, bytes.size())));
@@ -115,14 +128,17 @@ MappedTensors read_safetensors(const fs::path& path) {
 }
 
 std::string safetensors_header(const std::vector<TensorInfo>& tensors) {
-  nlohmann::json header{{"__metadata__", {{"format", "pt"}}}};
+  nlohmann::json header{{kMetadata, {{"format", "pt"}}}};
+  std::vector<std::string> tuned;
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     header[tensor.name] = {{"dtype", std::ranges::find(kTypes, tensor.type, &TypeName::second)->first},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, offset + tensor.bytes()}}};
     offset += tensor.bytes();
+    if (tensor.tuned) tuned.push_back(tensor.name);
   }
+  if (!tuned.empty()) header[kMetadata][kTunedNames] = join(tuned, ",");
   std::string text = std::string(kLengthBytes, '\0') + header.dump();
   text.resize(round_up(std::ssize(text), 64), ' ');  // the data then starts on a cache line
   const uint64_t length = text.size() - kLengthBytes;

@@ -15,6 +15,7 @@ struct TensorInfo {
   std::string name;
   at::ScalarType type;
   Shape shape;
+  bool tuned = false;  // gloam has changed it, so a later narrowing must not round the change away
 
   int64_t bytes() const { return c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type)); }
 };

@@ -70,6 +70,7 @@ std::set<std::string> find_code(const fs::path& folder, const std::vector<fs::pa
 
 // The hub's cache links a snapshot's files to its repository's blobs, and those to the blobs of the whole cache. A
 // folder may also mirror another checkpoint link by link.
+// NOLINTNEXTLINE(misc-no-recursion): each call follows a link of config.json, and the system bounds those
 bool stays_with_model(const fs::path& folder, const fs::path& name) {
   const fs::path home = fs::canonical(folder);
   const fs::path target = fs::canonical(folder / name);
@@ -222,13 +223,16 @@ void TextFiles::replace_templates(const std::string& source) {
   contents_[kTemplate] = source;
 }
 
-void TextFiles::wrap_templates(const std::string& before, const std::string& after) {
-  if (before.empty() && after.empty()) return;
+void TextFiles::wrap_templates(const std::string& before, const std::string& after, const std::string& drop_from) {
+  if (before.empty() && after.empty() && drop_from.empty()) return;
   unpack_templates();
   for (auto& [name, source] : contents_) {
     if (!is_template(name)) continue;
-    // Jinja drops a template's last line break, which would be printed once something follows it.
-    if (source.ends_with('\n')) source.erase(source.size() - (source.ends_with("\r\n") ? 2 : 1));
+    if (!drop_from.empty() && source.find(drop_from) != std::string::npos) {
+      source.erase(source.find(drop_from));
+    } else if (source.ends_with('\n')) {  // Jinja drops that, but would print it once something follows
+      source.erase(source.size() - (source.ends_with("\r\n") ? 2 : 1));
+    }
     source = concat(before, source, after, "\n");
   }
 }

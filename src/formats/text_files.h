@@ -32,8 +32,8 @@ class TextFiles {
 
   // `source` becomes the only chat template.
   void replace_templates(const std::string& source);
-  // Puts Jinja source around every chat template.
-  void wrap_templates(const std::string& before, const std::string& after);
+  // Puts Jinja source around every chat template, of which any end that starts with `drop_from` goes first.
+  void wrap_templates(const std::string& before, const std::string& after, const std::string& drop_from);
 
   // Makes generation stop at these tokens too. `model` is the config of the language model.
   void add_end_tokens(const std::vector<int64_t>& ids, const Config& model);

@@ -193,7 +193,7 @@ void add_stored_adapter(Model& model, const PeftAdapter& adapter, bool trainable
 }
 
 void require_unit_columns(const Model& model, const PeftAdapter& adapter) {
-  constexpr double kRoundingOfBfloat16 = 1.0 / 256;
+  constexpr double kRoundingOfBfloat16 = 1.0 / 128;  // a whole step, since it is stochastic
   const Weights& stored = adapter.factors;
   for (const std::string& module : adapted_modules(model)) {
     const Tensor lengths = at::linalg_vector_norm(stored.view(factor_name(module, 'A')).to_float32(), 2, Shape{0});

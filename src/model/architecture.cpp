@@ -72,8 +72,8 @@ void require_architecture(const Config& adapter_config, const Model& model) {
   }
   const Json& their_class = mapping.value("base_model_class");
   const Json& our_classes = model.file_config().value("architectures");
-  adapter_config.check(their_class.is_null() || our_classes.empty() ||
-                           std::find(our_classes.begin(), our_classes.end(), their_class) != our_classes.end(),
+  const auto is_theirs = [&](const Json& name) { return name == their_class; };
+  adapter_config.check(their_class.is_null() || our_classes.empty() || std::ranges::any_of(our_classes, is_theirs),
                        "the adapter was made for a model of another architecture, ", excerpt(their_class), ", and ",
                        model.file_config().where(), " has ", excerpt(our_classes),
                        ". Give --model the base that it was trained on.");

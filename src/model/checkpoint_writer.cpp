@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "formats/fp8_form.h"
+#include "model/serving.h"
 #include "ops/float8.h"
 #include "ops/rounding.h"
 
@@ -42,8 +43,8 @@ CheckpointWriter::CheckpointWriter(Json config, std::optional<at::ScalarType> ty
       block_(kPublishedBlock),
       power_of_two_scales_(has_power_of_two_scales(config_)) {}
 
-void CheckpointWriter::add_unchanged(const Weights& source, const TensorInfo& original) {
-  entries_.push_back({.original = original, .source = &source});
+void CheckpointWriter::add_unchanged(const Weights& source, const TensorInfo& original, const std::string& name) {
+  entries_.push_back({.original = original, .source = &source, .changed_as = original.tuned ? name : ""});
   if (!type_) block_ = source.block();
 }
 
@@ -69,6 +70,7 @@ std::vector<TensorInfo> CheckpointWriter::choose_types() const {
   std::unordered_set<std::string> widened;
   for (const Entry& entry : entries_) {
     saved.push_back(entry.original);
+    saved.back().tuned = !entry.changed_as.empty();
     if (entry.came_as_fp8() && entry.source == nullptr) widened.insert(served_module(entry.original.name));
   }
   if (type_ == kFp8) {
@@ -124,8 +126,7 @@ void CheckpointWriter::agree_on_trained_scales(const std::vector<TensorInfo>& sa
 }
 
 Stored CheckpointWriter::rounded(const Entry& entry, const TensorInfo& saved, const Box& box, const Stored& part) {
-  if (!entry.changed_as.empty())
-    return ops::rounded_without_bias(part, box, {entry.changed_as, saved.type, saved.shape});
+  if (saved.tuned) return ops::rounded_without_bias(part, box, {entry.changed_as, saved.type, saved.shape});
   return saved.type == kFp8 ? ops::encoded(part) : ops::converted(part, saved.type);
 }
 
@@ -154,8 +155,9 @@ void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, 
   const Tensor scales = saved.type == kFp8 ? new_scales(saved) : Tensor();
   for (const Range rows : bands_of(saved.shape, block_[0])) {
     Stored band = whole.slice(0, rows);
+    if (scales.defined() || saved.tuned) band = ops::converted(band, at::kFloat);
     if (scales.defined()) {
-      band = among_blocks(ops::converted(band, at::kFloat), box.rows(rows), scales, block_);
+      band = among_blocks(band.values, box.rows(rows), scales, block_);
       ops::find_block_peaks(band);
       turn_peaks_into_scales(saved.name, rows_of(scales, {rows.begin / block_[0], ceil_div(rows.end, block_[0])}));
     }
@@ -168,8 +170,11 @@ void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, 
 
 Json CheckpointWriter::saved_config(const std::vector<TensorInfo>& saved) const {
   Json config = config_.values();
-  if (type_) {
-    const char* name = *type_ == at::kFloat ? "float32" : "bfloat16";
+  add_server_keys(config);
+  // transformers rounds every tensor to the config's type as it loads.
+  const bool is_exact = std::ranges::any_of(entries_, [](const Entry& entry) { return entry.exact_type.has_value(); });
+  if (type_ || is_exact) {
+    const char* name = type_.value_or(at::kFloat) == at::kFloat ? "float32" : "bfloat16";
     if (config.contains("torch_dtype")) config["torch_dtype"] = name;
     if (config.contains("dtype") || !config.contains("torch_dtype")) config["dtype"] = name;
     if (config.contains("text_config") && config["text_config"].contains("dtype")) {

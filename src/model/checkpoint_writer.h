@@ -16,7 +16,8 @@ class CheckpointWriter {
   // choice of tensors.
   CheckpointWriter(Json config, std::optional<at::ScalarType> type, World& world);
 
-  void add_unchanged(const Weights& source, const TensorInfo& original);
+  // One that was tuned earlier is rounded like a changed one. `name` is its own, or that of the tensor it copies.
+  void add_unchanged(const Weights& source, const TensorInfo& original, const std::string& name);
   // `values` gives the whole tensor in float32, and runs on one rank.
   void add_new(const TensorInfo& original, std::function<Tensor()> values);
 
@@ -34,7 +35,7 @@ class CheckpointWriter {
     TensorInfo original;
     const Weights* source = nullptr;
     std::function<Tensor()> values{};
-    std::string changed_as{};  // the name that keys its rounding, if it has changed
+    std::string changed_as{};  // the name that keys its rounding, if it has changed now or earlier
     Witness witness{};
     const Parameter* parameter = nullptr;
     std::optional<at::ScalarType> exact_type{};

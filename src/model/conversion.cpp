@@ -34,7 +34,7 @@ Config with_indexers(const Config& dense, const NewIndexers& indexers) {
                  {"indexer_rope_interleave", true}});
   if (dense.has("layer_types")) config["layer_types"] = std::vector<std::string>(layers, "deepseek_sparse_attention");
   config.erase("auto_map");  // it names the dense model's code
-  add_server_keys(config);
+  require_dense_layers_first(config);
   write_index_pattern(config, std::string(layers, 'F'));
   return {config, dense.where()};
 }

@@ -64,6 +64,9 @@ void write_index_pattern(Json& config, const std::string& pattern) {
   for (const char letter : pattern) types.emplace_back(letter == 'F' ? "full" : "shared");
   config["indexer_types"] = types;
   config["index_topk_pattern"] = pattern;
+  // Megatron and slime read only the frequency.
+  if (periodic({config, "the saved config"}, std::ssize(pattern)) == pattern) return;
+  for (const char* key : {"index_topk_freq", "index_skip_topk_offset"}) config.erase(key);
 }
 
 std::optional<std::string> read_adapters_pattern(const fs::path& adapter) {

@@ -15,7 +15,7 @@ std::string read_index_pattern(const Config& config, int64_t layers, const std::
 // Refuses a config whose two spellings differ, since programs differ in which they read.
 void require_one_index_pattern(const Config& config);
 
-// Records a pattern in both spellings.
+// Records a pattern in both spellings, and removes a frequency that contradicts it.
 void write_index_pattern(Json& config, const std::string& pattern);
 
 // The pattern that an adapter was trained with, if that was not its base's own. PEFT's config has no place for it, so

@@ -26,6 +26,20 @@ bool sglang_fuses_shared_expert(const Model& model) {
          (type == "glm4_moe_lite" || type == "glm5_next" || routed == 256 || routed == 384);
 }
 
+// The servers find the dense layers by their number alone, except in glm5_next.
+bool lists_dense_layers(const Json& config) {
+  return config.at("model_type") != "glm5_next" && config.value("mlp_layer_types", Json()).is_array();
+}
+
+// Nothing if they are not listed, or if one follows a sparse layer.
+std::optional<int64_t> leading_dense_layers(const Json& config) {
+  if (!lists_dense_layers(config)) return std::nullopt;
+  const Json& kinds = config["mlp_layer_types"];
+  const auto is_dense = [](const Json& kind) { return kind == "dense"; };
+  if (!std::ranges::is_partitioned(kinds, is_dense)) return std::nullopt;
+  return std::ranges::count_if(kinds, is_dense);
+}
+
 void warn_about_factors(const Model& model) {
   std::map<std::string, std::set<std::string>> ignored;  // the modules, by server and reason
   for (const Projection& projection : model.registry().projections) {
@@ -96,13 +110,12 @@ void add_server_keys(Json& config) {
   for (const auto& item : keys.items()) {
     if (text[item.key()].is_null()) text[item.key()] = item.value();
   }
-  // The servers find the dense layers by their number alone, except in glm5_next.
-  if (type == "glm5_next" || !text.value("mlp_layer_types", Json()).is_array()) return;
-  const Json kinds = text["mlp_layer_types"];
-  const auto first_sparse = std::ranges::find(kinds, "sparse");
-  require(std::find(first_sparse, kinds.end(), "dense") == kinds.end(),
+  if (const std::optional<int64_t> count = leading_dense_layers(config)) text["first_k_dense_replace"] = *count;
+}
+
+void require_dense_layers_first(const Json& config) {
+  require(!lists_dense_layers(config) || leading_dense_layers(config),
           "the config's mlp_layer_types has a dense layer after a sparse one, which vLLM and SGLang cannot express.");
-  text["first_k_dense_replace"] = first_sparse - kinds.begin();
 }
 
 }  // namespace gloam

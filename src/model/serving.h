@@ -21,4 +21,7 @@ void require_servable(const Model& model);
 // Adds the keys that transformers does without, but that the servers lack a default for, or have another for.
 void add_server_keys(Json& config);
 
+// For a config that gloam makes anew.
+void require_dense_layers_first(const Json& config);
+
 }  // namespace gloam

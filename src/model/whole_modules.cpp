@@ -86,10 +86,13 @@ Config config_under(const LoraConfig& adapter, const Config& file_config) {
   };
   const bool copies_one = names_head(names) || std::ranges::any_of(names, is_embedding);
   if (!copies_one || keeps_tie(adapter) || !text_config(file_config).flag(kTieKey, false)) return file_config;
-  Json values = file_config.values();
-  values[kTieKey] = false;
-  if (file_config.has("text_config")) values["text_config"][kTieKey] = false;
-  return {values, file_config.where()};
+  return {with_untied_head(file_config.values()), file_config.where()};
+}
+
+Json with_untied_head(Json file_config) {
+  file_config[kTieKey] = false;
+  if (file_config.contains("text_config")) file_config["text_config"][kTieKey] = false;
+  return file_config;
 }
 
 LoraConfig with_whole_modules(const LoraConfig& adapter, Model& model, const std::vector<std::string>& names) {

@@ -16,6 +16,8 @@ struct WholeTensor {
 // to keep them tied.
 Config config_under(const LoraConfig& adapter, const Config& file_config);
 
+Json with_untied_head(Json file_config);
+
 // The adapter's config with the modules that --modules-to-save means, and without factors inside them. A tied embedding
 // and head stay tied. A name that matches nothing is an error.
 LoraConfig with_whole_modules(const LoraConfig& adapter, Model& model, const std::vector<std::string>& names);

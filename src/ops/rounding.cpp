@@ -37,7 +37,9 @@ Stored rounded_without_bias(const Stored& part, const Box& box, const TensorInfo
     rounded.values = at::ones_like(values);
     values.div_(rounded.to_float32()).clamp_(-format.largest, format.largest);
   }
-  kernels::round_stochastically(values.data_ptr<float>(), window_of(box, whole.shape), format, derive(0, whole.name));
+  // A tensor may be narrowed twice, and the second rounding would be biased if it had the draws of the first.
+  const uint64_t key = derive(format.mantissa_bits, whole.name);
+  kernels::round_stochastically(values.data_ptr<float>(), window_of(box, whole.shape), format, key);
   rounded.values = values.to(whole.type);
   return rounded;
 }

@@ -10,7 +10,7 @@
 namespace gloam::ops {
 
 // `part` holds the float32 values of a box of `whole`, and with FP8 their blocks' scales. The result has the type of
-// `whole`. The draws are keyed on its name and on each element's place, so no cut into boxes changes a bit.
+// `whole`. The draws are keyed on its name, its type and each element's place, so no cut into boxes changes a bit.
 Stored rounded_without_bias(const Stored& part, const Box& box, const TensorInfo& whole);
 
 }  // namespace gloam::ops

@@ -29,7 +29,9 @@ void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded
     write(staging_path(folder));
     if (!loaded.saves_only_factors()) world.together(require_unchanged_mappings);
     world.together([&] {
-      if (world.leads()) publish(folder);
+      if (!world.leads()) return;
+      carry_additions_over(folder);
+      publish(folder);
     });
   } catch (const SharedError& error) {
     if (world.leads()) undo();

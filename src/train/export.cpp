@@ -82,10 +82,7 @@ std::unordered_map<std::string, std::string> adapted_weights(const LoadedModel& 
   std::unordered_map<std::string, std::string> modules;
   const Model& model = loaded.model();
   for (const Projection& projection : model.registry().projections) {
-    if (!projection.adapted()) continue;
-    require(!projection.is_tied(), "the adapter on ", projection.name(), " cannot be merged: that weight is also ",
-            projection.weight_name(), ".");
-    modules.emplace(projection.weight_name(), projection.name());
+    if (projection.adapted() && !projection.is_tied()) modules.emplace(projection.weight_name(), projection.name());
   }
   const PeftAdapter* adapter = loaded.stored_adapter();
   if (adapter == nullptr) return modules;
@@ -100,24 +97,68 @@ std::unordered_map<std::string, std::string> adapted_weights(const LoadedModel& 
   return modules;
 }
 
+// The adapter's name for each weight that it holds whole. gloam may not run it either.
+std::unordered_map<std::string, std::string> replaced_weights(const LoadedModel& loaded) {
+  std::unordered_map<std::string, std::string> names;
+  const PeftAdapter* adapter = loaded.stored_adapter();
+  if (adapter == nullptr) return names;
+  std::unordered_set<std::string> placed;
+  for (const auto& [name, parameter] : loaded.whole_tensors()) {
+    names.emplace(parameter->name, name);
+    placed.insert(name);
+  }
+  for (const auto& [name, table] : adapter->config.tables()) placed.insert(name);
+  for (const std::string& module : adapter->modules())
+    placed.insert({factor_name(module, 'A'), factor_name(module, 'B')});
+  for (const TensorInfo& tensor : adapter->factors.list()) {
+    if (placed.contains(tensor.name)) continue;
+    const std::string weight = tensor.name.substr(kPeftPrefix.size());
+    if (is_left_out(loaded.model(), weight)) continue;
+    const TensorInfo* stored = loaded.weights().find(weight);
+    require(stored != nullptr && stored->shape == tensor.shape, adapter->factors.where(), ": ", tensor.name,
+            " cannot be merged, since the model has no such tensor. Merge this adapter with PEFT.");
+    names.emplace(weight, tensor.name);
+  }
+  return names;
+}
+
+// Factors on a tied head leave the embedding alone, so merging them gives the head a matrix of its own.
+const Projection* head_to_untie(const Model& model) {
+  const auto& projections = model.registry().projections;
+  const auto found =
+      std::ranges::find_if(projections, [](const Projection& each) { return each.is_tied() && each.adapted(); });
+  return found == projections.end() ? nullptr : &*found;
+}
+
 // Each tensor goes as it came, merged with its factors, or replaced by the adapter's. Its copies follow it.
 void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, std::optional<Merger>& merger) {
+  const Model& model = loaded.model();
   const std::unordered_map<std::string, std::string> adapted = adapted_weights(loaded);
-  std::unordered_map<std::string, std::string> replaced;  // a tensor's name in the adapter
-  for (const auto& [name, parameter] : loaded.whole_tensors()) replaced.emplace(parameter->name, name);
+  const std::unordered_map<std::string, std::string> replaced = replaced_weights(loaded);
+  const auto add_merged = [&](const TensorInfo& tensor, const std::string& source, const std::string& module) {
+    Merger* const adder = &merger.value();  // NOLINT(*-unchecked-optional-access): factors come with a merger
+    writer.add_changed(tensor, module + ".weight", std::bind_front(&Merger::merge, adder, source, module),
+                       std::bind_front(&Merger::witness, adder));
+  };
+  const Projection* head = head_to_untie(model);
+  const std::string own_head = head != nullptr ? head->name() + ".weight" : "";
 
   for (const TensorInfo& tensor : loaded.weights().list()) {
-    if (is_left_out(loaded.model(), tensor.name)) continue;
-    const std::string source = merger ? followed_by(loaded.model(), loaded.weights(), tensor.name) : tensor.name;
-    if (const auto module = adapted.find(source); merger && module != adapted.end()) {
-      writer.add_changed(tensor, source, std::bind_front(&Merger::merge, &*merger, source, module->second),
-                         std::bind_front(&Merger::witness, &*merger));
+    if (is_left_out(model, tensor.name) || tensor.name == own_head) continue;
+    const std::string source = followed_by(model, loaded.weights(), tensor.name);
+    if (const auto module = adapted.find(source); module != adapted.end()) {
+      add_merged(tensor, source, module->second);
     } else if (const auto whole = replaced.find(source); whole != replaced.end()) {
       writer.add_changed(tensor, source, [adapter = loaded.stored_adapter(), name = whole->second] {
         return adapter->factors.view(name).to_float32();
       });
     } else {
-      writer.add_unchanged(loaded.weights(), tensor);
+      writer.add_unchanged(loaded.weights(), tensor, source);
+    }
+    if (head != nullptr && tensor.name == head->weight_name()) {
+      require(!replaced.contains(source), "the adapter has both factors on ", head->name(), " and a copy of ", source,
+              ", to which that is tied. Merge this adapter with PEFT.");
+      add_merged({own_head, tensor.type, tensor.shape}, source, head->name());
     }
   }
 }
@@ -137,8 +178,8 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   const fs::path source = file.filename() == "config.json" ? fs::absolute(file).parent_path() : file;
   const TextFiles text(source);
   text.require_own();
-  Json saved_config = model.own_config();
-  add_server_keys(saved_config);
+  const Json saved_config = model.own_config();
+  require_dense_layers_first(saved_config);
   if (model.file_config().has("quantization_config") && !settings.type) {
     log::info("The config's quantization_config is left out. --save-dtype fp8 writes the published FP8 form.");
   }
@@ -175,7 +216,8 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
     target_settings.mtp = loaded.weights().find(mtp) != nullptr;
     converted.emplace(with_indexers(model.file_config(), *settings.new_indexers), target_settings, mesh);
   }
-  CheckpointWriter writer((converted ? *converted : model).own_config(), settings.type, world);
+  const Json config = (converted ? *converted : model).own_config();
+  CheckpointWriter writer(head_to_untie(model) != nullptr ? with_untied_head(config) : config, settings.type, world);
   if (converted && settings.new_indexers) {
     add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   }

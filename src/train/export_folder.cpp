@@ -7,7 +7,7 @@
 namespace gloam {
 namespace {
 
-const fs::path& if_suitable(const fs::path& folder, const fs::path& source) {
+fs::path if_suitable(fs::path folder, const fs::path& source) {
   const std::string option = "--output-dir " + folder.string();
   require(!fs::exists(folder) || fs::is_directory(folder), option, " is a file, but must be a folder.");
   require(!fs::exists(folder) || !fs::equivalent(folder, source), option,
@@ -23,7 +23,12 @@ const fs::path& if_suitable(const fs::path& folder, const fs::path& source) {
 
 ExportFolder::ExportFolder(fs::path folder, bool overwrite, const fs::path& source)
     : folder_(std::move(folder)), lock_(if_suitable(folder_, source)) {
-  require(overwrite || checkpoint_files(folder_).empty(), folder_.string(),
+  const std::vector<fs::path> files = checkpoint_files(folder_);
+  // An export's weights are the first of its files to come and the last to go.
+  if (std::ranges::none_of(files, [](const fs::path& file) { return file.extension() == ".safetensors"; })) {
+    refuse_strangers(files);
+  }
+  require(overwrite || files.empty(), folder_.string(),
           " already holds a checkpoint. Use --overwrite to replace it, or another --output-dir.");
 }
 

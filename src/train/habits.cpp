@@ -10,7 +10,7 @@ void adopt_habits(TextFiles& text, const Folders& folders, const Json& options, 
   const Json habits =
       worker.request({{"op", "habits"}, {"model", folders.text.string()}, {"options", options}, {"manners", manners}});
   text.add_end_tokens(habits.at("end_ids"), text_config(read_model_config(folders.text)));
-  text.wrap_templates(habits.at("before"), habits.at("after"));
+  text.wrap_templates(habits.at("before"), habits.at("after"), habits.at("drop_from"));
 }
 
 }  // namespace

@@ -31,6 +31,11 @@ Lessons::Lessons(const Model& model, const Batch& batch) : model_(&model) {
   }
 }
 
+bool Lessons::can_teach_what_trains() const {
+  return std::ranges::any_of(model_->registry().parameters,
+                             [&](const Parameter& parameter) { return parameter.trainable && can_teach(parameter); });
+}
+
 bool Lessons::must_teach(const Parameter& parameter) const {
   return count_for(parameter) >= (parameter.role == Role::kIndexer ? kEnoughIndexerQueries : 1);
 }

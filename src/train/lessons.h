@@ -12,6 +12,7 @@ class Lessons {
 
   // Whether some token has a choice between keys, and a loss that depends on it, in the part that has this parameter.
   bool can_teach(const Parameter& parameter) const { return count_for(parameter) > 0; }
+  bool can_teach_what_trains() const;  // any of it
 
   // Whether there are so many of those that a gradient of zero is no accident.
   bool must_teach(const Parameter& parameter) const;

@@ -17,10 +17,10 @@ ModelSettings with_adapters_pattern(ModelSettings settings, const Folders& folde
   const std::optional<std::string> pattern = folders.adapter ? read_adapters_pattern(*folders.adapter) : std::nullopt;
   if (!pattern || settings.index_pattern) return settings;
   const int64_t layers = text_config(read_model_config(folders.model)).size("num_hidden_layers");
-  require(std::ssize(*pattern) == layers, folders.adapter.value_or("").string(), " was trained with the pattern ",
+  require(std::ssize(*pattern) >= layers, folders.adapter.value_or("").string(), " was trained with the pattern ",
           *pattern, ", but this model has ", counted(layers, "layer"), ". Check that the adapter was made for it.");
   log::info("The adapter was trained with --index-pattern ", *pattern, ", which is used.");
-  settings.index_pattern = pattern;
+  settings.index_pattern = pattern->substr(0, layers);  // the model may be an export of the first layers
   return settings;
 }
 
@@ -160,10 +160,11 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
   }
   CheckpointWriter writer(model_.whole_config(), type, world);
   for (const TensorInfo& tensor : weights_.list()) {
-    if (const auto found = trained.find(followed_by(model_, weights_, tensor.name)); found != trained.end()) {
+    const std::string source = followed_by(model_, weights_, tensor.name);
+    if (const auto found = trained.find(source); found != trained.end()) {
       writer.add_trained(tensor, *found->second, exact ? std::optional(at::kFloat) : std::nullopt);
     } else {
-      writer.add_unchanged(weights_, tensor);
+      writer.add_unchanged(weights_, tensor, source);
     }
   }
   writer.write(folder, text_);

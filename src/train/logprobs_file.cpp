@@ -3,6 +3,7 @@
 #include <random>
 
 #include "base/json.h"
+#include "formats/peft.h"
 
 namespace gloam {
 namespace {
@@ -19,10 +20,19 @@ bool holds_only_logprobs(const fs::path& path) {
   return true;
 }
 
+// A loader would take it for a part of the model, whether it is there yet or not.
+bool is_named_like_part_of_model(const fs::path& path) {
+  const fs::path folder = fs::absolute(path).parent_path();
+  return std::ranges::count(std::array{".json", ".safetensors", ".jinja"}, path.extension()) > 0 &&
+         (has_tensor_files(folder, "model") || has_tensor_files(folder, kAdapterStem));
+}
+
 void require_replaceable(const fs::path& path) {
   require(!fs::is_directory(path), "--logprobs ", path.string(), " is a folder, but must be a file.");
   require(!fs::exists(path) || (fs::is_regular_file(path) && holds_only_logprobs(path)), "--logprobs would replace ",
           path.string(), ", which is not an earlier result of that option. Name another file.");
+  require(!is_named_like_part_of_model(path), "--logprobs ", path.string(),
+          " could be taken for a file of the model beside it. End its name with .jsonl.");
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <regex>
 
+#include "formats/peft.h"
 #include "formats/text_files.h"
 
 namespace gloam {
@@ -22,6 +23,22 @@ void add_own_logs(std::vector<fs::path>& results, const fs::path& output) {
     std::ranges::copy_if(files, std::back_inserter(results), [](const fs::path& file) { return has_name(file, kLog); });
     if (!files.empty() && results.size() - before == files.size()) results.push_back(folder);
   }
+}
+
+// It looks through a link.
+std::vector<fs::path> foreign_files_in(const fs::path& folder) {
+  if (!fs::is_directory(folder)) return {};
+  static const std::regex kOthers(R"(adapter_config\.json|index_pattern\.json|trainer/(state|checksums)\.json|)"
+                                  R"((adapter_model|trainer/optimizer)(-\d+-of-\d+)?\.safetensors(\.index\.json)?)");
+  const std::vector<fs::path> own =
+      fs::exists(folder / kAdapterConfigFile) ? text_files(folder) : checkpoint_files(folder);
+  std::vector<fs::path> files;
+  for (const fs::path& file : fs::recursive_directory_iterator(folder)) {
+    const fs::path name = file.lexically_relative(folder);
+    if (fs::is_directory(fs::symlink_status(file)) || std::regex_match(name.string(), kOthers)) continue;
+    if (std::ranges::count(own, name) == 0) files.push_back(file);
+  }
+  return files;
 }
 
 }  // namespace
@@ -69,18 +86,21 @@ RunFiles find_run_files(const fs::path& output, bool needs_best_link) {
 }
 
 std::vector<fs::path> additions_to(const fs::path& result) {
-  if (fs::is_symlink(result) || !fs::is_directory(result)) return {};
-  if (!checkpoint_step(result) && result != final_folder(result.parent_path())) return {};
-  static const std::regex kOthers(R"(adapter_config\.json|index_pattern\.json|trainer/(state|checksums)\.json|)"
-                                  R"((adapter_model|trainer/optimizer)(-\d+-of-\d+)?\.safetensors(\.index\.json)?)");
-  const std::vector<fs::path> of_model = checkpoint_files(result);
-  std::vector<fs::path> additions;
-  for (const fs::path& file : fs::recursive_directory_iterator(result)) {
-    const fs::path name = file.lexically_relative(result);
-    if (fs::is_directory(fs::symlink_status(file)) || std::regex_match(name.string(), kOthers)) continue;
-    if (std::ranges::count(of_model, name) == 0) additions.push_back(file);
+  const bool is_saved_folder = checkpoint_step(result) || result == final_folder(result.parent_path());
+  return is_saved_folder && !fs::is_symlink(result) ? foreign_files_in(result) : std::vector<fs::path>();
+}
+
+void carry_additions_over(const fs::path& result) {
+  for (const fs::path& file : foreign_files_in(result)) {
+    const fs::path copy = staging_path(result) / file.lexically_relative(result);
+    fs::create_directories(copy.parent_path());
+    fs::copy(file, copy, fs::copy_options::copy_symlinks);
   }
-  return additions;
+}
+
+void refuse_strangers(const std::vector<fs::path>& files) {
+  require(files.empty(), "this command would replace ", list_some(std::vector<std::string>(files.begin(), files.end())),
+          ", which gloam did not write. Move that away, or choose another --output-dir.");
 }
 
 void remove_result(const fs::path& result) {

@@ -31,6 +31,12 @@ RunFiles find_run_files(const fs::path& output, bool needs_best_link);
 // The files in a result that gloam did not put there, such as a model card.
 std::vector<fs::path> additions_to(const fs::path& result);
 
+// Copies them into the staged folder that is about to replace the result, since they may have come during the run.
+void carry_additions_over(const fs::path& result);
+
+// Fails unless there are none.
+void refuse_strangers(const std::vector<fs::path>& files);
+
 // One with additions is not for this.
 void remove_result(const fs::path& result);
 

@@ -21,8 +21,9 @@ Json recorded_state(const fs::path& checkpoint) {
 
 int64_t newest_checkpoint(const fs::path& output) {
   int64_t newest = 0;
-  for (const fs::path& entry : find_run_files(output, /*needs_best_link=*/false).results)
+  for (const fs::path& entry : find_run_files(output, /*needs_best_link=*/false).results) {
     newest = std::max(newest, checkpoint_step(entry).value_or(0));
+  }
   return newest;
 }
 
@@ -36,11 +37,6 @@ bool was_saved_by_clock(const fs::path& checkpoint) {
   const fs::path file = checkpoint / "trainer/state.json";
   const Json state = fs::exists(file) ? Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false) : Json();
   return state.contains("by_clock") && state["by_clock"] == true;
-}
-
-void refuse_strangers(const std::vector<fs::path>& files) {
-  require(files.empty(), "this run would replace ", list_some(std::vector<std::string>(files.begin(), files.end())),
-          ", which gloam did not write. Move that away, or choose another --output-dir.");
 }
 
 // The options of a run are restored, but not the faults with which an earlier release read some files.
@@ -73,11 +69,6 @@ Json resumed_record(const fs::path& output) {
 
 Json started_record(const fs::path& output) {
   return has_run_file(output) ? read_versioned(output / kRunFile) : Json();
-}
-
-std::optional<fs::path> recorded_recipe(const fs::path& output) {
-  const fs::path file = output / kRecipeFile;
-  return fs::is_regular_file(file) && read_file(file).starts_with("# Inputs\n") ? std::optional(file) : std::nullopt;
 }
 
 void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now) {
@@ -168,7 +159,10 @@ int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
 }
 
 Json RunFolder::run_file() const {
-  return {{"format_version", kRunFormat}, {"identity", record_.identity}, {"passes", record_.passes}};
+  return {{"format_version", kRunFormat},
+          {"identity", record_.identity},
+          {"passes", record_.passes},
+          {"options", settings_.lasting_options}};
 }
 
 void RunFolder::take_over() {
@@ -255,7 +249,6 @@ void RunFolder::write_report(const std::string& status) {
 }
 
 void RunFolder::record_finish() {
-  write_report("Finished");
   Json content = run_file();
   content["finished_steps"] = steps_;
   write_json(settings_.folder / kRunFile, content);

@@ -11,8 +11,8 @@
 
 namespace gloam {
 
-// Of run.json and of checkpoint-STEP/trainer/. Format 1 has no `passes`, another hash in its checksums, and in its
-// identity the third of these keys for the first.
+// Of run.json and of checkpoint-STEP/trainer/. Format 1 has no `passes` or `options`, another hash in its checksums,
+// and in its identity the third of these keys for the first.
 inline constexpr int64_t kRunFormat = 2;
 inline constexpr const char* kWeightsKey = "the weights or the config of the model or adapter";
 inline constexpr const char* kTokensKey = "the tokens of the data";
@@ -35,9 +35,6 @@ Json resumed_record(const fs::path& output);
 
 // The content of run.json, which a run writes before it saves anything. Null if gloam has written none there.
 Json started_record(const fs::path& output);
-
-// resolved-recipe.yaml, if gloam has written one there.
-std::optional<fs::path> recorded_recipe(const fs::path& output);
 
 // Of something in the identity of the run in `output`.
 [[noreturn]] void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now);

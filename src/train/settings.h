@@ -99,6 +99,7 @@ struct OutputSettings {
   int64_t save_steps;
   std::optional<at::ScalarType> type;
   Json defining_options;  // those that a resumed run must repeat
+  Json lasting_options;   // those that it keeps unless its command changes them
   ProfileSettings profile{};
 };
 

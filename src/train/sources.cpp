@@ -63,8 +63,9 @@ TextFiles read_text_files(const Folders& folders) {
   TextFiles text(folders.model);
   if (!folders.adapter) return text;
   TextFiles own(*folders.adapter);
-  const std::optional<int64_t> end = own.tokenizers_end();
+  if (own.empty()) return text;
   text.overlay(std::move(own));
+  const std::optional<int64_t> end = text.tokenizers_end();
   // Other trainers save a tokenizer with a new end token, and no config that names it.
   if (end) text.add_end_tokens({*end}, text_config(read_model_config(folders.model)));
   return text;

@@ -10,6 +10,7 @@
 #include "optim/router_balance.h"
 #include "train/checkpointer.h"
 #include "train/job.h"
+#include "train/lessons.h"
 #include "train/liveness.h"
 #include "train/memory.h"
 #include "train/pass_size.h"
@@ -29,6 +30,13 @@ std::vector<fs::path> inputs_of(const JobSettings& job) {
   inputs.emplace_back(job.sources.model);
   if (job.sources.adapter) inputs.emplace_back(*job.sources.adapter);
   return inputs;
+}
+
+bool can_teach_an_indexer(Job& job) {
+  for (int64_t index = 0; index < job.dataset().size(); ++index) {
+    if (Lessons(job.model(), Batch(job.samples({index}))).can_teach_what_trains()) return true;
+  }
+  return false;
 }
 
 class Trainer {
@@ -55,6 +63,9 @@ class Trainer {
                                                      stopping_, world)) {
     require(job_.dataset().has_labels() || !settings.tuning.objective.language,
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
+    require(
+        settings.tuning.objective.language || can_teach_an_indexer(job_),
+        "no sample can teach the indexers: no token has two different keys or pools before it. Use longer samples.");
     record_.identity.update(job_.identity());
     warn_about_serving(job_.model(), !job_.loaded().whole_tensors().empty());
   }
@@ -89,9 +100,10 @@ class Trainer {
     if (state_.updates < steps) {
       log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
     }
-    if (evaluates_saved_files()) evaluate_saved_files(destination);
     if (folder_) folder_->tidy_checkpoints(state_.best.step);  // a kill may have come between a save and its tidying
-    if (folder_) folder_->record_finish();
+    if (folder_) folder_->record_finish();                     // whatever becomes of the evaluation
+    if (evaluates_saved_files()) evaluate_saved_files(destination);
+    if (folder_) folder_->write_report("Finished");
     if (state_.best.step > 0) {
       log::info("The lowest loss, ", fixed(state_.best.loss, 4), ", was that of ",
                 checkpoint_folder(output_.folder, state_.best.step).string(), ".");
@@ -163,14 +175,18 @@ class Trainer {
     }
   }
 
-  bool evaluates_saved_files() { return !validation_.empty() && job_.loaded().is_rounded_when_saved(output_.type); }
+  bool evaluates_saved_files() {
+    return !validation_.empty() && (settings_.job.model.dense || job_.loaded().is_rounded_when_saved(output_.type));
+  }
 
   // The loss that a run ends on is that of the model which its user gets.
   void evaluate_saved_files(const fs::path& folder) {
     checkpointer_.reset();
     optimizer_.reset();
     stepper_.reset();
-    job_.load_result(folder, settings_.job.model);
+    ModelSettings as_served = settings_.job.model;
+    as_served.dense = false;
+    job_.load_result(folder, as_served);
     stepper_ = std::make_unique<Stepper>(job_.model(), execution_);
     report(score(), ", as saved");
   }
@@ -180,8 +196,9 @@ class Trainer {
     const bool ranks = care_.keep_best && state_.updates > 0;
     if (!reports && !ranks) return;
     std::vector<Validation::Score> scores = score();
-    if (ranks)
+    if (ranks) {
       rank(validation_.rank(scores.front(), *stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model())));
+    }
     if (reports) report(scores);
   }
 

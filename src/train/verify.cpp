@@ -140,8 +140,9 @@ std::vector<Finding> compare_totals(const Model& model, const Batch& batch, cons
       compare_numbers("loss", found.loss, right.loss, objective.language ? of_language : of_indexers)};
   for (const auto& [key, allowed] : {std::pair("indexer_loss", of_indexers), std::pair("mtp_loss", of_language),
                                      std::pair("max_attention_logit", 0.0), std::pair("max_expert_load", 0.0)}) {
-    if (right.metrics.contains(key))
+    if (right.metrics.contains(key)) {
       findings.push_back(compare_numbers(key, found.metrics.at(key), right.metrics[key], allowed));
+    }
   }
   return findings;
 }
@@ -299,8 +300,9 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   for (const Finding& finding : result.gradients) {
     if (finding.untaught) untaught.push_back(finding.name);
   }
-  if (!untaught.empty())
+  if (!untaught.empty()) {
     result.not_exercised.push_back("what these samples are too short to teach: " + list_some(untaught));
+  }
   if (recomputes && asked.recomputed) {
     result.not_exercised.emplace_back("recomputation, which the plain step needed too. Use fewer --layers to try it");
   }
@@ -331,11 +333,10 @@ Batch first_telling_batch(Job& job, const TrainSettings& settings) {
   const int64_t steps = std::min(order.steps(), ceil_div(job.dataset().size(), settings.order.batch_size));
   for (int64_t step = 1; step <= steps; ++step) {
     Batch batch(job.samples(order.batch(step)));
-    const Lessons lessons(model, batch);
-    const auto learns = [&](const Parameter& parameter) { return parameter.trainable && lessons.can_teach(parameter); };
-    if ((needs_labels && batch.labelled() == 0) || std::ranges::none_of(model.registry().parameters, learns)) continue;
-    if (step > 1)
+    if ((needs_labels && batch.labelled() == 0) || !Lessons(model, batch).can_teach_what_trains()) continue;
+    if (step > 1) {
       log::info("Step ", step, " is the first whose samples can try attention, so it is the one to verify.");
+    }
     return batch;
   }
   fail("this run cannot try attention: no token that ",

@@ -159,3 +159,9 @@ def test_a_folder_gives_its_validation_split_to_evaluate_on(tmp_path, llama):
         tiny.write_dataset([{"input_ids": [5] * length}], folder / f"{name}.jsonl")
     facts = product.report("prepare --model", llama, "--dataset", folder, "--eval-dataset", f"dev={folder}")
     assert (facts["tokens"]["total"], facts["eval_sets"]["dev"]["tokens"]["total"]) == (9, 5)
+
+
+def test_a_folder_with_only_the_training_split_gives_nothing_to_evaluate_on(tmp_path, llama):
+    (folder := tmp_path / "set").mkdir()
+    tiny.write_dataset([{"input_ids": [5] * 9}], folder / "train.jsonl")
+    assert "validation" in product.error("prepare --model", llama, "--dataset", folder, "--eval-dataset", folder)

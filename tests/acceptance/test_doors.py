@@ -73,7 +73,7 @@ def test_a_template_that_loops_is_stopped(tmp_path, chat_model):
     assert "loop" in product.error(*words, "--bad-rows skip")
 
 
-@pytest.mark.parametrize("target", ["config.json", "link", "notes.txt"])
+@pytest.mark.parametrize("target", ["config.json", "link", "notes.txt", "model.safetensors.index.json"])
 def test_logprobs_replace_only_earlier_logprobs(tmp_path, llama, dataset, target):
     base = shutil.copytree(llama, tmp_path / "base")
     (base / "link").symlink_to(dataset)

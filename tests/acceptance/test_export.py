@@ -65,9 +65,10 @@ def test_announced_mtp_block_changes_no_logprob(tmp_path, glm, stored):
     checks.logprobs_match(tmp_path, model, reference.load(glm))
 
 
-def test_every_config_key_is_kept(tmp_path, glm, save):
+def test_every_config_key_is_kept_and_those_that_servers_need_are_added(tmp_path, glm, save):
     model = tiny.write_variant(glm, tmp_path / "model", topk_method="noaux_tc", unheard_of={"é": [1, 2.5, None]})
-    assert tiny.read_config(save(model)) == tiny.read_config(model)
+    for_servers = {"scoring_func": "sigmoid", "moe_layer_freq": 1, "indexer_rope_interleave": True}
+    assert tiny.read_config(save(model)) == tiny.read_config(model) | for_servers
 
 
 def test_tokenizer_templates_and_generation_config_are_copied_byte_for_byte(tmp_path, chat_model, save):
@@ -120,3 +121,11 @@ def test_export_refuses_a_folder_that_holds_an_adapter(tmp_path, llama):
     before = files.contents(adapter)
     assert str(adapter) in product.error("export --model", llama, "--adapter", adapter, "--output-dir", adapter)
     assert files.contents(adapter) == before
+
+
+def test_overwrite_spares_files_that_only_have_a_checkpoints_names(tmp_path, llama):
+    (theirs := tmp_path / "theirs").mkdir()
+    for name in ("config.json", "vocab.txt"):
+        (theirs / name).write_text("{}")
+    assert "gloam did not write" in product.error("export --overwrite --model", llama, "--output-dir", theirs)
+    assert files.contents(theirs) == {"config.json": b"{}", "vocab.txt": b"{}"}

@@ -106,7 +106,7 @@ def test_bfloat16_is_code_times_scale_rounded_once(tmp_path, packed):
 
 def test_other_blocks_are_kept_by_default_and_become_the_published_ones_on_request(tmp_path, plain):
     small = tiny.write_fp8(plain, tmp_path / "small", block=32)
-    assert tiny.read_config(export(small, tmp_path / "kept")) == tiny.read_config(small)
+    assert tiny.read_config(export(small, tmp_path / "kept")).items() >= tiny.read_config(small).items()
     out = export(small, tmp_path / "out", "--save-dtype fp8")
     assert_quantized_from(tiny.read_weights(out), tiny.dequantize(tiny.read_weights(small), block=32))
     assert tiny.read_config(out)["quantization_config"]["weight_block_size"] == [128, 128]

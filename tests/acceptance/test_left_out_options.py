@@ -31,7 +31,7 @@ def cut_short(unbroken, output, *lost):
     return shutil.copytree(unbroken, output, ignore=shutil.ignore_patterns("final", "checkpoint-4", *lost))
 
 
-@pytest.mark.parametrize("lost", [[], ["checkpoint-2"]], ids=["saved", "unsaved"])
+@pytest.mark.parametrize("lost", [["resolved-recipe.yaml"], ["checkpoint-2"]], ids=["saved", "unsaved"])
 def test_resume_needs_only_the_folder(tmp_path, unbroken, lost):
     output = cut_short(unbroken, tmp_path / "out", *lost)
     said = product.messages("train --resume --output-dir", output)

@@ -79,3 +79,9 @@ def test_samples_shorter_than_two_pools_are_no_alarm_for_the_indexers(tmp_path, 
     dataset = tiny.write_dataset(tiny.make_samples(0, lengths=[7, 5, 6, 7, 30, 40]), tmp_path / "data.jsonl")
     options = "--tuner full --indexer-loss-coef 1 --batch-size 1 --max-steps 6"
     assert len(product.train(model("glm5_next"), dataset, tmp_path / "out", options)) == 6
+
+
+def test_indexers_that_no_sample_can_teach_are_refused(tmp_path, model):
+    rows = tiny.write_dataset(tiny.make_samples(0, lengths=[3, 3]), tmp_path / "rows.jsonl")
+    training = product.training(model("glm5_next"), rows, tmp_path / "out", "--tuner indexer")
+    assert "longer samples" in product.error(*training)

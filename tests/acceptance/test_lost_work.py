@@ -55,7 +55,10 @@ def test_the_clock_removes_no_checkpoint_that_was_asked_for(tmp_path, training):
     assert saved_steps(tmp_path / "out") == [100, 200, 300]
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGHUP, 2), (signal.SIGUSR2, 1), (signal.SIGXCPU, 1)])
+@pytest.mark.parametrize(
+    ("number", "ranks"),
+    [(signal.SIGHUP, 2), (signal.SIGUSR2, 1), (signal.SIGXCPU, 1), (signal.SIGQUIT, 1), (signal.SIGALRM, 1)],
+)
 def test_a_signal_saves(tmp_path, training, number, ranks):
     command = ["env", "--default-signal", *product.command(*training(ENDLESS, "--nproc", ranks))]
     with launching.start(tmp_path, [command]) as run:
@@ -161,3 +164,12 @@ def test_a_checkpoint_with_no_checksums_is_not_resumed(tmp_path, training, damag
     record = tmp_path / "out/checkpoint-1/trainer/checksums.json"
     record.unlink() if damage == "removed" else record.write_text("{}")
     assert str(record) in product.error(*training("--resume --max-steps 2"))
+
+
+def test_a_file_that_is_put_in_final_during_the_run_stays(tmp_path, training):
+    with launching.start(tmp_path, [product.command(*training("--max-steps 300"))]) as run:
+        launching.wait_for(lambda: product.steps(tmp_path / "out"), "a step")
+        (tmp_path / "out/final").mkdir(exist_ok=True)
+        (tmp_path / "out/final/README.md").write_text("mine")
+        run.succeeds()
+    assert (tmp_path / "out/final/README.md").read_text() == "mine"

@@ -81,3 +81,8 @@ def test_a_recipe_may_say_on(tmp_path, llama, dataset):
     (tmp_path / "recipe.yaml").write_text("nora: on\n")
     product.train(llama, dataset, tmp_path / "out", tmp_path / "recipe.yaml")
     assert column_lengths(tmp_path / "out/final").sub(1).abs().max() < 1e-5
+
+
+def test_an_adapter_that_was_saved_in_bfloat16_trains_on(tmp_path, llama, dataset):
+    product.train(llama, dataset, tmp_path / "first", "--nora on --lora-rank 2 --save-dtype bfloat16")
+    assert product.train(llama, dataset, tmp_path / "second", "--nora on --adapter", tmp_path / "first/final")

@@ -197,6 +197,7 @@ def test_another_programs_results_are_never_replaced(tmp_path, training, name, f
     [
         ("final/README.md", "--overwrite"),
         ("final/README.md", "--resume --max-steps 7"),
+        ("final/model.safetensors", "--overwrite"),
         ("checkpoint-2/scores/a.json", "--overwrite"),
         ("best", "--overwrite --keep-best --eval-share 0.4"),
     ],
@@ -218,3 +219,11 @@ def test_pruning_and_overwriting_pass_over_files_of_others(training, output):
     mine.pop().unlink()
     product.run(*training, "--overwrite --no-tensorboard")
     assert list((output / "tensorboard").iterdir()) == mine
+
+
+def test_a_file_beside_a_result_that_final_links_to_is_not_lost(tmp_path, training, output, longer):
+    (output / "final").symlink_to((output / "final").rename(tmp_path / "elsewhere"))
+    (tmp_path / "elsewhere/README.md").write_text("mine")
+    product.run(*training, "--resume --max-steps 7")
+    assert (tmp_path / "elsewhere/README.md").read_text() == "mine"
+    checks.assert_same_bits(tmp_path / "elsewhere", longer / "final")

@@ -97,13 +97,13 @@ def test_merge_follows_rslora_and_patterns(tmp_path, glm, make_adapter):
     torch.testing.assert_close(reference.load(tmp_path / "merged").state_dict(), expected.state_dict())
 
 
-def test_adapter_on_a_tied_head_leaves_the_embedding_alone_and_is_not_merged(tmp_path, llama, dataset):
+def test_adapter_on_a_tied_head_leaves_the_embedding_alone_and_merges_into_a_head_of_its_own(tmp_path, llama, dataset):
     product.train(llama, dataset, tmp_path / "out", "--target-modules lm_head --learning-rate 0.01")
     adapter = tmp_path / "out/final"
     checks.logprobs_match(tmp_path, llama, reference.adapted(llama, adapter), "--adapter", adapter)
-    assert "lm_head" in product.error(
-        "export --model", llama, "--adapter", adapter, "--output-dir", tmp_path / "merged"
-    )
+    product.run("export --model", llama, "--adapter", adapter, "--output-dir", tmp_path / "merged")
+    assert tiny.read_config(tmp_path / "merged")["tie_word_embeddings"] is False
+    checks.logprobs_match(tmp_path, llama, reference.load(tmp_path / "merged"), "--adapter", adapter)
 
 
 def test_stored_head_that_differs_from_the_base_is_used(tmp_path, glm, make_adapter):

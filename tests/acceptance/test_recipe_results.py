@@ -73,3 +73,39 @@ def test_a_recipe_for_an_export_keeps_its_folder(tmp_path, llama):
     (tmp_path / "export.yaml").write_text(f"model: {llama}\noutput-dir: {tmp_path / 'out'}\n")
     product.run("export", tmp_path / "export.yaml")
     checks.assert_same_bits(tmp_path / "out", llama)
+
+
+def test_the_recipes_template_does_not_undo_what_the_result_was_taught(tmp_path, chat_model, recipe):
+    template = str(chat_model / "chat_template.jinja")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+    tiny.write_dataset([{"messages": messages}], tmp_path / "train.jsonl")
+    product.run("train", file := recipe(model=str(chat_model), chat_template=template))
+    models = [(file,), ("--model", chat_model, "--adapter run/final"), ("--model", chat_model)]
+    own, named, base = (product.report("generate --prompt Hi --max-new-tokens 1", *m)["prompt_ids"] for m in models)
+    assert own == named != base
+
+
+def test_the_recipes_share_is_not_taken_of_other_data(llama, recipe):
+    product.run("train", file := recipe(eval_share=0.4))
+    whole = product.report("eval --dataset dev.jsonl --adapter run/final --model", llama)
+    assert product.report("eval", file, "--dataset dev.jsonl") == whole
+
+
+def test_a_folders_held_out_split_is_the_one_that_the_run_used(tmp_path, recipe):
+    (tmp_path / "set").mkdir()
+    for name in ("train.jsonl", "dev.jsonl"):
+        (tmp_path / name).rename(tmp_path / "set" / name)
+    product.run("train", file := recipe(dataset="set", eval_dataset="set"))
+    assert product.report("eval", file)["loss"] == pytest.approx(last_evaluation(tmp_path / "run"), rel=1e-6)
+
+
+def test_a_dense_warm_up_ends_on_the_loss_of_its_sparse_result(tmp_path, glm, recipe):
+    tiny.write_dataset(tiny.make_samples(0, lengths=[40]), tmp_path / "dev.jsonl")
+    product.run("train", file := recipe(model=str(glm), tuner="indexer", dense_warmup=True, eval_dataset="dev.jsonl"))
+    served = product.report("eval --model run/final --dataset dev.jsonl")["loss"]
+    assert product.report("eval", file)["loss"] == served == pytest.approx(last_evaluation(tmp_path / "run"), rel=1e-6)
+
+
+@pytest.mark.parametrize("folder", ["$HOME/run", "runs/${USER}"])
+def test_a_variable_in_a_path_makes_no_folder_of_that_name(recipe, folder):
+    assert "only a shell replaces" in product.error("train", recipe(output_dir=folder), status=2)

@@ -49,3 +49,7 @@ def test_stored_run_whose_tokens_have_changed_says_how_to_go_on(stored):
 def test_stored_run_still_refuses_another_base(stored):
     product.run("init --seed 9 --config model/config.json --output-dir other")
     assert "the model" in product.error("train --resume lora.yaml --model other")
+
+
+def test_stored_run_whose_length_is_lost_asks_for_it(stored):
+    assert "--max-steps" in product.error("train --resume --model model --dataset data.jsonl --output-dir lora")

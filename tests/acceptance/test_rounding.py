@@ -110,3 +110,21 @@ def test_whole_modules_of_an_adapter_in_bfloat16_keep_their_change(tmp_path, lla
         for precision in ("float32", "bfloat16")
     )
     assert (moved @ change / (change @ change)).item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("precision", "rate", "result"), [("bfloat16", 2e-5, "checkpoint-1"), ("fp8", 3e-4, "final")])
+def test_a_tuned_model_keeps_its_change_when_a_later_export_narrows_it(tmp_path, glm, dataset, precision, rate, result):
+    base, run = stored_in(glm, tmp_path / "base", precision), tmp_path / "run"
+    inputs = "--model", base, "--dataset", dataset
+    product.run("train --tuner full --save-steps 1 --learning-rate", rate, *inputs, "--output-dir", run)
+    product.run("export --model", run / result, "--output-dir", tmp_path / "copy")
+    product.run("export --model", tmp_path / "copy", "--save-dtype", precision, "--output-dir", tmp_path / "narrow")
+    assert share_kept(base, run / "checkpoint-1", tmp_path / "narrow") == pytest.approx(1, abs=0.03)
+    assert tiny.read_config(run / "checkpoint-1")["dtype"] == "float32", "or transformers would round it as it loads"
+
+
+def test_a_tuned_model_in_fp8_widens_to_its_own_values(tmp_path, llama, dataset):
+    product.train(llama, dataset, tmp_path / "run", "--tuner full --save-dtype fp8")
+    product.run("export --save-dtype bfloat16 --model", tmp_path / "run/final", "--output-dir", tmp_path / "wide")
+    narrow = tiny.dequantize(tiny.read_weights(tmp_path / "run/final"))
+    torch.testing.assert_close(tiny.read_weights(tmp_path / "wide"), narrow, rtol=2**-7, atol=0, check_dtype=False)

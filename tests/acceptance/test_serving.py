@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import product
 import reference
@@ -64,12 +65,23 @@ def test_an_adapters_pattern_lasts_through_more_training_and_a_merge(tmp_path, g
     torch.testing.assert_close(product.logprobs(glm, dataset, *adapter), chosen, atol=0, rtol=0)
 
 
+def test_an_adapter_for_the_first_layers_fits_an_export_of_them(tmp_path, glm, dataset):
+    product.train(glm, dataset, tmp_path / "run", "--layers 3 --index-pattern FSS")
+    product.run("export --layers 3 --model", glm, "--output-dir", tmp_path / "cut")
+    adapter = "--adapter", tmp_path / "run/final"
+    expected = product.logprobs(glm, dataset, *adapter, "--layers 3")
+    torch.testing.assert_close(product.logprobs(tmp_path / "cut", dataset, *adapter), expected, atol=0, rtol=0)
+
+
 def test_an_export_spells_out_a_pattern_that_came_as_a_period(tmp_path, glm):
     keys = ("indexer_types", "index_topk_pattern")
     source = tiny.write_variant(glm, tmp_path / "m", without=keys, index_topk_freq=3, index_skip_topk_offset=2)
     product.run("export --model", source, "--output-dir", tmp_path / "out")
     saved = tiny.read_config(tmp_path / "out")
     assert [saved[key] for key in keys] == [["full", "full", "shared", "shared", "full"], "FFSSF"]
+    assert saved["index_topk_freq"] == 3
+    product.run("export --index-pattern FSSSF --model", source, "--output-dir", tmp_path / "other")
+    assert "index_topk_freq" not in tiny.read_config(tmp_path / "other")
 
 
 @pytest.mark.parametrize("command", ["export", "train"])
@@ -112,3 +124,15 @@ def test_a_prompt_that_fills_the_context_is_refused(tmp_path, chat_model):
     product.run("export --model", chat_model, "--output-dir", tmp_path / "m")
     (tmp_path / "m/config.json").write_text(json.dumps(tiny.read_config(chat_model) | {"max_position_embeddings": 4}))
     assert "--max-new-tokens" in product.error("generate --prompt Hello --model", tmp_path / "m")
+
+
+def test_a_merge_takes_the_whole_modules_that_gloam_does_not_run(tmp_path, model):
+    source = model("glm5_next")
+    settings = dict(target_modules=["o_proj"], modules_to_save=["merger"])
+    adapter = tiny.write_peft_adapter(reference.load(source), tmp_path / "adapter", **settings)
+    stored = {name: -t if ".merger." in name else t for name, t in tiny.read_weights(adapter).items()}
+    save_file(stored, adapter / "adapter_model.safetensors")
+    product.run("export --model", source, "--adapter", adapter, "--output-dir", tmp_path / "merged")
+    base, merged = tiny.read_weights(source), tiny.read_weights(tmp_path / "merged")
+    names = [name for name in base if ".merger." in name]
+    assert names and all(merged[name].equal(-base[name]) for name in names)

@@ -72,6 +72,8 @@ def test_teaching_it_to_reason_again_brings_the_thinking_back(tmp_path, chat_mod
     assert prompt_of("--model", chat_model, "--adapter", first, "--thinking") == served_prompt(chat_model)
     second, _ = teach(tmp_path / "second", chat_model, [exchange(reasoning_content=THOUGHT)], "--adapter", first)
     assert prompt_of("--model", chat_model, "--adapter", second) == served_prompt(chat_model)
+    third, _ = teach(tmp_path / "third", chat_model, [exchange()], "--adapter", second)
+    assert prompt_of("--model", chat_model, "--adapter", third) == direct
 
 
 def test_an_adapter_that_changes_no_habit_holds_no_text_file(tmp_path, chat_model):
@@ -83,7 +85,7 @@ def test_an_adapter_that_changes_no_habit_holds_no_text_file(tmp_path, chat_mode
 def test_the_templates_variables_are_kept(tmp_path, given_by):
     source, _ = base_model(tmp_path / "m", "{{ mood | default('plain') }}" + CHATML)
     row = {"chat_template_kwargs": {"mood": "it's-grave"}} if given_by == "rows" else {}
-    final, context = teach(tmp_path, source, [exchange(row)], "" if row else "--template-args mood=it's-grave")
+    final, context = teach(tmp_path, source, [exchange(row)], "" if row else "--template-args mood='it's-grave'")
     assert prompt_of("--model", source, "--adapter", final) == context != served_prompt(source)
     assert served_prompt(final, mood="plain") == served_prompt(source)
 
@@ -165,3 +167,20 @@ def test_the_links_of_the_hubs_cache_and_of_a_mirror_are_followed(tmp_path, chat
         assert (
             files.contents(export(tmp_path, "--overwrite --model", source)).keys() == files.contents(chat_model).keys()
         )
+
+
+def test_an_adapter_may_name_another_of_the_bases_tokens_as_its_end(tmp_path, chat_model):
+    adapter = tiny.write_adapter(reference.load(chat_model), tmp_path / "adapter")
+    settings = json.loads((chat_model / "tokenizer_config.json").read_text())
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "<|system|>"}))
+    exported = export(tmp_path, "--model", chat_model, "--adapter", adapter)
+    end = transformers.AutoTokenizer.from_pretrained(exported).convert_tokens_to_ids("<|system|>")
+    assert all(end in ends for ends in end_tokens(exported))
+
+
+def test_a_generation_config_that_would_not_stop_after_a_text_is_refused(tmp_path, chat_model):
+    source = shutil.copytree(chat_model, tmp_path / "m")
+    other = transformers.AutoTokenizer.from_pretrained(source).convert_tokens_to_ids("<|system|>")
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": other}))
+    dataset = tiny.write_dataset([{"text": "Dusk."}], tmp_path / "rows.jsonl")
+    assert "generation_config.json" in product.error("preview --model", source, "--dataset", dataset)

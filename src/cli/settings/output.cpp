@@ -1,4 +1,5 @@
 // What a command writes, and where.
+#include "cli/resumed_options.h"
 #include "cli/settings.h"
 #include "train/run_folder.h"
 
@@ -85,6 +86,7 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
           options.get<int64_t>("save-steps"),
           precision(options, "save-dtype"),
           defining,
+          lasting_options(options),
           profile_settings(options)};
 }
 
