@@ -133,9 +133,11 @@ def test_tiny_glm_with_drawn_options(tmp_path, seed):
 @pytest.fixture
 def smollm2():
     try:
-        return Path(huggingface_hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+        config = Path(huggingface_hub.hf_hub_download(SMOLLM2, "config.json"))
     except OSError as error:
         pytest.skip(f"{SMOLLM2} is not to be had: {error}")
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return Path(huggingface_hub.snapshot_download(SMOLLM2, revision=config.parent.name, allow_patterns=patterns))
 
 
 @pytest.mark.slow

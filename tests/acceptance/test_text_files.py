@@ -66,7 +66,9 @@ def test_a_model_taught_without_reasoning_is_prompted_so_unless_asked(tmp_path, 
     )
 
 
-def test_teaching_it_to_reason_again_brings_the_thinking_back(tmp_path, chat_model):
+@pytest.mark.parametrize("template", ["tiny-glm", "GLM-5.2"])
+def test_teaching_it_to_reason_again_brings_the_thinking_back(tmp_path, template):
+    chat_model, _ = test_other_tools.chat_model(tmp_path / "m", template)
     first, direct = teach(tmp_path / "first", chat_model, [exchange()])
     assert prompt_of("--model", chat_model, "--adapter", first) == direct
     assert prompt_of("--model", chat_model, "--adapter", first, "--thinking") == served_prompt(chat_model)

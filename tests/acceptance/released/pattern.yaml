@@ -1,0 +1,9 @@
+model: model
+dataset: data.jsonl
+output-dir: pattern
+index-pattern: FS
+batch-size: 2
+max-steps: 4
+save-steps: 2
+learning-rate: 0.05
+lora-rank: 2

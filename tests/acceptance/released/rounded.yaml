@@ -1,0 +1,9 @@
+model: model
+dataset: data.jsonl
+output-dir: rounded
+tuner: full
+save-dtype: bfloat16
+batch-size: 2
+max-steps: 4
+save-steps: 2
+learning-rate: 0.01
