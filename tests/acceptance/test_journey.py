@@ -82,8 +82,7 @@ def loss_in(model, samples):
     return torch.cat([terms(sample) for sample in samples]).mean().item()
 
 
-def travel(work, base, folder, rows, options=""):
-    """`base` is what the user types, and `folder` is where that is."""
+def travel(work, base, rows, options=""):
     dataset, trial = write_sums(work / "sums.jsonl", rows), write_sums(work / "trial.jsonl", 8)
     training = "train --model", base, "--dataset", dataset, options, "--output-dir"
     final = train_with_a_stop(work, *training, work / "run")
@@ -102,7 +101,7 @@ def travel(work, base, folder, rows, options=""):
     exported_model = reference.load(widened(work / "exported", work / "exported-widened"))
     assert loss_in(exported_model, samples) == approx(exported, abs=1e-3)
     if is_adapter:
-        adapted = reference.adapted(widened(folder, work / "base-widened"), final)
+        adapted = reference.adapted(widened(base, work / "base-widened"), final)
         assert loss_in(adapted, samples) == approx(after, abs=1e-3)
 
     answer = product.report("generate --prompt", product.Word(QUESTION), *tuned)
@@ -120,18 +119,19 @@ def travel(work, base, folder, rows, options=""):
 @pytest.mark.parametrize(("family", "precision"), [("glm_moe_dsa", "fp8"), ("glm5_next", "bfloat16")])
 def test_tiny_glm_with_no_options(tmp_path, family, precision):
     base = write_published(tmp_path, family, precision)
-    travel(tmp_path, base, base, rows=160)
+    travel(tmp_path, base, rows=160)
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
 def test_tiny_glm_with_drawn_options(tmp_path, seed):
     draw = random.Random(seed)
     base = write_published(tmp_path, draw.choice(FAMILIES), draw.choice(["bfloat16", "fp8"]))
-    travel(tmp_path, base, base, rows=160, options=" ".join(map(draw.choice, CHOICES)))
+    travel(tmp_path, base, rows=160, options=" ".join(map(draw.choice, CHOICES)))
 
 
 @pytest.fixture
 def smollm2():
+    """At the commit that its config is served from, since a mirror may have no listing of the latest."""
     try:
         config = Path(huggingface_hub.hf_hub_download(SMOLLM2, "config.json"))
     except OSError as error:
@@ -142,7 +142,7 @@ def smollm2():
 
 @pytest.mark.slow
 def test_smollm2_with_no_options(tmp_path, smollm2):
-    assert travel(tmp_path, SMOLLM2, smollm2, rows=64)["finish_reason"] == "stop"
+    assert travel(tmp_path, smollm2, rows=64)["finish_reason"] == "stop"
 
 
 @pytest.mark.slow
