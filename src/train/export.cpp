@@ -108,8 +108,9 @@ std::unordered_map<std::string, std::string> replaced_weights(const LoadedModel&
     placed.insert(name);
   }
   for (const auto& [name, table] : adapter->config.tables()) placed.insert(name);
-  for (const std::string& module : adapter->modules())
+  for (const std::string& module : adapter->modules()) {
     placed.insert({factor_name(module, 'A'), factor_name(module, 'B')});
+  }
   for (const TensorInfo& tensor : adapter->factors.list()) {
     if (placed.contains(tensor.name)) continue;
     const std::string weight = tensor.name.substr(kPeftPrefix.size());
@@ -131,14 +132,14 @@ const Projection* head_to_untie(const Model& model) {
 }
 
 // Each tensor goes as it came, merged with its factors, or replaced by the adapter's. Its copies follow it.
-void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, std::optional<Merger>& merger) {
+// `merger` is null without an adapter.
+void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, Merger* merger) {
   const Model& model = loaded.model();
   const std::unordered_map<std::string, std::string> adapted = adapted_weights(loaded);
   const std::unordered_map<std::string, std::string> replaced = replaced_weights(loaded);
   const auto add_merged = [&](const TensorInfo& tensor, const std::string& source, const std::string& module) {
-    Merger* const adder = &merger.value();  // NOLINT(*-unchecked-optional-access): factors come with a merger
-    writer.add_changed(tensor, module + ".weight", std::bind_front(&Merger::merge, adder, source, module),
-                       std::bind_front(&Merger::witness, adder));
+    writer.add_changed(tensor, module + ".weight", std::bind_front(&Merger::merge, merger, source, module),
+                       std::bind_front(&Merger::witness, merger));
   };
   const Projection* head = head_to_untie(model);
   const std::string own_head = head != nullptr ? head->name() + ".weight" : "";
@@ -223,7 +224,7 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   }
   std::optional<Merger> merger;
   if (const PeftAdapter* adapter = loaded.stored_adapter()) merger.emplace(loaded.weights(), *adapter);
-  add_tensors(writer, loaded, merger);
+  add_tensors(writer, loaded, merger ? &*merger : nullptr);
   ExportFolder(settings.folder, settings.overwrite, folders.model).write(writer, text, settings.most_shard_bytes);
   return merger ? std::optional(merger->loss()) : std::nullopt;
 }
