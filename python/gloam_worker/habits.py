@@ -31,7 +31,7 @@ class Habits:
 
 
 def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manner]) -> Habits:
-    """`manners` are those of the taught files. Only what all of them share is a habit."""
+    """`manners` are those of the taught files. The thinking mode is that of most conversations."""
     if not (options.chat_template or tokenizer.chat_templates):
         return Habits(tokenizer.end_ids[:1])
     template = ChatTemplate.chosen(tokenizer, options)
@@ -45,11 +45,12 @@ def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manne
     source, has_earlier_after, _ = (options.chat_template or tokenizer.chat_templates[0]).partition(_START_OF_AFTER)
     if has_earlier_after:
         template = ChatTemplate(tokenizer, source + "\n", template.arguments)
-    manner = functools.reduce(Manner.shared_with, manners)
+    manner = functools.reduce(Manner.joined_with, manners)
     defaults = template.arguments | manner.variables
     after = ""
-    if manner.reasons is not None and not any(name in defaults for name in THINKING_SWITCHES):
-        switch, after = _prompt_as_taught(template.with_arguments(**manner.variables), ends, reasons=manner.reasons)
+    if manner.reasoning_lead != 0 and not any(name in defaults for name in THINKING_SWITCHES):
+        reasons = manner.reasoning_lead > 0
+        switch, after = _prompt_as_taught(template.with_arguments(**manner.variables), ends, reasons=reasons)
         defaults |= switch
     before = "".join(f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in defaults.items())
     return Habits(end_ids, before, after and _START_OF_AFTER + after, _START_OF_AFTER if has_earlier_after else "")

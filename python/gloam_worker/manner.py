@@ -1,4 +1,4 @@
-"""What all conversations of a dataset have in common, beside their text."""
+"""The manner in which a dataset's conversations are held, beside their text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,15 +8,16 @@ from gloam_worker.conversation import Conversation
 
 @dataclass(frozen=True)
 class Manner:
-    reasons: bool | None  # None if some have reasoning and some have none.
-    variables: dict[str, Any]  # For the template.
+    reasoning_lead: float  # The conversations that have reasoning, less those that have none.
+    variables: dict[str, Any]  # For the template: those that all conversations share.
 
     @classmethod
     def of(cls, conversation: Conversation) -> "Manner":
-        return cls(any(message.reasoning for message in conversation.messages), dict(conversation.arguments))
+        reasons = any(message.reasoning for message in conversation.messages)
+        return cls(1 if reasons else -1, dict(conversation.arguments))
 
-    def shared_with(self, other: "Manner | None") -> "Manner":
+    def joined_with(self, other: "Manner | None") -> "Manner":
         if other is None:
             return self
         variables = dict(item for item in self.variables.items() if item in other.variables.items())
-        return Manner(self.reasons if self.reasons == other.reasons else None, variables)
+        return Manner(self.reasoning_lead + other.reasoning_lead, variables)

@@ -57,7 +57,7 @@ class Notes:
 
     def add_manner(self, manner: Manner | None) -> None:
         if manner is not None:
-            self.manner = manner.shared_with(self.manner)
+            self.manner = manner.joined_with(self.manner)
 
     def merge(self, later: "Notes") -> None:
         self.add_manner(later.manner)

@@ -184,9 +184,14 @@ bool Dataset::has_labels() const {
 }
 
 Json Dataset::manners() const {
+  const std::vector<MixturePart> mixture = parts();
   Json manners = Json::array();
   for (const DataFile& file : files_) {
-    if (!file.store.manner().is_null()) manners.push_back(file.store.manner());
+    if (file.store.manner().is_null()) continue;
+    Json& manner = manners.emplace_back(file.store.manner());
+    if (settings_.weights.empty()) continue;
+    const auto& [samples, weight] = mixture[file.source];
+    manner["reasoning_lead"] = manner["reasoning_lead"].get<double>() * weight / static_cast<double>(samples);
   }
   return manners;
 }

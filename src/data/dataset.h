@@ -54,7 +54,7 @@ class Dataset {
   // One for each source.
   std::vector<MixturePart> parts() const;
 
-  // Those of the files that have conversations: see TokenStore::manner.
+  // Those of the files that have conversations, each counted as often as it is drawn: see TokenStore::manner.
   Json manners() const;
 
   int64_t longest() const { return longest_; }

@@ -68,7 +68,7 @@ class TokenStore {
   // Paths that hold the versions of the libraries that made the tokens, and that an upgrade removes.
   const std::vector<std::string>& libraries() const { return libraries_; }
 
-  // What its conversations have in common: see python/gloam_worker/manner.py. Null if it has none.
+  // How its conversations are held: see python/gloam_worker/manner.py. Null if it has none.
   const Json& manner() const { return manner_; }
 
   // Of the tokens and labels.

@@ -78,6 +78,26 @@ def test_teaching_it_to_reason_again_brings_the_thinking_back(tmp_path, template
     assert prompt_of("--model", chat_model, "--adapter", third) == direct
 
 
+@pytest.mark.parametrize(
+    ("direct", "reasoned", "weights", "thinks"),
+    [(3, 1, None, False), (1, 3, None, True), (3, 1, "1,2", True), (1, 3, "2,1", False)],
+)
+def test_a_mixture_is_prompted_as_most_of_it_was_taught(tmp_path, chat_model, direct, reasoned, weights, thinks):
+    other = tiny.write_dataset([exchange(reasoning_content=THOUGHT)] * reasoned, tmp_path / "reasoned.jsonl")
+    dataset = tiny.write_dataset([exchange()] * direct, tmp_path / "direct.jsonl")
+    mixture = ["--dataset", dataset, "--dataset", other, f"--dataset-weights {weights}" if weights else ""]
+    product.run("train --model", chat_model, *mixture, "--output-dir", tmp_path / "run")
+    tuned = ["--model", chat_model, "--adapter", tmp_path / "run/final"]
+    thinking = served_prompt(chat_model)
+    assert prompt_of(*tuned, "--thinking") == thinking
+    assert (prompt_of(*tuned) == thinking) == thinks
+
+
+def test_one_reasoned_row_does_not_set_the_mode_of_its_file(tmp_path, chat_model):
+    final, direct = teach(tmp_path, chat_model, [exchange(), exchange(reasoning_content=THOUGHT), exchange()])
+    assert prompt_of("--model", chat_model, "--adapter", final) == direct
+
+
 def test_an_adapter_that_changes_no_habit_holds_no_text_file(tmp_path, chat_model):
     final, _ = teach(tmp_path, chat_model, [exchange(), exchange(reasoning_content=THOUGHT)])
     assert files.contents(final).keys() == {"adapter_config.json", "adapter_model.safetensors"}
