@@ -1,5 +1,6 @@
 """The forward pass of both families' sparse latent attention."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -49,15 +50,16 @@ def forward(
 
     up_projection = _absorbable(layer) if _absorbing_is_cheaper(layer, packing.lengths, selection.shape[1]) else None
     by_head = (latents.transpose(1, 2), key_tails.transpose(1, 2))
+    expanded = functools.cache(lambda: layer.expand_kv(*by_head))  # At most once, as it may draw a dropout mask.
     if cache is not None:
-        caches.store_latents(cache, layer, *by_head)
+        caches.store_keys_and_values(cache, layer, by_head, expanded)
 
     def packed(batch: Tensor) -> Tensor:
         return packing.pack(batch).to(queries.dtype)  # Under autocast, norms and rotations give float32.
 
     shared = (selection, packing.cu_seqlens, layer.scaling)
     if up_projection is None:
-        keys, values = layer.expand_kv(*by_head)
+        keys, values = expanded()
         operands = (torch.cat([queries, query_tails], 3), keys.transpose(1, 2), values.transpose(1, 2))
         mixed = torch.ops.gloam.expanded_attention(*map(packed, operands), *shared)
     else:

@@ -1,6 +1,7 @@
 """Fills an empty cache with what transformers would have put there, so that generation can go on from it."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm_moe_dsa
 from gloam import releases
 from gloam.pools import pool
 
+Pair: TypeAlias = tuple[Tensor, Tensor]
+
 
 def keyword(*, in_kda: bool = False) -> str:
     """The name under which a module takes the cache."""
@@ -18,10 +21,9 @@ def keyword(*, in_kda: bool = False) -> str:
     return "cache"
 
 
-def store_latents(cache: Any, layer: Any, latents: Tensor, key_tails: Tensor) -> None:
-    """Both are [batch, 1, length, width]."""
-    states = layer.expand_kv(latents, key_tails) if releases.is_oldest() else (latents, key_tails)
-    cache.update(*states, layer.layer_idx)
+def store_keys_and_values(cache: Any, layer: Any, latents: Pair, expanded: Callable[[], Pair]) -> None:
+    """`latents` has the latents and the keys' tails, each [batch, 1, length, width]."""
+    cache.update(*(expanded() if releases.is_oldest() else latents), layer.layer_idx)
 
 
 def store_token_keys(cache: Any, indexer: Any, keys: Tensor, real: Tensor) -> None:

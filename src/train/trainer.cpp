@@ -188,7 +188,9 @@ class Trainer {
     as_served.dense = false;
     job_.load_result(folder, as_served);
     stepper_ = std::make_unique<Stepper>(job_.model(), execution_);
-    report(score(), ", as saved");
+    std::vector<Validation::Score> scores = score();
+    scores.front().objective = ranked_objective_;
+    report(scores, ", as saved");
   }
 
   void validate(bool last_step) {
@@ -198,6 +200,7 @@ class Trainer {
     std::vector<Validation::Score> scores = score();
     if (ranks) {
       rank(validation_.rank(scores.front(), *stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model())));
+      ranked_objective_ = scores.front().objective;
     }
     if (reports) report(scores);
   }
@@ -312,6 +315,7 @@ class Trainer {
   TrainerState settled_;  // after the last update
   bool updating_ = false;
   std::optional<double> last_loss_;
+  std::optional<double> ranked_objective_;  // of the latest evaluation; the saved files cannot give it
 };
 
 }  // namespace

@@ -220,6 +220,7 @@ def test_an_indexer_warm_up_is_ranked_by_the_indexers_loss(tmp_path, glm, data):
     product.train(glm, data[0], tmp_path / "out", warming, "--eval-steps 1 --keep-best --eval-dataset", data[0])
     objectives = [line["eval_objective"] for line in lines(tmp_path / "out") if "eval_set" in line]
     assert objectives[:3] == approx([step["loss"] for step in product.steps(tmp_path / "out")[1:]], rel=1e-5)
+    assert len(objectives) == 4 and objectives[3] == min(objectives)
     assert (tmp_path / "out/best").readlink().name == "checkpoint-4"
     product.train(glm, data[0], tmp_path / "plain", warming)
     checks.assert_same_bits(tmp_path / "out/final", tmp_path / "plain/final")
