@@ -116,6 +116,7 @@ def test_training_on_conversations(environments, way, ranks, tmp_path):
     installed.run("gloam", "init", "--config", examples / "tiny-glm/config.json", "--output-dir", tmp_path / "model")
     inputs = ["--model", tmp_path / "model", "--dataset", examples / "conversations.jsonl"]
     options = f"--device cpu --nproc {ranks} --batch-size 8 --max-steps 8 --warmup-steps 0 --learning-rate 0.01".split()
+    options += ["--target-modules", "all-linear"]
     installed.run("gloam", "train", *inputs, "--output-dir", tmp_path / "run", *options, GLOAM_CACHE=str(tmp_path))
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert len(losses) == 8
