@@ -15,7 +15,7 @@
 #include "ops/attention.h"
 #include "ops/backend.h"
 #include "ops/head_loss.h"
-#include "ops/multiply.h"
+#include "ops/matmul.h"
 #include "ops/recurrence.h"
 #include "ops/top_k.h"
 #include "parallel/differentiable.h"

@@ -17,7 +17,8 @@ add_library(gloam_kernels STATIC ${kernel_sources})
 target_link_libraries(gloam_kernels PUBLIC gloam_base PRIVATE ${TORCH_OPENMP})
 add_instruction_sets(gloam_kernels)
 
-folder_sources(engine_sources formats data device parallel ops ops/gpu model model/families optim train cli cli/settings)
+folder_sources(engine_sources tensor formats data device parallel ops ops/gpu model model/layers model/families optim
+               objectives weights plan engine run tasks cli cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
 target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch ${YAML_LIBRARY} ${CMAKE_DL_LIBS})
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)
@@ -48,7 +49,7 @@ file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/torch-version.txt" CONTENT "${TORCH
 
 # The program loads this module from its own folder, and only to compute on a GPU.
 if(GLOAM_HAS_CUDA)
-  file(GLOB nvcc_sources CONFIGURE_DEPENDS kernels/cuda/*.cu device/cuda/*.cu)
+  file(GLOB_RECURSE nvcc_sources CONFIGURE_DEPENDS kernels/cuda/*.cu device/cuda/*.cu)
   add_library(gloam_cuda_kernels OBJECT ${nvcc_sources})
   target_include_directories(gloam_cuda_kernels PUBLIC .)
   # Warning 177 is for the constants of a kernel whose version for this architecture is empty.

@@ -3,7 +3,7 @@
 #include <torch/library.h>
 
 #include "base/error.h"
-#include "model/key_pools.h"
+#include "model/layers/key_pools.h"
 #include "ops/recurrence.h"
 #include "ops/top_k.h"
 #include "parallel/differentiable.h"

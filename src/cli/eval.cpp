@@ -1,7 +1,7 @@
 #include "cli/commands.h"
 #include "cli/run_result.h"
 #include "cli/settings.h"
-#include "train/evaluate.h"
+#include "tasks/evaluate.h"
 
 namespace gloam::cli {
 

@@ -2,11 +2,11 @@
 #include "base/random.h"
 #include "cli/commands.h"
 #include "cli/run_result.h"
-#include "cli/settings/care.h"
+#include "cli/settings/long_runs.h"
 #include "data/held_out.h"
 #include "data/sources.h"
-#include "model/generation.h"
-#include "train/loaded_model.h"
+#include "engine/sampling.h"
+#include "weights/loaded_model.h"
 
 namespace gloam::cli {
 namespace {

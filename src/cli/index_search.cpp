@@ -1,4 +1,4 @@
-#include "train/index_search.h"
+#include "tasks/index_search.h"
 
 #include <iomanip>
 

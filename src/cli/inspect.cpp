@@ -4,8 +4,8 @@
 #include "cli/commands.h"
 #include "cli/settings.h"
 #include "formats/fp8_form.h"
-#include "train/inspection.h"
-#include "train/sources.h"
+#include "weights/inspection.h"
+#include "weights/sources.h"
 
 namespace gloam::cli {
 namespace {

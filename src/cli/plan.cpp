@@ -5,13 +5,13 @@
 #include "cli/settings/planning.h"
 #include "formats/fp8_form.h"
 #include "formats/peft.h"
-#include "model/adapters.h"
-#include "model/inventory.h"
-#include "train/layout_search.h"
-#include "train/memory.h"
-#include "train/pass_size.h"
-#include "train/sources.h"
-#include "train/tuning.h"
+#include "weights/adapters.h"
+#include "weights/inventory.h"
+#include "plan/layout_search.h"
+#include "tasks/memory.h"
+#include "plan/micro_batch_size.h"
+#include "weights/sources.h"
+#include "weights/tuning.h"
 
 namespace gloam::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include "cli/commands.h"
 #include "cli/settings.h"
 #include "data/statistics.h"
-#include "train/base_model.h"
+#include "weights/base_model.h"
 
 namespace gloam::cli {
 namespace {

@@ -1,7 +1,7 @@
 #include "cli/resumed_options.h"
 
 #include "base/log.h"
-#include "train/run_folder.h"
+#include "run/run_folder.h"
 
 namespace gloam::cli {
 namespace {

@@ -1,9 +1,9 @@
 #include "cli/run_result.h"
 
 #include "base/log.h"
-#include "cli/settings/care.h"
+#include "cli/settings/long_runs.h"
 #include "formats/peft.h"
-#include "train/run_folder.h"
+#include "run/run_folder.h"
 
 namespace gloam::cli {
 namespace {

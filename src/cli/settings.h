@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cli/options.h"
-#include "train/export.h"
-#include "train/settings.h"
+#include "tasks/export.h"
+#include "tasks/settings.h"
 
 namespace gloam::cli {
 

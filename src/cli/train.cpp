@@ -1,7 +1,7 @@
 #include "cli/commands.h"
 #include "cli/resumed_options.h"
-#include "cli/settings/care.h"
-#include "train/trainer.h"
+#include "cli/settings/long_runs.h"
+#include "tasks/trainer.h"
 
 namespace gloam::cli {
 namespace {

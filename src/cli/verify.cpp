@@ -1,4 +1,4 @@
-#include "train/verify.h"
+#include "tasks/verify.h"
 
 #include <iomanip>
 

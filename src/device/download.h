@@ -4,7 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 

@@ -3,7 +3,7 @@
 
 #include <c10/core/Event.h>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 

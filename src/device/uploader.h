@@ -5,7 +5,7 @@
 
 #include <future>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 

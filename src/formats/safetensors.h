@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/files.h"
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 

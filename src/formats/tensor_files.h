@@ -4,7 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "formats/box.h"
+#include "tensor/box.h"
 #include "formats/safetensors.h"
 
 namespace gloam {

@@ -6,10 +6,10 @@
 
 #include "formats/config.h"
 #include "model/block.h"
-#include "model/connection.h"
-#include "model/norm.h"
+#include "model/layers/connection.h"
+#include "model/layers/norm.h"
 #include "model/projection.h"
-#include "model/rotary.h"
+#include "model/layers/rope.h"
 
 namespace gloam {
 

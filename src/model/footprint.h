@@ -1,7 +1,7 @@
 // What a block costs in a training pass, known before any tensor exists. `gloam plan` and `--recompute auto` go by it.
 #pragma once
 
-#include "model/pass.h"
+#include "model/micro_batch.h"
 
 namespace gloam {
 

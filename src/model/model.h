@@ -1,4 +1,4 @@
-// A model as its config declares it, placed on a mesh. It has no values until model/loading.h gives it some.
+// A model as its config declares it, placed on a mesh. It has no values until weights/loading.h gives it some.
 //
 // It is a chain of *units*: the embedding, each decoder layer, and the head. A unit is what a step runs, recomputes,
 // gathers weights for and reduces gradients after.

@@ -44,7 +44,7 @@ struct Parameter {
   bool unit_columns = false;     // NoRA: it is used with each column scaled to length 1
   bool trainable = false;
   bool balanced = false;   // a router's bias that follows the experts' loads, and no gradient
-  bool offloaded = false;  // if frozen, it stays on the host as its `shard`: see train/weight_stream.h
+  bool offloaded = false;  // if frozen, it stays on the host as its `shard`: see engine/weight_stream.h
 
   // The slice that layers compute with. Frozen, it is a view of the mapped file or a copy on the GPU; trainable, it is
   // a float32 leaf. Offloaded or under Sharding::kWeights, it has data only while its unit runs.

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "kernels/cpu/flash_attention.h"
 #include "kernels/cpu/sparse_attention.h"
-#include "ops/attention_twins.h"
+#include "ops/attention_reference.h"
 #include "ops/backend.h"
 #include "ops/gpu/attention.h"
 #include "ops/timed_scope.h"

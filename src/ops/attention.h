@@ -1,7 +1,7 @@
 // Attention over packed samples, in memory linear in their length.
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 #include "kernels/visibility.h"
 #include "ops/memo.h"
 

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

@@ -1,7 +1,7 @@
 // Sorting tokens by the experts that they chose, and summing the experts' answers back.
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

@@ -1,7 +1,7 @@
 // Changing the precision of a stored matrix, on the host. The twins are Stored::to_float32 and `quantize`.
 #pragma once
 
-#include "formats/stored.h"
+#include "tensor/stored.h"
 
 namespace gloam::ops {
 

@@ -1,9 +1,9 @@
 #include "ops/head_loss.h"
 
 #include "kernels/cpu/rowwise.h"
-#include "ops/adapted_product.h"
+#include "ops/lora_matmul.h"
 #include "ops/backend.h"
-#include "ops/gpu/dense_product.h"
+#include "ops/gpu/dense_matmul.h"
 #include "ops/gpu/operands.h"
 #include "ops/scatter.h"
 #include "ops/views.h"

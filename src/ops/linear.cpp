@@ -1,10 +1,10 @@
 #include "ops/linear.h"
 
 #include "base/error.h"
-#include "ops/adapted_product.h"
+#include "ops/lora_matmul.h"
 #include "ops/backend.h"
-#include "ops/gpu/dense_product.h"
-#include "ops/gpu/grouped_product.h"
+#include "ops/gpu/dense_matmul.h"
+#include "ops/gpu/grouped_matmul.h"
 
 namespace gloam::ops {
 namespace {

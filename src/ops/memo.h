@@ -4,7 +4,7 @@
 #include <deque>
 #include <functional>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

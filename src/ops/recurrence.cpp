@@ -4,7 +4,7 @@
 #include "kernels/cpu/recurrence.h"
 #include "ops/backend.h"
 #include "ops/gpu/recurrence.h"
-#include "ops/recurrence_twins.h"
+#include "ops/recurrence_reference.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 

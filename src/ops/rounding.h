@@ -4,7 +4,7 @@
 // nearest would put them back where they were.
 #pragma once
 
-#include "formats/box.h"
+#include "tensor/box.h"
 #include "formats/safetensors.h"
 
 namespace gloam::ops {

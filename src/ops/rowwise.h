@@ -1,7 +1,7 @@
 // Operations on each token by itself. They compute in float32, and round once to the type of their input.
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

@@ -2,7 +2,7 @@
 // that repeat have need of.
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

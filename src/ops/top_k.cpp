@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "kernels/cpu/indexer.h"
-#include "ops/attention_twins.h"
+#include "ops/attention_reference.h"
 #include "ops/backend.h"
 #include "ops/gpu/select_keys.h"
 #include "ops/views.h"

@@ -1,7 +1,7 @@
 // Tensors as the raw views that kernels take. A view does not keep its tensor alive.
 #pragma once
 
-#include "formats/stored.h"
+#include "tensor/stored.h"
 #include "kernels/matrix.h"
 
 namespace gloam::ops {

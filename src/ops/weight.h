@@ -1,6 +1,6 @@
 #pragma once
 
-#include "formats/stored.h"
+#include "tensor/stored.h"
 
 namespace gloam::ops {
 

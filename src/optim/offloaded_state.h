@@ -1,7 +1,7 @@
 // An optimizer's state may stay in pinned host memory, and visit the device for its update. Neither copy waits.
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 

@@ -1,6 +1,6 @@
 #include "optim/router_balance.h"
 
-#include "model/router.h"
+#include "model/layers/router.h"
 
 namespace gloam {
 

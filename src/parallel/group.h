@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "device/communicator.h"
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace c10d {
 class Backend;

@@ -1,7 +1,7 @@
 // Where a parameter lives. Loading, reducing gradients, the norm, the optimizer and saving all read this one record.
 #pragma once
 
-#include "formats/box.h"
+#include "tensor/box.h"
 #include "parallel/group.h"
 
 namespace gloam {

@@ -20,7 +20,7 @@ GRADIENTS_TO_SEND = "const Tensors gradients = take_gradients(bucket);"
 def before_sending(suffix: str, change: str) -> Patch:
     """`change` is C++, and acts on the `gradient` of each parameter whose name ends so."""
     return Patch(
-        "train/replicas.cpp",
+        "engine/replicas.cpp",
         GRADIENTS_TO_SEND,
         f"""Tensors gradients = take_gradients(bucket);
             for (size_t member = 0; member < bucket.size(); ++member) {{
@@ -32,7 +32,7 @@ def before_sending(suffix: str, change: str) -> Patch:
 
 REDUCED_TWICE = before_sending("q_b_proj.lora_A.weight", "gradient = replicas.all_reduce(gradient)")
 NEVER_REDUCED = Patch(
-    "train/replicas.cpp",
+    "engine/replicas.cpp",
     "const Tensor part = sum.narrow(",
     """const Tensor own = transfer.received[parameter->placement.replicas->rank()];
        const Tensor part = (parameter->name.ends_with("o_proj.lora_B.weight") ? own : sum).narrow(""",
@@ -40,20 +40,20 @@ NEVER_REDUCED = Patch(
 NORMS_TIMES_RANKS = before_sending("norm.weight", "gradient = gradient * replicas.size()")
 OFF_BY_A_THOUSANDTH = before_sending("o_proj.lora_B.weight", "gradient = gradient * 1.001")
 MASK_OFF_BY_A_RANK = Patch(
-    "model/indexer.cpp",
+    "model/layers/indexer.cpp",
     "const ops::Runs runs = runs_within(layout.runs(), own);",
     """ops::Runs runs = runs_within(layout.runs(), own);
        const int64_t rank = std::atoi(std::getenv("RANK"));
        for (auto& run : runs) run.position = std::max<int64_t>(0, run.position - rank * run.rows.size());""",
 )
 MASK_IGNORES_PACKING = Patch(
-    "model/indexer.cpp",
+    "model/layers/indexer.cpp",
     "const ops::Runs runs = runs_within(layout.runs(), own);",
     """ops::Runs runs = runs_within(layout.runs(), own);
        for (auto& run : runs) run.first_key *= std::atoi(std::getenv("RANK")) == 0;""",
 )
 ROUTED_WITHOUT_BIAS = Patch(
-    "model/router.cpp", "offer_best_groups(steered, {}, choices)", "offer_best_groups(scores.detach(), {}, choices)"
+    "model/layers/router.cpp", "offer_best_groups(steered, {}, choices)", "offer_best_groups(scores.detach(), {}, choices)"
 )
 ABSORBED_WITHOUT_ADAPTER = Patch(
     "model/projection.cpp", "ops::absorb(x, weight(), rows)", "ops::absorb(x, {weight_->working}, rows)"

@@ -1,7 +1,7 @@
 // The input as a model's config.json and as an adapter_config.json, up to the tensors that each declares.
 #include "harness.h"
-#include "model/adapters.h"
-#include "model/whole_modules.h"
+#include "weights/adapters.h"
+#include "weights/whole_modules.h"
 
 namespace gloam::fuzz {
 namespace {

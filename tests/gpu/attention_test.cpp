@@ -1,4 +1,4 @@
-#include "kernels/cuda/sparse_attention.h"
+#include "kernels/cuda/sparse_attention/problems.h"
 
 #include <limits>
 

@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "gpu/on_gpu.h"
-#include "kernels/cuda/indexer_loss.h"
-#include "model/key_pools.h"
+#include "kernels/cuda/indexer/loss.h"
+#include "model/layers/key_pools.h"
 #include "ops/gpu/proof.h"
 #include "unit/inputs.h"
 

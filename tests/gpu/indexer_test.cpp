@@ -1,4 +1,4 @@
-#include "kernels/cuda/indexer.h"
+#include "kernels/cuda/indexer/problems.h"
 
 #include <cmath>
 

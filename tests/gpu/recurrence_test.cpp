@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "gpu/on_gpu.h"
-#include "kernels/cuda/kda.h"
+#include "kernels/cuda/kda/problems.h"
 #include "ops/backend.h"
 #include "unit/inputs.h"
 

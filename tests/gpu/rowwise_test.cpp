@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "gpu/on_gpu.h"
-#include "kernels/cuda/rowwise.h"
+#include "kernels/cuda/rowwise/problems.h"
 #include "ops/convolution.h"
 #include "ops/dispatch.h"
 #include "ops/gpu/proof.h"

@@ -4,7 +4,7 @@
 #include "gpu/on_gpu.h"
 #include "parallel/backlog.h"
 #include "parallel/device_channel.h"
-#include "train/schedule.h"
+#include "engine/schedule.h"
 
 namespace gloam::test {
 namespace {

@@ -3,7 +3,7 @@ add_library(gloam_mock_device OBJECT ${device_sources})
 target_link_libraries(gloam_mock_device PUBLIC gloam_emulator gloam_libtorch)
 set_target_properties(gloam_mock_device PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu")
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu")
 # Some constants of a kernel are only for nvcc.
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unused-const-variable)
 

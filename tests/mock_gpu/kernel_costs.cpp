@@ -3,11 +3,11 @@
 #include <map>
 
 #include "kernels/cuda/dequantize.h"
-#include "kernels/cuda/indexer.h"
-#include "kernels/cuda/indexer_loss.h"
-#include "kernels/cuda/kda.h"
-#include "kernels/cuda/rowwise.h"
-#include "kernels/cuda/sparse_attention.h"
+#include "kernels/cuda/indexer/problems.h"
+#include "kernels/cuda/indexer/loss.h"
+#include "kernels/cuda/kda/problems.h"
+#include "kernels/cuda/rowwise/problems.h"
+#include "kernels/cuda/sparse_attention/problems.h"
 #include "mock_gpu/costs.h"
 
 namespace gloam::mock {

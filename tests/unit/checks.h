@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::test {
 

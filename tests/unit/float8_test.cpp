@@ -1,7 +1,7 @@
 #include "ops/float8.h"
 
 #include "checks.h"
-#include "formats/box.h"
+#include "tensor/box.h"
 #include "inputs.h"
 
 namespace gloam::test {

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "checks.h"
 #include "inputs.h"
-#include "model/key_pools.h"
+#include "model/layers/key_pools.h"
 
 namespace gloam::test {
 namespace {

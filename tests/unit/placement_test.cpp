@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "draws.h"
-#include "model/adapters.h"
+#include "weights/adapters.h"
 
 namespace gloam::test {
 namespace {

@@ -1,6 +1,6 @@
 // Pipeline schedules under the strictest reading of NCCL's rules: a rank has one stream, on which a send or a receive
 // ends only together with its match. Buffers, more streams and a host that runs ahead can only make that easier.
-#include "train/schedule.h"
+#include "engine/schedule.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 // How rows become samples.
 #include <thread>
 
-#include "cli/settings/care.h"
+#include "cli/settings/long_runs.h"
 #include "cli/values.h"
 
 namespace gloam::cli {

@@ -1,7 +1,7 @@
 // What a command writes, and where.
 #include "cli/resumed_options.h"
 #include "cli/settings.h"
-#include "train/run_folder.h"
+#include "run/run_folder.h"
 
 namespace gloam::cli {
 namespace {

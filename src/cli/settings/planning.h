@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/options.h"
-#include "train/layout_search.h"
+#include "plan/layout_search.h"
 
 namespace gloam::cli {
 

@@ -1,7 +1,7 @@
 // GLM-5.3-Flash: linear attention in most layers, sparse latent attention with a pooled indexer and no rotary part in
 // the others, and hyper-connections around every block. Its vision tower is carried through.
-#include "model/delta_attention.h"
-#include "model/experts.h"
+#include "model/layers/delta_attention.h"
+#include "model/layers/moe.h"
 #include "model/families/families.h"
 #include "model/families/latent_experts.h"
 

@@ -1,8 +1,8 @@
 // Granite 4: Mamba-2 layers with a few of grouped-query attention, and constant factors on everything.
 #include "model/families/families.h"
-#include "model/grouped_attention.h"
-#include "model/mamba.h"
-#include "model/mlp.h"
+#include "model/layers/grouped_attention.h"
+#include "model/layers/mamba.h"
+#include "model/layers/mlp.h"
 
 namespace gloam {
 namespace {

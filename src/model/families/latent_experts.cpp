@@ -1,6 +1,6 @@
 #include "model/families/latent_experts.h"
 
-#include "model/experts.h"
+#include "model/layers/moe.h"
 
 namespace gloam {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/decoder.h"
-#include "model/latent_attention.h"
+#include "model/layers/latent_attention.h"
 
 namespace gloam {
 

@@ -1,7 +1,7 @@
 // Llama, and the many small models that share its architecture.
 #include "model/families/families.h"
-#include "model/grouped_attention.h"
-#include "model/mlp.h"
+#include "model/layers/grouped_attention.h"
+#include "model/layers/mlp.h"
 
 namespace gloam {
 

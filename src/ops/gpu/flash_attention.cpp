@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "base/text.h"
-#include "ops/attention_twins.h"
+#include "ops/attention_reference.h"
 #include "ops/backend.h"
 #include "ops/gpu/attention.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "device/gpu.h"
-#include "kernels/cuda/indexer_loss.h"
+#include "kernels/cuda/indexer/loss.h"
 #include "ops/backend.h"
 #include "ops/gpu/proof.h"
 #include "ops/gpu/views.h"

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "device/gpu.h"
-#include "kernels/cuda/kda.h"
+#include "kernels/cuda/kda/problems.h"
 #include "ops/backend.h"
 #include "ops/gpu/proof.h"
 #include "ops/gpu/views.h"

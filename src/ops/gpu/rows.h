@@ -1,9 +1,9 @@
-// What those who pose the problems of kernels/cuda/rowwise.h share.
+// What those who pose the problems of kernels/cuda/rowwise/problems.h share.
 #pragma once
 
 #include "base/error.h"
 #include "device/gpu.h"
-#include "kernels/cuda/rowwise.h"
+#include "kernels/cuda/rowwise/problems.h"
 #include "ops/backend.h"
 #include "ops/gpu/proof.h"
 #include "ops/gpu/views.h"

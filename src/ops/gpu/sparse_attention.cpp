@@ -1,5 +1,5 @@
-// Poses the problems of kernels/cuda/sparse_attention.h.
-#include "kernels/cuda/sparse_attention.h"
+// Poses the problems of kernels/cuda/sparse_attention/problems.h.
+#include "kernels/cuda/sparse_attention/problems.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 

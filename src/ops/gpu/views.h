@@ -1,7 +1,7 @@
 // Tensors as the raw views that GPU kernels take. A view does not keep its tensor alive.
 #pragma once
 
-#include "formats/tensor.h"
+#include "tensor/tensor.h"
 #include "kernels/cuda/problem.h"
 
 namespace gloam::ops {

@@ -1,0 +1,55 @@
+// How a long run looks after itself. None of these changes what it trains.
+#include "cli/settings/long_runs.h"
+
+namespace gloam::cli {
+namespace {
+
+using enum Kind;
+
+constexpr double kUsualSaveInterval = 15 * 60;
+
+// clang-format off
+constexpr auto kCare = std::to_array<Option>({
+    {"eval-dataset", kRepeated, "[NAME=]SOURCE", "", kTraining | kPrepare, "a set to evaluate on during the run; repeat it to add more"},
+    {"eval-steps", kInteger, "N", "0", kTraining, "evaluate every N steps; with 0, only after the last"},
+    {"save-interval", kDuration, "TIME", "", kTraining, "save a checkpoint so often, and keep only the newest of those; slow saves come less often (default: 15m, unless --save-steps is given)"},
+    {"keep-checkpoints", kInteger, "N", "0", kTraining, "remove all but the newest N checkpoints and the best; 0 keeps all"},
+    {"keep-best", kFlag, "", "false", kTraining, "save a checkpoint whenever the first set's loss is the lowest yet, and link best to it"},
+    {"time-limit", kDuration, "TIME", "", kTraining, "save and stop before this much time has passed, such as 90m, 23h or 23:30:00"},
+    {"tensorboard", kFlag, "", "true", kTraining, "write event files to tensorboard/"},
+    {"data-processes", kInteger, "N", "", kReadingData, "tokenize with so many processes (default: one a core, up to 16)", 1, 1024},
+});
+// clang-format on
+
+// Defaults that depend on other options are spelled out, and what belongs to one start of the run is left out.
+std::string resolved_recipe(const Options& options, const TrainSettings& settings, const OutputSettings& output) {
+  Json instead = output.defining_options;
+  for (const char* flag : {"--resume", "--overwrite", "--json"}) instead[flag] = nullptr;
+  if (settings.tuning.tuner != Tuner::kLora) {
+    for (const char* flag : {"--lora-rank", "--lora-alpha", "--target-modules"}) instead[flag] = nullptr;
+  }
+  return options.as_recipe(instead);
+}
+
+}  // namespace
+
+constinit const Section kCareSection{"Long runs", false, kCare};
+
+CareSettings care_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output) {
+  const CareSettings care{
+      .eval_steps = options.get<int64_t>("eval-steps"),
+      .keep_checkpoints = options.get<int64_t>("keep-checkpoints"),
+      .keep_best = options.get<bool>("keep-best"),
+      .save_interval = options.find<double>("save-interval").value_or(output.save_steps > 0 ? 0 : kUsualSaveInterval),
+      .time_limit = options.find<double>("time-limit"),
+      .tensorboard = options.get<bool>("tensorboard"),
+      .recipe = resolved_recipe(options, settings, output)};
+  const DataSettings& data = settings.job.data;
+  const bool evaluates = data.held_out_share > 0 || !data.eval_sets.empty();
+  require<UsageError>(evaluates || (care.eval_steps == 0 && !care.keep_best),
+                      care.keep_best ? "--keep-best" : "--eval-steps",
+                      " needs something to evaluate on. Add --eval-dataset or --eval-share.");
+  return care;
+}
+
+}  // namespace gloam::cli

@@ -1,0 +1,90 @@
+#include "engine/micro_batches.h"
+
+#include "device/gpu.h"
+#include "ops/attention.h"
+
+namespace gloam {
+namespace {
+
+// In both, `samples` has one for each run, and nothing is read beyond a sample's end.
+std::vector<int64_t> ids_ahead(const ops::Runs& runs, const std::vector<const Sample*>& samples, int64_t ahead) {
+  std::vector<int64_t> ids;
+  for (size_t index = 0; index < runs.size(); ++index) {
+    for (int64_t position = runs[index].position; position < runs[index].reach(); ++position) {
+      ids.push_back(samples[index]->ids[std::min(position + ahead, samples[index]->size() - 1)]);
+    }
+  }
+  return ids;
+}
+
+Targets targets_ahead(const ops::Runs& runs, const std::vector<const Sample*>& samples, int64_t ahead,
+                      Predict predict) {
+  std::vector<int64_t> rows;
+  std::vector<int64_t> ids;
+  for (size_t index = 0; index < runs.size(); ++index) {
+    const std::span<const int32_t> wanted = predict == Predict::kLabels ? samples[index]->labels : samples[index]->ids;
+    for (int64_t row = runs[index].rows.begin; row < runs[index].rows.end; ++row) {
+      const int64_t position = runs[index].position_of(row) + ahead;
+      if (position >= std::ssize(wanted) || wanted[position] == kNoLabel) continue;
+      rows.push_back(row);
+      ids.push_back(wanted[position]);
+    }
+  }
+  return {index_tensor(rows, compute_device()), index_tensor(ids, compute_device())};
+}
+
+}  // namespace
+
+Batch::Batch(std::vector<Sample> samples) : samples_(std::move(samples)) {
+  for (const Sample& sample : samples_) {
+    lengths_.push_back(sample.size());
+    starts_.push_back(starts_.back() + sample.size());
+    labelled_ += sample.labelled();
+  }
+}
+
+int64_t Batch::labelled_two_ahead() const {
+  int64_t count = labelled_;
+  for (const Sample& sample : samples_) count -= sample.size() > 1 && sample.labels[1] != kNoLabel ? 1 : 0;
+  return count;
+}
+
+PackedPass Batch::make_pass(const PassMembers& members, const Model& model, AttentionForm attention,
+                            Predict predict) const {
+  std::vector<int64_t> lengths;
+  std::unordered_map<int64_t, int64_t> sample_at_key;
+  int64_t first_key = 0;
+  for (const int64_t member : members) {
+    lengths.push_back(lengths_[member]);
+    sample_at_key[first_key] = member;
+    first_key += lengths_[member];
+  }
+  const TokenLayout layout(lengths, model.mesh());
+
+  std::vector<int64_t> batch_rows;
+  std::vector<const Sample*> samples;
+  for (const ops::Run& run : layout.runs()) {
+    const int64_t member = sample_at_key.at(run.first_key);
+    samples.push_back(&samples_[member]);
+    for (int64_t position = run.position; position < run.reach(); ++position) {
+      batch_rows.push_back(starts_[member] + position);
+    }
+  }
+  const auto pass_ahead = [&](int64_t ahead) {
+    return model.make_pass(layout, ids_ahead(layout.runs(), samples, ahead), attention);
+  };
+  PackedPass packed{pass_ahead(0), targets_ahead(layout.runs(), samples, 1, predict),
+                    index_tensor(batch_rows, compute_device())};
+  if (model.decoder().mtp) {
+    ops::Runs real_runs = layout.runs();
+    std::vector<int64_t> real_rows(layout.rows(), 1);
+    for (size_t index = 0; index < samples.size(); ++index) {
+      if (real_runs[index].reach() == samples[index]->size()) real_rows[--real_runs[index].rows.end] = 0;
+    }
+    packed.mtp = {pass_ahead(1), targets_ahead(layout.runs(), samples, 2, predict), real_runs,
+                  index_tensor(real_rows, compute_device()).to(at::kBool)};
+  }
+  return packed;
+}
+
+}  // namespace gloam

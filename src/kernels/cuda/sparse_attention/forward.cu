@@ -1,0 +1,245 @@
+// One warpgroup, the scorer, turns each stage of keys into softmax weights. Two mixers each add up half of the
+// weighted latents, and then gather a later stage into the memory that they are done with.
+#include "kernels/cuda/sparse_attention/chosen_keys.h"
+#include "kernels/cuda/kernel.h"
+
+namespace gloam::kernels::cuda {
+namespace {
+
+// On Hopper the scorer borrows registers from the mixers to hold the query's latents, which leaves room for four
+// stages. With 64 keys in a stage, and not 48, its scores would not fit beside them.
+template <bool kHopper, bool kWithTail>
+struct Forward {
+  using Problem = SparseAttention;
+  static constexpr int kThreads = 3 * kWarpgroup;
+  static constexpr int kKeys = kHopper ? 48 : 32;
+  static constexpr int kStages = kHopper ? 4 : 2;
+  static constexpr int kHeldTiles = kHopper ? kLatentTiles : 0;
+  static constexpr int kUsedTiles = kWithTail ? kKeyTiles : kLatentTiles;
+  static constexpr int kRowsAtOnce = kWarpgroup / kTilePieces;
+  enum Barrier : uint8_t { kAmongScorers = 1, kAmongMixers, kTotalsReady, kWeightsReady };  // the last for each stage
+
+  struct Shared {
+    Tile<kKeys> keys[kStages][kKeyTiles];
+    Tile<kMostHeads> queries[kKeyTiles - kHeldTiles];
+    float decays[kStages][kMostHeads];
+    float inverse_totals[kMostHeads];
+    Arrivals gathered[kStages];
+
+    // [keys, heads]. They take the place of the keys' tails, which only the scores need.
+    GLOAM_DEVICE Tile<kKeys>& weights(int stage) { return keys[stage][kLatentTiles]; }
+  };
+
+  static bool fits(const Problem& problem, const Card& card) {
+    return kHopper == (card.capability == 90) && has_widths(problem.keys, kWithTail) &&
+           problem.queries.heads <= kMostHeads;
+  }
+  static int64_t blocks(const Problem& problem) { return problem.queries.count; }
+
+  GLOAM_DEVICE static void run(const Problem& problem, Shared& shared) {
+    if constexpr (compiles_here(kHopper)) {
+      if (thread_index() < kStages) expect_arrivals(shared.gathered[thread_index()], 2 * kWarpgroup);
+      sync_block();
+      const int warpgroup = warpgroup_index();
+      if (warpgroup == 0) {
+        take_registers<184>();
+        score(problem, shared);
+      } else {
+        give_up_registers<160>();
+        mix(problem, shared, warpgroup - 1);
+      }
+    }
+  }
+
+  GLOAM_DEVICE static void copy_queries(const SparseQueries& queries, Shared& shared) {
+    const int piece = thread_index() % kTilePieces;
+    GLOAM_NO_UNROLL
+    for (int head = thread_index() / kTilePieces; head < kMostHeads; head += kRowsAtOnce) {
+      GLOAM_UNROLL
+      for (int tile = kHeldTiles; tile < kUsedTiles; ++tile) {
+        const BFloat16* from = tile < kLatentTiles
+                                   ? head_or_last(queries.latents, head, queries.heads) + tile * kTileColumns
+                                   : head_or_last(queries.tails, head, queries.heads);
+        copy_async(shared.queries[tile - kHeldTiles].piece(head, piece), from + piece * kPieceColumns);
+      }
+    }
+    commit_copies();
+  }
+
+  // The running softmax of a thread's two heads. The peaks are of unscaled scores, and the totals of its own columns.
+  struct Softmax {
+    float peaks[2] = {-kInfinity, -kInfinity};
+    float totals[2] = {0, 0};
+
+    // Turns the scores of one head into weights, and returns the factor by which earlier weights shrink.
+    GLOAM_DEVICE float advance(Sums<kKeys>& scores, int half, float exponent_scale) {
+      float peak = peaks[half];
+      GLOAM_UNROLL
+      for (const auto& group : scores.values) peak = fmaxf(peak, fmaxf(group[2 * half], group[2 * half + 1]));
+      peak = max_over_lanes<4>(peak);
+      const float decay = power_of_two((peaks[half] - peak) * exponent_scale);
+      const float offset = -peak * exponent_scale;
+      peaks[half] = peak;
+      totals[half] *= decay;
+      GLOAM_UNROLL
+      for (auto& group : scores.values) {
+        group[2 * half] = power_of_two(group[2 * half] * exponent_scale + offset);
+        group[2 * half + 1] = power_of_two(group[2 * half + 1] * exponent_scale + offset);
+        totals[half] += group[2 * half] + group[2 * half + 1];
+      }
+      return decay;
+    }
+  };
+
+  GLOAM_DEVICE static void hide_unused(Sums<kKeys>& scores, int used) {
+    GLOAM_UNROLL
+    for (int index = 0; index < kKeys / 2; ++index) {
+      if (index / 4 * 8 + index % 2 + first_column() >= used) scores.values[index / 4][index % 4] = -kInfinity;
+    }
+  }
+
+  GLOAM_DEVICE static void multiply_scores(Sums<kKeys>& scores, const Fragment* held, Shared& shared, int stage) {
+    begin_products(scores);
+    GLOAM_UNROLL
+    for (int index = 0; index < kHeldTiles * kTileSteps; ++index) {
+      multiply_by_rows(scores, held[index], shared.keys[stage], index);
+    }
+    GLOAM_UNROLL
+    for (int index = kHeldTiles * kTileSteps; index < kUsedTiles * kTileSteps; ++index) {
+      multiply_by_rows(scores, ColumnsOf{shared.queries, index - kHeldTiles * kTileSteps}, shared.keys[stage], index);
+    }
+    finish_products(scores);
+  }
+
+  GLOAM_DEVICE static void score(const Problem& problem, Shared& shared) {
+    const SparseQueries& queries = problem.queries;
+    const int head = upper_row();
+    copy_queries(queries, shared);
+    Fragment held[kHeldTiles * kTileSteps + 1];
+    load_fragments<kHeldTiles * kTileSteps>(held, head_or_last(queries.latents, head, queries.heads),
+                                            head_or_last(queries.latents, head + 8, queries.heads));
+    const int count = ChosenKeys(problem.keys, block_index()).count();
+    wait_for_copies<0>();
+    publish_tiles();
+    sync_barrier(kAmongScorers, kWarpgroup);
+
+    Softmax softmax;
+    Sums<kKeys> scores{};
+    GLOAM_NO_UNROLL
+    for (int round = 0; round * kKeys < count; ++round) {
+      const int stage = round % kStages;
+      wait_for_phase(shared.gathered[stage], round / kStages);
+      publish_tiles();
+      multiply_scores(scores, held, shared, stage);
+      if (const int used = count - round * kKeys; used < kKeys) hide_unused(scores, used);
+      GLOAM_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const float decay = softmax.advance(scores, half, queries.scale * kLog2E);
+        if (first_column() == 0) shared.decays[stage][head + 8 * half] = decay;
+      }
+      if constexpr (kWithTail) sync_barrier(kAmongScorers, kWarpgroup);  // all have read the tails
+      GLOAM_UNROLL
+      for (int index = 0; index < kKeys / 4; ++index) {
+        const float* pair = &scores.values[index / 2][index % 2 * 2];
+        store(shared.weights(stage).piece(index / 2 * 8 + lane_index() / 4, first_row_of_warp() / 8 + index % 2) +
+                  first_column(),
+              transpose_matrix(pack(pair[0], pair[1])));
+      }
+      publish_tiles();
+      arrive_at_barrier(kWeightsReady + stage, kThreads);
+    }
+    finish_softmax(softmax, problem, shared);
+    arrive_at_barrier(kTotalsReady, kThreads);
+  }
+
+  GLOAM_DEVICE static void finish_softmax(const Softmax& softmax, const Problem& problem, Shared& shared) {
+    GLOAM_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int head = upper_row() + 8 * half;
+      const float total = sum_over_lanes<4>(softmax.totals[half]);
+      if (first_column() != 0) continue;
+      shared.inverse_totals[head] = total == 0 ? 0 : 1 / total;
+      if (head >= problem.queries.heads) continue;
+      const float peak = softmax.peaks[half] * problem.queries.scale;
+      store(row_of(problem.statistics, block_index(), head),
+            Vector<float, 2>{{total == 0 ? 0 : peak + logf(total), peak}});
+    }
+  }
+
+  struct Positions {
+    int of_row[kKeys / kRowsAtOnce];
+  };
+
+  GLOAM_DEVICE static Positions positions_for(const ChosenKeys& chosen, int round) {
+    Positions positions;
+    GLOAM_UNROLL
+    for (int index = 0; index < kKeys / kRowsAtOnce; ++index) {
+      positions.of_row[index] =
+          chosen.position(round * kKeys + index * kRowsAtOnce + thread_in_warpgroup() / kTilePieces);
+    }
+    return positions;
+  }
+
+  // A mixer takes its own half of the latents, and the tails of every other row.
+  GLOAM_DEVICE static void gather(const ChosenKeys& chosen, const Positions& positions, Shared& shared, int stage,
+                                  int mixer) {
+    GLOAM_UNROLL
+    for (int index = 0; index < kKeys / kRowsAtOnce; ++index) {
+      const int row = index * kRowsAtOnce + thread_in_warpgroup() / kTilePieces;
+      chosen.copy<kHalfTiles>(positions.of_row[index], shared.keys[stage], mixer * kHalfTiles, row);
+      if (kWithTail && index % 2 == mixer) {
+        chosen.copy<1>(positions.of_row[index], shared.keys[stage], kLatentTiles, row);
+      }
+    }
+    arrive_after_copies(shared.gathered[stage]);
+  }
+
+  GLOAM_DEVICE static void shrink(Sums<kLatent / 2>& sums, float upper, float lower) {
+    if (ballot(upper != 1 || lower != 1) == 0) return;  // as in most rounds, once the peaks are found
+    GLOAM_UNROLL
+    for (auto& group : sums.values) {
+      group[0] *= upper;
+      group[1] *= upper;
+      group[2] *= lower;
+      group[3] *= lower;
+    }
+  }
+
+  GLOAM_DEVICE static void mix(const Problem& problem, Shared& shared, int mixer) {
+    const ChosenKeys chosen(problem.keys, block_index());
+    const int rounds = chosen.stages(kKeys);
+    GLOAM_UNROLL
+    for (int round = 0; round < kStages; ++round) {
+      if (round < rounds) gather(chosen, positions_for(chosen, round), shared, round, mixer);
+    }
+    Sums<kLatent / 2> sums{};
+    GLOAM_NO_UNROLL
+    for (int round = 0; round < rounds; ++round) {
+      const int stage = round % kStages;
+      const Positions later = positions_for(chosen, round + kStages);
+      sync_barrier(kWeightsReady + stage, kThreads);
+      shrink(sums, shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]);
+      begin_products(sums);
+      GLOAM_UNROLL_ON_HOPPER
+      for (int step = 0; step < kKeys / kStep; ++step) {
+        add_weighted_rows(sums, TransposedRowsOf<kKeys>{shared.weights(stage), step},
+                          &shared.keys[stage][mixer * kHalfTiles], step);
+      }
+      finish_products(sums);
+      if (round + kStages >= rounds) continue;
+      sync_barrier(kAmongMixers, 2 * kWarpgroup);
+      gather(chosen, later, shared, stage, mixer);
+    }
+    sync_barrier(kTotalsReady, kThreads);
+    store_heads(sums, problem.out, mixer * kLatent / 2, problem.queries.heads,
+                {shared.inverse_totals[upper_row()], shared.inverse_totals[upper_row() + 8]});
+  }
+};
+
+const Registration<Forward<true, true>> kHopperWithTail;
+const Registration<Forward<true, false>> kHopperWithoutTail;
+const Registration<Forward<false, true>> kOthersWithTail;
+const Registration<Forward<false, false>> kOthersWithoutTail;
+
+}  // namespace
+}  // namespace gloam::kernels::cuda

@@ -1,0 +1,44 @@
+#include "model/layers/connection.h"
+
+#include "ops/streams.h"
+
+namespace gloam {
+
+HyperConnection::HyperConnection(const Scope& layer, const std::string& prefix, const Config& config,
+                                 double norm_epsilon)
+    : streams_(config.size("hc_mult")),
+      iterations_(config.size("hc_sinkhorn_iters", 20)),
+      epsilon_(config.number("hc_eps", 1e-6)),
+      norm_epsilon_(norm_epsilon) {
+  const int64_t outputs = (2 + streams_) * streams_;
+  Parameter& weight =
+      layer.parameter(prefix + "_fn", {outputs, streams_ * config.size("hidden_size")}, {Initial::kNormal, 0.02});
+  map_ = &layer.projection(prefix + "_fn", weight, {});
+  map_->close_to_adapters();
+  offsets_ = &layer.parameter(prefix + "_base", {outputs}, {Initial::kConstant, 0});
+  scales_ = &layer.parameter(prefix + "_scale", {3}, {Initial::kConstant, 1});
+}
+
+Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const {
+  // The norm has no weight, so it scales the map's few outputs instead of its many inputs.
+  const Tensor flat = stream.flatten(1);
+  const Tensor mapped =
+      map_->apply(flat, at::kFloat).t().contiguous() * (ops::mean_square(flat) + norm_epsilon_).rsqrt();
+  const Shape sizes{streams_, streams_, streams_ * streams_};
+  const Tensor scales =
+      scales_->working.to_float32().repeat_interleave(index_tensor(sizes, flat.device()), 0, mapped.size(0));
+  const Tensors logits =
+      (mapped * scales.unsqueeze(1) + offsets_->working.to_float32().unsqueeze(1)).split_with_sizes(sizes);
+
+  const Tensor reading = (logits[0].sigmoid() + epsilon_).t().unsqueeze(1);
+  const Tensor mixing = logits[2].unflatten(0, {streams_, streams_}).softmax(1) + epsilon_;  // [from, to, rows]
+  const Tensor writing = at::cat({ops::sinkhorn(mixing, iterations_, epsilon_), 2 * logits[1].sigmoid().unsqueeze(0)});
+  return ops::mix_streams(stream, branch(ops::mix_streams(stream, {}, reading).squeeze(1)), writing.permute({2, 1, 0}));
+}
+
+// Each of an iteration's two normalisations keeps its matrix and its sums.
+double HyperConnection::kept_bytes(const PassShape& pass, int64_t hidden) const {
+  return pass.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * iterations_ * streams_ * (streams_ + 1));
+}
+
+}  // namespace gloam

@@ -1,0 +1,113 @@
+#include "model/layers/moe.h"
+
+#include "device/download.h"
+#include "ops/backend.h"
+
+namespace gloam {
+namespace {
+
+// A token is copied for each of its experts. Taking a long pass in parts bounds those copies, but ranks that exchange
+// tokens would have to agree on the number of parts, and so take it whole.
+constexpr int64_t kMostTokensAtOnce = 32768;
+
+}  // namespace
+
+Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
+    : ranks_(&scope.mesh().expert),
+      hidden_(config.size("hidden_size")),
+      width_(config.size("moe_intermediate_size")),
+      swiglu_limit_(swiglu_limit),
+      router_(scope, config),
+      gates_(&scope.bank()),
+      ups_(&scope.bank()),
+      downs_(&scope.bank()) {
+  const int64_t experts = router_.experts();
+  require(experts >= ranks_->size(), "--expert-parallel ", ranks_->size(), " is more than the model's ", experts,
+          " experts.");
+  for (int64_t index = 0; index < experts; ++index) {
+    const Scope expert = scope.child("experts").as_expert(index, experts);
+    const Projection& gate = expert.projection("gate_proj", width_, hidden_);
+    const Projection& up = expert.projection("up_proj", width_, hidden_);
+    const Projection& down = expert.projection("down_proj", hidden_, width_);
+    if (!expert.held()) continue;
+    gates_->add(gate);
+    ups_->add(up);
+    downs_->add(down);
+  }
+  if (const int64_t shared = config.integer("n_shared_experts", 0, 1); shared > 0) {
+    shared_.emplace(scope.child("shared_experts"), MlpShape{hidden_, shared * width_, swiglu_limit});
+  } else {
+    scope.carry("shared_experts");  // transformers saves them with no channels
+  }
+}
+
+State Experts::forward(const State& input, const Pass& pass, Choices& choices) const {
+  const Tensor x = pass.layout.resident_to_own(input.hidden);
+  const Tensor weights = router_.route(x, choices);
+  const Tensor routed =
+      pass.layout.own_to_resident(mix(x, weights, choices, ops::uses_gpu_kernel(x) ? pass.memo : nullptr));
+  return {shared_ ? routed + shared_->forward(input, pass, choices).hidden : routed, input.selection};
+}
+
+// Products are sized on the host, so here a GPU is waited for, and nowhere else in a layer. A recomputation has the
+// loads from the first time.
+Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices, ops::Memo* memo) const {
+  const int64_t count = ranks_->alone() ? ceil_div(x.size(0), kMostTokensAtOnce) : 1;
+  const auto in_parts = [count](const Tensor& rows) { return count > 1 ? rows.chunk(count) : Tensors{rows}; };
+  const auto joined = [](const Tensors& parts) { return parts.size() == 1 ? parts.front() : at::cat(parts); };
+  std::vector<ops::Dispatch> dispatches;
+  Tensors borders;
+  for (const Tensor& experts : in_parts(choices.experts)) {
+    dispatches.emplace_back(experts);
+    if (!choices.loads.defined()) borders.push_back(dispatches.back().borders(router_.experts()).unsqueeze(0));
+  }
+  const std::optional<Download> download =
+      borders.empty() ? std::nullopt : std::make_optional<Download>(joined(borders));
+
+  Tensors parts = in_parts(x);
+  const Tensors weights_of_part = in_parts(weights);
+  for (int64_t index = 0; index < std::ssize(parts); ++index) {
+    const ops::Dispatch& dispatch = dispatches[index];
+    Tensor rows = dispatch.spread(parts[index]);
+    if (download && index == 0) choices.loads = download->wait().diff();
+    const ExpertExchange exchange(*ranks_, choices.loads[index], x.device());
+    Tensors halves = Bank::apply_together({gates_, ups_}, exchange.send(std::exchange(rows, {})), exchange.counts());
+    // The routing weights go in before the down-projection, so the backward pass need not keep its output.
+    const Tensor gated = ops::swiglu(halves[0], halves[1],
+                                     exchange.send_weights(dispatch.by_slot(weights_of_part[index])), swiglu_limit_);
+    halves.clear();
+    parts[index] = answer(gated, dispatch, exchange, memo);
+  }
+  return joined(parts);
+}
+
+// The sums are small, and with them a recomputation needs neither the down-projection nor the way back.
+Tensor Experts::answer(const Tensor& gated, const ops::Dispatch& dispatch, const ExpertExchange& exchange,
+                       ops::Memo* memo) const {
+  const auto sums = [&] {
+    return ops::Memo::recall(
+               memo,
+               [&] { return Tensors{dispatch.collect(exchange.bring_back(downs_->apply(gated, exchange.counts())))}; })
+        .front();
+  };
+  if (memo == nullptr || !memo->replaying()) return sums();
+  return with_adjoint(
+      downs_->apply(gated, exchange.counts(), ops::Result::kUnread), [&](const Tensor&) { return sums(); },
+      [dispatch, exchange](const Tensor& gradient) { return exchange.send(dispatch.spread(gradient)); });
+}
+
+Footprint Experts::footprint(const PassShape& pass) const {
+  const int64_t slots = router_.experts_per_token();
+  const int64_t inputs = gates_->kept_input() + downs_->kept_input();
+  Footprint sum = shared_ ? shared_->footprint(pass) : Footprint();
+  sum.kept += pass.bytes_of(slots * (2 * width_ + inputs)) + float_bytes(router_.experts());
+  const int64_t parts = pass.spreads_experts ? 1 : ceil_div(pass.rows, kMostTokensAtOnce);
+  sum.passing = pass.bytes_of(slots * (2 * hidden_ + width_) / parts + (parts > 1 ? 2 * hidden_ : 0));
+  sum.choices = 2 * float_bytes(slots);
+  sum.routed = pass.bytes_of(slots * hidden_);
+  sum.multiply_adds = static_cast<double>(3 * slots * hidden_ * width_);
+  if (pass.gpu) sum.memo = {pass.bytes_of(hidden_), sum.multiply_adds / 3};
+  return sum;
+}
+
+}  // namespace gloam

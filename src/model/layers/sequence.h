@@ -1,0 +1,16 @@
+// Convolutions and recurrences along the samples of a pass. Nothing crosses from one sample into the next. Where a
+// sample is cut, by context parallel or by generation, only a few rows or a state cross the cut.
+#pragma once
+
+#include "model/micro_batch.h"
+#include "ops/recurrence.h"
+
+namespace gloam {
+
+// x: [rows, channels]. weight: [channels, 1, taps]. `owner` tells this convolution's rows apart in the cache.
+Tensor convolve_samples(const Tensor& x, const Tensor& weight, const Tensor& bias, const Pass& pass, const void* owner);
+
+// Returns [rows, heads, value width], float32.
+Tensor recur_samples(const ops::RecurrenceInputs& inputs, const Pass& pass, const void* owner);
+
+}  // namespace gloam

@@ -1,0 +1,46 @@
+// Products with adapted weights, in both directions, and the weights' gradients, on the CPU and for the twins. Every
+// use of a weight is built on this class or on its counterparts in ops/gpu, which is why none can leave an adapter out.
+#pragma once
+
+#include "ops/matmul.h"
+#include "ops/weight.h"
+#include "parallel/differentiable.h"
+
+namespace gloam::ops {
+
+// Some rows of one weight, acting on some tokens of one head. No two pieces share a row of a weight.
+struct Piece {
+  size_t weight;
+  Range weight_rows;
+  Range tokens;
+  int64_t head;
+};
+
+// Activations on one side of the weights.
+struct Side {
+  Tensor full;  // [tokens, heads, width]
+  Tensor thin;  // [tokens, heads, rank], float32: `full` through the nearer factor, scaled. Undefined without adapters.
+};
+
+class AdaptedProduct {
+ public:
+  AdaptedProduct(std::vector<Weight> weights, std::vector<Piece> pieces);
+
+  Tensors parameters() const { return tensors_of(weights_); }
+
+  // Activations, made ready to go in `direction`.
+  Side enter(const Tensor& full, Direction direction) const;
+
+  // The activations on the other side. Base and adapter are summed in float32, and rounded to `type` once.
+  Tensor cross(const Side& from, Direction direction, at::ScalarType type) const;
+
+  // One side holds activations and the other their results' gradients. Undefined gradients are created if wanted.
+  void add_gradients(const Side& inner, const Side& outer, const Wanted& wanted, Tensors& gradients) const;
+
+ private:
+  std::vector<Weight> weights_;
+  std::vector<Piece> pieces_;
+  int64_t rank_ = 0;  // the largest
+};
+
+}  // namespace gloam::ops

@@ -1,0 +1,45 @@
+#include "plan/micro_batch_size.h"
+
+#include "kernels/cpu/matmul.h"
+
+namespace gloam {
+namespace {
+
+constexpr int64_t kMostTokens = 4096;
+
+bool has_experts(const Model& model) {
+  for (int64_t layer = 0; layer < model.layers(); ++layer) {
+    if (model.layer(layer).mlp().router() != nullptr) return true;
+  }
+  return false;
+}
+
+Json what_divides_a_step(const Layout& layout) {
+  return {{"device", layout.gpu ? "cuda" : "cpu"},     {"ranks", layout.ranks},
+          {"tensor_parallel", layout.mesh.tensor},     {"context_parallel", layout.mesh.context},
+          {"pipeline_parallel", layout.mesh.pipeline}, {"expert_parallel", layout.mesh.expert}};
+}
+
+}  // namespace
+
+int64_t pass_tokens(const ExecutionSettings& settings, const Model& model, int64_t context_ranks) {
+  if (settings.pass_tokens) return *settings.pass_tokens;
+  // A CPU's products gain nothing from more rows than one task takes. Experts need more.
+  return has_experts(model) ? kMostTokens : std::min(kMostTokens, kernels::kMostTaskRows * context_ranks);
+}
+
+int64_t pass_tokens(const ExecutionSettings& settings, const Model& model) {
+  return pass_tokens(settings, model, model.mesh().context.size());
+}
+
+Json record_of_passes(const Layout& layout, const Model& model) {
+  return {{"micro_batch_tokens", pass_tokens(layout.execution, model, layout.mesh.context)},
+          {"layout", what_divides_a_step(layout)}};
+}
+
+void keep_recorded_passes(Layout& layout, const Json& record) {
+  if (layout.execution.pass_tokens || record.is_null() || record.at("layout") != what_divides_a_step(layout)) return;
+  layout.execution.pass_tokens = record.at("micro_batch_tokens").get<int64_t>();
+}
+
+}  // namespace gloam

@@ -1,0 +1,19 @@
+// A line chart over a run's steps, as HTML with inline SVG.
+#pragma once
+
+#include "run/curves.h"
+
+namespace gloam {
+
+// Text, made safe to stand in an element or an attribute.
+std::string escape_html(std::string_view text);
+
+struct ChartLine {
+  std::string name;
+  const Curve* curve;
+};
+
+// Values are divided by `unit`. Line N has the CSS class `lineN`, modulo six.
+std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps, double unit);
+
+}  // namespace gloam

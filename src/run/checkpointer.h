@@ -1,0 +1,52 @@
+// Saves a run's checkpoints: when they are due, by the clock, and after an error. Every rank calls each function.
+#pragma once
+
+#include "run/checkpoints.h"
+#include "run/stopping.h"
+
+namespace gloam {
+
+class Checkpointer {
+ public:
+  // `folder` is null on all ranks but the first. `stopping` is told how long each save takes.
+  Checkpointer(fs::path output, RunFolder* folder, const RunRecord& record, LoadedModel& loaded,
+               const Optimizer& optimizer, Stopping& stopping, World& world)
+      : output_(std::move(output)),
+        folder_(folder),
+        record_(record),
+        loaded_(loaded),
+        optimizer_(optimizer),
+        stopping_(stopping),
+        world_(world) {}
+
+  TrainerState load(int64_t step);
+
+  // Does nothing if the state has been saved. Older checkpoints go only once the new one is whole.
+  void save(const TrainerState& state);
+
+  // A failure is only a warning: a checkpoint is several times as large as the result, which may still fit.
+  void save_by_clock(TrainerState state);
+
+  // Saves the last step that went well, and says so for the end of an error's message. It removes no checkpoint, since
+  // the fault may lie in these weights.
+  std::string rescue(const TrainerState& state);
+
+  // Empty if there is none.
+  fs::path latest() const;
+
+ private:
+  bool has_unsaved_updates(const TrainerState& state) const { return state.updates > 0 && state.step > saved_step_; }
+  void write(const TrainerState& state);
+
+  fs::path output_;
+  RunFolder* folder_;
+  const RunRecord& record_;
+  LoadedModel& loaded_;
+  const Optimizer& optimizer_;
+  Stopping& stopping_;
+  World& world_;
+  int64_t saved_step_ = 0;
+  int64_t tried_step_ = 0;  // of the last save, even if it failed
+};
+
+}  // namespace gloam

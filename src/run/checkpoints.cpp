@@ -1,0 +1,121 @@
+#include "run/checkpoints.h"
+
+#include "weights/saving.h"
+#include "run/checksums.h"
+
+namespace gloam {
+namespace {
+
+constexpr const char* kOptimizerStem = "optimizer";
+
+void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded, RunFolder* run, World& world,
+                               const std::function<void(const fs::path&)>& write) {
+  // The save may take as long as it needs, but a rank that never gets to it must meet the time-out of an exchange.
+  world.all().all_reduce(at::zeros({1}));
+  const auto undo = [&] {
+    std::error_code ignored;
+    fs::remove_all(staging_path(folder), ignored);  // on a full disk, that gives the room back
+  };
+  try {
+    world.together([&] {
+      if (run == nullptr) return;
+      run->sync_metrics();
+      begin_staging(folder);
+    });
+    world.together([&] {
+      require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
+              " as rank 0 does. --output-dir must be on a file system that all ranks share.");
+    });
+    write(staging_path(folder));
+    if (!loaded.saves_only_factors()) world.together(require_unchanged_mappings);
+    world.together([&] {
+      if (!world.leads()) return;
+      carry_additions_over(folder);
+      publish(folder);
+    });
+  } catch (const SharedError& error) {
+    if (world.leads()) undo();
+    const std::string_view reason = error.what();
+    fail<SharedError>("cannot save ", folder.string(), ": ", reason, reason.ends_with('.') ? "" : ".",
+                      " Earlier checkpoints are untouched. Remove the cause, and go on with --resume.");
+  } catch (const std::exception&) {
+    undo();
+    throw;
+  }
+}
+
+// Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not. That
+// includes NoRA's A as it trains, since the adapter holds it as it is used.
+template <typename Visit>
+void for_each_state(const Model& model, const Optimizer& optimizer, const Visit& visit) {
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (!parameter.trainable) continue;
+    if (parameter.unit_columns) visit(parameter.name + ".unnormalised", parameter, parameter.shard);
+    const std::vector<std::string> kinds = state_names(optimizer.settings(), parameter);
+    for (size_t kind = 0; kind < kinds.size(); ++kind) {
+      visit(concat(parameter.name, ".", kinds[kind]), parameter, optimizer.state(parameter, kind));
+    }
+  }
+}
+
+}  // namespace
+
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, RunFolder* run,
+                World& world) {
+  write_whole_or_not_at_all(folder, loaded, run, world,
+                            [&](const fs::path& staged) { loaded.save(staged, type, /*exact=*/false, world); });
+}
+
+void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
+                     const RunRecord& record, RunFolder* run, World& world) {
+  std::vector<Outgoing> tensors;
+  for_each_state(loaded.model(), optimizer,
+                 [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+                   tensors.push_back(sharded_tensor({name, at::kFloat, parameter.shape}, parameter, shard));
+                 });
+  write_whole_or_not_at_all(folder, loaded, run, world, [&](const fs::path& staged) {
+    loaded.save(staged, std::nullopt, /*exact=*/true, world);
+    world.together([&] {
+      if (!world.leads()) return;
+      fs::create_directory(staged / "trainer");
+      write_json(staged / "trainer/state.json",
+                 {{"format_version", kRunFormat},
+                  {"step", state.step},
+                  {"updates", state.updates},
+                  {"failures_in_a_row", state.failures_in_a_row},
+                  {"best", {{"step", state.best.step}, {"loss", state.best.loss}, {"set", state.best.set}}},
+                  {"by_clock", state.by_clock},
+                  {"identity", record.identity},
+                  {"passes", record.passes}});
+    });
+    write_tensors(staged / "trainer", kOptimizerStem, tensors, world, kDefaultShardBytes);
+    record_checksums(staged, world);
+  });
+}
+
+TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world) {
+  try {
+    verify_checksums(folder, world);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error& error) {
+    refuse_damaged(folder, error);
+  }
+  const Json state = read_versioned(folder / "trainer/state.json");
+  loaded.restore(folder);
+  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
+  for_each_state(loaded.model(), optimizer,
+                 [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+                   saved.check(name, parameter.shape);
+                   if (!shard.defined()) return;
+                   shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
+                   saved.release(name);
+                 });
+  const Json& best = state.at("best");
+  return {state.at("step"),
+          state.at("updates"),
+          state.at("failures_in_a_row"),
+          {best.at("step"), best.at("loss"), best.at("set")}};
+}
+
+}  // namespace gloam

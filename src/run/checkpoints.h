@@ -1,0 +1,37 @@
+// What a run saves. A folder appears under its name only when every rank's part of it is on disk.
+//
+// checkpoint-STEP/ is an ordinary adapter or model with float32 values, plus trainer/state.json and the optimizer's
+// state under trainer/. Every tensor is whole, so a run can go on from it on any layout.
+#pragma once
+
+#include "weights/loaded_model.h"
+#include "run/run_folder.h"
+
+namespace gloam {
+
+// The checkpoint with the lowest loss so far.
+struct Best {
+  int64_t step = 0;  // 0 for none
+  double loss = 0;
+  std::string set;  // a fingerprint: losses on another set do not compare
+};
+
+struct TrainerState {
+  int64_t step = 0;
+  int64_t updates = 0;            // fewer than the steps, if some were skipped
+  int64_t failures_in_a_row = 0;  // steps with a non-finite loss or norm
+  Best best;
+  bool by_clock = false;  // it was saved only because time had passed, so the next checkpoint replaces it
+};
+
+// A save that fails leaves nothing behind, and throws a SharedError unless a rank is lost. `run` is null on all ranks
+// but the first.
+void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, RunFolder* run,
+                World& world);
+
+void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
+                     const RunRecord& record, RunFolder* run, World& world);
+
+TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world);
+
+}  // namespace gloam

@@ -1,0 +1,28 @@
+// report.html: a run's curves and recipe in one page, which has no script and loads nothing.
+#pragma once
+
+#include <map>
+
+#include "run/curves.h"
+
+namespace gloam {
+
+class Report {
+ public:
+  // A line of metrics.jsonl.
+  void add(const Json& line);
+
+  // `status` is such as "Finished".
+  std::string page(const std::string& title, const std::string& status, int64_t steps, const std::string& recipe) const;
+
+ private:
+  std::string charts() const;
+
+  std::map<std::string, Curve> curves_;
+  int64_t step_ = 0;
+  int64_t skipped_ = 0;
+  int64_t tokens_ = 0;
+  double seconds_ = 0;
+};
+
+}  // namespace gloam

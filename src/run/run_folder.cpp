@@ -1,0 +1,257 @@
+#include "run/run_folder.h"
+
+#include <fcntl.h>
+
+#include "base/log.h"
+
+namespace gloam {
+namespace {
+
+constexpr double kSecondsBetweenReports = 30;
+
+Json recorded_state(const fs::path& checkpoint) {
+  try {
+    const Config state = Config::read(checkpoint / "trainer/state.json");
+    state.section("identity");
+  } catch (const Error& error) {
+    refuse_damaged(checkpoint, error);
+  }
+  return read_versioned(checkpoint / "trainer/state.json");
+}
+
+int64_t newest_checkpoint(const fs::path& output) {
+  int64_t newest = 0;
+  for (const fs::path& entry : find_run_files(output, /*needs_best_link=*/false).results) {
+    newest = std::max(newest, checkpoint_step(entry).value_or(0));
+  }
+  return newest;
+}
+
+// 0, unless final/ holds the result of a run.
+int64_t steps_of_finished_run(const fs::path& output) {
+  const bool has_both = fs::exists(final_folder(output)) && has_run_file(output);
+  return has_both ? read_versioned(output / kRunFile).value("finished_steps", 0) : 0;
+}
+
+bool was_saved_by_clock(const fs::path& checkpoint) {
+  const fs::path file = checkpoint / "trainer/state.json";
+  const Json state = fs::exists(file) ? Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false) : Json();
+  return state.contains("by_clock") && state["by_clock"] == true;
+}
+
+// The options of a run are restored, but not the faults with which an earlier release read some files.
+[[noreturn]] void refuse_corrected_tokens(const fs::path& output, int64_t step) {
+  const fs::path saved = step > 0 ? checkpoint_folder(output, step) : final_folder(output);
+  fail("cannot resume ", output.string(), ": there is a change in ", kTokensKey,
+       ". If the files are as they were, this release of gloam reads them more correctly than the one that began the "
+       "run: see its changelog. To go on, start a new run in another folder with ",
+       fs::exists(saved / "config.json") ? "--model " : "--adapter ", saved.string(), ".");
+}
+
+}  // namespace
+
+Json read_versioned(const fs::path& file) {
+  const Config content = Config::read(file);
+  content.check(content.size("format_version") <= kRunFormat, "it has format ", content.size("format_version"),
+                ", and this gloam reads up to ", kRunFormat, ". Upgrade gloam.");
+  return content.values();
+}
+
+bool has_finished(const fs::path& output) { return steps_of_finished_run(output) > 0; }
+
+Json resumed_record(const fs::path& output) {
+  if (!fs::is_directory(output)) return {};
+  if (const int64_t newest = newest_checkpoint(output); newest > 0) {
+    return recorded_state(checkpoint_folder(output, newest));
+  }
+  return steps_of_finished_run(output) > 0 ? read_versioned(output / kRunFile) : Json();
+}
+
+Json started_record(const fs::path& output) {
+  return has_run_file(output) ? read_versioned(output / kRunFile) : Json();
+}
+
+void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now) {
+  fail("cannot resume ", output.string(), ": there is a change in ", what, ", from ", excerpt(before), " to ",
+       excerpt(now), ". Undo it, or start a new run from that one's result.");
+}
+
+void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
+  const std::string_view reason = cause.what();
+  fail(checkpoint.string(), " is damaged: ", reason, reason.ends_with('.') ? "" : ".",
+       " Restore it, or move it out of the folder to resume from the checkpoint before it.");
+}
+
+RunFolder::RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs)
+    : settings_(std::move(settings)), care_(std::move(care)) {
+  const fs::path& folder = settings_.folder;
+  require(!fs::exists(folder) || fs::is_directory(folder), "--output-dir ", folder.string(),
+          " is a file, but must be a folder.");
+  require_room();
+  for (const fs::path& result : results()) {
+    for (const fs::path& input : inputs) {
+      require(!lies_within(input, result), "this run reads ", input.string(), ", and would replace ", result.string(),
+              ". Choose another --output-dir.");
+    }
+  }
+}
+
+std::vector<fs::path> RunFolder::results() const { return find_run_files(settings_.folder, care_.keep_best).results; }
+
+void RunFolder::require_room() const {
+  const auto [results, strangers] = find_run_files(settings_.folder, care_.keep_best);
+  refuse_strangers(strangers);
+  require(results.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(),
+          " already holds results",
+          ". Use --resume to go on from them, --overwrite to replace them, or another --output-dir.");
+  if (settings_.existing != Existing::kOverwrite) return;
+  for (const fs::path& result : results) refuse_strangers(additions_to(result));
+}
+
+int64_t RunFolder::begin(const RunRecord& record, const Json& former_identity, int64_t steps) {
+  const fs::path& folder = settings_.folder;
+  lock_.emplace(folder);
+  require_room();
+
+  record_ = record;
+  steps_ = steps;
+  Json identity = record.identity;
+  identity.update(former_identity);
+  start_ = settings_.existing == Existing::kResume ? resume_point(identity, steps) : 0;
+  if (start_ > steps) return start_;
+  refuse_strangers(additions_to(final_folder(folder)));
+  remove_remnants(folder);
+  if (results().empty()) take_over();
+  return start_;
+}
+
+void RunFolder::require_space(int64_t bytes) const {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(settings_.folder, unknown);
+  const bool frees_some = settings_.existing == Existing::kOverwrite;
+  require(unknown || frees_some || space.capacity == 0 || std::cmp_less_equal(bytes, space.available),
+          "No space left for the result: it takes at least ", human_bytes(static_cast<double>(bytes)), ", and ",
+          settings_.folder.string(), " has ", human_bytes(static_cast<double>(space.available)),
+          " free. Make room, or choose another --output-dir.");
+}
+
+int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
+  const fs::path& folder = settings_.folder;
+  const int64_t newest = newest_checkpoint(folder);
+  const int64_t finished_steps = steps_of_finished_run(folder);
+  const Json recorded = resumed_record(folder);
+  if (recorded.is_null()) {
+    log::info(folder.string(), " has no checkpoint, so the run starts from its first step.");
+    return 0;
+  }
+  for (const auto& item : recorded.at("identity").items()) {
+    const Json now = identity.value(item.key(), Json());
+    if (now == item.value()) continue;
+    if (item.key() == kTokensKey && recorded.at("format_version") < kRunFormat) refuse_corrected_tokens(folder, newest);
+    refuse_change(folder, item.key(), item.value(), now);
+  }
+  if (finished_steps == steps) return steps + 1;
+  require(newest <= steps, "cannot resume ", folder.string(), ": it has reached step ", newest,
+          ", and this run has only ", steps, ".");
+  require(newest > 0, "cannot resume ", folder.string(),
+          ": it finished after another number of steps, and kept no checkpoint. ", "Start a new run from its final/.");
+  return newest;
+}
+
+Json RunFolder::run_file() const {
+  return {{"format_version", kRunFormat},
+          {"identity", record_.identity},
+          {"passes", record_.passes},
+          {"options", settings_.lasting_options}};
+}
+
+void RunFolder::take_over() {
+  if (settings_.existing == Existing::kOverwrite) {
+    require_room();
+    // run.json stays until it is replaced, since it shows whose the others are.
+    for (const fs::path& result : results()) {
+      if (result.filename() != kRunFile) remove_result(result);
+    }
+  }
+  write_json(settings_.folder / kRunFile, run_file());
+  write_file(settings_.folder / kRecipeFile, care_.recipe);
+  if (care_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
+  const fs::path path = settings_.folder / kMetricsFile;
+  metrics_ = std::make_unique<File>(path, O_WRONLY | O_CREAT);
+  const std::string logged = read_file(path);
+  size_t kept = 0;
+  for (size_t end = logged.find('\n'); end != std::string::npos; end = logged.find('\n', kept)) {
+    const Json line = Json::parse(logged.substr(kept, end - kept), nullptr, /*allow_exceptions=*/false);
+    if (!line.is_object() || line.value("step", start_) > start_) break;
+    report_.add(line);
+    kept = end + 1;
+  }
+  metrics_->resize(static_cast<int64_t>(kept));
+}
+
+void RunFolder::log(const Json& line) {
+  unwritten_.push_back(line);
+  if (!metrics_ && line.contains("loss")) take_over();
+  if (metrics_) flush();
+  if (since_report_.seconds() > kSecondsBetweenReports) write_report("Under way");
+}
+
+void RunFolder::flush() {
+  for (const Json& line : std::exchange(unwritten_, {})) {
+    metrics_->append(to_line(line) + "\n");
+    if (events_) events_->add(line.at("step"), scalars_of(line));
+    report_.add(line);
+  }
+}
+
+void RunFolder::sync_metrics() {
+  if (!metrics_) take_over();
+  flush();
+  metrics_->sync();
+}
+
+void RunFolder::link_best(int64_t step) const {
+  const fs::path& folder = settings_.folder;
+  const fs::path best = checkpoint_folder(folder, step);
+  if (!care_.keep_best || !fs::exists(best)) return;
+  const fs::path draft = folder / concat(".", kBestLink, ".partial");
+  std::error_code error;
+  fs::create_directory_symlink(best.filename(), draft, error);
+  if (!error) fs::rename(draft, folder / kBestLink, error);
+  if (error) log::warning("cannot link ", (folder / kBestLink).string(), " to ", best.string(), ": ", error.message());
+  fs::remove(draft, error);
+}
+
+void RunFolder::tidy_checkpoints(int64_t best_step) const {
+  link_best(best_step);
+  std::vector<int64_t> steps;
+  for (const fs::path& result : results()) {
+    if (const auto step = checkpoint_step(result)) steps.push_back(*step);
+  }
+  std::ranges::sort(steps, std::greater());
+  int64_t newer = 0;  // that are kept
+  for (const int64_t step : steps) {
+    const fs::path checkpoint = checkpoint_folder(settings_.folder, step);
+    const bool is_spare = newer > 0 && ((care_.keep_checkpoints > 0 && newer >= care_.keep_checkpoints) ||
+                                        was_saved_by_clock(checkpoint));
+    if (is_spare && step != best_step && additions_to(checkpoint).empty()) {
+      remove_result(checkpoint);
+    } else {
+      ++newer;
+    }
+  }
+}
+
+void RunFolder::write_report(const std::string& status) {
+  if (!metrics_) return;
+  write_file(settings_.folder / kReportFile, report_.page(settings_.folder.string(), status, steps_, care_.recipe));
+  since_report_ = Stopwatch();
+}
+
+void RunFolder::record_finish() {
+  Json content = run_file();
+  content["finished_steps"] = steps_;
+  write_json(settings_.folder / kRunFile, content);
+}
+
+}  // namespace gloam

@@ -1,0 +1,98 @@
+// A run's --output-dir. Only rank 0 opens it, and it touches nothing there but a run's results.
+#pragma once
+
+#include "base/clock.h"
+#include "base/json.h"
+#include "formats/tensorboard.h"
+#include "run/settings.h"
+#include "run/report.h"
+#include "run/run_files.h"
+#include "tasks/settings.h"
+
+namespace gloam {
+
+// Of run.json and of checkpoint-STEP/trainer/. Format 1 has no `passes` or `options`, another hash in its checksums,
+// and in its identity the third of these keys for the first.
+inline constexpr int64_t kRunFormat = 2;
+inline constexpr const char* kWeightsKey = "the weights or the config of the model or adapter";
+inline constexpr const char* kTokensKey = "the tokens of the data";
+inline constexpr const char* kFormerWeightsKey = "the files of the model or adapter";
+
+// What both say of a run.
+struct RunRecord {
+  Json identity;  // the options and fingerprints that a resumed run must match
+  Json passes;    // which a resumed run keeps unless told otherwise: see plan/micro_batch_size.h
+};
+
+// Reads one of our JSON files, and refuses a format of a later release.
+Json read_versioned(const fs::path& file);
+
+// Whether final/ holds the result of a run.
+bool has_finished(const fs::path& output);
+
+// The content of the state.json or run.json that --resume goes on from. Null if the run would start afresh.
+Json resumed_record(const fs::path& output);
+
+// The content of run.json, which a run writes before it saves anything. Null if gloam has written none there.
+Json started_record(const fs::path& output);
+
+// Of something in the identity of the run in `output`.
+[[noreturn]] void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now);
+
+// gloam never passes over a checkpoint by itself: the damage may be a passing fault of the file system.
+[[noreturn]] void refuse_damaged(const fs::path& checkpoint, const Error& cause);
+
+class RunFolder {
+ public:
+  // Refuses a folder that holds results, unless told what to do with them. Nothing changes until `begin`.
+  // `inputs` are what the run reads, which --overwrite must not remove.
+  RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs);
+
+  // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
+  // start afresh, or `steps` + 1 if a run that is being resumed has finished. `former_identity` is what only runs of
+  // format 1 recorded.
+  int64_t begin(const RunRecord& record, const Json& former_identity, int64_t steps);
+
+  // Refuses to start a run whose result could not be saved.
+  void require_space(int64_t bytes) const;
+
+  // Earlier results last until a step has gone well: only a line with a loss makes --overwrite remove them, or
+  // --resume forget what was logged after its checkpoint.
+  void log(const Json& line);
+
+  // Before anything is saved.
+  void sync_metrics();
+
+  // After a save: links `best` to that step's checkpoint, and removes those that are not to be kept, unless
+  // somebody has put a file in them.
+  void tidy_checkpoints(int64_t best_step) const;
+
+  // Brings report.html up to date, if this run has written anything. `status` is such as "Finished".
+  void write_report(const std::string& status);
+
+  // Once final/ holds the result.
+  void record_finish();
+
+ private:
+  std::vector<fs::path> results() const;
+  void require_room() const;
+  int64_t resume_point(const Json& identity, int64_t steps) const;
+  void link_best(int64_t step) const;
+  Json run_file() const;
+  void take_over();
+  void flush();
+
+  OutputSettings settings_;
+  CareSettings care_;
+  RunRecord record_;
+  int64_t start_ = 0;
+  int64_t steps_ = 0;
+  std::vector<Json> unwritten_;
+  std::optional<FolderLock> lock_;
+  std::unique_ptr<File> metrics_;
+  std::unique_ptr<EventFile> events_;
+  Report report_;
+  Stopwatch since_report_;
+};
+
+}  // namespace gloam

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "engine/executor.h"
+
+namespace gloam {
+
+struct Evaluation {
+  int64_t samples = 0;
+  int64_t tokens = 0;
+  int64_t labelled_tokens = 0;
+  double summed_loss = 0;
+
+  double loss() const { return summed_loss / static_cast<double>(labelled_tokens); }
+};
+
+// Quietly, on a model in training. The loss may not be finite.
+Evaluation measure_loss(const Dataset& dataset, Stepper& stepper, const Mesh& mesh, int64_t pass_tokens);
+
+// The same for a whole objective, as a mean over the tokens. It replaces the parameters' gradients.
+double measure_objective(const Dataset& dataset, const Objective& objective, Stepper& stepper, const Mesh& mesh,
+                         int64_t pass_tokens);
+
+// `logprobs` gets a JSON line for each sample, and appears only when it is whole.
+Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world);
+
+}  // namespace gloam

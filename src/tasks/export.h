@@ -1,0 +1,31 @@
+// Writing a checkpoint folder without training: a new model, or an existing one with an adapter merged in.
+#pragma once
+
+#include "weights/conversion.h"
+#include "tasks/settings.h"
+
+namespace gloam {
+
+struct ExportSettings {
+  fs::path folder;
+  bool overwrite;
+  std::optional<at::ScalarType> type;
+  int64_t most_shard_bytes;
+  std::optional<NewIndexers> new_indexers{};  // which make the model a glm_moe_dsa one
+};
+
+// Random weights for a config. Tokenizer files beside the config are copied too.
+void write_new_model(const fs::path& config_file, const ModelSettings& model_settings, uint64_t seed,
+                     const ExportSettings& settings);
+
+// What rounding to the saved precision did to a merged adapter, relative to the norm of the adapter's change.
+struct MergeLoss {
+  double lost = 0;   // the part of the error that runs against the change: 1 if the weights round back to the base's
+  double error = 0;  // all of it
+};
+
+// Leaves out the layers that --layers cuts, and the indexers of shared layers.
+std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings,
+                                      const ExportSettings& settings);
+
+}  // namespace gloam

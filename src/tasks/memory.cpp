@@ -1,0 +1,115 @@
+#include "tasks/memory.h"
+
+#include "base/log.h"
+#include "base/machine.h"
+#include "device/gpu.h"
+#include "plan/capacity.h"
+#include "plan/micro_batch_size.h"
+
+namespace gloam {
+namespace {
+
+// An estimate is good to some tens of percent, and a host may have swap.
+constexpr double kHopelessShortage = 2;
+
+// What is free, and what an estimate counts that has been taken already: the program itself, and an adapter.
+Capacity capacity_at_hand(const Model& model, const Estimate& estimate, int64_t ranks_on_machine) {
+  double taken = estimate.memory.program;
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (!parameter.shard.defined()) continue;
+    taken += static_cast<double>(std::max(parameter.working.values.nbytes(), parameter.shard.nbytes()));
+  }
+  const auto host = static_cast<double>(available_memory_bytes());
+  if (gpu() == nullptr) return {taken + host / static_cast<double>(ranks_on_machine), std::nullopt};
+  return {taken + static_cast<double>(gpu()->module().free_bytes()), host + estimate.host.program};
+}
+
+// The whole memory of the run's smallest card. Ranks that share one have equal parts of it.
+Capacity capacity_of_cards(const World& world) {
+  const GpuModule::Facts& card = gpu()->facts();
+  const int64_t sharers = std::ranges::count(world.all().all_gather(card.uuid), card.uuid);
+  const Tensor own = index_tensor({-card.memory_bytes / sharers});
+  return {-world.all().all_reduce(own, Reduction::kMax).item<double>(), std::nullopt};
+}
+
+// What keeps a step's samples in order, and their log-probabilities, is on every rank, beside all that is estimated.
+void require_room_for_batch(const Workload& workload, int64_t ranks_on_machine) {
+  constexpr int64_t kBytesOfASample = sizeof(Sample) + 4 * sizeof(int64_t);
+  const double needed = static_cast<double>(workload.samples * ranks_on_machine) *
+                        static_cast<double>(kBytesOfASample + workload.typical * int64_t{sizeof(float)});
+  require<UsageError>(needed <= static_cast<double>(available_memory_bytes()), "--batch-size ", workload.samples,
+                      " needs ", human_bytes(needed),
+                      " only to list a step's tokens, which is more than this machine has. Lower it.");
+}
+
+std::string what_to_lower(const RankMemory& memory, const TuningSettings& tuning) {
+  if (memory.activations + memory.temporaries > memory.trained + memory.gradients + memory.optimizer) {
+    return "Lower --micro-batch-tokens or --max-length";
+  }
+  return tuning.tuner == Tuner::kLora ? "Lower --lora-rank" : "Train fewer tensors, as with --tuner lora";
+}
+
+}  // namespace
+
+Workload workload_of(const Dataset& dataset, const OrderSettings& order) {
+  constexpr int64_t kAlwaysAllowed = 65536;
+  constexpr int64_t kMostRounds = 16;
+  require<UsageError>(order.batch_size <= std::max(kAlwaysAllowed, kMostRounds * dataset.size()), "--batch-size ",
+                      order.batch_size, " is far more than the ", counted(dataset.size(), "sample"),
+                      " of the data. It counts the samples of one step, and not their tokens.");
+  return Workload::of(dataset, order.batch_size);
+}
+
+Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world) {
+  return {gpu() != nullptr, world.size(), world.ranks_on_machine(), mesh, execution};
+}
+
+ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world) {
+  const Estimator estimator(declared.model(), declared.weights().list(), settings.optimizer,
+                            workload_of(dataset, settings.order));
+  require_room_for_batch(estimator.workload(), world.ranks_on_machine());
+  Layout layout = layout_of(settings.job.mesh, settings.job.execution, world);
+  keep_recorded_passes(layout, settings.earlier_passes);
+  world.meet();  // what the text worker and the other ranks take is then known
+  const Capacity at_hand = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
+  layout.execution = settled_for_training(estimator, layout, layout.gpu ? capacity_of_cards(world) : at_hand);
+  const Tensor own = index_tensor({static_cast<int64_t>(layout.execution.recompute)});
+  layout.execution.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
+
+  const Estimate estimate = estimator(layout);
+  if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimate)) {
+    const std::string figures =
+        concat(shortage->place, " needs about ", human_bytes(shortage->needed), ", and has ",
+               human_bytes(shortage->at_hand), ". ", what_to_lower(estimate.memory, settings.tuning),
+               ", or see `gloam plan`, which with the same options lists the layouts that fit.");
+    require(shortage->needed < kHopelessShortage * shortage->at_hand, "this run would run out of memory: ", figures);
+    log::warning("this run is likely to run out of memory: ", figures);
+  }
+  return layout.execution;
+}
+
+ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world) {
+  Layout layout = layout_of(settings.mesh, settings.execution, world);
+  if (!layout.gpu || layout.execution.pass_tokens) return layout.execution;
+  const Estimator estimator(declared.model(), declared.weights().list(), {}, Workload::of(dataset, 1));
+  const int64_t tokens = scoring_pass_tokens(estimator, layout, capacity_of_cards(world));
+  log::info("Scoring in ", dtype_name(layout.execution.type), ", in micro-batches of up to ", counted(tokens, "token"),
+            ".");
+  layout.execution.pass_tokens = tokens;
+  return layout.execution;
+}
+
+bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& declared, ExecutionSettings execution,
+                              int64_t tokens) {
+  const Model& model = declared.model();
+  const Estimator estimator(model, declared.weights().list(), settings.optimizer, Workload{1, tokens, tokens});
+  execution.recompute = Recompute::kAuto;
+  execution.offload.base = model.mesh().settings.offload_base;
+  const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
+  const Capacity at_hand = capacity_at_hand(model, estimator(layout), 1);
+  return settled_for_training(estimator, layout, at_hand).recompute == Recompute::kNone;
+}
+
+}  // namespace gloam

@@ -1,0 +1,29 @@
+// Going by the memory at hand, before a model is loaded.
+#pragma once
+
+#include "plan/estimate.h"
+#include "weights/loaded_model.h"
+
+namespace gloam {
+
+// Refuses a --batch-size that is out of all proportion to the data.
+Workload workload_of(const Dataset& dataset, const OrderSettings& order);
+
+// The layout that the ranks of `world` make.
+Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world);
+
+// Refuses a run that cannot fit, warns of one that may not, and returns its settings with --recompute auto and the size
+// of a pass resolved, alike on all ranks. That size decides a run's last bits, so it goes by the whole of a card, and
+// not by what happens to be free. Recomputing gives the same bits.
+ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world);
+
+// The same for a job that only runs forward.
+ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
+                                World& world);
+
+// Whether this rank alone can take a sample of so many tokens without recomputation.
+bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& declared, ExecutionSettings execution,
+                              int64_t tokens);
+
+}  // namespace gloam

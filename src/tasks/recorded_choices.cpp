@@ -1,0 +1,58 @@
+#include "tasks/recorded_choices.h"
+
+namespace gloam {
+namespace {
+
+constexpr int64_t kUnrecorded = -1;  // no choice is below it, so a maximum over ranks keeps what any rank recorded
+
+void record(Tensor& page, int64_t tokens, const Tensor& batch_rows, const Tensor& choice) {
+  if (!choice.defined()) return;
+  if (!page.defined()) page = at::full({tokens, choice.size(1)}, kUnrecorded, choice.scalar_type());
+  page.index_copy_(0, batch_rows.cpu(), choice.cpu());
+}
+
+void join_ranks(Tensor& page, int64_t tokens, at::ScalarType type, const Group& ranks) {
+  const auto width =
+      ranks.all_reduce(index_tensor({page.defined() ? page.size(1) : 0}), Reduction::kMax).item<int64_t>();
+  if (width > 0) {
+    page = ranks.all_reduce(page.defined() ? page : at::full({tokens, width}, kUnrecorded, type), Reduction::kMax);
+  }
+}
+
+}  // namespace
+
+Choices ChoiceRecorder::before(int64_t /*layer*/, const PackedPass& /*packed*/) { return {}; }
+
+void ChoiceRecorder::after(int64_t layer, const PackedPass& packed, const Choices& choices) {
+  record(book_[layer].selection, tokens_, packed.batch_rows, choices.selection);
+  record(book_[layer].experts, tokens_, rows_of(packed.batch_rows, packed.pass.layout.own_rows()), choices.experts);
+}
+
+ChoiceBook ChoiceRecorder::finish(const Group& all_ranks) {
+  for (Choices& page : book_) {
+    join_ranks(page.selection, tokens_, at::kInt, all_ranks);
+    join_ranks(page.experts, tokens_, at::kLong, all_ranks);
+  }
+  return book_;
+}
+
+Choices ChoiceReplayer::before(int64_t layer, const PackedPass& packed) {
+  const Choices& page = (*book_)[layer];
+  Choices choices{.selection = {}, .experts = {}, .audit = true};
+  const at::Device device = packed.batch_rows.device();
+  const auto rows_of_pass = [&](const Tensor& all) { return all.index_select(0, packed.batch_rows.cpu()).to(device); };
+  if (page.experts.defined()) choices.experts = rows_of_pass(page.experts);
+  if (page.selection.defined() && packed.pass.layout.longest_sample() > page.selection.size(1)) {
+    choices.selection = rows_of_pass(page.selection);
+    // A selection that looks ahead cannot be attended to. Those slots are dropped, which the audit then counts.
+    const Tensor ahead = choices.selection > index_tensor(positions_of(packed.pass.layout.runs()), device).unsqueeze(1);
+    choices.selection.masked_fill_(ahead, -1);
+  }
+  return choices;
+}
+
+void ChoiceReplayer::after(int64_t layer, const PackedPass& /*packed*/, const Choices& choices) {
+  regrets_[layer] = std::max(regrets_[layer], choices.regret);
+}
+
+}  // namespace gloam

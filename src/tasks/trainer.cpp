@@ -1,0 +1,327 @@
+#include "tasks/trainer.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/machine.h"
+#include "base/progress.h"
+#include "device/gpu.h"
+#include "weights/serving.h"
+#include "ops/timed_scope.h"
+#include "optim/router_balance.h"
+#include "run/checkpointer.h"
+#include "tasks/job.h"
+#include "tasks/coverage.h"
+#include "tasks/liveness.h"
+#include "tasks/memory.h"
+#include "plan/micro_batch_size.h"
+#include "run/run_folder.h"
+#include "engine/executor.h"
+#include "run/stopping.h"
+#include "tasks/validation.h"
+
+namespace gloam {
+namespace {
+
+constexpr int64_t kMostFailuresInARow = 3;
+
+std::vector<fs::path> inputs_of(const JobSettings& job) {
+  std::vector<fs::path> inputs = job.data.sources;
+  for (const NamedSource& set : job.data.eval_sets) inputs.push_back(set.source);
+  inputs.emplace_back(job.sources.model);
+  if (job.sources.adapter) inputs.emplace_back(*job.sources.adapter);
+  return inputs;
+}
+
+bool can_teach_an_indexer(Job& job) {
+  for (int64_t index = 0; index < job.dataset().size(); ++index) {
+    if (Lessons(job.model(), Batch(job.samples({index}))).can_teach_what_trains()) return true;
+  }
+  return false;
+}
+
+class Trainer {
+ public:
+  Trainer(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world)
+      : settings_(settings),
+        output_(output),
+        care_(care),
+        world_(world),
+        stopping_(care),
+        folder_(world.leads() ? std::make_unique<RunFolder>(output, care, inputs_of(settings.job)) : nullptr),
+        job_(settings, world),
+        validation_(settings.job.data, settings.tuning.objective, job_, world),
+        order_(settings.order, job_.dataset().parts()),
+        execution_(job_.execution()),
+        stepper_(std::make_unique<Stepper>(job_.model(), execution_)),
+        optimizer_(
+            std::make_unique<Optimizer>(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh())),
+        profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
+        liveness_(job_.model()),
+        record_{output.defining_options,
+                record_of_passes(layout_of(settings.job.mesh, execution_, world), job_.model())},
+        checkpointer_(std::make_unique<Checkpointer>(output.folder, folder_.get(), record_, job_.loaded(), *optimizer_,
+                                                     stopping_, world)) {
+    require(job_.dataset().has_labels() || !settings.tuning.objective.language,
+            "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
+    require(
+        settings.tuning.objective.language || can_teach_an_indexer(job_),
+        "no sample can teach the indexers: no token has two different keys or pools before it. Use longer samples.");
+    record_.identity.update(job_.identity());
+    warn_about_serving(job_.model(), !job_.loaded().whole_tensors().empty());
+  }
+
+  TrainResult run() {
+    const int64_t steps = order_.steps();
+    require<UsageError>(output_.profile.steps.begin <= steps, "--profile starts at step ", output_.profile.steps.begin,
+                        ", but the run has only ", counted(steps, "step"), ".");
+    const fs::path destination = final_folder(output_.folder);
+    const int64_t start = world_.from_leader([&] { return claim_folder(steps); });
+    if (start > steps) {
+      log::info(output_.folder.string(), " has finished already.");
+      return {destination, steps, std::nullopt, true};
+    }
+    if (start > 0) resume(start);
+    describe_mixture();
+    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"),
+              ", in micro-batches of up to ", counted(pass_tokens(execution_, job_.model()), "token"), ", ",
+              describe_execution(execution_, job_.model().mesh()));
+
+    stopping_.begin();
+    try {
+      const LostPagesAsZeros survives_its_base;
+      if (const std::optional<std::string> reason = take_steps(steps)) return stop(*reason);
+      require<SharedError>(state_.updates > 0, "every step was skipped, so there is nothing to save.");
+      save_final(destination, job_.loaded(), output_.type, folder_.get(), world_);
+    } catch (const std::exception& error) {
+      // Other ranks may be waiting for this one, or the weights be half updated.
+      if (updating_ || (world_.size() > 1 && dynamic_cast<const SharedError*>(&error) == nullptr)) throw;
+      fail(message_of(error), checkpointer_->rescue(settled_));
+    }
+    if (state_.updates < steps) {
+      log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
+    }
+    if (folder_) folder_->tidy_checkpoints(state_.best.step);  // a kill may have come between a save and its tidying
+    if (folder_) folder_->record_finish();                     // whatever becomes of the evaluation
+    if (evaluates_saved_files()) evaluate_saved_files(destination);
+    if (folder_) folder_->write_report("Finished");
+    if (state_.best.step > 0) {
+      log::info("The lowest loss, ", fixed(state_.best.loss, 4), ", was that of ",
+                checkpoint_folder(output_.folder, state_.best.step).string(), ".");
+    }
+    return {destination, steps, last_loss_, true};
+  }
+
+ private:
+  bool is_due(int64_t interval) const { return interval > 0 && state_.step % interval == 0; }
+
+  int64_t claim_folder(int64_t steps) {
+    const Json former{{kFormerWeightsKey, concat(std::hex, job_.loaded().fingerprint(ByteSample::kStarts))}};
+    const int64_t start = folder_->begin(record_, former, steps);
+    if (start <= steps) folder_->require_space(job_.loaded().least_saved_bytes(output_.type));
+    return start;
+  }
+
+  void resume(int64_t step) {
+    settled_ = state_ = checkpointer_->load(step);
+    stepper_->share_updates();
+    log::info("Resuming after step ", step, ".");
+  }
+
+  // Returns why they stopped early, if they did.
+  std::optional<std::string> take_steps(int64_t steps) {
+    Progress progress("step", steps, state_.step);
+    while (state_.step < steps) {
+      const Batch batch(job_.samples(order_.batch(++state_.step)));
+      profiler_.before(state_.step);
+      take_step(batch, steps);
+      profiler_.after(state_.step, state_.step == steps);
+      progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
+      if (is_due(care_.eval_steps) || state_.step == steps) validate(state_.step == steps);
+      if (is_due(output_.save_steps) || state_.best.step == state_.step) checkpointer_->save(state_);
+      const Stopping::Verdict verdict = stopping_.agree(world_);
+      if (state_.step == steps) break;
+      if (verdict.reason_to_stop) return verdict.reason_to_stop;
+      if (verdict.time_to_save) checkpointer_->save_by_clock(state_);
+    }
+    return std::nullopt;
+  }
+
+  void describe_mixture() const {
+    const DataSettings& data = settings_.job.data;
+    const std::vector<MixturePart> parts = job_.dataset().parts();
+    for (size_t part = 0; part < data.weights.size(); ++part) {
+      log::info(data.sources[part].string(), ": an epoch makes ", counted(order_.quotas()[part], "draw"), " from its ",
+                counted(parts[part].samples, "sample"), ".");
+    }
+  }
+
+  std::vector<Validation::Score> score() {
+    std::vector<Validation::Score> scores =
+        validation_.score(*stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model()));
+    if (!scores.empty()) require_unchanged_files();
+    return scores;
+  }
+
+  void report(const std::vector<Validation::Score>& scores, const char* remark = "") {
+    for (const auto& [set, result, objective] : scores) {
+      log::info("step ", state_.step, remark, ": loss ", fixed(result.loss(), 4), " on ", set);
+      if (!folder_) continue;
+      Json line{{"step", state_.step},
+                {"eval_set", set},
+                {"eval_loss", result.loss()},
+                {"eval_labelled_tokens", result.labelled_tokens}};
+      if (objective) line["eval_objective"] = *objective;
+      folder_->log(line);
+    }
+  }
+
+  bool evaluates_saved_files() {
+    return !validation_.empty() && (settings_.job.model.dense || job_.loaded().is_rounded_when_saved(output_.type));
+  }
+
+  // The loss that a run ends on is that of the model which its user gets.
+  void evaluate_saved_files(const fs::path& folder) {
+    checkpointer_.reset();
+    optimizer_.reset();
+    stepper_.reset();
+    ModelSettings as_served = settings_.job.model;
+    as_served.dense = false;
+    job_.load_result(folder, as_served);
+    stepper_ = std::make_unique<Stepper>(job_.model(), execution_);
+    std::vector<Validation::Score> scores = score();
+    scores.front().objective = ranked_objective_;
+    report(scores, ", as saved");
+  }
+
+  void validate(bool last_step) {
+    const bool reports = !last_step || !evaluates_saved_files();
+    const bool ranks = care_.keep_best && state_.updates > 0;
+    if (!reports && !ranks) return;
+    std::vector<Validation::Score> scores = score();
+    if (ranks) {
+      rank(validation_.rank(scores.front(), *stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model())));
+      ranked_objective_ = scores.front().objective;
+    }
+    if (reports) report(scores);
+  }
+
+  void rank(double loss) {
+    const Best candidate{state_.step, loss, validation_.fingerprint()};
+    const Best& best = state_.best;
+    if (best.step > 0 && best.set != candidate.set) {
+      log::warning("the set that decides what is best has changed, so the loss of step ", best.step,
+                   " no longer counts.");
+    }
+    if (std::isfinite(candidate.loss) && (best.set != candidate.set || candidate.loss < best.loss)) {
+      state_.best = candidate;
+    }
+  }
+
+  // Before anything that has been computed from the model's files is used.
+  void require_unchanged_files() {
+    const Tensor changed = world_.all().all_reduce(index_tensor({changed_mapping() ? 1 : 0}), Reduction::kMax);
+    if (changed.item<bool>()) world_.together(require_unchanged_mappings);
+  }
+
+  TrainResult stop(const std::string& reason) {
+    log::info("Stopping ", reason, ", after step ", state_.step, ".");
+    checkpointer_->save(state_);
+    if (folder_) folder_->write_report("Stopped " + reason);
+    return {checkpointer_->latest(), state_.step, last_loss_, false};
+  }
+
+  // The loss and the norm are the same on all ranks, so they all take the same branch.
+  void take_step(const Batch& batch, int64_t steps) {
+    const Stopwatch clock;
+    const Objective& objective = settings_.tuning.objective;
+    if (objective.language && batch.labelled() == 0) return skip("none of its tokens carries loss");
+    const Tally tally = stepper_->differentiate(batch, objective);
+    require_unchanged_files();
+    const double norm = gradient_norm(job_.model().trained_parameters(), world_.all());
+    if (!std::isfinite(tally.whole_loss()) || !std::isfinite(norm)) {
+      skip(concat("its loss is ", tally.whole_loss(), " and its gradient norm ", norm, ", and both must be finite"));
+      const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
+      if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
+      require<SharedError>(
+          !gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
+          " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
+      return;
+    }
+    state_.failures_in_a_row = 0;
+    liveness_.observe(batch, state_.step == steps);
+
+    const double rate = settings_.schedule.at(state_.step, steps);
+    Json metrics = tally.metrics();
+    update(tally, rate, clip_factor(norm, settings_.max_gradient_norm), metrics);
+    last_loss_ = tally.loss();
+    const Json memory = peak_memory();
+    if (!folder_) return;
+    Json line{{"step", state_.step},
+              {"loss", tally.loss()},
+              {"grad_norm", norm},
+              {"learning_rate", rate},
+              {"tokens", batch.tokens()},
+              {"labelled_tokens", batch.labelled()},
+              {"step_seconds", clock.seconds()}};
+    line.update(memory);
+    line.update(metrics);
+    folder_->log(line);
+  }
+
+  // Of the largest rank.
+  Json peak_memory() const {
+    const int64_t on_device = gpu() != nullptr ? gpu()->module().peak_bytes() : 0;
+    const Tensor peaks = world_.all().all_reduce(index_tensor({peak_memory_bytes(), on_device}), Reduction::kMax);
+    Json memory{{"peak_memory_bytes", peaks[0].item<int64_t>()}};
+    if (gpu() != nullptr) memory["peak_device_memory_bytes"] = peaks[1].item<int64_t>();
+    return memory;
+  }
+
+  void update(const Tally& tally, double rate, double clip, Json& metrics) {
+    const ops::TimedScope timed("optimizer");
+    const ops::KernelScope kernels(execution_.kernels, execution_.type);
+    const TuningSettings& tuning = settings_.tuning;
+    updating_ = true;
+    optimizer_->step(++state_.updates, rate, clip);
+    if (tuning.qk_clip) metrics["clipped_heads"] = clip_logits(job_.model(), tally.peak_logits(), *tuning.qk_clip);
+    if (tuning.router_bias_rate > 0) balance_routers(job_.model(), tally.expert_loads(), tuning.router_bias_rate);
+    stepper_->share_updates();
+    updating_ = false;
+    settled_ = state_;
+  }
+
+  void skip(const std::string& reason) {
+    log::warning("step ", state_.step, " changes nothing: ", reason, ".");
+    if (folder_) folder_->log({{"step", state_.step}, {"skipped", reason}});
+  }
+
+  const TrainSettings& settings_;
+  const OutputSettings& output_;
+  const CareSettings& care_;
+  World& world_;
+  Stopping stopping_;
+  std::unique_ptr<RunFolder> folder_;  // on rank 0
+  Job job_;
+  Validation validation_;
+  SampleOrder order_;
+  ExecutionSettings execution_;
+  std::unique_ptr<Stepper> stepper_;
+  std::unique_ptr<Optimizer> optimizer_;
+  Profiler profiler_;
+  Liveness liveness_;
+  RunRecord record_;
+  std::unique_ptr<Checkpointer> checkpointer_;
+  TrainerState state_;
+  TrainerState settled_;  // after the last update
+  bool updating_ = false;
+  std::optional<double> last_loss_;
+  std::optional<double> ranked_objective_;  // of the latest evaluation; the saved files cannot give it
+};
+
+}  // namespace
+
+TrainResult train(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world) {
+  return Trainer(settings, output, care, world).run();
+}
+
+}  // namespace gloam

@@ -1,0 +1,18 @@
+// The training loop.
+#pragma once
+
+#include "run/settings.h"
+#include "tasks/settings.h"
+
+namespace gloam {
+
+struct TrainResult {
+  fs::path folder;                  // final/, or the checkpoint of a run that stopped
+  int64_t steps;                    // those taken so far
+  std::optional<double> last_loss;  // nothing, if the run had finished before
+  bool finished;
+};
+
+TrainResult train(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world);
+
+}  // namespace gloam

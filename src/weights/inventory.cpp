@@ -1,0 +1,60 @@
+#include "weights/inventory.h"
+
+#include "formats/checkpoint.h"
+#include "formats/fp8_form.h"
+
+namespace gloam {
+namespace {
+
+// GLM-5 and later store the embedding and the head once. Their forerunners store them again with the MTP block.
+void add_mtp_copies(const Model& model, std::vector<TensorInfo>& tensors) {
+  const std::string model_type = model.file_config().text("model_type");
+  if (model_type == "glm_moe_dsa" || model_type == "glm5_next") return;
+  const Shape shape{model.config().size("vocab_size"), model.config().size("hidden_size")};
+  for (const char* module : {"embed_tokens", "shared_head.head"}) {
+    tensors.push_back({concat("model.layers.", model.layers(), ".", module, ".weight"), tensors.front().type, shape});
+  }
+}
+
+}  // namespace
+
+at::ScalarType declared_type(const Config& config) {
+  const std::string name = config.text("dtype", config.text("torch_dtype", "float32"));
+  config.check(name == "float32" || name == "bfloat16" || name == "float16", "dtype is ", name,
+               ", and gloam implements float32, bfloat16 and float16.");
+  if (name == "float32") return at::kFloat;
+  return name == "bfloat16" ? at::kBFloat16 : at::kHalf;
+}
+
+std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings settings) {
+  const bool is_fp8 = read_block_size(config).has_value();
+  const Config text = text_config(config);
+  settings.mtp = announces_mtp(config, settings);
+  const Mesh mesh;
+  const Model model(config, settings, mesh);
+  const at::ScalarType type = declared_type(text);
+  std::vector<TensorInfo> tensors;
+  for (const Parameter& parameter : model.registry().parameters) {
+    tensors.push_back({parameter.name, is_router_bias(parameter.name) ? at::kFloat : type, parameter.shape});
+  }
+  if (settings.mtp) add_mtp_copies(model, tensors);
+  if (is_fp8) choose_published_types(config, tensors);
+  return tensors;
+}
+
+void Totals::add(const TensorInfo& tensor, std::array<int64_t, 2> block) {
+  const bool is_fp8 = tensor.type == at::kFloat8_e4m3fn;
+  const int64_t scales = is_fp8 ? c10::multiply_integers(block_counts(tensor.shape, block)) : 0;
+  tensors += is_fp8 ? 2 : 1;
+  elements += c10::multiply_integers(tensor.shape) + scales;
+  bytes += tensor.bytes() + scales * static_cast<int64_t>(sizeof(float));
+}
+
+Totals& Totals::operator+=(const Totals& other) {
+  tensors += other.tensors;
+  elements += other.elements;
+  bytes += other.bytes;
+  return *this;
+}
+
+}  // namespace gloam
