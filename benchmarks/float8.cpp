@@ -1,7 +1,7 @@
 // Prints the rates of the conversions to and from FP8 blocks beside memcpy's, on one thread and far beyond the caches.
 //
 //   gloam_float8_benchmark
-#include "ops/float8.h"
+#include "ops/precision/float8.h"
 
 #include <cstring>
 #include <ctime>
@@ -28,10 +28,9 @@ double gigabytes_per_second(const Tensor& counted, const std::function<void()>& 
 
 void run() {
   ops::prepare_cpu(1);
-  Stored plain(at::randn({6144, 16384}));  // GLM-5's o_proj
-  const Stored codes = quantize(plain.values, kPublishedBlock);
-  plain.scales = codes.scales;
-  plain.block = codes.block;
+  const Tensor matrix = at::randn({6144, 16384});  // GLM-5's o_proj
+  const Stored codes = quantize(matrix, kPublishedBlock);
+  const Stored plain = Stored::float8_blocks(matrix, codes.scales, kPublishedBlock);
   const Tensor narrow = plain.values.to(at::kBFloat16);
   const Tensor copy = at::empty_like(narrow);
 
@@ -40,7 +39,7 @@ void run() {
   const auto print = [&](std::string_view name, double rate) {
     std::cout << name << ": " << fixed(rate, 1) << " GB/s, " << fixed(rate / copying, 2) << " of memcpy's\n";
   };
-  std::cout << ops::describe_device() << "\nmemcpy: " << fixed(copying, 1) << " GB/s\n";
+  std::cout << ops::kFloat32Kernels.describe() << "\nmemcpy: " << fixed(copying, 1) << " GB/s\n";
   print("FP8 to bfloat16, bytes written", gigabytes_per_second(narrow, [&] { ops::converted(codes, at::kBFloat16); }));
   print("FP8 to float32, bytes written",
         gigabytes_per_second(plain.values, [&] { ops::converted(codes, at::kFloat); }));

@@ -1,4 +1,4 @@
-// Prints the rate of each GPU kernel at the published models' sizes, beside what the card reaches on a plain product
+// Prints the rate of each GPU kernel at the published models' sizes, beside what the card reaches on a plain matmul
 // and a plain copy. An argument keeps only the rows that contain it.
 #include <iomanip>
 #include <iostream>
@@ -72,15 +72,15 @@ class Table {
 void ceilings(const Table& table) {
   if (!table.wants("plain")) return;
   const Tensor square = noise({kQueries, kQueries});
-  Table::row("plain product", median_seconds([&] { square.mm(square.t()); }), 2e-12 * std::pow(kQueries, 3), "TFLOP/s");
+  Table::row("plain matmul", median_seconds([&] { square.mm(square.t()); }), 2e-12 * std::pow(kQueries, 3), "TFLOP/s");
   const Tensor copy = at::empty_like(square);
   Table::row("plain copy", median_seconds([&] { copy.copy_(square); }), 2e-9 * static_cast<double>(square.nbytes()),
              "GB/s");
 }
 
 // The last kQueries queries of a sample, which select keys at random. Only the pairs that are attended to count.
-void sparse_attention(const Table& table, int64_t length, int64_t heads, int64_t tail) {
-  const std::string name = concat("sparse attention, ", heads, " x (512 + ", tail, "), ", length, " keys");
+void sparse_attention(const Table& table, int64_t length, int64_t heads, int64_t rope_width) {
+  const std::string name = concat("sparse attention, ", heads, " x (512 + ", rope_width, "), ", length, " keys");
   if (!table.wants(name)) return;
   const ops::Run run{{0, kQueries}, length - kQueries, 0};
   const Tensor own = at::arange(run.position, length, at::device(compute_device())).unsqueeze(1);
@@ -89,11 +89,13 @@ void sparse_attention(const Table& table, int64_t length, int64_t heads, int64_t
       std::get<1>(noise({kQueries, length}, at::kFloat).masked_fill_(ahead, -INFINITY).topk(kSlots)).sort(1));
   const ops::Visibility visibility{{run}, best.masked_fill(best > own, -1).to(at::kInt)};
   const double pairs = 2e-12 * static_cast<double>(heads) * (visibility.selection >= 0).sum().item<double>();
-  const Tensors inputs{noise({kQueries, heads, 512}), noise({kQueries, heads, tail}), noise({length, 512 + tail})};
-  const auto width = static_cast<double>(512 + tail);
+  const Tensors inputs{noise({kQueries, heads, 512}), noise({kQueries, heads, rope_width}),
+                       noise({length, 512 + rope_width})};
+  const auto width = static_cast<double>(512 + rope_width);
   Table::both_passes(
-      name, [&] { return ops::sparse_attention(inputs[0], inputs[1], inputs[2], visibility, 0.06); }, inputs,
-      {pairs * (width + 512), pairs * (3 * width + 2 * 512)}, "TFLOP/s");
+      name,
+      [&] { return ops::sparse_attention(ops::kBFloat16Kernels, inputs[0], inputs[1], inputs[2], visibility, 0.06); },
+      inputs, {pairs * (width + 512), pairs * (3 * width + 2 * 512)}, "TFLOP/s");
 }
 
 void indexer(const Table& table, int64_t length) {
@@ -101,7 +103,9 @@ void indexer(const Table& table, int64_t length) {
   if (!table.wants(name)) return;
   const ops::IndexerInputs inputs{noise({kQueries, 32, 128}), noise({kQueries, 32}, at::kFloat), noise({length, 128})};
   const int64_t pairs = kQueries * (2 * length - kQueries + 1) / 2;
-  Table::row(name, median_seconds([&] { ops::select_keys(inputs, {{{0, kQueries}, length - kQueries, 0}}, kSlots); }),
+  Table::row(name, median_seconds([&] {
+               ops::select_keys(ops::kBFloat16Kernels, inputs, {{{0, kQueries}, length - kQueries, 0}}, kSlots);
+             }),
              2e-12 * static_cast<double>(pairs * 32 * 128), "TFLOP/s");
 }
 
@@ -112,7 +116,9 @@ void delta_rule(const Table& table) {
   const Tensors inputs{noise(shape) / 11, noise(shape) / 12, noise(shape), -noise(shape, at::kFloat).abs() / 8,
                        noise({kQueries, 64, 1}, at::kFloat).sigmoid()};
   const auto forward = [&] {
-    return ops::recurrence({inputs[0], inputs[1], inputs[2], inputs[3], inputs[4]}, {{{0, kQueries}, 0, 0}}).out;
+    return ops::recurrence(ops::kBFloat16Kernels, {inputs[0], inputs[1], inputs[2], inputs[3], inputs[4]},
+                           {{{0, kQueries}, 0, 0}})
+        .out;
   };
   Table::both_passes(name, forward, inputs, {kQueries * 1e-6, kQueries * 1e-6}, "million tokens/s");
 }
@@ -124,24 +130,22 @@ void streams(const Table& table) {
   const Tensors inputs{noise({kQueries, 4, 4096}), noise({kQueries, 4096}), noise({kQueries, 4, 5}, at::kFloat)};
   const double stream = 1e-9 * static_cast<double>(inputs[1].nbytes());
   Table::both_passes(
-      name, [&] { return ops::mix_streams(inputs[0], inputs[1], inputs[2]); }, inputs, {9 * stream, 14 * stream},
-      "GB/s");
+      name, [&] { return ops::mix_streams(ops::kBFloat16Kernels, inputs[0], inputs[1], inputs[2]); }, inputs,
+      {9 * stream, 14 * stream}, "GB/s");
 }
 
 void dequantization(const Table& table) {
   const std::string name = "FP8 to bfloat16, 6144 x 16384";
   if (!table.wants(name)) return;
-  Stored matrix(noise({6144, 16384}).to(at::kFloat8_e4m3fn));
-  matrix.block = {128, 128};
-  matrix.scales = noise({48, 128}, at::kFloat);
+  const Stored matrix =
+      Stored::float8_blocks(noise({6144, 16384}).to(at::kFloat8_e4m3fn), noise({48, 128}, at::kFloat), {128, 128});
   Table::row(name, median_seconds([&] { ops::to_bfloat16(matrix); }), 3e-9 * static_cast<double>(matrix.values.numel()),
              "GB/s");
 }
 
 void run(const Table& table) {
   open_gpu(0);
-  const ops::KernelScope kernels(ops::Kernels::kFast, at::kBFloat16);
-  std::cout << ops::describe_device() << ", " << kQueries << " queries, top-" << kSlots << "\n\n";
+  std::cout << ops::kBFloat16Kernels.describe() << ", " << kQueries << " queries, top-" << kSlots << "\n\n";
   ceilings(table);
   for (const int64_t length : {8192, 32768, 131072}) sparse_attention(table, length, 64, 64);
   sparse_attention(table, 8192, 64, 0);

@@ -1,6 +1,6 @@
 """What gloam is measured against on a GPU: LoRA by transformers and PEFT, in bfloat16, on random weights of their own.
 
-The peer gets what makes it fast: fused attention and AdamW, grouped products for the experts, no recomputation, and no
+The peer gets what makes it fast: fused attention and AdamW, grouped matmuls for the experts, no recomputation, and no
 padding, since it takes the samples singly. transformers uses fla-core for KDA if that is installed.
 """
 

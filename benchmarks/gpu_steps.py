@@ -4,7 +4,7 @@
     python benchmarks/gpu_steps.py glm52-8k --only gloam --options="--recompute layer"
     python benchmarks/gpu_steps.py --rehearse             narrow models on the CPU, whose figures mean nothing
 
-The limit is the time of a step's unavoidable products, at the rate that one large product sustains on this card. The
+The limit is the time of a step's unavoidable matmuls, at the rate that one large matmul sustains on this card. The
 workloads are sized for a card of 80 GB, and a model takes up to 35 GB of disk while it is written.
 The command under test is $GLOAM, or else `gloam`.
 """
@@ -166,7 +166,7 @@ def main() -> None:
         comparison = Comparison(arguments, Path(work))
         if arguments.rehearse:
             print("This is a rehearsal on the CPU: its figures mean nothing.")
-        print(f"A large product in bfloat16 sustains {comparison.flops / 1e12:.0f} TFLOP/s.")
+        print(f"A large matmul in bfloat16 sustains {comparison.flops / 1e12:.0f} TFLOP/s.")
         for name in arguments.workloads or WORKLOADS:
             try:
                 failures += comparison.run(name)

@@ -161,7 +161,7 @@ def causal_pairs(lengths: tuple[int, ...], most_keys: int) -> int:
 
 
 def needed_flops(workload: Workload) -> float:
-    """Of the products that a step cannot do without: no recomputation, adapters, or keys that are not selected."""
+    """Of the matmuls that a step cannot do without: no recomputation, adapters, or keys that are not selected."""
     text, tokens = workload.model.text, workload.tokens
     shapes = parameter_shapes(workload.model.config)
     uses = 2 if workload.targets else 3  # of a matrix: for the output, the input's gradient, and perhaps its own

@@ -1,4 +1,4 @@
-// Prints the rate of each CPU kernel beside the machine's peak and its ATen twin's.
+// Prints the rate of each CPU kernel beside the machine's peak and its ATen reference's.
 //
 //   gloam_kernel_benchmark [THREADS [WORD]]
 //
@@ -23,7 +23,7 @@
 namespace gloam {
 namespace {
 
-using Work = std::function<void()>;
+using Work = std::function<void(const ops::Backend& backend)>;
 
 // The inputs are made by `prepare`, and only for the rows that run.
 struct Row {
@@ -34,7 +34,7 @@ struct Row {
 };
 
 // The best of several runs, which is the one that other processes disturbed least.
-double gigaflops(int64_t multiply_adds, const Work& work) {
+double gigaflops(int64_t multiply_adds, const std::function<void()>& work) {
   constexpr double kSecondsToSpend = 0.4;
   constexpr int kFewestRuns = 2;  // the first one also faults its pages in
   double best = INFINITY;
@@ -72,8 +72,8 @@ Stored matrix(int64_t rows, int64_t columns, at::ScalarType type = at::kFloat) {
   return type == at::kFloat8_e4m3fn ? quantize(values, {128, 128}) : values.to(type);
 }
 
-// Which product of a weight [outer, inner] with its tokens' activations x and their gradients g.
-enum class Pass : uint8_t { kForward, kInputGradient, kWeightGradient };
+// Which matmul of a weight [outer, inner] with its tokens' activations x and their gradients g.
+enum class Role : uint8_t { kForward, kInputGradient, kWeightGradient };
 
 struct Layer {
   int64_t tokens;
@@ -84,53 +84,52 @@ struct Layer {
   at::ScalarType activations = at::kFloat;
 };
 
-Row product(std::string_view name, Pass pass, Layer layer) {
+Row matmul(std::string_view name, Role role, Layer layer) {
   const auto term = [=]() -> ops::Term {
     const Stored weight = matrix(layer.outer, layer.inner, layer.type);
     const auto rows = [&](int64_t width) { return matrix(layer.tokens, width, layer.activations); };
-    if (pass == Pass::kForward) return {rows(layer.inner), weight.transposed()};
-    if (pass == Pass::kInputGradient) return {rows(layer.outer), weight};
+    if (role == Role::kForward) return {rows(layer.inner), weight.transposed()};
+    if (role == Role::kInputGradient) return {rows(layer.outer), weight};
     return {rows(layer.outer).transposed(), rows(layer.inner)};
   };
-  return {
-      concat(name, ", ", layer.tokens, " x ", layer.inner, " to ", layer.outer),
-      layer.experts * layer.tokens * layer.inner * layer.outer,
-      [=] {
-        std::vector<ops::Product> products;
-        for (int64_t expert = 0; expert < layer.experts; ++expert) {
-          const ops::Term operands = term();
-          products.push_back({at::empty({operands.left.values.size(0), operands.right.values.size(1)}), {operands}});
-        }
-        return [=] { ops::multiply(products); };
-      },
-      layer.activations};
+  return {concat(name, ", ", layer.tokens, " x ", layer.inner, " to ", layer.outer),
+          layer.experts * layer.tokens * layer.inner * layer.outer,
+          [=] {
+            std::vector<ops::Matmul> matmuls;
+            for (int64_t expert = 0; expert < layer.experts; ++expert) {
+              const ops::Term operands = term();
+              matmuls.push_back({at::empty({operands.left.values.size(0), operands.right.values.size(1)}), {operands}});
+            }
+            return [=](const ops::Backend& backend) { ops::run_matmuls(backend, matmuls); };
+          },
+          layer.activations};
 }
 
-void add_products(std::vector<Row>& rows) {
-  using enum Pass;
+void add_matmuls(std::vector<Row>& rows) {
+  using enum Role;
   rows.insert(
       rows.end(),
-      {product("product", kForward, {2048, 4096, 1024}),
-       product("product", kForward, {2048, 576, 1536}),
-       product("product", kForward, {1024, 6144, 2048}),
-       product("product, bfloat16", kForward, {1024, 6144, 2048, at::kBFloat16}),
-       product("bfloat16 run", kForward, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
-       product("bfloat16 run, input gradient", kInputGradient, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
-       product("bfloat16 run, weight gradient", kWeightGradient, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
-       product("product, FP8", kForward, {1024, 6144, 2048, at::kFloat8_e4m3fn}),
-       product("product, input gradient", kInputGradient, {2048, 4096, 1024}),
-       product("product, weight gradient", kWeightGradient, {2048, 4096, 1024}),
-       product("LoRA A", kForward, {2048, 4096, 16}),
-       product("LoRA B", kForward, {2048, 16, 4096}),
-       product("LoRA A's gradient", kWeightGradient, {2048, 4096, 16}),
-       product("LoRA B's gradient", kWeightGradient, {2048, 16, 4096}),
-       product("32 experts", kForward, {256, 1024, 384, at::kFloat, 32}),
-       product("32 experts", kForward, {16, 1024, 384, at::kFloat, 32}),
-       product("32 experts, input gradient", kInputGradient, {16, 1024, 384, at::kFloat, 32}),
-       product("2 experts, FP8", kForward, {64, 6144, 2048, at::kFloat8_e4m3fn, 2}),
-       product("one row", kForward, {1, 6144, 2048}),
-       product("one row, bfloat16", kForward, {1, 6144, 2048, at::kBFloat16}),
-       product("one row, FP8", kForward, {1, 6144, 2048, at::kFloat8_e4m3fn})});
+      {matmul("matmul", kForward, {2048, 4096, 1024}),
+       matmul("matmul", kForward, {2048, 576, 1536}),
+       matmul("matmul", kForward, {1024, 6144, 2048}),
+       matmul("matmul, bfloat16", kForward, {1024, 6144, 2048, at::kBFloat16}),
+       matmul("bfloat16 run", kForward, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
+       matmul("bfloat16 run, input gradient", kInputGradient, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
+       matmul("bfloat16 run, weight gradient", kWeightGradient, {2048, 4096, 1024, at::kBFloat16, 1, at::kBFloat16}),
+       matmul("matmul, FP8", kForward, {1024, 6144, 2048, at::kFloat8_e4m3fn}),
+       matmul("matmul, input gradient", kInputGradient, {2048, 4096, 1024}),
+       matmul("matmul, weight gradient", kWeightGradient, {2048, 4096, 1024}),
+       matmul("LoRA A", kForward, {2048, 4096, 16}),
+       matmul("LoRA B", kForward, {2048, 16, 4096}),
+       matmul("LoRA A's gradient", kWeightGradient, {2048, 4096, 16}),
+       matmul("LoRA B's gradient", kWeightGradient, {2048, 16, 4096}),
+       matmul("32 experts", kForward, {256, 1024, 384, at::kFloat, 32}),
+       matmul("32 experts", kForward, {16, 1024, 384, at::kFloat, 32}),
+       matmul("32 experts, input gradient", kInputGradient, {16, 1024, 384, at::kFloat, 32}),
+       matmul("2 experts, FP8", kForward, {64, 6144, 2048, at::kFloat8_e4m3fn, 2}),
+       matmul("one row", kForward, {1, 6144, 2048}),
+       matmul("one row, bfloat16", kForward, {1, 6144, 2048, at::kBFloat16}),
+       matmul("one row, FP8", kForward, {1, 6144, 2048, at::kFloat8_e4m3fn})});
 }
 
 // The last `queries` queries of a sample of `length` tokens, each attending to at most `slots` keys.
@@ -156,14 +155,15 @@ struct Span {
 
   // A random selection, which is the worst case for the caches.
   ops::Visibility visibility() const {
-    return {runs(), slots < length ? ops::select_keys(indexer_inputs(4, 16), runs(), slots) : Tensor()};
+    return {runs(),
+            slots < length ? ops::select_keys(ops::kFloat32Kernels, indexer_inputs(4, 16), runs(), slots) : Tensor()};
   }
 };
 
-using Attention = Tensor (*)(const Tensor&, const Tensor&, const Tensor&, const ops::Visibility&, double, const Tensor&,
-                             const ops::Savings&);
+using Attention = Tensor (*)(const ops::Backend&, const Tensor&, const Tensor&, const Tensor&, const ops::Visibility&,
+                             double, const Tensor&, const ops::Savings&);
 
-// The backward pass has twice the forward pass's products.
+// The backward pass has twice the forward pass's matmuls.
 void add_attention(std::vector<Row>& rows, const std::string& name, Attention attend, Span span,
                    const std::vector<Shape>& shapes, int64_t per_pair) {
   for (const bool backward : {false, true}) {
@@ -171,8 +171,8 @@ void add_attention(std::vector<Row>& rows, const std::string& name, Attention at
                     span.pairs() * per_pair * (backward ? 3 : 1), [=] {
                       Tensors inputs;
                       for (const Shape& shape : shapes) inputs.push_back(at::randn(shape).requires_grad_(backward));
-                      return [=, visibility = span.visibility()] {
-                        const Tensor out = attend(inputs[0], inputs[1], inputs[2], visibility, 0.05, {}, {});
+                      return [=, visibility = span.visibility()](const ops::Backend& backend) {
+                        const Tensor out = attend(backend, inputs[0], inputs[1], inputs[2], visibility, 0.05, {}, {});
                         if (backward) gradients_of(out, out.detach(), inputs);
                       };
                     }});
@@ -194,25 +194,26 @@ Row indexer(int64_t heads, Span span) {
   constexpr int64_t kWidth = 128;
   const Span all_keys{span.length, span.queries, span.length};
   return {concat("indexer, ", heads, " heads, ", span.name()), all_keys.pairs() * heads * kWidth, [=] {
-            return
-                [=, inputs = span.indexer_inputs(heads, kWidth)] { ops::select_keys(inputs, span.runs(), span.slots); };
+            return [=, inputs = span.indexer_inputs(heads, kWidth)](const ops::Backend& backend) {
+              ops::select_keys(backend, inputs, span.runs(), span.slots);
+            };
           }};
 }
 
-// A token reads, corrects and writes each head's state once, and the backward pass has twice those products.
+// A token reads, corrects and writes each head's state once, and the backward pass has twice those matmuls.
 Row delta_rule(int64_t tokens, int64_t heads) {
   constexpr int64_t kWidth = 128;
-  return {concat("KDA, ", heads, " heads, ", tokens, " tokens, both passes"), 9 * tokens * heads * kWidth * kWidth,
-          [=] {
-            const Shape shape{tokens, heads, kWidth};
-            const Tensors in{at::randn(shape), at::randn(shape) / kWidth, at::randn(shape), -at::rand(shape),
-                             at::rand({tokens, heads, 1})};
-            for (const Tensor& input : in) input.requires_grad_();
-            return [=] {
-              const Tensor out = ops::recurrence({in[0], in[1], in[2], in[3], in[4]}, {{.rows = {0, tokens}}}).out;
-              gradients_of(out, out.detach(), in);
-            };
-          }};
+  return {
+      concat("KDA, ", heads, " heads, ", tokens, " tokens, both passes"), 9 * tokens * heads * kWidth * kWidth, [=] {
+        const Shape shape{tokens, heads, kWidth};
+        const Tensors in{at::randn(shape), at::randn(shape) / kWidth, at::randn(shape), -at::rand(shape),
+                         at::rand({tokens, heads, 1})};
+        for (const Tensor& input : in) input.requires_grad_();
+        return [=](const ops::Backend& backend) {
+          const Tensor out = ops::recurrence(backend, {in[0], in[1], in[2], in[3], in[4]}, {{.rows = {0, tokens}}}).out;
+          gradients_of(out, out.detach(), in);
+        };
+      }};
 }
 
 // The loss and the gradient of its input.
@@ -222,13 +223,13 @@ Row head(Layer layer) {
             const Tensor x = (at::randn({layer.tokens, layer.inner}) / std::sqrt(layer.inner)).requires_grad_();
             const ops::Weight weight{matrix(layer.outer, layer.inner, layer.type)};
             const Tensor targets = at::randint(layer.outer, {layer.tokens}, at::kLong);
-            return [=] { ops::head_loss(x, weight, targets); };
+            return [=](const ops::Backend& backend) { ops::head_loss(backend, x, weight, {targets}); };
           }};
 }
 
 std::vector<Row> all_rows() {
   std::vector<Row> rows;
-  add_products(rows);
+  add_matmuls(rows);
   add_sparse_attention(rows, 16, {2048, 256, 512});
   add_sparse_attention(rows, 16, {8192, 256, 512});
   add_sparse_attention(rows, 64, {32768, 64, 2048});
@@ -250,17 +251,15 @@ void print_line(std::string_view name, const std::array<std::string, 3>& cells) 
 void run(int64_t threads, std::string_view word) {
   ops::prepare_cpu(threads);
   const double peak = peak_gigaflops();
-  std::cout << ops::describe_device() << ", a peak of " << fixed(peak, 0) << " GFLOP/s\n\n";
-  print_line("kernel", {"GFLOP/s", "of peak", "twin"});
+  std::cout << ops::kFloat32Kernels.describe() << ", a peak of " << fixed(peak, 0) << " GFLOP/s\n\n";
+  print_line("kernel", {"GFLOP/s", "of peak", "reference"});
   print_line("---", {"---:", "---:", "---:"});
   for (const Row& row : all_rows()) {
     if (row.name.find(word) == std::string::npos) continue;
     const Work work = row.prepare();
-    const ops::KernelScope kernels(ops::Kernels::kFast, row.activations);
-    const double rate = gigaflops(row.multiply_adds, work);
-    const ops::KernelScope twins(ops::Kernels::kReference);
-    print_line(row.name,
-               {fixed(rate, 1), fixed(100 * rate / peak, 0) + "%", fixed(gigaflops(row.multiply_adds, work), 1)});
+    const double rate = gigaflops(row.multiply_adds, [&] { work({ops::Kernels::kFast, row.activations}); });
+    print_line(row.name, {fixed(rate, 1), fixed(100 * rate / peak, 0) + "%",
+                          fixed(gigaflops(row.multiply_adds, [&] { work(ops::kReferenceKernels); }), 1)});
   }
 }
 

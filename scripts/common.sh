@@ -16,6 +16,18 @@ die() {
   exit 1
 }
 
+# Usage: stage NAME COMMAND...
+# Runs the command, says how long it took, and notes that in the file $GLOAM_STAGES if there is one.
+stage() {
+  local start=$SECONDS
+  say "$1"
+  "${@:2}"
+  local status=$?
+  say "$1 took $((SECONDS - start)) s"
+  printf '%5d s  %s\n' $((SECONDS - start)) "$1" >>"${GLOAM_STAGES:-/dev/null}"
+  return $status
+}
+
 as_root() {
   if ((EUID == 0)); then
     "$@"
@@ -52,7 +64,7 @@ install_python_packages() (
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' || die "python3 must be 3.11 or later"
     python3 -m venv --clear "$venv"
   fi
-  "$venv/bin/pip" install --disable-pip-version-check -r requirements.txt -c requirements-lock.txt |
+  "$venv/bin/pip" install --disable-pip-version-check --no-compile -r requirements.txt -c requirements-lock.txt |
     sed '/^Requirement already satisfied/d'
   echo "$wanted" >"$venv/installed"
 )
@@ -136,10 +148,11 @@ build() {
 
 run_ctest() { ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"; }
 
-# A process for each core, so each keeps to one thread unless a test asks for more.
+# A process for each core, so each keeps to one thread unless a test asks for more. With the spin count set, gloam
+# need not start itself again: see src/main.cpp.
 run_pytest() {
-  OMP_NUM_THREADS=1 GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
-    "$venv/bin/pytest" -o testpaths=tests -ra --numprocesses "$(job_count)" --dist loadfile "$@"
+  OMP_NUM_THREADS=1 GOMP_SPINCOUNT=3000 GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
+    "$venv/bin/pytest" -o testpaths=tests -ra --numprocesses "$(job_count)" --dist worksteal "$@"
 }
 
 # Sorts the named files, or else all that git does not ignore, into cpp_files, python_files and shell_files.

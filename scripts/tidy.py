@@ -1,12 +1,18 @@
-"""Runs clang-tidy in parallel, on the sources that it has not already found clean. scripts/lint calls this."""
+"""Runs clang-tidy in parallel, on the sources that it has not already found clean. scripts/lint calls this.
+
+Most of its time on a source goes into walking torch's headers. So sources that are compiled alike are first tried as
+one file. If that has a finding, its halves are tried, and only what is found in a single source is reported.
+"""
 
 import argparse
 import functools
 import hashlib
 import json
 import re
+import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +23,12 @@ SCAN_DEPS = "clang-scan-deps-22"
 # clang-tidy sees the other kernels as the emulator compiles them. These two have no version for the host.
 NVCC_ONLY = {ROOT / "src/device/cuda/capability.cu", ROOT / "src/kernels/cuda/wgmma.h"}
 START_OF_FINDING = re.compile(r"^(?=\S+:\d+:\d+: (?:error|warning): )", re.MULTILINE)
+INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
+# The name that a line at the left margin declares, unless it is a member's definition or a test's.
+DECLARED = re.compile(
+    r"^(?!#|namespace|template|TEST|\s|//)[^(={;\n]*?(?<![:\w])(\w+)(?: final)?(?: : | ?[(={;])", re.MULTILINE
+)
+MOST_IN_A_GROUP = 16
 
 
 @dataclass
@@ -71,18 +83,62 @@ def fingerprint(source: Source, build: Path) -> str:
     return hashlib.sha256(repr((settings(), [*map(portable, source.commands)], inputs)).encode()).hexdigest()
 
 
-def lint(source: Source, build: Path, cache: Path) -> list[str]:
-    """Returns the findings, and remembers a source that has none."""
-    key = fingerprint(source, build)
-    if (cache / key).exists():
-        return []
-    print(source.path.relative_to(ROOT), flush=True)
-    command = [CLANG_TIDY, "--quiet", "-p", build, source.path]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
+def shared_flags(source: Source) -> tuple[str, ...] | None:
+    """Nothing for a source that is quick alone, since it has no precompiled header."""
+    if len(source.commands) > 1 or "-include-pch" not in source.commands[0]:
+        return None
+    words = shlex.split(source.commands[0])
+    return tuple(words[1 : words.index("-o")])
+
+
+def form_groups(sources: list[Source]) -> list[list[Source]]:
+    """The sources of a group have the same flags, and declare different names."""
+    groups: list[tuple[object, set[str], list[Source]]] = []
+    for source in sources:
+        flags, names = shared_flags(source), set(DECLARED.findall(source.path.read_text()))
+        for their_flags, taken, members in groups:
+            if flags and flags == their_flags and len(members) < MOST_IN_A_GROUP and taken.isdisjoint(names):
+                taken |= names
+                members.append(source)
+                break
+        else:
+            groups.append((flags, names, [source]))
+    return sorted((members for *_, members in groups), key=len, reverse=True)
+
+
+def joined(group: list[Source]) -> str:
+    """End to end and not by #include, since some checks look only at the main file."""
+    text = ""
+    for source in group:
+        earlier = set(INCLUDE.findall(text))
+        text += "".join(line for line in source.path.read_text().splitlines(keepends=True) if line not in earlier)
+    return text
+
+
+def run_tidy(group: list[Source], build: Path) -> subprocess.CompletedProcess[str]:
+    run = functools.partial(subprocess.run, capture_output=True, text=True, check=False)
+    if len(group) == 1:
+        return run([CLANG_TIDY, "--quiet", "-p", build, group[0].path])
+    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
+        file.write(joined(group))
+        file.flush()
+        flags = [*shared_flags(group[0]), *{f"-iquote{source.path.parent}" for source in group}]
+        return run([CLANG_TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", file.name, "--", *flags])
+
+
+def lint(group: list[Source], build: Path, cache: Path) -> list[str]:
+    """Returns the findings, and remembers the sources that have none."""
+    keys = [fingerprint(source, build) for source in group]
+    print(*(source.path.relative_to(ROOT) for source in group), flush=True)
+    result = run_tidy(group, build)
+    if result.returncode != 0 and len(group) == 1:
         return START_OF_FINDING.split(result.stdout or result.stderr)
-    if fingerprint(source, build) == key:  # or else it was edited meanwhile
-        (cache / key).touch()
+    if result.returncode != 0:
+        print("  not clean together:", (result.stdout or result.stderr).partition("\n")[0], flush=True)
+        return [*lint(group[: len(group) // 2], build, cache), *lint(group[len(group) // 2 :], build, cache)]
+    for source, key in zip(group, keys, strict=True):
+        if fingerprint(source, build) == key:  # or else it was edited meanwhile
+            (cache / key).touch()
     return []
 
 
@@ -99,10 +155,11 @@ def main() -> int:
     if unbuilt := named.difference(*(source.inputs for source in sources)):
         sys.exit(f"no target compiles or includes {', '.join(map(str, sorted(unbuilt)))}")
     args.cache.mkdir(exist_ok=True)
+    unchecked = [source for source in sources if not (args.cache / fingerprint(source, args.build)).exists()]
 
     seen = set()  # a finding in a header comes from every source that includes it
     with ThreadPoolExecutor(args.jobs) as pool:
-        for findings in pool.map(lambda source: lint(source, args.build, args.cache), sources):
+        for findings in pool.map(lambda group: lint(group, args.build, args.cache), form_groups(unchecked)):
             for finding in findings:
                 if finding not in seen:
                     seen.add(finding)

@@ -10,17 +10,17 @@ folder_sources(base_sources base)
 add_library(gloam_base STATIC ${base_sources})
 target_include_directories(gloam_base PUBLIC .)
 target_include_directories(gloam_base SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-target_link_libraries(gloam_base PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(gloam_base PUBLIC nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 folder_sources(kernel_sources kernels/cpu)
 add_library(gloam_kernels STATIC ${kernel_sources})
 target_link_libraries(gloam_kernels PUBLIC gloam_base PRIVATE ${TORCH_OPENMP})
 add_instruction_sets(gloam_kernels)
 
-folder_sources(engine_sources tensor formats data device parallel ops ops/gpu model model/layers model/families optim
-               objectives weights plan engine run tasks cli cli/settings)
+folder_sources(engine_sources tensor formats data device parallel ops ops/gpu ops/precision ops/reference model
+               model/families model/layers optim objectives weights plan engine run tasks cli cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
-target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch ${YAML_LIBRARY} ${CMAKE_DL_LIBS})
+target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch ${YAML_LIBRARY})
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)
 target_compile_options(gloam_engine INTERFACE -fPIC) # programs can use that header only if compiled alike
 # This code only steers the kernels, so it is optimised for the time that it takes to build.
@@ -37,6 +37,7 @@ target_include_directories(gloam_engine PUBLIC "${PROJECT_BINARY_DIR}/generated"
 
 add_executable(gloam main.cpp)
 target_link_libraries(gloam PRIVATE gloam_engine)
+target_precompile_headers(gloam REUSE_FROM gloam_engine)
 set_target_properties(gloam PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 
 # `import gloam` loads this module into Python, after checking that torch is the one named beside it.

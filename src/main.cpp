@@ -2,6 +2,7 @@
 
 #include <array>
 #include <climits>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -32,4 +33,9 @@ void restart_with_short_spin(int /*count*/, char** arguments, char** variables) 
 
 }  // namespace
 
-int main(int argc, char** argv) { return gloam::cli::run({argv + 1, argv + argc}); }
+int main(int argc, char** argv) {
+  const int status = gloam::cli::run({argv + 1, argv + argc});
+  // A command has closed its files and flushed its output. LibTorch would now unregister its operators one by one,
+  // which takes nearly as long as its start.
+  std::quick_exit(status);
+}

@@ -27,12 +27,12 @@ def forward(
     packing, cache = attention_mask, options.get(caches.keyword())
     query_latents = layer.q_a_layernorm(layer.q_a_proj(hidden_states))
     queries = layer.q_b_proj(query_latents).unflatten(2, (layer.num_heads, layer.qk_head_dim))
-    queries, query_tails = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 3)
-    latents, key_tails = layer.kv_a_proj_with_mqa(hidden_states).split([layer.kv_lora_rank, layer.qk_rope_head_dim], 2)
-    latents, key_tails = layer.kv_a_layernorm(latents).unsqueeze(2), key_tails.unsqueeze(2)  # one head for all
+    queries, rope_queries = queries.split([layer.qk_nope_head_dim, layer.qk_rope_head_dim], 3)
+    latents, rope_keys = layer.kv_a_proj_with_mqa(hidden_states).split([layer.kv_lora_rank, layer.qk_rope_head_dim], 2)
+    latents, rope_keys = layer.kv_a_layernorm(latents).unsqueeze(2), rope_keys.unsqueeze(2)  # one head for all
     if position_embeddings is not None:
-        query_tails, key_tails = apply_rotary_pos_emb_interleave(  # type: ignore[no-untyped-call]
-            query_tails, key_tails, *position_embeddings, unsqueeze_dim=2
+        rope_queries, rope_keys = apply_rotary_pos_emb_interleave(  # type: ignore[no-untyped-call]
+            rope_queries, rope_keys, *position_embeddings, unsqueeze_dim=2
         )
 
     if layer.indexer is not None:
@@ -49,7 +49,7 @@ def forward(
         raise ValueError(f"layer {layer.layer_idx} shares a selection, but the layer before it has none")
 
     up_projection = _absorbable(layer) if _absorbing_is_cheaper(layer, packing.lengths, selection.shape[1]) else None
-    by_head = (latents.transpose(1, 2), key_tails.transpose(1, 2))
+    by_head = (latents.transpose(1, 2), rope_keys.transpose(1, 2))
     expanded = functools.cache(lambda: layer.expand_kv(*by_head))  # At most once, as it may draw a dropout mask.
     if cache is not None:
         caches.store_keys_and_values(cache, layer, by_head, expanded)
@@ -60,12 +60,12 @@ def forward(
     shared = (selection, packing.cu_seqlens, layer.scaling)
     if up_projection is None:
         keys, values = expanded()
-        operands = (torch.cat([queries, query_tails], 3), keys.transpose(1, 2), values.transpose(1, 2))
+        operands = (torch.cat([queries, rope_queries], 3), keys.transpose(1, 2), values.transpose(1, 2))
         mixed = torch.ops.gloam.expanded_attention(*map(packed, operands), *shared)
     else:
-        latent_keys = packed(torch.cat([latents, key_tails], 3)).squeeze(1)
+        latent_keys = packed(torch.cat([latents, rope_keys], 3)).squeeze(1)
         absorbed = up_projection.absorb(packed(queries))
-        mixed = torch.ops.gloam.sparse_attention(absorbed, packed(query_tails), latent_keys, *shared)
+        mixed = torch.ops.gloam.sparse_attention(absorbed, packed(rope_queries), latent_keys, *shared)
         mixed = up_projection.expand(mixed, layer.v_head_dim)
     return layer.o_proj(packing.unpack(mixed.flatten(1))), None, selection
 

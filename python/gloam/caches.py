@@ -22,7 +22,7 @@ def keyword(*, in_kda: bool = False) -> str:
 
 
 def store_keys_and_values(cache: Any, layer: Any, latents: Pair, expanded: Callable[[], Pair]) -> None:
-    """`latents` has the latents and the keys' tails, each [batch, 1, length, width]."""
+    """`latents` has the latents and the keys' RoPE parts, each [batch, 1, length, width]."""
     cache.update(*(expanded() if releases.is_oldest() else latents), layer.layer_idx)
 
 

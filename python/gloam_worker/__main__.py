@@ -1,6 +1,7 @@
 """`python -m gloam_worker`: prepares the process, then answers requests until the input ends."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -33,6 +34,7 @@ def claim_stdout() -> BinaryIO:
 def main() -> None:
     # Ctrl-C ends the process at once and without a traceback, even inside native code or a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(50_000)  # Importing transformers makes many objects, and next to no garbage.
     hide_torch()
     silence_libraries()
     with contextlib.suppress(BrokenPipeError), claim_stdout() as replies:

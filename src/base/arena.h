@@ -1,5 +1,5 @@
 // Memory for large tensors. A step frees and allocates the same sizes again and again, and a fresh page costs as much
-// as a small product, so freed blocks are kept and reused, best fit first, on huge pages.
+// as a small matmul, so freed blocks are kept and reused, best fit first, on huge pages.
 #pragma once
 
 #include <cstddef>

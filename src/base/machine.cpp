@@ -1,5 +1,7 @@
 #include "base/machine.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -58,6 +60,14 @@ std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
+}
+
+fs::path own_folder() {
+  Dl_info symbol{};
+  link_map* object = nullptr;
+  dladdr1(reinterpret_cast<void*>(&own_folder), &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
+  const bool is_program = *object->l_name == '\0';
+  return std::filesystem::canonical(is_program ? "/proc/self/exe" : object->l_name).parent_path();
 }
 
 fs::path cache_folder(const char* name) {

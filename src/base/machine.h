@@ -19,6 +19,9 @@ std::optional<std::string> environment(const char* name);
 
 std::string host_name();
 
+// The folder of the program or the shared library that this code is part of. gloam's other files lie there too.
+std::filesystem::path own_folder();
+
 // A folder under GLOAM_CACHE, which may not exist yet.
 std::filesystem::path cache_folder(const char* name);
 

@@ -111,7 +111,8 @@ struct Expanded {
 template <typename Form>
 Tensor attend(const Tensors& inputs, const OptionalTensor& selection, const Tensor& cu_seqlens, double scale) {
   const ops::Visibility visibility = visibility_of(Form::kName, inputs, selection, cu_seqlens);
-  return Form::kAttend(inputs[0], inputs[1], inputs[2], visibility, scale, /*peaks=*/{}, /*savings=*/{});
+  return Form::kAttend(ops::kFloat32Kernels, inputs[0], inputs[1], inputs[2], visibility, scale, /*peaks=*/{},
+                       /*savings=*/{});
 }
 
 template <typename Form>
@@ -140,43 +141,43 @@ Tensor select_keys(const Tensor& queries, const Tensor& weights, const Tensor& k
   for (const ops::Run& run : runs) whole_pools += run.rows.size() / pool_size;
   require(keys.size(0) == whole_pools, "select_keys: the samples have ", whole_pools, " whole pools of ", pool_size,
           ", and there are ", keys.size(0), " keys");
-  if (pool_size == 1) return ops::select_keys({queries, weights, keys}, runs, slots);
+  if (pool_size == 1) return ops::select_keys(ops::kFloat32Kernels, {queries, weights, keys}, runs, slots);
 
   const KeyPools pools(runs, pool_size, queries.device());
   const ops::IndexerInputs pooled{queries.index_select(0, pools.query_rows()),
                                   weights.index_select(0, pools.query_rows()), keys};
-  return pools.to_tokens(ops::select_keys(pooled, pools.runs(), slots));
+  return pools.to_tokens(ops::select_keys(ops::kFloat32Kernels, pooled, pools.runs(), slots));
 }
 
 // Returns the output, and each sample's last state as [samples, heads, key width, value width].
 std::tuple<Tensor, Tensor> recur(const Tensors& inputs, const Tensor& cu_seqlens) {
   const Tensor& log_decays = inputs[3];
-  const Tensor& strengths = inputs[4];
-  check_operands("kda", {inputs[0], inputs[1], inputs[2]}, {log_decays, strengths});
-  require(log_decays.scalar_type() == at::kFloat && strengths.scalar_type() == at::kFloat && strengths.dim() == 2,
+  const Tensor& betas = inputs[4];
+  check_operands("kda", {inputs[0], inputs[1], inputs[2]}, {log_decays, betas});
+  require(log_decays.scalar_type() == at::kFloat && betas.scalar_type() == at::kFloat && betas.dim() == 2,
           "kda: wanted float32 log decays and float32 strengths of [tokens, heads], and was given ",
-          log_decays.scalar_type(), " and ", strengths.scalar_type(), " ", strengths.sizes());
+          log_decays.scalar_type(), " and ", betas.scalar_type(), " ", betas.sizes());
   const ops::Runs runs = runs_of("kda", cu_seqlens, inputs[0].size(0));
   ops::RecurrenceEnds ends;
   for (int64_t run = 0; run < std::ssize(runs); ++run) ends.kept_runs.push_back(run);
-  const auto [out, states] =
-      ops::recurrence({inputs[0], inputs[1], inputs[2], log_decays, strengths.unsqueeze(2)}, runs, ends);
+  const auto [out, states] = ops::recurrence(
+      ops::kFloat32Kernels, {inputs[0], inputs[1], inputs[2], log_decays, betas.unsqueeze(2)}, runs, ends);
   return {out, states.transpose(1, 2).clone(at::MemoryFormat::Contiguous)};
 }
 
 std::tuple<Tensor, Tensor> kda(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                               const Tensor& log_decays, const Tensor& strengths, const Tensor& cu_seqlens) {
+                               const Tensor& log_decays, const Tensor& betas, const Tensor& cu_seqlens) {
   const PlainDispatch dispatch(/*records_gradients=*/false);
-  return recur({queries, keys, values, log_decays, strengths}, cu_seqlens);
+  return recur({queries, keys, values, log_decays, betas}, cu_seqlens);
 }
 
 Tensors kda_backward(const Tensor& out_gradient, const Tensor& states_gradient, const Tensor& queries,
-                     const Tensor& keys, const Tensor& values, const Tensor& log_decays, const Tensor& strengths,
+                     const Tensor& keys, const Tensor& values, const Tensor& log_decays, const Tensor& betas,
                      const Tensor& cu_seqlens) {
   const auto joined = [](const Tensor& out, const Tensor& states) {
     return at::cat({out.flatten(), states.flatten()});
   };
-  return gradients_by_replay({queries, keys, values, log_decays, strengths}, joined(out_gradient, states_gradient),
+  return gradients_by_replay({queries, keys, values, log_decays, betas}, joined(out_gradient, states_gradient),
                              [&](const Tensors& inputs) { return std::apply(joined, recur(inputs, cu_seqlens)); });
 }
 

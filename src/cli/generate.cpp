@@ -5,8 +5,7 @@
 #include "cli/settings/long_runs.h"
 #include "data/held_out.h"
 #include "data/sources.h"
-#include "engine/sampling.h"
-#include "weights/loaded_model.h"
+#include "engine/engine.h"
 
 namespace gloam::cli {
 namespace {
@@ -24,13 +23,9 @@ class Generator {
       : options_(options),
         world_(world),
         text_options_(text_options(options)),
-        execution_(execution_settings(options)),
-        kernels_(execution_.kernels, execution_.type),
-        loaded_(find_folders(sources(options), /*with_weights=*/true, worker_, world), model_settings(options), {},
-                mesh_),
-        most_tokens_(options.find<int64_t>("max-new-tokens")) {
-    check_attention_form(loaded_.model(), execution_.attention);
-  }
+        engine_(find_folders(sources(options), /*with_weights=*/true, worker_, world),
+                {model_settings(options), {}, execution_settings(options)}, world),
+        most_tokens_(options.find<int64_t>("max-new-tokens")) {}
 
   void answer_prompt() {
     const Json prompt = worker_.request(request("prompt", {{"text", options_.get<std::string>("prompt")},
@@ -60,7 +55,7 @@ class Generator {
       Json line{{"source", row["source"]}};
       line.update(row["context"]);
       line["reference"] = row["reference"];
-      line.update(generate(row["ids"], stop_ids_, seed, [](const std::vector<int64_t>&) {}));
+      line.update(generate(row["ids"], stop_ids_, seed));
       cut += line["finish_reason"] == "length" ? 1 : 0;
       log::status("");
       print(to_line(line) + '\n');
@@ -76,7 +71,7 @@ class Generator {
   // How many tokens may follow a prompt of this length. `what` names it.
   int64_t room_after(int64_t prompt_tokens, const std::string& what) const {
     if (most_tokens_) return *most_tokens_;
-    const int64_t context = loaded_.model().config().size("max_position_embeddings", Config::kLargestSize);
+    const int64_t context = engine_.model().config().size("max_position_embeddings", Config::kLargestSize);
     require(prompt_tokens < context, what, " has ", counted(prompt_tokens, "token"),
             ", which leaves no room in the model's context of ", grouped_digits(context),
             ". Shorten it, or go beyond with --max-new-tokens.");
@@ -85,7 +80,7 @@ class Generator {
 
   Json request(const char* op, Json fields) const {
     fields.update({{"op", op},
-                   {"model", loaded_.folders().text.string()},
+                   {"model", engine_.loaded().folders().text.string()},
                    {"options", text_options_},
                    {"thinking", or_null(options_.find<bool>("thinking"))}});
     return fields;
@@ -115,21 +110,16 @@ class Generator {
     return rows;
   }
 
-  std::string decode(const std::vector<int64_t>& ids) { return worker_.decode(loaded_.folders().text, {ids}).front(); }
+  std::string decode(const std::vector<int64_t>& ids) {
+    return worker_.decode(engine_.loaded().folders().text, {ids}).front();
+  }
 
   // `on_token` sees the answer so far.
   Json generate(const std::vector<int64_t>& prompt, const std::vector<int64_t>& stop_ids, uint64_t seed,
-                const std::function<void(const std::vector<int64_t>&)>& on_token) {
+                const Engine::TokenListener& on_token = nullptr) {
     const int64_t room = room_after(std::ssize(prompt), "the prompt");
-    Continuation continuation(loaded_.model(), prompt, execution_.type, execution_.attention,
-                              {options_.get<double>("temperature"), options_.get<double>("top-p"), seed});
-    std::vector<int64_t> ids;
-    while (std::ssize(ids) < room) {
-      const int64_t id = continuation.next_token();
-      if (std::ranges::count(stop_ids, id) > 0) break;
-      ids.push_back(id);
-      on_token(ids);
-    }
+    const std::vector<int64_t> ids = engine_.generate(
+        prompt, {options_.get<double>("temperature"), options_.get<double>("top-p"), seed, room, stop_ids}, on_token);
     require_unchanged_mappings();
     return {{"text", decode(ids)},
             {"ids", ids},
@@ -140,11 +130,8 @@ class Generator {
   const Options& options_;
   World& world_;
   Json text_options_;
-  ExecutionSettings execution_;
-  ops::KernelScope kernels_;
   TextWorker worker_;
-  Mesh mesh_;
-  LoadedModel loaded_;
+  Engine engine_;
   std::optional<int64_t> most_tokens_;
   std::vector<int64_t> stop_ids_;
 };

@@ -64,14 +64,14 @@ struct Section {
 };
 
 extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kRecipeSection, kLengthSection,
-    kCareSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection, kRanksSection,
+    kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection, kRanksSection,
     kHardwareSection;
 
 // In the order of the help.
 inline auto option_sections() {
-  return std::array{kInputsSection,    kModelSection, kDataSection,       kTuningSection,   kRecipeSection,
-                    kLengthSection,    kCareSection,  kGenerationSection, kIndexersSection, kOutputSection,
-                    kExecutionSection, kRanksSection, kHardwareSection};
+  return std::array{kInputsSection,    kModelSection,    kDataSection,       kTuningSection,   kRecipeSection,
+                    kLengthSection,    kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection,
+                    kExecutionSection, kRanksSection,    kHardwareSection};
 }
 
 }  // namespace gloam::cli

@@ -5,11 +5,11 @@
 #include "cli/settings/planning.h"
 #include "formats/fp8_form.h"
 #include "formats/peft.h"
+#include "plan/layout_search.h"
+#include "plan/micro_batch_size.h"
+#include "tasks/memory.h"
 #include "weights/adapters.h"
 #include "weights/inventory.h"
-#include "plan/layout_search.h"
-#include "tasks/memory.h"
-#include "plan/micro_batch_size.h"
 #include "weights/sources.h"
 #include "weights/tuning.h"
 
@@ -58,7 +58,7 @@ Json to_json(const Candidate& candidate, const Model& model) {
   const auto& [layout, estimate] = candidate;
   return {{"flags", layout_flags(layout)},
           {"ranks", layout.ranks},
-          {"micro_batch_tokens", pass_tokens(layout.execution, model, layout.mesh.context)},
+          {"micro_batch_tokens", micro_batch_tokens(layout.execution, model, layout.mesh.context)},
           {"peak_memory_bytes", std::llround(estimate.memory.total())},
           {"memory", to_json(figures_of(estimate.memory))},
           {"host_memory", layout.gpu ? to_json(figures_of(estimate.host)) : Json()},
@@ -72,8 +72,8 @@ std::string to_text(const Candidate& candidate, const Model& model, const std::s
   if (estimate.traffic.between_ranks() + estimate.traffic.host > 0) {
     rows.push_back(to_row("traffic of a rank", figures_of(estimate.traffic)));
   }
-  rows.push_back(
-      {"  micro-batch", grouped_digits(pass_tokens(layout.execution, model, layout.mesh.context)), "tokens at most"});
+  rows.push_back({"  micro-batch", grouped_digits(micro_batch_tokens(layout.execution, model, layout.mesh.context)),
+                  "tokens at most"});
   return concat("  ", layout_flags(layout), remark, "\n", aligned_table(rows, 3));
 }
 
@@ -134,7 +134,7 @@ void run_plan(const Options& typed, World& world) {
   const Estimator estimator(model, tensors, settings.optimizer, planned_workload(settings, model, folder, worker));
   estimator.require_possible(asked.mesh);
   const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);
-  keep_recorded_passes(asked, settings.earlier_passes);
+  keep_recorded_micro_batch_size(asked, settings.earlier_micro_batches);
   asked.execution = settled_for_training(estimator, asked, capacity);
   const Candidate given{asked, estimator(asked)};
   const bool fits = capacity.holds(asked, given.estimate);

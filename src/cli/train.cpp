@@ -20,7 +20,7 @@ void run_train(const Options& typed, World& world) {
   const Options options = with_those_of_resumed_run(typed, world);
   const TrainSettings settings = train_settings(options, world);
   const OutputSettings output = output_settings(options, settings);
-  const TrainResult result = train(settings, output, care_settings(options, settings, output), world);
+  const TrainResult result = train(settings, output, long_run_settings(options, settings, output), world);
   print_result(options, world,
                {{"output", result.folder.string()},
                 {"steps", result.steps},

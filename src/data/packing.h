@@ -1,4 +1,4 @@
-// Sharing a step's samples out among data-parallel ranks, and packing each rank's into passes.
+// Sharing a step's samples out among data-parallel ranks, and packing each rank's into micro-batches.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +7,11 @@
 
 namespace gloam {
 
-// The samples of one pass, as indices into the step's batch, ascending.
-using PassMembers = std::vector<int64_t>;
+// The samples of one micro-batch, as indices into the step's batch, ascending.
+using MicroBatchMembers = std::vector<int64_t>;
 
-// result[rank][pass]. A pass holds at most `most_tokens`, unless it is one longer sample. All ranks get the same number
-// of passes, some of them perhaps empty, so that their collectives meet.
-std::vector<std::vector<PassMembers>> pack(std::span<const int64_t> lengths, int64_t ranks, int64_t most_tokens);
+// result[rank][micro-batch]. A micro-batch holds at most `most_tokens`, unless it is one longer sample. All ranks get
+// the same number of micro-batches, some of them perhaps empty, so that their collectives meet.
+std::vector<std::vector<MicroBatchMembers>> pack(std::span<const int64_t> lengths, int64_t ranks, int64_t most_tokens);
 
 }  // namespace gloam

@@ -13,7 +13,7 @@ namespace {
 std::string python() { return environment("GLOAM_PYTHON").value_or(GLOAM_PYTHON); }
 
 // The folder that holds the worker's package. An installed program has it in its own folder, by a relative path.
-fs::path python_path() { return fs::read_symlink("/proc/self/exe").parent_path() / GLOAM_PYTHON_PATH; }
+fs::path python_path() { return own_folder() / GLOAM_PYTHON_PATH; }
 
 std::unique_ptr<LineProcess> start_worker() {
   const std::string inherited = environment("PYTHONPATH").value_or("");

@@ -69,8 +69,6 @@ bool is_label(int32_t label) { return label != kNoLabel; }
 
 }  // namespace
 
-int64_t Sample::labelled() const { return std::ranges::count_if(labels.subspan(1), is_label); }
-
 std::string RowPlace::in(const fs::path& file) const {
   const bool shares_line = number > line;  // as the rows of an array without line breaks do
   return concat(file.string(), ":", line, shares_line ? concat(" (row ", number, ")") : "");
@@ -133,7 +131,7 @@ TokenStoreWriter::~TokenStoreWriter() {
   rmdir(draft_.parent_path().c_str());  // unless another run has a draft there
 }
 
-void TokenStoreWriter::add(Sample sample, RowPlace place) {
+void TokenStoreWriter::add(const Sample& sample, RowPlace place) {
   const auto first_labelled = std::ranges::find_if(sample.labels.subspan(1), is_label) - sample.labels.begin();
   unwritten_rows_.push_back(
       {tokens_, place, static_cast<int32_t>(sample.size()), static_cast<int32_t>(first_labelled), sample.labelled()});

@@ -10,23 +10,9 @@
 #include <vector>
 
 #include "base/json.h"
+#include "data/batch.h"
 
 namespace gloam {
-
-inline constexpr int32_t kNoLabel = -100;
-
-// labels[i] is what the model should predict at position i, from the tokens before it.
-struct Sample {
-  std::span<const int32_t> ids;
-  std::span<const int32_t> labels;
-
-  int64_t size() const { return std::ssize(ids); }
-  Sample part(int64_t start, int64_t count) const { return {ids.subspan(start, count), labels.subspan(start, count)}; }
-  Sample first(int64_t count) const { return part(0, count); }
-
-  // Nothing predicts the first token, so its label does not count.
-  int64_t labelled() const;
-};
 
 // Where a sample came from. One row of a data file may give several samples, and one line may hold several rows.
 struct RowPlace {
@@ -93,7 +79,7 @@ class TokenStoreWriter {
   TokenStoreWriter& operator=(const TokenStoreWriter&) = delete;
   ~TokenStoreWriter();
 
-  void add(Sample sample, RowPlace place);
+  void add(const Sample& sample, RowPlace place);
   void add_note(std::string note) { notes_.push_back(std::move(note)); }
   // `facts` is an object, which may have the `libraries` and the `manner`.
   TokenStore finish(const Provenance& provenance, Json facts);

@@ -21,8 +21,7 @@ kernels::cuda::Card before_hopper(kernels::cuda::Card card) {
 }
 
 fs::path module_path() {
-  return environment("GLOAM_GPU_MODULE")
-      .value_or(fs::read_symlink("/proc/self/exe").replace_filename("libgloam_cuda.so").string());
+  return environment("GLOAM_GPU_MODULE").value_or((own_folder() / "libgloam_cuda.so").string());
 }
 
 GpuModule& load_module() {

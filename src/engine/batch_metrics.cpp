@@ -5,9 +5,9 @@
 
 namespace gloam {
 
-Tally::Tally(const Model& model, const Objective& objective, const Batch& batch)
+BatchMetrics::BatchMetrics(const Model& model, const LossTerms& terms, const Batch& batch)
     : model_(&model),
-      objective_(objective),
+      terms_(terms),
       tokens_(static_cast<double>(batch.tokens())),
       mtp_labels_(static_cast<double>(std::max<int64_t>(batch.labelled_two_ahead(), 1))) {
   const int64_t layers = model.layers_in_use();
@@ -22,30 +22,21 @@ Tally::Tally(const Model& model, const Objective& objective, const Batch& batch)
     indexer_of_.push_back(layer.mixer().selector() == Selector::kNone ? -1 : newest_indexer);
   }
   const at::TensorOptions options = at::device(compute_device()).dtype(at::kDouble);
-  if (objective.peak_logits) peaks_ = at::full({layers, heads}, -INFINITY, options.dtype(at::kFloat));
-  if (objective.expert_loads && experts > 0) loads_ = at::zeros({layers, experts}, options.dtype(at::kLong));
-  if (objective.mtp_coefficient > 0) mtp_loss_ = at::zeros({}, options);
-  if (objective.indexer_coefficient > 0) {
+  if (terms.peak_logits) peaks_ = at::full({layers, heads}, -INFINITY, options.dtype(at::kFloat));
+  if (terms.expert_loads && experts > 0) loads_ = at::zeros({layers, experts}, options.dtype(at::kLong));
+  if (terms.mtp_coefficient > 0) mtp_loss_ = at::zeros({}, options);
+  if (terms.indexer_coefficient > 0) {
     indexer_losses_ = at::zeros({layers}, options);
     recalls_ = at::zeros({layers, 2}, options);
   }
 }
 
-double Tally::share_of_indexer(int64_t layer) const {
+double BatchMetrics::share_of_indexer(int64_t layer) const {
   return 1 / static_cast<double>(std::ranges::count(indexer_of_, indexer_of_[layer]));
 }
 
-void Tally::ask_for_side_results(PackedPass& packed) const {
-  const auto ask = [&](Pass& pass, const ops::Runs& real_runs) {
-    pass.wants_peaks = objective_.peak_logits;
-    if (objective_.indexer_coefficient > 0) pass.teaching_runs = runs_within(real_runs, pass.layout.own_rows());
-  };
-  ask(packed.pass, packed.pass.layout.runs());
-  if (packed.mtp) ask(packed.mtp->pass, packed.mtp->real_runs);
-}
-
-void Tally::add_layer(int64_t layer, const PackedPass& packed, const SideResults& side, const Choices& choices,
-                      const Tensor& mtp_loss) {
+void BatchMetrics::add_layer(int64_t layer, const LabelledMicroBatch& packed, const SideResults& side,
+                             const Choices& choices, const Tensor& mtp_loss) {
   if (side.peak_logits.defined()) {
     const Tensor own = rows_of(peaks_[layer], model_->layer(layer).mixer().softmax_heads().own);
     own.copy_(at::fmax(own, side.peak_logits));  // without NaN, on which the ranks' maximum would not agree
@@ -57,7 +48,7 @@ void Tally::add_layer(int64_t layer, const PackedPass& packed, const SideResults
   if (loads_.defined() && choices.experts.defined()) {
     Tensor counts = at::ones_like(choices.experts);
     if (layer == model_->layers() && packed.mtp) {
-      counts = counts * rows_of(packed.mtp->real_rows, packed.pass.layout.own_rows()).unsqueeze(1);
+      counts = counts * rows_of(packed.mtp->real_rows, packed.inputs.layout.own_rows()).unsqueeze(1);
     }
     loads_[layer].scatter_add_(0, choices.experts.flatten(), counts.flatten());
   }
@@ -65,7 +56,7 @@ void Tally::add_layer(int64_t layer, const PackedPass& packed, const SideResults
   if (mtp_loss.defined() && model_->mesh().tensor.rank() == 0) mtp_loss_.add_(mtp_loss.detach());
 }
 
-void Tally::finish(double language_loss) {
+void BatchMetrics::finish(double language_loss) {
   language_loss_ = language_loss;
   const Group& ranks = model_->mesh().all;
   if (peaks_.defined()) peaks_ = ranks.all_reduce(peaks_.cpu(), Reduction::kMax);
@@ -74,16 +65,16 @@ void Tally::finish(double language_loss) {
   }
 }
 
-double Tally::indexer_loss() const { return indexer_losses_.sum().item<double>() / tokens_; }
+double BatchMetrics::indexer_loss() const { return indexer_losses_.sum().item<double>() / tokens_; }
 
-double Tally::whole_loss() const {
-  return (objective_.language ? language_loss_ : 0) +
-         (indexer_losses_.defined() ? objective_.indexer_coefficient * indexer_loss() : 0) +
-         (mtp_loss_.defined() ? objective_.mtp_coefficient * mtp_loss() : 0);
+double BatchMetrics::whole_loss() const {
+  return (terms_.language ? language_loss_ : 0) +
+         (indexer_losses_.defined() ? terms_.indexer_coefficient * indexer_loss() : 0) +
+         (mtp_loss_.defined() ? terms_.mtp_coefficient * mtp_loss() : 0);
 }
 
 // By the indexer's layer. It is empty if no query had to leave a token out.
-Json Tally::indexer_recalls() const {
+Json BatchMetrics::indexer_recalls() const {
   Json recalls = Json::object();
   for (const int64_t layer : to_vector(recalls_.select(1, 1).nonzero())) {
     recalls[concat(layer)] = (recalls_[layer][0] / recalls_[layer][1]).item<double>();
@@ -91,7 +82,7 @@ Json Tally::indexer_recalls() const {
   return recalls;
 }
 
-Json Tally::metrics() const {
+Json BatchMetrics::metrics() const {
   Json line = Json::object();
   if (indexer_losses_.defined()) line.update({{"indexer_loss", indexer_loss()}, {"indexer_recall", indexer_recalls()}});
   if (mtp_loss_.defined()) line["mtp_loss"] = mtp_loss();

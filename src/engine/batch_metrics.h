@@ -1,34 +1,28 @@
-// What a step's layers found beside their outputs. Everything here is a sum or a maximum, so passes and layers may come
-// in any order, but each pair must be added once.
+// A batch's loss, and what its layers found beside their outputs. Everything here is a sum or a maximum, so
+// micro-batches and layers may come in any order, but each pair must be added once.
 #pragma once
 
 #include "engine/micro_batches.h"
-#include "objectives/loss_terms.h"
 
 namespace gloam {
 
-class Tally {
+class BatchMetrics {
  public:
-  Tally(const Model& model, const Objective& objective, const Batch& batch);
+  BatchMetrics(const Model& model, const LossTerms& terms, const Batch& batch);
 
-  const Objective& objective() const { return objective_; }
-  void ask_for_side_results(PackedPass& packed) const;
+  // What a layer's summed indexer loss, and the MTP block's summed loss, are multiplied by in the whole loss.
+  double indexer_weight(int64_t layer) const { return terms_.indexer_coefficient * share_of_indexer(layer) / tokens_; }
+  double mtp_weight() const { return terms_.mtp_coefficient / mtp_labels_; }
 
-  // What a layer's summed indexer loss, and the MTP block's summed loss, are multiplied by in the objective.
-  double indexer_weight(int64_t layer) const {
-    return objective_.indexer_coefficient * share_of_indexer(layer) / tokens_;
-  }
-  double mtp_weight() const { return objective_.mtp_coefficient / mtp_labels_; }
-
-  // `mtp_loss` is summed over the pass, and undefined for all layers but the MTP block's.
-  void add_layer(int64_t layer, const PackedPass& packed, const SideResults& side, const Choices& choices,
+  // `mtp_loss` is summed over the micro-batch, and undefined for all layers but the MTP block's.
+  void add_layer(int64_t layer, const LabelledMicroBatch& packed, const SideResults& side, const Choices& choices,
                  const Tensor& mtp_loss);
 
   // Joins the counts of all ranks. What follows is for afterwards, and is the same on all of them.
   void finish(double language_loss);
 
   // The language loss, or the indexers' if they train alone.
-  double loss() const { return objective_.language ? language_loss_ : indexer_loss(); }
+  double loss() const { return terms_.language ? language_loss_ : indexer_loss(); }
   // With the auxiliary losses, each times its coefficient.
   double whole_loss() const;
 
@@ -46,13 +40,13 @@ class Tally {
   Json indexer_recalls() const;
 
   const Model* model_;
-  Objective objective_;
+  LossTerms terms_;
   double tokens_;
   double mtp_labels_;
   std::vector<int64_t> indexer_of_;  // for each layer, the one whose selection it uses, or -1
   double language_loss_ = 0;
 
-  // Undefined unless the objective asks for them.
+  // Undefined unless the terms ask for them.
   Tensor peaks_;
   Tensor loads_;
   Tensor indexer_losses_;  // [layers in use]

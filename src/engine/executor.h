@@ -1,14 +1,14 @@
-// The step, which is the same code on every layout. It cuts the graph at every unit and runs the items of a schedule.
-// Recomputation, the pipeline, sharded weights and gradient buckets all hang on those items, and none on autograd
-// hooks.
+// The one loop that runs a model's layers, for every command and on every layout. It cuts the graph at every unit and
+// runs the items of a schedule. Recomputation, the pipeline, sharded and offloaded weights, and gradient buckets all
+// hang on those items, and none on autograd hooks.
 #pragma once
 
 #include "device/parking.h"
-#include "engine/micro_batches.h"
-#include "engine/replicas.h"
-#include "tasks/settings.h"
 #include "engine/batch_metrics.h"
+#include "engine/replicas.h"
 #include "engine/weight_stream.h"
+#include "ops/gpu/operands.h"
+#include "weights/loaded_model.h"
 
 namespace gloam {
 
@@ -20,36 +20,50 @@ class ChoiceObserver {
   ChoiceObserver& operator=(const ChoiceObserver&) = delete;
   virtual ~ChoiceObserver() = default;
 
-  virtual Choices before(int64_t layer, const PackedPass& packed) = 0;
-  virtual void after(int64_t layer, const PackedPass& packed, const Choices& choices) = 0;
+  virtual Choices before(int64_t layer, const LabelledMicroBatch& packed) = 0;
+  virtual void after(int64_t layer, const LabelledMicroBatch& packed, const Choices& choices) = 0;
 };
 
-// "in float32 on 2 ranks (data 2, zero 1) [1 thread, avx2]"
-std::string describe_execution(const ExecutionSettings& settings, const Mesh& mesh);
+// What one rank is to run. All ranks have as many micro-batches, though some may be empty.
+struct Work {
+  int64_t micro_batches;
+  std::function<LabelledMicroBatch(int64_t index)> pack;
 
-class Stepper {
+  // The last stage gives it the head's features. It returns their summed loss, if there is a backward pass. Without it,
+  // the head does not run.
+  std::function<Tensor(const LabelledMicroBatch& packed, const Tensor& features, int64_t variant)> head;
+
+  // For a backward pass, which adds to the parameters' gradients.
+  BatchMetrics* metrics = nullptr;
+  double loss_scale = 1;
+  bool last_before_update = false;
+  ChoiceObserver* observer = nullptr;
+
+  // For a forward pass alone.
+  std::span<const std::string> index_patterns{};  // one for each variant: see engine/schedule.h
+  bool starting_values = false;
+  bool decodes = false;
+};
+
+class Executor {
  public:
-  // `settings.recompute` is not kAuto: see tasks/memory.h.
-  Stepper(Model& model, const ExecutionSettings& settings);
+  // It follows changes to the type in `settings`, whose `recompute` is not kAuto.
+  Executor(LoadedModel& loaded, const ExecutionSettings& settings);
 
-  // Leaves the objective's gradient with each trained parameter. The result is the same on every rank.
-  Tally differentiate(const Batch& batch, const Objective& objective, ChoiceObserver* observer = nullptr);
+  void run(const Work& work);
 
-  // [batch tokens], float32, on every rank's host: the log-probability of what each token predicts, or 0 if it predicts
-  // nothing.
-  Tensor score(const Batch& batch, Predict predict);
-
-  // To be called when the parameters' shards have changed.
-  void share_updates() { replicas_.share_updates(); }
+  Replicas& replicas() { return replicas_; }
 
  private:
   class Run;
 
-  Model* model_;
-  ExecutionSettings settings_;
+  LoadedModel& loaded_;
+  const ExecutionSettings& settings_;
+  int64_t first_trained_unit_;
   Replicas replicas_;
   WeightStream weight_stream_;
   std::unique_ptr<Parking> parking_;  // under --offload activations
+  ops::FactorCache factors_;
 };
 
 }  // namespace gloam

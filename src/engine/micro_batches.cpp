@@ -35,29 +35,14 @@ Targets targets_ahead(const ops::Runs& runs, const std::vector<const Sample*>& s
 
 }  // namespace
 
-Batch::Batch(std::vector<Sample> samples) : samples_(std::move(samples)) {
-  for (const Sample& sample : samples_) {
-    lengths_.push_back(sample.size());
-    starts_.push_back(starts_.back() + sample.size());
-    labelled_ += sample.labelled();
-  }
-}
-
-int64_t Batch::labelled_two_ahead() const {
-  int64_t count = labelled_;
-  for (const Sample& sample : samples_) count -= sample.size() > 1 && sample.labels[1] != kNoLabel ? 1 : 0;
-  return count;
-}
-
-PackedPass Batch::make_pass(const PassMembers& members, const Model& model, AttentionForm attention,
-                            Predict predict) const {
+LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers& members, const Model& model,
+                                    const ExecutionSettings& settings, Predict predict, const LossTerms* training) {
   std::vector<int64_t> lengths;
   std::unordered_map<int64_t, int64_t> sample_at_key;
   int64_t first_key = 0;
   for (const int64_t member : members) {
-    lengths.push_back(lengths_[member]);
     sample_at_key[first_key] = member;
-    first_key += lengths_[member];
+    first_key += lengths.emplace_back(batch.lengths()[member]);
   }
   const TokenLayout layout(lengths, model.mesh());
 
@@ -65,25 +50,30 @@ PackedPass Batch::make_pass(const PassMembers& members, const Model& model, Atte
   std::vector<const Sample*> samples;
   for (const ops::Run& run : layout.runs()) {
     const int64_t member = sample_at_key.at(run.first_key);
-    samples.push_back(&samples_[member]);
+    samples.push_back(&batch.samples()[member]);
     for (int64_t position = run.position; position < run.reach(); ++position) {
-      batch_rows.push_back(starts_[member] + position);
+      batch_rows.push_back(batch.tokens_of(member).begin + position);
     }
   }
-  const auto pass_ahead = [&](int64_t ahead) {
-    return model.make_pass(layout, ids_ahead(layout.runs(), samples, ahead), attention);
+  const auto inputs_ahead = [&](int64_t ahead, const ops::Runs& real_runs) {
+    MicroBatch inputs = model.make_micro_batch(layout, ids_ahead(layout.runs(), samples, ahead), settings.attention);
+    if (training == nullptr) return inputs;
+    inputs.nested = ahead == 0 && settings.recompute == Recompute::kNested;  // the MTP block is never recomputed
+    inputs.wants_peaks = training->peak_logits;
+    if (training->indexer_coefficient > 0) inputs.indexer_loss_runs = runs_within(real_runs, layout.own_rows());
+    return inputs;
   };
-  PackedPass packed{pass_ahead(0), targets_ahead(layout.runs(), samples, 1, predict),
-                    index_tensor(batch_rows, compute_device())};
-  if (model.decoder().mtp) {
-    ops::Runs real_runs = layout.runs();
-    std::vector<int64_t> real_rows(layout.rows(), 1);
-    for (size_t index = 0; index < samples.size(); ++index) {
-      if (real_runs[index].reach() == samples[index]->size()) real_rows[--real_runs[index].rows.end] = 0;
-    }
-    packed.mtp = {pass_ahead(1), targets_ahead(layout.runs(), samples, 2, predict), real_runs,
-                  index_tensor(real_rows, compute_device()).to(at::kBool)};
+  LabelledMicroBatch packed{inputs_ahead(0, layout.runs()), targets_ahead(layout.runs(), samples, 1, predict),
+                            index_tensor(batch_rows, compute_device())};
+  if (training == nullptr || !model.decoder().mtp) return packed;
+
+  ops::Runs real_runs = layout.runs();
+  std::vector<int64_t> real_rows(layout.rows(), 1);
+  for (size_t index = 0; index < samples.size(); ++index) {
+    if (real_runs[index].reach() == samples[index]->size()) real_rows[--real_runs[index].rows.end] = 0;
   }
+  packed.mtp = {inputs_ahead(1, real_runs), targets_ahead(layout.runs(), samples, 2, predict),
+                index_tensor(real_rows, compute_device()).to(at::kBool)};
   return packed;
 }
 

@@ -1,50 +1,39 @@
-// A step's samples, and this rank's passes over them.
+// From some samples of a batch to this rank's part of their micro-batch.
 #pragma once
 
+#include "data/batch.h"
 #include "data/packing.h"
-#include "data/token_store.h"
 #include "model/model.h"
+#include "objectives/loss_terms.h"
+#include "plan/execution.h"
 
 namespace gloam {
 
 // What the head is asked for at each position: its label, if it has one, or the next token whatever the labels.
 enum class Predict : uint8_t { kLabels, kEveryToken };
 
+// Tokens to predict, and the row that each is read off. Both are [targets], int64.
+struct Targets {
+  Tensor rows;
+  Tensor ids;
+};
+
 // The same rows as the MTP block sees them.
-struct MtpPass {
-  Pass pass;            // with the next tokens as its ids
-  Targets targets;      // the labels after those
-  ops::Runs real_runs;  // without each sample's last position, which has no next token
-  Tensor real_rows;     // [rows], boolean: the same as a mask
+struct MtpInputs {
+  MicroBatch inputs;  // with the next tokens as its ids
+  Targets targets;    // the labels after those
+  Tensor real_rows;   // [rows], boolean: all but each sample's last, which has no next token
 };
 
-struct PackedPass {
-  Pass pass;
-  Targets targets;
-  Tensor batch_rows;             // [rows], int64: each row's place among the batch's tokens
-  std::optional<MtpPass> mtp{};  // if the model has that block in use
+struct LabelledMicroBatch {
+  MicroBatch inputs;
+  Targets targets{};
+  Tensor batch_rows{};             // [rows], int64: each row's place in the batch
+  std::optional<MtpInputs> mtp{};  // if that block trains
 };
 
-class Batch {
- public:
-  explicit Batch(std::vector<Sample> samples);
-
-  const std::vector<Sample>& samples() const { return samples_; }
-  const std::vector<int64_t>& lengths() const { return lengths_; }
-  int64_t tokens() const { return starts_.back(); }
-  int64_t labelled() const { return labelled_; }
-  int64_t labelled_two_ahead() const;  // the MTP block's targets
-
-  // Where a sample lies among the batch's tokens.
-  Range tokens_of(int64_t sample) const { return {starts_[sample], starts_[sample + 1]}; }
-
-  PackedPass make_pass(const PassMembers& members, const Model& model, AttentionForm attention, Predict predict) const;
-
- private:
-  std::vector<Sample> samples_;
-  std::vector<int64_t> lengths_;
-  std::vector<int64_t> starts_{0};
-  int64_t labelled_ = 0;
-};
+// `training` is null for a micro-batch that only runs forward.
+LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers& members, const Model& model,
+                                    const ExecutionSettings& settings, Predict predict, const LossTerms* training);
 
 }  // namespace gloam

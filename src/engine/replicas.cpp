@@ -33,6 +33,20 @@ Tensors take_gradients(const Bucket& bucket) {
   return gradients;
 }
 
+// A bucket's parameters all have a gradient so far, or none has.
+void accumulate(const Bucket& bucket, const Tensors& gradients) {
+  Tensors totals;
+  for (size_t member = 0; member < bucket.size(); ++member) {
+    Tensor& total = bucket[member]->gradient;
+    if (total.defined()) {
+      totals.push_back(total);
+    } else {
+      total = gradients[member];
+    }
+  }
+  if (!totals.empty()) at::_foreach_add_(totals, gradients);
+}
+
 // Of the rows of [replicas, elements], first to last. It may overwrite them.
 Tensor sum_in_order(const Tensor& rows) {
   if (rows.size(0) == 1) return rows[0];
@@ -86,20 +100,19 @@ void Replicas::release_weights(int64_t unit) {
   }
 }
 
-void Replicas::start_reducing(int64_t unit, bool last_pass) {
+void Replicas::add_gradients(int64_t unit, bool last_before_update) {
+  for (const Bucket& bucket : trained_.back()) unreduced_.insert(&bucket);
   for (const Bucket& bucket : trained_[unit]) {
-    // Where the weights are not kept whole between passes, neither are their gradients.
-    if (last_pass || placement_of(bucket).sharding == Sharding::kWeights) start_reducing(bucket);
+    unreduced_.insert(&bucket);
+    // Where the weights are not kept whole between micro-batches, neither are their gradients.
+    if (last_before_update || placement_of(bucket).sharding == Sharding::kWeights) start_reducing(bucket);
   }
 }
 
 void Replicas::start_reducing(const Bucket& bucket) {
+  unreduced_.erase(&bucket);
   const Group& replicas = *placement_of(bucket).replicas;
-  if (replicas.alone()) {
-    const Tensors whole = take_gradients(bucket);
-    for (size_t member = 0; member < bucket.size(); ++member) bucket[member]->gradient = whole[member];
-    return;
-  }
+  if (replicas.alone()) return accumulate(bucket, take_gradients(bucket));
   if (transfers_.size() == kMostTransfers) finish_oldest_transfer();
   const Tensors gradients = take_gradients(bucket);
 
@@ -130,25 +143,26 @@ void Replicas::finish_oldest_transfer() {
   transfer.pending.wait();
   const Tensor sum = sum_in_order(transfer.received);
 
-  Tensors totals;  // of earlier passes
-  Tensors additions;
+  Tensors parts;
   int64_t offset = 0;
-  for (Parameter* parameter : *transfer.bucket) {
+  for (const Parameter* parameter : *transfer.bucket) {
     const Tensor part = sum.narrow(0, offset, parameter->shard.numel()).view(parameter->shard.sizes());
-    offset += part.numel();
-    if (parameter->gradient.defined()) {
-      totals.push_back(parameter->gradient);
-      additions.push_back(part);
-    } else {
-      parameter->gradient = part;
-    }
+    offset += parts.emplace_back(part).numel();
   }
-  if (!totals.empty()) at::_foreach_add_(totals, additions);
+  accumulate(*transfer.bucket, parts);
+}
+
+void Replicas::finish_transfers() {
+  while (!transfers_.empty()) finish_oldest_transfer();
 }
 
 void Replicas::finish_reducing() {
-  for (const Bucket& bucket : trained_.back()) start_reducing(bucket);
-  while (!transfers_.empty()) finish_oldest_transfer();
+  for (const std::vector<Bucket>& buckets : trained_) {
+    for (const Bucket& bucket : buckets) {
+      if (unreduced_.contains(&bucket)) start_reducing(bucket);
+    }
+  }
+  finish_transfers();
 }
 
 void Replicas::share_updates() {

@@ -3,9 +3,10 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
-#include "model/model.h"
 #include "engine/gathering.h"
+#include "model/model.h"
 
 namespace gloam {
 
@@ -18,10 +19,15 @@ class Replicas {
   void gather_weights(int64_t unit, std::optional<int64_t> next_unit);
   void release_weights(int64_t unit);
 
-  // After a unit's backward pass. Its gradients travel while the units below it compute.
-  void start_reducing(int64_t unit, bool last_pass);
+  // After a unit's backward pass. If no other is expected before the update, its gradients start to travel, while the
+  // units below it compute.
+  void add_gradients(int64_t unit, bool last_before_update);
 
-  // Afterwards every trained parameter has the `gradient` of its shard.
+  // Waits for the gradients that are travelling.
+  void finish_transfers();
+
+  // Reduces all that has been added. Every trained parameter then has the `gradient` of its shard, which goes on adding
+  // up until it is reset.
   void finish_reducing();
 
   // After the optimizer has updated the shards.
@@ -47,6 +53,7 @@ class Replicas {
   // By unit. A tied parameter's gradient is whole only when the step ends, so those come after the last unit.
   std::vector<std::vector<Bucket>> trained_;
   std::vector<std::vector<Bucket>> sharded_weights_;
+  std::set<const Bucket*> unreduced_;
   std::deque<Transfer> transfers_;
   std::optional<Fetch> ahead_;
 };

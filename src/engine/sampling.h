@@ -1,9 +1,9 @@
-// Continuing a sequence of tokens, on one rank.
+// Choosing the next token.
 #pragma once
 
 #include <ATen/core/Generator.h>
 
-#include "model/model.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 
@@ -11,27 +11,21 @@ struct Sampling {
   double temperature;  // 0 takes the likeliest token
   double top_p;
   uint64_t seed;
+  int64_t max_new_tokens;
+  std::vector<int64_t> stop_ids{};  // which end an answer, and are no part of it
 };
 
-class Continuation {
+class Sampler {
  public:
-  Continuation(const Model& model, std::vector<int64_t> prompt, at::ScalarType type, AttentionForm attention,
-               Sampling sampling);
+  explicit Sampler(const Sampling& sampling);
 
-  int64_t next_token();
+  // logits: [vocabulary], float32, on the host
+  int64_t draw(const Tensor& logits);
 
  private:
-  Tensor run(const std::vector<int64_t>& ids);
-  int64_t sample(const Tensor& logits);
-
-  const Model* model_;
-  at::ScalarType type_;
-  AttentionForm attention_;
-  Sampling sampling_;
+  double temperature_;
+  double top_p_;
   at::Generator generator_;
-  KeyCache cache_;
-  int64_t cached_ = 0;
-  std::vector<int64_t> unread_;
 };
 
 }  // namespace gloam

@@ -46,7 +46,7 @@ WeightStream::WeightStream(Model& model) : offloaded_(model.head_unit() + 1), ma
 // Each weight gets memory of its own, which lives for as long as anything refers to it.
 WeightStream::Fetch WeightStream::start_fetch(int64_t unit) {
   Fetch fetch{unit, {}, {}};
-  if (!mapped_[unit].empty()) {
+  if (reads_ahead_ && !mapped_[unit].empty()) {
     fetch.queued = std::async(std::launch::async, [this, unit] { std::ranges::for_each(mapped_[unit], touch_pages); });
   }
   if (!uploader_ || offloaded_[unit].empty()) return fetch;

@@ -17,6 +17,9 @@ class WeightStream {
  public:
   explicit WeightStream(Model& model);
 
+  // A few tokens meet few experts, so reading whole units ahead from the files would only slow them down.
+  void set_read_ahead(bool reads) { reads_ahead_ = reads; }
+
   // Gives the unit its weights, and starts on those of the next.
   void acquire(int64_t unit, std::optional<int64_t> next_unit);
   void release(int64_t unit);
@@ -40,6 +43,7 @@ class WeightStream {
 
   std::vector<std::vector<Parameter*>> offloaded_;  // by unit
   std::vector<Tensors> mapped_;                     // by unit, if they are read ahead
+  bool reads_ahead_ = true;
   std::unordered_map<const Parameter*, Presence> presence_;
   std::optional<Uploader> uploader_;
   std::optional<Uploader> urgent_uploader_;

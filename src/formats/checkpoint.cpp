@@ -118,12 +118,9 @@ const TensorInfo* Weights::find(const std::string& name) const {
 }
 
 Stored Weights::view(const std::string& name) const {
-  Stored stored(tensors_.at(name).view());
-  if (const auto scales = scales_.find(name); scales != scales_.end()) {
-    stored.scales = scales->second.view().to(at::kFloat);
-    stored.block = block_;
-  }
-  return stored;
+  const Tensor values = tensors_.at(name).view();
+  const auto scales = scales_.find(name);
+  return scales == scales_.end() ? values : Stored::float8_blocks(values, scales->second.view().to(at::kFloat), block_);
 }
 
 void Weights::check(const std::string& name, const Shape& shape) const {

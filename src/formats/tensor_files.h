@@ -4,8 +4,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "tensor/box.h"
 #include "formats/safetensors.h"
+#include "tensor/box.h"
 
 namespace gloam {
 

@@ -1,4 +1,4 @@
-// Which keys each query of a packed pass may see.
+// Which keys each query of a packed micro-batch may see.
 #pragma once
 
 #include <algorithm>

@@ -9,10 +9,10 @@ namespace {
 bool are_alike(const Parameter* one, const Parameter* other) {
   if (one == nullptr || other == nullptr) return one == other;
   return one->shape == other->shape && one->trainable == other->trainable && one->offloaded == other->offloaded &&
-         one->shard.scalar_type() == other->shard.scalar_type() && one->working.block == other->working.block;
+         one->shard.scalar_type() == other->shard.scalar_type() && one->working.encoding == other->working.encoding;
 }
 
-// As bytes, since not every device joins FP8 tensors.
+// As bytes, since not every device joins tensors of codes.
 template <typename Part>
 Tensor joined(const std::vector<Parameter*>& members, const Part& part) {
   const Tensor& first = part(*members.front());
@@ -24,13 +24,13 @@ Tensor joined(const std::vector<Parameter*>& members, const Part& part) {
 // The stack is placed as its members are together: see parallel/placement.h.
 void gather_into(Parameter& stack, const std::vector<Parameter*>& members) {
   const int64_t rows = stack.shape[0];
-  stack.name = kind_of(stack.name);
+  stack.name = stack.bank;
   stack.shape[0] *= std::ssize(members);
   stack.placement.slice = Box::whole(stack.shape);
   stack.placement.stack_size = 1;
   stack.members = members;
-  if (stack.working.scales.defined()) {
-    stack.working.scales = joined(members, [](const Parameter& member) { return member.working.scales; });
+  for (const auto side : stack.working.side_tensors()) {
+    stack.working.*side = joined(members, [side](const Parameter& member) { return member.working.*side; });
   }
   const bool is_whole = !stack.offloaded && stack.placement.sharding != Sharding::kWeights;
   if (is_whole) {
@@ -81,11 +81,11 @@ ops::Weight Bank::stacked_weight(const std::vector<int64_t>& counts) const {
 }
 
 Tensor Bank::apply(const Tensor& x, const std::vector<int64_t>& counts, ops::Result result) const {
-  if (is_stacked()) return ops::stacked_linear(x, {stacked_weight(counts)}, counts, result).front();
+  if (is_stacked()) return ops::stacked_linear(backend(), x, {stacked_weight(counts)}, counts, result).front();
   std::vector<ops::Weight> weights;
   weights.reserve(members_.size());
   for (const Projection* member : members_) weights.push_back(member->weight());
-  return ops::grouped_linear(x, std::move(weights), counts);
+  return ops::grouped_linear(backend(), x, std::move(weights), counts);
 }
 
 Tensors Bank::apply_together(const std::vector<const Bank*>& banks, const Tensor& x,
@@ -94,7 +94,7 @@ Tensors Bank::apply_together(const std::vector<const Bank*>& banks, const Tensor
     std::vector<ops::Weight> stacks;
     stacks.reserve(banks.size());
     for (const Bank* bank : banks) stacks.push_back(bank->stacked_weight(counts));
-    return ops::stacked_linear(x, stacks, counts);
+    return ops::stacked_linear(banks.front()->backend(), x, stacks, counts);
   }
   Tensors outputs;
   for (const Bank* bank : banks) outputs.push_back(bank->apply(x, counts));

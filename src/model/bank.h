@@ -26,6 +26,7 @@ class Bank {
                                 const std::vector<int64_t>& counts);
 
  private:
+  const ops::Backend& backend() const { return members_.front()->scope_.backend(); }
   bool is_stacked() const { return members_.front()->weight_->stack != nullptr; }
   ops::Weight stacked_weight(const std::vector<int64_t>& counts) const;
 

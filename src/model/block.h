@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/footprint.h"
+#include "model/scope.h"
 
 namespace gloam {
 
@@ -18,13 +19,13 @@ struct SoftmaxHeads {
 // One half of a decoder layer: what mixes the tokens, or what mixes the channels.
 class Block {
  public:
-  Block() = default;
+  explicit Block(const Scope& scope) : backend_(&scope.backend()) {}
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   virtual ~Block() = default;
 
   // From the normalised state to the block's addition to it, and the selection that later layers may share.
-  virtual State forward(const State& input, const Pass& pass, Choices& choices) const = 0;
+  virtual State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const = 0;
 
   // For the user: "a mixture of experts".
   virtual std::string kind() const = 0;
@@ -38,7 +39,13 @@ class Block {
   // has keys of its own, its queries take the power `query_share` of the factor, and its keys the rest.
   virtual void scale_logits(const Tensor& /*factors*/, double /*query_share*/) const {}
 
-  virtual Footprint footprint(const PassShape& pass) const = 0;
+  virtual Footprint footprint(const MicroBatchShape& micro_batch) const = 0;
+
+ protected:
+  const ops::Backend& backend() const { return *backend_; }
+
+ private:
+  const ops::Backend* backend_;
 };
 
 }  // namespace gloam

@@ -4,19 +4,19 @@
 
 namespace gloam {
 
-Tensor Embedding::look_up(const Pass& pass, at::ScalarType type) const {
+Tensor Embedding::look_up(const MicroBatch& micro_batch, at::ScalarType type) const {
   const Range vocabulary = table_->placement.slice.ranges[0];
   if (scale_ == 1 && vocabulary.size() == table_->shape[0]) {
-    return at::embedding(table_->working.values, pass.ids).to(type);
+    return at::embedding(table_->working.values, micro_batch.ids).to(type);
   }
-  const Tensor ids = pass.ids - vocabulary.begin;
+  const Tensor ids = micro_batch.ids - vocabulary.begin;
   const Tensor held_ids = ids.clamp(0, vocabulary.size() - 1);
   const Tensor rows = at::embedding(table_->working.values, held_ids).to(at::kFloat) * scale_;
-  return pass.layout.leave(rows.masked_fill((ids != held_ids).unsqueeze(1), 0).to(type));
+  return micro_batch.layout.from_tensor_parallel(rows.masked_fill((ids != held_ids).unsqueeze(1), 0).to(type));
 }
 
-Tensor Embedding::forward(const Pass& pass, at::ScalarType type) const {
-  const Tensor hidden = look_up(pass, type);
+Tensor Embedding::forward(const MicroBatch& micro_batch, at::ScalarType type) const {
+  const Tensor hidden = look_up(micro_batch, type);
   return streams_ ? hidden.unsqueeze(1).repeat({1, *streams_, 1}) : hidden;
 }
 
@@ -26,30 +26,30 @@ DecoderLayer::DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidde
       mixer_norm_(scope.child("input_layernorm"), hidden, norm_epsilon),
       mlp_norm_(scope.child("post_attention_layernorm"), hidden, norm_epsilon) {}
 
-State DecoderLayer::forward(const State& input, const Pass& pass, Choices& choices) const {
+State DecoderLayer::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
   State output;
   const Tensor mixed = blocks_.around_mixer->around(input.hidden, [&](const Tensor& x) {
     const ops::TimedScope timed("mixer");
-    output = blocks_.mixer->forward({mixer_norm_(x), input.selection, input.scoring}, pass, choices);
+    output = blocks_.mixer->forward({mixer_norm_(x), input.selection, input.scoring}, micro_batch, choices);
     return output.hidden;
   });
   if (blocks_.mixer->selector() != Selector::kOwnIndexer) output.scoring = input.scoring;
   output.hidden = blocks_.around_mlp->around(mixed, [&](const Tensor& x) {
     const ops::TimedScope timed(blocks_.mlp->router() != nullptr ? "experts" : "mlp");
-    return blocks_.mlp->forward({mlp_norm_(x), {}}, pass, choices).hidden;
+    return blocks_.mlp->forward({mlp_norm_(x), {}}, micro_batch, choices).hidden;
   });
   return output;
 }
 
-Footprint DecoderLayer::footprint(const PassShape& pass) const {
-  Footprint mixer = blocks_.mixer->footprint(pass);
-  if (pass.nested) {
+Footprint DecoderLayer::footprint(const MicroBatchShape& micro_batch) const {
+  Footprint mixer = blocks_.mixer->footprint(micro_batch);
+  if (micro_batch.nested) {
     mixer.passing = (mixer.kept - mixer.nesting.kept + mixer.passing) * mixer.nesting.share;
     mixer.kept = mixer.nesting.kept;
   }
-  const Footprint mlp = blocks_.mlp->footprint(pass);
+  const Footprint mlp = blocks_.mlp->footprint(micro_batch);
   const double streams =
-      blocks_.around_mixer->kept_bytes(pass, hidden_) + blocks_.around_mlp->kept_bytes(pass, hidden_);
+      blocks_.around_mixer->kept_bytes(micro_batch, hidden_) + blocks_.around_mlp->kept_bytes(micro_batch, hidden_);
   return {.kept = mixer.kept + mlp.kept + streams,
           .entered = mixer.entered + mlp.entered,
           .passing = std::max(mlp.passing, mixer.passing - mlp.kept),  // the MLP's come later, and go sooner
@@ -77,8 +77,13 @@ std::string layer_type(const Config& config, const std::string& key, int64_t lay
   return types[layer];
 }
 
-ops::HeadLoss Head::loss(const Tensor& features, const Pass& pass, const Targets& targets) const {
-  return projection_->loss(pass.layout.enter(features).index_select(0, targets.rows), targets.ids);
+ops::HeadLoss Head::loss(const Tensor& features, const MicroBatch& micro_batch, const Tensor& rows,
+                         const ops::HeadTargets& targets) const {
+  return projection_->loss(micro_batch.layout.to_tensor_parallel(features).index_select(0, rows), targets);
+}
+
+Tensor Head::last_logits(const Tensor& features, const MicroBatch& micro_batch) const {
+  return projection_->apply(micro_batch.layout.to_tensor_parallel(features).narrow(0, -1, 1), at::kFloat).squeeze(0);
 }
 
 MtpBlock::MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon)
@@ -89,9 +94,9 @@ MtpBlock::MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, doubl
       final_norm_(scope.child("shared_head.norm"), hidden, norm_epsilon) {}
 
 State MtpBlock::forward(const Tensor& features, const Tensor& next_embeddings, const Tensor& real_rows,
-                        const Pass& pass, Choices& choices) const {
+                        const MicroBatch& micro_batch, Choices& choices) const {
   const Tensor joined = join_->apply(at::cat({embedding_norm_(next_embeddings), feature_norm_(features)}, 1));
-  State output = layer_.forward({joined * real_rows.unsqueeze(1), {}}, pass, choices);
+  State output = layer_.forward({joined * real_rows.unsqueeze(1), {}}, micro_batch, choices);
   output.hidden = final_norm_(output.hidden);
   return output;
 }
@@ -126,11 +131,11 @@ Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderR
   if (root.with_mtp()) {
     config.check(recipe.mtp_blocks && config.integer("num_nextn_predict_layers", 0, 0) > 0,
                  "this model has no MTP block: num_nextn_predict_layers announces none that gloam can use.");
-    const Scope block = last.child(concat(recipe.path, ".layers.", config.size("num_hidden_layers")));
+    const Scope block = last.child(concat(recipe.path, ".layers.", config.size("num_hidden_layers"))).in_mtp_block();
     mtp.emplace(block, recipe.mtp_blocks(block), hidden, recipe.norm_epsilon);
   }
-  return {Rotary(config, recipe.rotary_width), Embedding(table, recipe.embedding_scale, recipe.streams),
-          std::move(layers), Head(norm, head, recipe.logit_scale), std::move(mtp)};
+  return {Rope(config, recipe.rope_width), Embedding(table, recipe.embedding_scale, recipe.streams), std::move(layers),
+          Head(norm, head, recipe.logit_scale), std::move(mtp)};
 }
 
 }  // namespace gloam

@@ -8,8 +8,8 @@
 #include "model/block.h"
 #include "model/layers/connection.h"
 #include "model/layers/norm.h"
-#include "model/projection.h"
 #include "model/layers/rope.h"
+#include "model/projection.h"
 
 namespace gloam {
 
@@ -20,9 +20,9 @@ class Embedding {
       : table_(&table), scale_(scale), streams_(streams) {}
 
   // [resident rows, hidden]
-  Tensor look_up(const Pass& pass, at::ScalarType type) const;
+  Tensor look_up(const MicroBatch& micro_batch, at::ScalarType type) const;
   // The same as the residual stream, or a copy for each of several.
-  Tensor forward(const Pass& pass, at::ScalarType type) const;
+  Tensor forward(const MicroBatch& micro_batch, at::ScalarType type) const;
 
   int64_t streams() const { return streams_.value_or(1); }
   const Parameter& table() const { return *table_; }
@@ -44,22 +44,16 @@ class DecoderLayer {
  public:
   DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const;
   const Block& mixer() const { return *blocks_.mixer; }
   const Block& mlp() const { return *blocks_.mlp; }
-  Footprint footprint(const PassShape& pass) const;
+  Footprint footprint(const MicroBatchShape& micro_batch) const;
 
  private:
   int64_t hidden_;
   LayerBlocks blocks_;
   RmsNorm mixer_norm_;
   RmsNorm mlp_norm_;
-};
-
-// Tokens to predict. Each is read off one row, and every tensor-parallel rank has them all.
-struct Targets {
-  Tensor rows;  // [targets], int64
-  Tensor ids;
 };
 
 class Head {
@@ -70,10 +64,12 @@ class Head {
   // The last layer's output after the final norm.
   Tensor features(const Tensor& hidden) const;
 
-  ops::HeadLoss loss(const Tensor& features, const Pass& pass, const Targets& targets) const;
+  // rows: [targets], int64. Each target is read off one row, and every tensor-parallel rank has them all.
+  ops::HeadLoss loss(const Tensor& features, const MicroBatch& micro_batch, const Tensor& rows,
+                     const ops::HeadTargets& targets) const;
 
-  // [rows, vocabulary], float32. For one rank.
-  Tensor logits(const Tensor& hidden) const { return projection_->apply(features(hidden), at::kFloat); }
+  // Of the last row: [this tensor-parallel rank's share of the vocabulary], float32.
+  Tensor last_logits(const Tensor& features, const MicroBatch& micro_batch) const;
 
   const std::string& weight_name() const { return projection_->weight_name(); }
   bool is_tied() const { return projection_->is_tied(); }
@@ -91,8 +87,8 @@ class MtpBlock {
   MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon);
 
   // A sample's last row has no next token. `real_rows`, [resident rows], is 0 there, which blanks the layer's input.
-  State forward(const Tensor& features, const Tensor& next_embeddings, const Tensor& real_rows, const Pass& pass,
-                Choices& choices) const;
+  State forward(const Tensor& features, const Tensor& next_embeddings, const Tensor& real_rows,
+                const MicroBatch& micro_batch, Choices& choices) const;
   const DecoderLayer& layer() const { return layer_; }
 
  private:
@@ -104,7 +100,7 @@ class MtpBlock {
 };
 
 struct Decoder {
-  Rotary rotary;
+  Rope rope;
   Embedding embedding;
   std::vector<DecoderLayer> layers;
   Head head;
@@ -112,7 +108,7 @@ struct Decoder {
 };
 
 struct DecoderRecipe {
-  int64_t rotary_width;
+  int64_t rope_width;
   double norm_epsilon;
   std::function<LayerBlocks(const Scope& layer, int64_t index)> blocks;
   std::function<LayerBlocks(const Scope& layer)> mtp_blocks = nullptr;

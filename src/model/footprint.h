@@ -1,4 +1,5 @@
-// What a block costs in a training pass, known before any tensor exists. `gloam plan` and `--recompute auto` go by it.
+// What a block costs in a training micro-batch, known before any tensor exists. `gloam plan` and `--recompute auto` go
+// by it.
 #pragma once
 
 #include "model/micro_batch.h"
@@ -7,13 +8,13 @@ namespace gloam {
 
 inline double float_bytes(int64_t elements) { return 4 * static_cast<double>(elements); }
 
-struct PassShape {
+struct MicroBatchShape {
   int64_t length;       // of its samples
   at::ScalarType type;  // of its activations
   AttentionForm attention;
   bool gpu;
   bool spreads_experts;
-  bool nested;       // see Pass
+  bool nested;       // see MicroBatch
   int64_t rows = 1;  // that a rank routes
 
   double bytes_of(int64_t activations) const {
@@ -29,7 +30,7 @@ struct Footprint {
   double choices = 0;  // what later layers or the backward pass need even under recomputation, such as top-k choices
 
   double summed = 0;  // what goes into and out of its split part, and so between tensor-parallel ranks
-  double keys = 0;    // what each context-parallel rank holds of every token of the pass
+  double keys = 0;    // what each context-parallel rank holds of every token of the micro-batch
   double routed = 0;  // what goes to the experts, which send as much back
 
   // Beyond one for each element of its matrices, routed experts aside.
@@ -44,7 +45,7 @@ struct Footprint {
     double multiply_adds = 0;
   } memo{};
 
-  // A mixer under --recompute nested: what it keeps outside Pass::mix, and the share of the rest, and of its
+  // A mixer under --recompute nested: what it keeps outside MicroBatch::mix, and the share of the rest, and of its
   // temporaries, that exists at one time.
   struct Nesting {
     double kept = 0;

@@ -2,7 +2,7 @@
 
 namespace gloam {
 
-Tensor KeyCache::extend(const void* owner, const Tensor& rows) {
+Tensor KvCache::extend(const void* owner, const Tensor& rows) {
   Entry& entry = entries_[owner];
   const Range added{entry.rows, entry.rows + rows.size(0)};
   if (!entry.storage.defined() || entry.storage.size(0) < added.end) {
@@ -15,8 +15,8 @@ Tensor KeyCache::extend(const void* owner, const Tensor& rows) {
   return rows_of(entry.storage, {0, entry.rows});
 }
 
-Tensor Pass::mix_in_parts(const Tensors& inputs, int64_t dimension, int64_t count,
-                          const PartComputation& compute) const {
+Tensor MicroBatch::mix_in_parts(const Tensors& inputs, int64_t dimension, int64_t count,
+                                const PartComputation& compute) const {
   const int64_t parts = nested && count >= kNestedParts ? kNestedParts : 1;
   Tensors results;
   for (int64_t index = 0; index < parts; ++index) {

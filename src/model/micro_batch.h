@@ -1,4 +1,4 @@
-// What the layers are told about the tokens that go through them together.
+// What the layers are told about the tokens that go through them together. It is the same for every layer.
 #pragma once
 
 #include <limits>
@@ -16,7 +16,7 @@ namespace gloam {
 enum class AttentionForm : uint8_t { kAuto, kAbsorbed, kExpanded };
 
 // What layers keep of the tokens generated so far.
-class KeyCache {
+class KvCache {
  public:
   // Appends rows to those kept for `owner`, and returns them all.
   Tensor extend(const void* owner, const Tensor& rows);
@@ -36,19 +36,18 @@ class KeyCache {
 // More would leave a GPU idle, since a recurrence has few heads and is serial in each.
 inline constexpr int64_t kNestedParts = 2;
 
-struct Pass {
+struct MicroBatch {
   TokenLayout layout;
   Tensor ids;          // [rows], int64
   ops::Angles angles;  // for the rows
   AttentionForm attention = AttentionForm::kAuto;
-  KeyCache* cache = nullptr;
-  ops::Memo* memo = nullptr;  // of the layer that runs, under --recompute partial
-  bool nested = false;        // the layer runs under --recompute nested
-  bool dense = false;         // sparse attention takes every earlier token
-  bool wants_peaks = false;   // see SideResults
+  KvCache* cache = nullptr;
+  bool nested = false;       // --recompute nested
+  bool dense = false;        // sparse attention takes every earlier token
+  bool wants_peaks = false;  // see SideResults
 
   // While the indexers train: the queries that teach them, as runs of the own rows.
-  std::optional<ops::Runs> teaching_runs{};
+  std::optional<ops::Runs> indexer_loss_runs{};
 
   // What the attention operations raise to their heads' largest logits. It is undefined if those are not wanted.
   Tensor new_peaks(int64_t heads) const {
@@ -67,7 +66,7 @@ struct Pass {
 
   // From a layer's keys for this rank's rows, to all the keys that the layout's runs refer to.
   Tensor all_keys(const void* layer, const Tensor& keys) const {
-    return cache != nullptr ? cache->extend(layer, keys) : layout.rows_to_pass(keys);
+    return cache != nullptr ? cache->extend(layer, keys) : layout.rows_to_micro_batch(keys);
   }
 };
 
@@ -78,9 +77,11 @@ struct Choices {
   Tensor loads{};      // [parts of those rows, experts], on the host: how many rows chose each
   bool audit = false;  // whether to measure how far the replayed ones are from what the layer would choose
   double regret = 0;   // that measure: see ops::regret
+  std::shared_ptr<ops::Memo> memo{};  // under --recompute partial: other results that are replayed with these
 };
 
-// What a layer finds beside its output, on this rank's part of a pass. Each is undefined unless the pass asks for it.
+// What a layer finds beside its output, on this rank's part of a micro-batch. Each is undefined unless the micro-batch
+// asks for it.
 struct SideResults {
   Tensor peak_logits{};   // [this rank's heads]
   Tensor indexer_loss{};  // summed over the own rows. It is left out while autograd is off, to come with recomputation.

@@ -78,9 +78,6 @@ Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
                       "--dense-warmup has nothing to act on: this model has no indexer, and attends densely anyway.");
   require(!inherits_selection(0), "the IndexShare pattern ", index_pattern_,
           " must have an F at the first layer with sparse attention.");
-  for (Parameter& parameter : registry_.parameters) {
-    parameter.offloaded = mesh.settings.offload_base && parameter.shape.size() == 2 && !parameter.tied;
-  }
 }
 
 const DecoderLayer& Model::layer(int64_t index) const {
@@ -95,10 +92,6 @@ bool Model::inherits_selection(int64_t layer) const {
     if (selector != Selector::kNone) return selector == Selector::kEarlierLayer;
   }
   return false;
-}
-
-bool Model::is_in_mtp_block(const Parameter& parameter) const {
-  return decoder_.mtp && parameter.unit == head_unit() && parameter.name.find(".layers.") != std::string::npos;
 }
 
 std::string Model::whole_index_pattern() const {
@@ -140,8 +133,8 @@ std::vector<Parameter*> Model::trained_parameters() {
   return trained;
 }
 
-Pass Model::make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const {
-  const ops::Angles angles = decoder_.rotary.at(index_tensor(positions_of(layout.runs()), compute_device()));
+MicroBatch Model::make_micro_batch(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const {
+  const ops::Angles angles = decoder_.rope.at(index_tensor(positions_of(layout.runs()), compute_device()));
   return {.layout = std::move(layout),
           .ids = index_tensor(ids, compute_device()),
           .angles = angles,

@@ -36,6 +36,8 @@ class Model {
   Registry& registry() { return registry_; }
   const Registry& registry() const { return registry_; }
 
+  void set_backend(const ops::Backend& backend) { registry_.backend = backend; }
+
   int64_t layers() const { return layers_; }
   int64_t head_unit() const { return layers_ + 1; }
   Range held_units() const { return units_of_stage(layers_, mesh_->pipeline); }
@@ -58,13 +60,11 @@ class Model {
   // The config as it came, with the pattern spelled out.
   Json whole_config() const;
 
-  bool is_in_mtp_block(const Parameter& parameter) const;
-
   // Those that this rank holds and trains.
   std::vector<Parameter*> trained_parameters();
 
   // ids: one for each of the layout's rows
-  Pass make_pass(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const;
+  MicroBatch make_micro_batch(TokenLayout layout, const std::vector<int64_t>& ids, AttentionForm attention) const;
 
  private:
   Config file_config_;

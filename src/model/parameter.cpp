@@ -13,7 +13,6 @@ void Parameter::assign(const Stored& whole) {
     (sharded ? shard : working.values).copy_((sharded ? placement.shard() : placement.slice).cut(whole).to_float32());
     return;
   }
-  offloaded = offloaded && !trainable;
   if (offloaded) placement.sharding = Sharding::kNothing;  // a machine's ranks share the mapped files anyway
   const at::Device device = compute_device();
   const auto take = [&](const Box& box) {
@@ -24,7 +23,7 @@ void Parameter::assign(const Stored& whole) {
     return at::empty(box.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
   };
   working = changes() ? Stored() : placement.slice.cut(whole);
-  if (working.scales.defined()) working.scales = working.scales.to(device);  // they are small, and always whole
+  for (const auto side : working.side_tensors()) working.*side = (working.*side).to(device);  // these stay whole
   if (offloaded || placement.sharding == Sharding::kWeights) {
     shard = take(placement.shard());
     working.values = at::empty({0}, shard.options().device(device));

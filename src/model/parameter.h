@@ -10,6 +10,9 @@ namespace gloam {
 // What a tensor is for, which decides whether a tuner trains it.
 enum class Role : uint8_t { kModel, kIndexer, kRouterBias, kAdapter };
 
+// Which of an adapter's two matrices a parameter is.
+enum class LoraFactor : uint8_t { kNone, kA, kB };
+
 // The values of a new tensor.
 struct Initial {
   enum Kind : uint8_t { kConstant, kNormal, kUniform };
@@ -38,13 +41,18 @@ struct Parameter {
   int64_t unit;  // the model's unit that uses it: see model/model.h
   bool tied;     // the last unit uses it too
   bool routed;   // it belongs to a routed expert, which a step may leave idle
+  bool in_mtp_block;
+  std::string bank{};  // if routed: its name with a star for the expert's number, which the layer's other experts share
+  LoraFactor factor = LoraFactor::kNone;
+  const Parameter* partner = nullptr;  // for a factor A, its B
+  bool scales_logits = false;          // QK-Clip changes it
   Bands bands{};
   bool is_layer_matrix = false;  // a layer's projection or an adapter's factor, and not a router, table or head
   Shape head_matrices{};         // for an up-projection of MLA: the heights of the matrices that each head has in it
   bool unit_columns = false;     // NoRA: it is used with each column scaled to length 1
   bool trainable = false;
   bool balanced = false;   // a router's bias that follows the experts' loads, and no gradient
-  bool offloaded = false;  // if frozen, it stays on the host as its `shard`: see engine/weight_stream.h
+  bool offloaded = false;  // it is frozen, and stays on the host as its `shard`: see engine/weight_stream.h
 
   // The slice that layers compute with. Frozen, it is a view of the mapped file or a copy on the GPU; trainable, it is
   // a float32 leaf. Offloaded or under Sharding::kWeights, it has data only while its unit runs.

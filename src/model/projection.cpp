@@ -5,7 +5,7 @@
 
 namespace gloam {
 
-Projection::Projection(Scope scope, Split split, Parameter& weight, const Parameter* bias)
+Projection::Projection(Scope scope, Split split, Parameter& weight, Parameter* bias)
     : scope_(std::move(scope)), split_(split), weight_(&weight), bias_(bias) {
   weight_->is_layer_matrix = true;
 }
@@ -26,8 +26,13 @@ ops::Weight Projection::weight() const {
   return {weight_->working, a_->unit_columns ? with_unit_columns(a) : a, b_->working.values, scale_};
 }
 
+void Projection::mark_as_scaling_logits() {
+  weight_->scales_logits = true;
+  if (bias_ != nullptr) bias_->scales_logits = true;
+}
+
 void Projection::scale_outputs(const Tensor& factors) const {
-  for (const Parameter* parameter : {static_cast<const Parameter*>(weight_), bias_}) {
+  for (const Parameter* parameter : {weight_, bias_}) {
     if (parameter == nullptr || !parameter->placement.held) continue;
     require(parameter->trainable && !adapted(), parameter->name, " cannot be scaled, since it does not train.");
     const Tensor& shard = parameter->shard;
@@ -37,15 +42,15 @@ void Projection::scale_outputs(const Tensor& factors) const {
 }
 
 Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) const {
-  return apply_rows(x, {0, weight_->working.values.size(0)}, type);
+  return apply_rows(x, {0, weight_->working.shape()[0]}, type);
 }
 
 Tensor Projection::apply_rows(const Tensor& x, Range rows, std::optional<at::ScalarType> type) const {
   // Of the partial sums, only one takes the bias.
   if (bias_ == nullptr || (split_.dimension == 1 && scope_.mesh().tensor.rank() > 0)) {
-    return ops::linear(x, weight(), type, rows);
+    return ops::linear(scope_.backend(), x, weight(), type, rows);
   }
-  return (ops::linear(x, weight(), at::kFloat, rows) + rows_of(bias_->working.values, rows))
+  return (ops::linear(scope_.backend(), x, weight(), at::kFloat, rows) + rows_of(bias_->working.values, rows))
       .to(type.value_or(x.scalar_type()));
 }
 
@@ -60,23 +65,30 @@ Tensors Projection::apply_ranges(const Tensor& x, const std::vector<Range>& rang
   return outputs;
 }
 
-Tensor Projection::absorb(const Tensor& x, Range rows) const { return ops::absorb(x, weight(), rows); }
+Tensor Projection::absorb(const Tensor& x, Range rows) const {
+  return ops::absorb(scope_.backend(), x, weight(), rows);
+}
 
-Tensor Projection::expand(const Tensor& x, Range rows) const { return ops::expand(x, weight(), rows); }
+Tensor Projection::expand(const Tensor& x, Range rows) const {
+  return ops::expand(scope_.backend(), x, weight(), rows);
+}
 
 Tensors Projection::apply_together(const std::vector<const Projection*>& projections, const Tensor& x) {
   std::vector<ops::Weight> weights;
   for (const Projection* projection : projections) {
     if (projection->bias_ == nullptr) weights.push_back(projection->weight());
   }
-  if (weights.size() == projections.size()) return ops::linear_together(x, weights);
+  if (weights.size() == projections.size()) {
+    return ops::linear_together(projections.front()->scope_.backend(), x, weights);
+  }
   Tensors outputs;
   for (const Projection* projection : projections) outputs.push_back(projection->apply(x));
   return outputs;
 }
 
-ops::HeadLoss Projection::loss(const Tensor& x, const Tensor& targets) const {
-  return ops::head_loss(x, weight(), targets, {weight_->placement.slice.ranges[0].begin, scope_.mesh().tensor});
+ops::HeadLoss Projection::loss(const Tensor& x, const ops::HeadTargets& targets) const {
+  return ops::head_loss(scope_.backend(), x, weight(), targets,
+                        {weight_->placement.slice.ranges[0].begin, scope_.mesh().tensor});
 }
 
 // The factor on the split side is split like the weight, and the other is whole on every rank.
@@ -88,6 +100,13 @@ void Projection::add_adapter(int64_t rank, double scale) {
                                    split_.dimension == 1 ? split_ : Split{});
   Parameter& b = factors.parameter(factor_name(name(), 'B'), {outer, rank}, {Initial::kConstant, 0},
                                    split_.dimension == 0 ? split_ : Split{});
+  a.factor = LoraFactor::kA;
+  b.factor = LoraFactor::kB;
+  a.partner = &b;
+  if (is_routed()) {
+    a.bank = factor_name(scope_.bank_path(), 'A');
+    b.bank = factor_name(scope_.bank_path(), 'B');
+  }
   b.bands = weight_->bands;
   a.is_layer_matrix = b.is_layer_matrix = true;
   a_ = &a;

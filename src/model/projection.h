@@ -11,7 +11,7 @@ namespace gloam {
 
 class Projection {
  public:
-  Projection(Scope scope, Split split, Parameter& weight, const Parameter* bias);
+  Projection(Scope scope, Split split, Parameter& weight, Parameter* bias);
 
   // As in ops/linear.h. With columns split by tensor parallel, the result is this rank's partial sum.
   Tensor apply(const Tensor& x, std::optional<at::ScalarType> type = std::nullopt) const;
@@ -23,7 +23,7 @@ class Projection {
   static Tensors apply_together(const std::vector<const Projection*>& projections, const Tensor& x);
 
   // As the language-model head.
-  ops::HeadLoss loss(const Tensor& x, const Tensor& targets) const;
+  ops::HeadLoss loss(const Tensor& x, const ops::HeadTargets& targets) const;
 
   // The module's path, by which PEFT knows it.
   const std::string& name() const { return scope_.path(); }
@@ -32,16 +32,18 @@ class Projection {
   int64_t outer() const { return weight_->shape[0]; }
   int64_t inner() const { return weight_->shape[1]; }
   bool is_tied() const { return weight_->tied; }
+  bool is_routed() const { return scope_.routed(); }
 
   void set_bands(Bands bands) { weight_->bands = std::move(bands); }
   void set_head_matrices(Shape heights) { weight_->head_matrices = std::move(heights); }
 
-  // Multiplies each output by its factor, [outer], in this rank's shards of the trained weight and bias.
+  // For QK-Clip, which multiplies each output by its factor, [outer], in this rank's shards of the weight and bias.
+  void mark_as_scaling_logits();
   void scale_outputs(const Tensor& factors) const;
 
   // Whether an adapter here could learn from the language loss, and whether "all-linear" puts one here.
   bool can_adapt() const { return scope_.role() == Role::kModel && !closed_; }
-  bool in_all_linear() const { return can_adapt() && !scope_.routed() && !is_head_; }
+  bool in_all_linear() const { return can_adapt() && !is_routed() && !is_head_; }
 
   // For a matrix that PEFT does not treat as a linear layer, such as a router.
   void close_to_adapters();
@@ -63,7 +65,7 @@ class Projection {
   Scope scope_;
   Split split_;
   Parameter* weight_;
-  const Parameter* bias_;
+  Parameter* bias_;
   Parameter* a_ = nullptr;
   Parameter* b_ = nullptr;
   double scale_ = 0;

@@ -14,6 +14,7 @@ struct Registry {
   std::deque<Bank> banks;
   std::deque<Parameter> stacks;   // which the banks make of some parameters, on a GPU
   std::set<std::string> carried;  // paths of modules that are in the checkpoint and not in use
+  ops::Backend backend;           // which all its layers compute on
 
   // What this rank has values for, with each stack in place of its members.
   std::vector<Parameter*> held() {

@@ -14,7 +14,13 @@ Range units_of_stage(int64_t layers, const Group& pipeline) {
 Scope::Scope(Registry& registry, const Mesh& mesh, int64_t layers, bool with_mtp, double initial_deviation)
     : registry_(&registry), mesh_(&mesh), layers_(layers), with_mtp_(with_mtp), initial_deviation_(initial_deviation) {}
 
-Scope Scope::child(const std::string& name) const { return renamed(path_.empty() ? name : concat(path_, ".", name)); }
+const ops::Backend& Scope::backend() const { return registry_->backend; }
+
+Scope Scope::child(const std::string& name) const {
+  Scope scope = renamed(path_.empty() ? name : concat(path_, ".", name));
+  if (routed_) scope.bank_path_ = concat(bank_path_, ".", name);
+  return scope;
+}
 
 Scope Scope::renamed(const std::string& path) const {
   Scope scope = *this;
@@ -37,6 +43,7 @@ Scope Scope::with_role(Role role) const {
 Scope Scope::as_expert(int64_t expert, int64_t experts) const {
   Scope scope = child(std::to_string(expert));
   scope.routed_ = true;
+  scope.bank_path_ = path_ + ".*";
   scope.expert_ = expert;
   scope.held_experts_ = mesh_->expert.share(experts);
   return scope;
@@ -45,6 +52,12 @@ Scope Scope::as_expert(int64_t expert, int64_t experts) const {
 Scope Scope::tied() const {
   Scope scope = *this;
   scope.tied_ = true;
+  return scope;
+}
+
+Scope Scope::in_mtp_block() const {
+  Scope scope = *this;
+  scope.in_mtp_block_ = true;
   return scope;
 }
 
@@ -78,15 +91,17 @@ Parameter& Scope::parameter(const std::string& name, const Shape& shape, Initial
   constexpr size_t kMostParameters = 2'000'000;
   require(registry_->parameters.size() < kMostParameters, "the config describes more than ", kMostParameters,
           " tensors.");
-  const std::string path = child(name).path_;
-  return registry_->parameters.emplace_back(Parameter{.name = path,
+  const Scope own = child(name);
+  return registry_->parameters.emplace_back(Parameter{.name = own.path_,
                                                       .shape = shape,
                                                       .role = role_,
                                                       .initial = initial,
-                                                      .placement = place(path, shape, split),
+                                                      .placement = place(own.path_, shape, split),
                                                       .unit = unit_,
                                                       .tied = tied_,
-                                                      .routed = routed_});
+                                                      .routed = routed_,
+                                                      .in_mtp_block = in_mtp_block_,
+                                                      .bank = own.bank_path_});
 }
 
 Parameter& Scope::matrix(int64_t outer, int64_t inner, Split split) const {

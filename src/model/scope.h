@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "model/parameter.h"
+#include "ops/backend.h"
 #include "parallel/mesh.h"
 
 namespace gloam {
@@ -33,11 +34,15 @@ class Scope {
   Scope with_role(Role role) const;
   Scope as_expert(int64_t expert, int64_t experts) const;
   Scope tied() const;
+  Scope in_mtp_block() const;
 
   // The same place on the mesh, under another name altogether.
   Scope renamed(const std::string& path) const;
 
   const std::string& path() const { return path_; }
+  // For a routed expert, the path with a star for its number.
+  const std::string& bank_path() const { return bank_path_; }
+  const ops::Backend& backend() const;
   const Mesh& mesh() const { return *mesh_; }
   int64_t layers() const { return layers_; }
   bool with_mtp() const { return with_mtp_; }
@@ -68,10 +73,12 @@ class Scope {
   bool with_mtp_;
   double initial_deviation_;
   std::string path_;
+  std::string bank_path_;
   int64_t unit_ = 0;
   Role role_ = Role::kModel;
   bool tied_ = false;
   bool routed_ = false;
+  bool in_mtp_block_ = false;
   int64_t expert_ = 0;
   Range held_experts_{0, 1};
 };

@@ -3,9 +3,8 @@
 #include "base/error.h"
 #include "kernels/cpu/flash_attention.h"
 #include "kernels/cpu/sparse_attention.h"
-#include "ops/attention_reference.h"
-#include "ops/backend.h"
 #include "ops/gpu/attention.h"
+#include "ops/reference/attention.h"
 #include "ops/timed_scope.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
@@ -39,8 +38,8 @@ void check_visibility(const char* operation, const Visibility& visibility, int64
   check_positions(operation, visibility.runs, {selection.const_data_ptr<int32_t>(), selection.size(1)});
 }
 
-bool takes_gpu_kernel(const Tensor& queries) {
-  return uses_gpu_kernel(queries) && queries.scalar_type() == at::kBFloat16 && queries.numel() > 0;
+bool takes_gpu_kernel(const Backend& backend, const Tensor& queries) {
+  return backend.uses_gpu_kernel(queries) && queries.scalar_type() == at::kBFloat16 && queries.numel() > 0;
 }
 
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
@@ -99,7 +98,7 @@ Tensors flash_backward(const Tensors& saved, const Tensor& gradient, const Runs&
 
 kernels::SparseAttention sparse_problem(const Tensors& saved, const Runs& runs, double scale) {
   return {.queries = heads_view(saved[kQueries]),
-          .query_tails = heads_view(saved[kSecond]),
+          .rope_queries = heads_view(saved[kSecond]),
           .keys = matrix_view(saved[kThird]),
           .visibility = visibility_view(runs, saved[kSelection]),
           .scale = static_cast<float>(scale),
@@ -114,11 +113,12 @@ Tensors sparse_backward(Tensors saved, const Tensor& gradient, const Runs& runs,
   // Rebuilt queries are nobody else's, and so can give way to their gradient.
   const Tensor to_queries =
       rebuild_queries ? saved[kQueries] : at::empty(saved[kQueries].sizes(), saved[kQueries].options());
-  const Tensor to_tails = at::empty(saved[kSecond].sizes(), saved[kSecond].options());
+  const Tensor to_rope_parts = at::empty(saved[kSecond].sizes(), saved[kSecond].options());
   const Tensor to_keys = at::zeros_like(saved[kThird]);
-  kernels::sparse_attention_backward(sparse_problem(saved, runs, scale), {heads_view(incoming), heads_view(to_queries),
-                                                                          heads_view(to_tails), matrix_view(to_keys)});
-  return {to_queries, to_tails, to_keys.narrow(1, 0, to_queries.size(2) + to_tails.size(2))};
+  kernels::sparse_attention_backward(
+      sparse_problem(saved, runs, scale),
+      {heads_view(incoming), heads_view(to_queries), heads_view(to_rope_parts), matrix_view(to_keys)});
+  return {to_queries, to_rope_parts, to_keys.narrow(1, 0, to_queries.size(2) + to_rope_parts.size(2))};
 }
 
 }  // namespace
@@ -141,17 +141,19 @@ void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_
 
 Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
-Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
-                       double scale, const Tensor& peaks, const Savings& savings) {
+Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tensor& keys, const Tensor& values,
+                       const Visibility& visibility, double scale, const Tensor& peaks, const Savings& savings) {
   require(queries.dim() == 3 && keys.dim() == 3 && values.dim() == 3 && queries.size(2) == keys.size(2) &&
               keys.sizes().slice(0, 2) == values.sizes().slice(0, 2) && queries.size(1) % keys.size(1) == 0,
           "flash_attention: queries ", queries.sizes(), ", keys ", keys.sizes(), " and values ", values.sizes(),
           " do not fit");
   check_visibility("flash_attention", visibility, queries.size(0), keys.size(0));
-  if (takes_gpu_kernel(queries)) {
+  if (takes_gpu_kernel(backend, queries)) {
     if (Tensor out = flash_attention_on_gpu(queries, keys, values, visibility, scale, peaks); out.defined()) return out;
   }
-  if (!uses_cpu_kernel(queries)) return flash_attention_twin(queries, keys, values, visibility, scale, peaks);
+  if (!backend.uses_cpu_kernel(queries)) {
+    return flash_attention_reference(queries, keys, values, visibility, scale, peaks);
+  }
 
   return differentiable({queries, keys, values}, [&](const Wanted&) {
     const Tensors tensors =
@@ -165,25 +167,27 @@ Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& 
   });
 }
 
-Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
+Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Tensor& rope_queries, const Tensor& keys,
                         const Visibility& visibility, double scale, const Tensor& peaks, const Savings& savings) {
-  require(queries.dim() == 3 && query_tails.dim() == 3 && keys.dim() == 2 &&
-              queries.sizes().slice(0, 2) == query_tails.sizes().slice(0, 2) &&
-              keys.size(1) == queries.size(2) + query_tails.size(2),
-          "sparse_attention: queries ", queries.sizes(), ", tails ", query_tails.sizes(), " and keys ", keys.sizes(),
-          " do not fit");
+  require(queries.dim() == 3 && rope_queries.dim() == 3 && keys.dim() == 2 &&
+              queries.sizes().slice(0, 2) == rope_queries.sizes().slice(0, 2) &&
+              keys.size(1) == queries.size(2) + rope_queries.size(2),
+          "sparse_attention: queries ", queries.sizes(), ", RoPE parts ", rope_queries.sizes(), " and keys ",
+          keys.sizes(), " do not fit");
   check_visibility("sparse_attention", visibility, queries.size(0), keys.size(0));
-  if (takes_gpu_kernel(queries)) {
-    Tensor out = sparse_attention_on_gpu(queries, query_tails, keys, visibility, scale, peaks, savings);
+  if (takes_gpu_kernel(backend, queries)) {
+    Tensor out = sparse_attention_on_gpu(queries, rope_queries, keys, visibility, scale, peaks, savings);
     if (out.defined()) return out;
   }
-  if (!uses_cpu_kernel(queries)) return sparse_attention_twin(queries, query_tails, keys, visibility, scale, peaks);
+  if (!backend.uses_cpu_kernel(queries)) {
+    return sparse_attention_reference(queries, rope_queries, keys, visibility, scale, peaks);
+  }
 
-  return differentiable({queries, query_tails, keys}, [&](const Wanted&) {
+  return differentiable({queries, rope_queries, keys}, [&](const Wanted&) {
     const Tensor table = at::zeros({keys.size(0), kernels::sparse_key_stride(keys.size(1))}, float32_like(keys));
     table.narrow(1, 0, keys.size(1)).copy_(keys);
     Tensors tensors = run_forward(
-        {queries, query_tails, table}, visibility.selection, queries.size(2), savings.memo,
+        {queries, rope_queries, table}, visibility.selection, queries.size(2), savings.memo,
         [&](const Tensors& all) { kernels::sparse_attention(sparse_problem(all, visibility.runs, scale)); });
     raise_peaks(peaks, tensors[kStatistics].select(2, 1));
     if (savings.rebuild_queries) tensors[kQueries].reset();

@@ -1,9 +1,10 @@
 // Attention over packed samples, in memory linear in their length.
 #pragma once
 
-#include "tensor/tensor.h"
 #include "kernels/visibility.h"
+#include "ops/backend.h"
 #include "ops/memo.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 
@@ -15,7 +16,7 @@ struct Visibility {
   Tensor selection{};  // [queries, slots], int32, as in kernels::Selection; undefined for plain causal attention
 };
 
-// Trades between time and memory, which change no bit. The twins and LibTorch's flash attention make none.
+// Trades between time and memory, which change no bit. The references and LibTorch's flash attention make none.
 struct Savings {
   Memo* memo = nullptr;  // for the output and its statistics
 
@@ -28,12 +29,13 @@ struct Savings {
 
 // queries: [queries, heads, key width]. keys: [keys, key heads, key width]. values: [keys, key heads, value width].
 // Returns [queries, heads, value width].
-Tensor flash_attention(const Tensor& queries, const Tensor& keys, const Tensor& values, const Visibility& visibility,
-                       double scale, const Tensor& peaks = {}, const Savings& savings = {});
+Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tensor& keys, const Tensor& values,
+                       const Visibility& visibility, double scale, const Tensor& peaks = {},
+                       const Savings& savings = {});
 
-// queries: [queries, heads, latent]. query_tails: [queries, heads, tail]. keys: [keys, latent + tail], whose latents
+// queries: [queries, heads, latent]. rope_queries: [queries, heads, rope]. keys: [keys, latent + rope], whose latents
 // are also the values. Returns [queries, heads, latent].
-Tensor sparse_attention(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
+Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Tensor& rope_queries, const Tensor& keys,
                         const Visibility& visibility, double scale, const Tensor& peaks = {},
                         const Savings& savings = {});
 

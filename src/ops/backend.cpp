@@ -14,9 +14,6 @@
 namespace gloam::ops {
 namespace {
 
-Kernels chosen_kernels = Kernels::kFast;
-at::ScalarType chosen_type = at::kFloat;
-
 // Never destroyed, since tensors may be freed while the process ends.
 Arena& arena() {
   static auto* const kInstance = new Arena;
@@ -32,7 +29,7 @@ class ArenaAllocator final : public c10::Allocator {
     return {block, block, [](void* freed) { arena().release(freed); }, at::Device(at::kCPU)};
   }
 
-  // oneDNN, which ATen's bfloat16 products use on some processors, keeps only the address.
+  // oneDNN, which ATen's bfloat16 matmuls use on some processors, keeps only the address.
   c10::DeleterFnPtr raw_deleter() const override {
     return [](void* freed) {
       if (!arena().release(freed)) c10::GetDefaultCPUAllocator()->raw_deallocate(freed);
@@ -44,27 +41,15 @@ class ArenaAllocator final : public c10::Allocator {
 
 }  // namespace
 
-KernelScope::KernelScope(Kernels kernels, at::ScalarType type)
-    : previous_(std::exchange(chosen_kernels, kernels)), previous_type_(std::exchange(chosen_type, type)) {}
-
-KernelScope::~KernelScope() {
-  chosen_kernels = previous_;
-  chosen_type = previous_type_;
+bool Backend::uses_gpu_kernel(const Tensor& tensor) const {
+  return kernels == Kernels::kFast && gpu() != nullptr && !tensor.is_cpu() &&
+         (type == at::kBFloat16 || tensor.scalar_type() == at::kBFloat16);
 }
 
-bool is_bfloat16_run() { return chosen_type == at::kBFloat16; }
-
-bool uses_cpu_kernel(const Tensor& tensor) { return chosen_kernels == Kernels::kFast && tensor.is_cpu(); }
-
-bool uses_gpu_kernel(const Tensor& tensor) {
-  return chosen_kernels == Kernels::kFast && gpu() != nullptr && !tensor.is_cpu() &&
-         (is_bfloat16_run() || tensor.scalar_type() == at::kBFloat16);
-}
-
-void note_twin(const std::string& what) {
+void warn_of_reference(const std::string& what) {
   static std::set<std::string> noted;
   if (noted.insert(what).second) {
-    log::warning(what, " has no kernel for ", gpu()->facts().name, ", and runs on its slower twin.");
+    log::warning(what, " has no kernel for ", gpu()->facts().name, ", and runs on its slower reference.");
   }
 }
 
@@ -74,14 +59,14 @@ void prepare_cpu(int64_t threads) {
   at::set_num_threads(static_cast<int>(threads));
 }
 
-std::string describe_device() {
+std::string Backend::describe() const {
   if (gpu() != nullptr) {
-    if (chosen_kernels == Kernels::kReference) return gpu()->facts().name + ", reference kernels";
+    if (kernels == Kernels::kReference) return gpu()->facts().name + ", reference kernels";
     return gpu()->facts().name +
-           (is_bfloat16_run() ? ", CUDA kernels" : ", reference kernels: the CUDA ones need --dtype bfloat16");
+           (type == at::kBFloat16 ? ", CUDA kernels" : ", reference kernels: the CUDA ones need --dtype bfloat16");
   }
   return concat(counted(kernels::thread_count(), "thread"), ", ",
-                chosen_kernels == Kernels::kFast ? kernels::simd().name : "reference kernels");
+                kernels == Kernels::kFast ? kernels::simd().name : "reference kernels");
 }
 
 }  // namespace gloam::ops

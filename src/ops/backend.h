@@ -9,35 +9,33 @@ namespace gloam::ops {
 
 enum class Kernels : uint8_t { kFast, kReference };
 
-// Chooses the kernels for the whole process, until it goes out of scope. `type` is that of the run's activations.
-class KernelScope {
- public:
-  explicit KernelScope(Kernels kernels, at::ScalarType type = at::kFloat);
-  KernelScope(const KernelScope&) = delete;
-  KernelScope& operator=(const KernelScope&) = delete;
-  ~KernelScope();
+class FactorCache;
 
- private:
-  Kernels previous_;
-  at::ScalarType previous_type_;
+// Every operation that has kernels is given one, and keeps it for its backward pass.
+struct Backend {
+  Kernels kernels = Kernels::kFast;
+  at::ScalarType type = at::kFloat;  // of the run's activations
+  FactorCache* factors = nullptr;    // see ops/gpu/operands.h
+
+  // Whether an operation on this tensor takes its tuned CPU kernel, and not its ATen reference.
+  bool uses_cpu_kernel(const Tensor& tensor) const { return kernels == Kernels::kFast && tensor.is_cpu(); }
+
+  // Whether it may take a GPU kernel. Those round their operands to bfloat16, and so serve only a tensor or a run of
+  // that type.
+  bool uses_gpu_kernel(const Tensor& tensor) const;
+
+  // "2 threads, avx2", or "NVIDIA H100, CUDA kernels"
+  std::string describe() const;
 };
 
-bool is_bfloat16_run();
-
-// Whether an operation on this tensor takes its tuned CPU kernel, and not its ATen twin.
-bool uses_cpu_kernel(const Tensor& tensor);
-
-// Whether it may take a GPU kernel. Those round their operands to bfloat16, and so serve only a tensor or a run of
-// that type.
-bool uses_gpu_kernel(const Tensor& tensor);
+inline constexpr Backend kFloat32Kernels{Kernels::kFast, at::kFloat};
+inline constexpr Backend kBFloat16Kernels{Kernels::kFast, at::kBFloat16};
+inline constexpr Backend kReferenceKernels{Kernels::kReference, at::kFloat};
 
 // Warns, once for each `what`, that a GPU kernel does not fit: "sparse attention over 32 + 16 channels".
-void note_twin(const std::string& what);
+void warn_of_reference(const std::string& what);
 
 // Sets the number of threads, and makes large CPU tensors reuse their memory.
 void prepare_cpu(int64_t threads);
-
-// "2 threads, avx2", or "NVIDIA H100, CUDA kernels"
-std::string describe_device();
 
 }  // namespace gloam::ops

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "kernels/cpu/convolution.h"
-#include "ops/backend.h"
 #include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
@@ -10,7 +9,7 @@
 namespace gloam::ops {
 namespace {
 
-Tensor convolution_twin(const Tensor& x, const Tensor& sources, const Tensor& filter) {
+Tensor convolution_reference(const Tensor& x, const Tensor& sources, const Tensor& filter) {
   const Tensor padded = at::cat({at::zeros({1, x.size(1)}, filter.options()), x.to(at::kFloat)});
   const Tensor rows = upload(sources + 1, x.device());
   Tensor sum = filter[-1];
@@ -27,7 +26,8 @@ kernels::Convolution problem_view(const Tensors& saved, const Tensor& out) {
 
 }  // namespace
 
-Tensor short_convolution(const Tensor& x, const Tensor& sources, const Tensor& weight, const Tensor& bias) {
+Tensor short_convolution(const Backend& backend, const Tensor& x, const Tensor& sources, const Tensor& weight,
+                         const Tensor& bias) {
   require(x.dim() == 2 && sources.dim() == 2 && sources.is_cpu() &&
               weight.sizes().equals({x.size(1), sources.size(1)}) &&
               (sources.numel() == 0 || sources.max().item<int64_t>() < x.size(0)),
@@ -35,8 +35,8 @@ Tensor short_convolution(const Tensor& x, const Tensor& sources, const Tensor& w
           " of its rows, listed on the host, and a weight ", weight.sizes(), " do not fit");
   const Tensor offsets = bias.defined() ? bias.to(at::kFloat) : at::zeros({x.size(1)}, float32_like(x));
   const Tensor filter = at::cat({weight.to(at::kFloat).t(), offsets.unsqueeze(0)}).contiguous();
-  if (const auto out = uses_gpu_kernel(x) ? gpu_convolution(x, sources, filter) : std::nullopt) return *out;
-  if (!uses_cpu_kernel(x)) return convolution_twin(x, sources, filter);
+  if (const auto out = backend.uses_gpu_kernel(x) ? gpu_convolution(x, sources, filter) : std::nullopt) return *out;
+  if (!backend.uses_cpu_kernel(x)) return convolution_reference(x, sources, filter);
 
   return differentiable({x, filter}, [&](const Wanted&) {
     const Tensors inputs{with_contiguous_rows(x), sources.contiguous(), filter};

@@ -1,7 +1,6 @@
 #include "ops/dispatch.h"
 
 #include "kernels/cpu/rowwise.h"
-#include "ops/backend.h"
 #include "ops/gpu/rowwise.h"
 #include "ops/scatter.h"
 #include "ops/views.h"
@@ -9,7 +8,7 @@
 
 namespace gloam::ops {
 
-Dispatch::Dispatch(const Tensor& experts) {
+Dispatch::Dispatch(const Backend& backend, const Tensor& experts) : backend_(backend) {
   std::tie(expert_of_slot_, choice_of_slot_) = experts.flatten().sort(/*stable=*/true, /*dim=*/0, /*descending=*/false);
   const Tensor slots = at::arange(experts.numel(), experts.options());
   slot_of_choice_ = scatter_distinct(at::empty_like(slots), 0, choice_of_slot_, slots).view(experts.sizes());
@@ -38,13 +37,17 @@ Tensor Dispatch::collect(const Tensor& x) const {
 }
 
 Tensor Dispatch::copy_to_slots(const Tensor& x) const {
-  if (const auto rows = uses_gpu_kernel(x) ? gpu_copy_to_slots(x, slot_of_choice_) : std::nullopt) return *rows;
+  if (const auto rows = backend_.uses_gpu_kernel(x) ? gpu_copy_to_slots(x, slot_of_choice_) : std::nullopt) {
+    return *rows;
+  }
   return x.index_select(0, choice_of_slot_.floor_divide(slot_of_choice_.size(1)));
 }
 
 Tensor Dispatch::sum_over_slots(const Tensor& x) const {
-  if (const auto sums = uses_gpu_kernel(x) ? gpu_sum_over_slots(x, slot_of_choice_) : std::nullopt) return *sums;
-  if (!uses_cpu_kernel(x)) {
+  if (const auto sums = backend_.uses_gpu_kernel(x) ? gpu_sum_over_slots(x, slot_of_choice_) : std::nullopt) {
+    return *sums;
+  }
+  if (!backend_.uses_cpu_kernel(x)) {
     const Tensor by_token = x.index_select(0, slot_of_choice_.flatten()).unflatten(0, slot_of_choice_.sizes());
     return by_token.sum(1, /*keepdim=*/false, at::kFloat).to(x.scalar_type());
   }

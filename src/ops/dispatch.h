@@ -1,6 +1,7 @@
 // Sorting tokens by the experts that they chose, and summing the experts' answers back.
 #pragma once
 
+#include "ops/backend.h"
 #include "tensor/tensor.h"
 
 namespace gloam::ops {
@@ -9,7 +10,7 @@ namespace gloam::ops {
 class Dispatch {
  public:
   // experts: [tokens, choices], int64
-  explicit Dispatch(const Tensor& experts);
+  Dispatch(const Backend& backend, const Tensor& experts);
 
   // [experts + 1], int64: the first slot of each, and then the number of slots
   Tensor borders(int64_t experts) const;
@@ -25,6 +26,7 @@ class Dispatch {
   Tensor copy_to_slots(const Tensor& x) const;
   Tensor sum_over_slots(const Tensor& x) const;
 
+  Backend backend_;
   Tensor expert_of_slot_;  // [slots]
   Tensor choice_of_slot_;  // [slots], counting through all tokens' choices
   Tensor slot_of_choice_;  // [tokens, choices]

@@ -1,25 +1,24 @@
 #include "ops/head_loss.h"
 
 #include "kernels/cpu/rowwise.h"
-#include "ops/lora_matmul.h"
-#include "ops/backend.h"
 #include "ops/gpu/dense_matmul.h"
 #include "ops/gpu/operands.h"
+#include "ops/lora_matmul.h"
 #include "ops/scatter.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
 namespace {
 
-Tensor log_sum_exp(const Tensor& logits) {
-  if (!uses_cpu_kernel(logits)) return logits.logsumexp(1);
+Tensor log_sum_exp(const Backend& backend, const Tensor& logits) {
+  if (!backend.uses_cpu_kernel(logits)) return logits.logsumexp(1);
   const Tensor log_sums = at::empty({logits.size(0)}, logits.options());
   kernels::log_sum_exp(matrix_view(logits), float_data(log_sums));
   return log_sums;
 }
 
-void to_probabilities(const Tensor& logits, const Tensor& log_sums) {
-  if (uses_cpu_kernel(logits)) return kernels::exponentiate(matrix_view(logits), float_data(log_sums));
+void to_probabilities(const Backend& backend, const Tensor& logits, const Tensor& log_sums) {
+  if (backend.uses_cpu_kernel(logits)) return kernels::exponentiate(matrix_view(logits), float_data(log_sums));
   logits.sub_(log_sums.unsqueeze(1)).exp_();
 }
 
@@ -44,37 +43,76 @@ std::pair<Tensor, Tensor> combine(const Tensor& log_sums, const Tensor& picked, 
   return {whole, all.select(1, 1).sum(0) - whole};
 }
 
+// Each row's weight in the loss, asked for a chunk at a time.
+class RowWeights {
+ public:
+  RowWeights(const HeadTargets& targets, Tensor logprobs) : targets_(&targets), logprobs_(std::move(logprobs)) {}
+
+  // For rows whose log-probabilities are known: see Chunk::factors.
+  Tensor factors_for(Range rows) {
+    const Tensor given = targets_->weigh ? targets_->weigh(rows_of(logprobs_, rows), rows) : Tensor();
+    if (!given.defined() && targets_->temperature == 1) return {};
+    if (!weights_.defined()) weights_ = at::ones_like(logprobs_);
+    if (given.defined()) rows_of(weights_, rows).copy_(given);
+    return rows_of(weights_, rows).unsqueeze(1) / targets_->temperature;
+  }
+
+  Tensor loss() const { return -(weights_.defined() ? weights_ * logprobs_ : logprobs_).sum(); }
+
+ private:
+  const HeadTargets* targets_;
+  Tensor logprobs_;
+  Tensor weights_;  // undefined while all are 1
+};
+
+Tensors scaled_in_place(const Tensors& gradients, const Tensor& factor) {
+  for (const Tensor& gradient : gradients) {
+    if (gradient.defined()) gradient.mul_(factor);
+  }
+  return gradients;
+}
+
 // Some rows, and where their results go.
 struct Chunk {
   Tensor x;
   Tensor targets;
   Tensor logprobs;
   Tensor x_gradient;  // undefined if it is not wanted
+  double temperature;
+
+  // Once `logprobs` are known: [rows, 1], by which the logits' gradient is multiplied. It is undefined for ones.
+  std::function<Tensor()> factors;
 };
 
-void take_chunk(const Chunk& chunk, const Weight& weight, const VocabularyShard& shard, const Wanted& wanted,
-                Tensors& gradients) {
-  const AdaptedProduct product({weight}, {{0, {0, weight.outer()}, {0, chunk.x.size(0)}, 0}});
-  const Side inner = product.enter(chunk.x.unsqueeze(1), Direction::kOutward);
-  const Tensor logits = product.cross(inner, Direction::kOutward, at::kFloat).squeeze(1);
+void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight, const VocabularyShard& shard,
+                const Wanted& wanted, Tensors& gradients) {
+  const LoraMatmul matmul(backend, {weight}, {{0, {0, weight.outer()}, {0, chunk.x.size(0)}, 0}});
+  const Side inner = matmul.with_low_rank(chunk.x.unsqueeze(1), Direction::kOutward);
+  const Tensor logits = matmul.project(inner, Direction::kOutward, at::kFloat).squeeze(1);
+  if (chunk.temperature != 1) logits.div_(chunk.temperature);
   const Columns columns(chunk.targets, shard, logits.size(1));
-  const auto [log_sums, logprobs] = combine(log_sum_exp(logits), logits.gather(1, columns.index), columns, shard.group);
+  const auto [log_sums, logprobs] =
+      combine(log_sum_exp(backend, logits), logits.gather(1, columns.index), columns, shard.group);
   chunk.logprobs.copy_(logprobs);
   if (std::ranges::count(wanted, true) == 0) return;
 
-  to_probabilities(logits, log_sums);
+  to_probabilities(backend, logits, log_sums);
   logits.scatter_add_(1, columns.index, -columns.held.to(at::kFloat));
-  const Side outer = product.enter(logits.unsqueeze(1), Direction::kInward);
-  product.add_gradients(inner, outer, wanted, gradients);
-  if (wanted.back()) chunk.x_gradient.copy_(product.cross(outer, Direction::kInward, chunk.x.scalar_type()).squeeze(1));
+  if (const Tensor factors = chunk.factors(); factors.defined()) logits.mul_(factors);
+  const Side outer = matmul.with_low_rank(logits.unsqueeze(1), Direction::kInward);
+  matmul.add_gradients(inner, outer, wanted, gradients);
+  if (wanted.back()) {
+    chunk.x_gradient.copy_(matmul.project(outer, Direction::kInward, chunk.x.scalar_type()).squeeze(1));
+  }
 }
 
 // The same in few passes over the logits, whose gradient is rounded to bfloat16 as it is written.
-void take_chunk_on_gpu(const Chunk& chunk, const Weight& weight, const VocabularyShard& shard, const Wanted& wanted,
-                       Tensors& gradients) {
-  const DenseProduct product({weight}, {{0, weight.outer()}});
-  const DenseProduct::Side inner = product.enter({chunk.x}, Direction::kOutward);
-  Tensor logits = product.cross(inner, Direction::kOutward, at::kFloat).front();
+void take_chunk_on_gpu(const Backend& backend, const Chunk& chunk, const Weight& weight, const VocabularyShard& shard,
+                       const Wanted& wanted, Tensors& gradients) {
+  const DenseMatmul matmul(backend, {weight}, {{0, weight.outer()}});
+  const DenseMatmul::Side inner = matmul.with_low_rank({chunk.x}, Direction::kOutward);
+  Tensor logits = matmul.project(inner, Direction::kOutward, at::kFloat).front();
+  if (chunk.temperature != 1) logits.div_(chunk.temperature);
   const Columns columns(chunk.targets, shard, logits.size(1));
   const Tensor picked = logits.gather(1, columns.index);
   logits = logits.log_softmax(1);
@@ -93,17 +131,18 @@ void take_chunk_on_gpu(const Chunk& chunk, const Weight& weight, const Vocabular
   at::exp_out(to_logits, std::exchange(logits, {}));
   scatter_distinct(to_logits, 1, columns.index,
                    (picked_logprobs.exp() - columns.held.to(at::kFloat)).to(at::kBFloat16));
-  const DenseProduct::Side outer = product.enter({to_logits}, Direction::kInward);
-  product.add_gradients(inner, outer, wanted, gradients);
-  if (wanted.back()) chunk.x_gradient.copy_(product.cross(outer, Direction::kInward, chunk.x.scalar_type()).front());
+  if (const Tensor factors = chunk.factors(); factors.defined()) to_logits.mul_(factors);
+  const DenseMatmul::Side outer = matmul.with_low_rank({to_logits}, Direction::kInward);
+  matmul.add_gradients(inner, outer, wanted, gradients);
+  if (wanted.back()) chunk.x_gradient.copy_(matmul.project(outer, Direction::kInward, chunk.x.scalar_type()).front());
 }
 
 }  // namespace
 
-HeadLoss head_loss(const Tensor& x, const Weight& weight, const Tensor& targets, const VocabularyShard& shard,
-                   std::optional<int64_t> most_logits) {
+HeadLoss head_loss(const Backend& backend, const Tensor& x, const Weight& weight, const HeadTargets& targets,
+                   const VocabularyShard& shard, std::optional<int64_t> most_logits) {
   const int64_t rows = x.size(0);
-  require(targets.sizes().equals({rows}), "head_loss: ", rows, " rows, but targets of shape ", targets.sizes());
+  require(targets.ids.sizes().equals({rows}), "head_loss: ", rows, " rows, but targets of shape ", targets.ids.sizes());
   // Shards differ in size, and the ranks must cut the rows alike.
   const auto widest = shard.group.all_reduce(index_tensor({weight.outer()}), Reduction::kMax).item<int64_t>();
   const int64_t chunks =
@@ -113,23 +152,20 @@ HeadLoss head_loss(const Tensor& x, const Weight& weight, const Tensor& targets,
   result.loss = differentiable({weight.base.values, weight.a, weight.b, x}, [&](const Wanted& wanted) {
     const Tensor x_gradient = wanted.back() ? at::empty(x.sizes(), x.options()) : Tensor();
     Tensors gradients(wanted.size() - 1);
-    const bool on_gpu = uses_gpu_kernel(x);
+    const bool on_gpu = backend.uses_gpu_kernel(x);
+    RowWeights weights(targets, result.logprobs);
     Weight used = weight;
     if (on_gpu) used.base = to_bfloat16(weight.base);  // once for all chunks
     for (int64_t index = 0; index < chunks; ++index) {
-      const auto part = [own = share(rows, chunks, index)](const Tensor& all) {
-        return all.defined() ? rows_of(all, own) : all;
-      };
-      const Chunk chunk{part(x), part(targets), part(result.logprobs), part(x_gradient)};
-      (on_gpu ? take_chunk_on_gpu : take_chunk)(chunk, used, shard, wanted, gradients);
+      const Range own = share(rows, chunks, index);
+      const auto part = [own](const Tensor& all) { return all.defined() ? rows_of(all, own) : all; };
+      const auto factors = [&] { return weights.factors_for(own); };
+      const Chunk chunk{part(x),          part(targets.ids),   part(result.logprobs),
+                        part(x_gradient), targets.temperature, factors};
+      (on_gpu ? take_chunk_on_gpu : take_chunk)(backend, chunk, used, shard, wanted, gradients);
     }
     gradients.push_back(x_gradient);
-    return Recorded{-result.logprobs.sum(), gradients, [](const Tensors& saved, const Tensor& factor) {
-                      for (const Tensor& gradient : saved) {
-                        if (gradient.defined()) gradient.mul_(factor);
-                      }
-                      return saved;
-                    }};
+    return Recorded{weights.loss(), gradients, scaled_in_place};
   });
   return result;
 }

@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "base/error.h"
-#include "ops/backend.h"
 #include "ops/gpu/indexer_loss.h"
 #include "parallel/differentiable.h"
 
@@ -140,10 +139,11 @@ Tensors sum_blocks(const Student& student, const Teacher& teacher, const Tensor&
 
 }  // namespace
 
-Tensor indexer_loss(const Student& student, const Teacher& teacher, const Visibility& visibility, int64_t most_scores) {
+Tensor indexer_loss(const Backend& backend, const Student& student, const Teacher& teacher,
+                    const Visibility& visibility, int64_t most_scores) {
   check("indexer_loss", student, teacher);
   const std::vector<LossBlock> blocks = plan_blocks(student, teacher, visibility, most_scores);
-  const bool on_gpu = uses_gpu_kernel(student.inputs.queries) && has_indexer_loss_kernel(student, teacher);
+  const bool on_gpu = backend.uses_gpu_kernel(student.inputs.queries) && has_indexer_loss_kernel(student, teacher);
   return differentiable(
       {student.inputs.queries, student.inputs.weights, student.inputs.keys}, [&](const Wanted& wanted) {
         Tensors gradients =

@@ -27,7 +27,8 @@ inline int64_t most_scores_on(at::Device device) { return int64_t{1} << (device.
 // The float32 sum of KL(p || q) over the queries of the runs, which need not cover all. p is the teacher's attention
 // over the selected tokens, averaged over heads, summed within each whole pool and renormalised. q is the softmax of
 // the student's scores of those pools. Only the student gets a gradient, which is computed on the spot.
-Tensor indexer_loss(const Student& student, const Teacher& teacher, const Visibility& visibility, int64_t most_scores);
+Tensor indexer_loss(const Backend& backend, const Student& student, const Teacher& teacher,
+                    const Visibility& visibility, int64_t most_scores);
 
 // Recall needs dense attention, so it is measured at only every so many positions.
 inline constexpr int64_t kRecallStride = 32;

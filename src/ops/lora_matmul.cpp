@@ -9,11 +9,11 @@ Tensor part(const Tensor& activations, const Piece& piece) {
   return rows_of(activations, piece.tokens).select(1, piece.head);
 }
 
-Tensor thin_part(const Tensor& thin, const Piece& piece, const Weight& weight) {
-  return part(thin, piece).narrow(1, 0, weight.a.size(0));
+Tensor low_rank_part(const Tensor& low_rank, const Piece& piece, const Weight& weight) {
+  return part(low_rank, piece).narrow(1, 0, weight.a.size(0));
 }
 
-// A matrix stored as [outer, inner], as the right operand of a product that goes in `direction`.
+// A matrix stored as [outer, inner], as the right operand of a matmul that goes in `direction`.
 Stored facing(const Stored& matrix, Direction direction) {
   return direction == Direction::kOutward ? matrix.transposed() : matrix;
 }
@@ -25,57 +25,56 @@ Tensor first_factor(const Weight& weight, const Piece& piece, Direction directio
 
 }  // namespace
 
-AdaptedProduct::AdaptedProduct(std::vector<Weight> weights, std::vector<Piece> pieces)
-    : weights_(std::move(weights)), pieces_(std::move(pieces)) {
+LoraMatmul::LoraMatmul(const Backend& backend, std::vector<Weight> weights, std::vector<Piece> pieces)
+    : backend_(backend), weights_(std::move(weights)), pieces_(std::move(pieces)) {
   for (const Weight& weight : weights_) {
     if (weight.adapted()) rank_ = std::max(rank_, weight.a.size(0));
   }
 }
 
-Side AdaptedProduct::enter(const Tensor& full, Direction direction) const {
+Side LoraMatmul::with_low_rank(const Tensor& full, Direction direction) const {
   Side side{with_contiguous_rows(full), {}};
   if (rank_ == 0) return side;
-  side.thin = at::empty(resized(full.sizes(), 2, rank_), float32_like(full));
-  std::vector<Product> products;
+  side.low_rank = at::empty(resized(full.sizes(), 2, rank_), float32_like(full));
+  std::vector<Matmul> matmuls;
   std::vector<double> scales;
   for (const Piece& piece : pieces_) {
     const Weight& weight = weights_[piece.weight];
     if (!weight.adapted()) continue;
-    products.push_back({thin_part(side.thin, piece, weight),
-                        {{part(side.full, piece), facing(first_factor(weight, piece, direction), direction)}}});
+    matmuls.push_back({low_rank_part(side.low_rank, piece, weight),
+                       {{part(side.full, piece), facing(first_factor(weight, piece, direction), direction)}}});
     scales.push_back(weight.scale);
   }
-  multiply(products);
-  for (size_t index = 0; index < products.size(); ++index) products[index].out.mul_(scales[index]);
+  run_matmuls(backend_, matmuls);
+  for (size_t index = 0; index < matmuls.size(); ++index) matmuls[index].out.mul_(scales[index]);
   return side;
 }
 
-Tensor AdaptedProduct::cross(const Side& from, Direction direction, at::ScalarType type) const {
+Tensor LoraMatmul::project(const Side& from, Direction direction, at::ScalarType type) const {
   const int64_t width =
       direction == Direction::kOutward ? pieces_.front().weight_rows.size() : weights_.front().inner();
   const Tensor to = at::empty(resized(from.full.sizes(), 2, width), from.full.options().dtype(type));
-  std::vector<Product> products;
+  std::vector<Matmul> matmuls;
   for (const Piece& piece : pieces_) {
     if (piece.tokens.empty()) continue;
     const Weight& weight = weights_[piece.weight];
-    Product product{part(to, piece),
-                    {{part(from.full, piece), facing(weight.base.slice(0, piece.weight_rows), direction)}}};
+    Matmul matmul{part(to, piece),
+                  {{part(from.full, piece), facing(weight.base.slice(0, piece.weight_rows), direction)}}};
     if (weight.adapted()) {
-      product.terms.push_back(
-          {thin_part(from.thin, piece, weight), facing(first_factor(weight, piece, reverse(direction)), direction)});
+      matmul.terms.push_back({low_rank_part(from.low_rank, piece, weight),
+                              facing(first_factor(weight, piece, reverse(direction)), direction)});
     }
-    products.push_back(std::move(product));
+    matmuls.push_back(std::move(matmul));
   }
-  multiply(products);
+  run_matmuls(backend_, matmuls);
   return to;
 }
 
-void AdaptedProduct::add_gradients(const Side& inner, const Side& outer, const Wanted& wanted,
-                                   Tensors& gradients) const {
+void LoraMatmul::add_gradients(const Side& inner, const Side& outer, const Wanted& wanted, Tensors& gradients) const {
   const Tensors tensors = parameters();
   gradients.resize(tensors.size());
-  std::vector<Product> products;
-  // Returns whether a product must add to the gradient. One that fills all of a new gradient need not.
+  std::vector<Matmul> matmuls;
+  // Returns whether a matmul must add to the gradient. One that fills all of a new gradient need not.
   const auto prepare = [&](size_t index, bool filled) {
     if (gradients[index].defined()) return true;
     gradients[index] = at::empty(tensors[index].sizes(), float32_like(tensors[index]));
@@ -84,7 +83,7 @@ void AdaptedProduct::add_gradients(const Side& inner, const Side& outer, const W
   };
   const auto add_to_rows = [&](size_t index, const Piece& piece, const Tensor& right) {
     const bool accumulate = prepare(index, piece.weight_rows.size() == tensors[index].size(0));
-    products.push_back(
+    matmuls.push_back(
         {rows_of(gradients[index], piece.weight_rows), {{part(outer.full, piece).t(), right}}, accumulate});
   };
 
@@ -93,18 +92,18 @@ void AdaptedProduct::add_gradients(const Side& inner, const Side& outer, const W
     const Weight& weight = weights_[piece.weight];
     const size_t first = piece.weight * kFactors;
     if (wanted[first + kBase]) add_to_rows(first + kBase, piece, part(inner.full, piece));
-    if (wanted[first + kB]) add_to_rows(first + kB, piece, thin_part(inner.thin, piece, weight));
+    if (wanted[first + kB]) add_to_rows(first + kB, piece, low_rank_part(inner.low_rank, piece, weight));
     if (wanted[first + kA]) {
-      terms_of_a[piece.weight].push_back({thin_part(outer.thin, piece, weight).t(), part(inner.full, piece)});
+      terms_of_a[piece.weight].push_back({low_rank_part(outer.low_rank, piece, weight).t(), part(inner.full, piece)});
     }
   }
   for (size_t weight = 0; weight < weights_.size(); ++weight) {
     const size_t index = weight * kFactors + kA;
     if (!wanted[index]) continue;
     const bool accumulate = prepare(index, true);
-    products.push_back({gradients[index], std::move(terms_of_a[weight]), accumulate});
+    matmuls.push_back({gradients[index], std::move(terms_of_a[weight]), accumulate});
   }
-  multiply(products);
+  run_matmuls(backend_, matmuls);
 }
 
 }  // namespace gloam::ops

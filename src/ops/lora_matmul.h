@@ -1,5 +1,6 @@
-// Products with adapted weights, in both directions, and the weights' gradients, on the CPU and for the twins. Every
-// use of a weight is built on this class or on its counterparts in ops/gpu, which is why none can leave an adapter out.
+// Matmuls with adapted weights, in both directions, and the weights' gradients, on the CPU and for the references.
+// Every use of a weight is built on this class or on its counterparts in ops/gpu, which is why none can leave an
+// adapter out.
 #pragma once
 
 #include "ops/matmul.h"
@@ -18,26 +19,28 @@ struct Piece {
 
 // Activations on one side of the weights.
 struct Side {
-  Tensor full;  // [tokens, heads, width]
-  Tensor thin;  // [tokens, heads, rank], float32: `full` through the nearer factor, scaled. Undefined without adapters.
+  Tensor full;      // [tokens, heads, width]
+  Tensor low_rank;  // [tokens, heads, rank], float32: `full` through the nearer factor, scaled. Undefined without
+                    // adapters.
 };
 
-class AdaptedProduct {
+class LoraMatmul {
  public:
-  AdaptedProduct(std::vector<Weight> weights, std::vector<Piece> pieces);
+  LoraMatmul(const Backend& backend, std::vector<Weight> weights, std::vector<Piece> pieces);
 
   Tensors parameters() const { return tensors_of(weights_); }
 
-  // Activations, made ready to go in `direction`.
-  Side enter(const Tensor& full, Direction direction) const;
+  // Adds the low-rank part to activations that are to go in `direction`.
+  Side with_low_rank(const Tensor& full, Direction direction) const;
 
   // The activations on the other side. Base and adapter are summed in float32, and rounded to `type` once.
-  Tensor cross(const Side& from, Direction direction, at::ScalarType type) const;
+  Tensor project(const Side& from, Direction direction, at::ScalarType type) const;
 
   // One side holds activations and the other their results' gradients. Undefined gradients are created if wanted.
   void add_gradients(const Side& inner, const Side& outer, const Wanted& wanted, Tensors& gradients) const;
 
  private:
+  Backend backend_;
   std::vector<Weight> weights_;
   std::vector<Piece> pieces_;
   int64_t rank_ = 0;  // the largest

@@ -1,6 +1,7 @@
-// How matrices are multiplied on the CPU, and by the twins. It is not differentiable: ops/linear.h is.
+// How matrices are multiplied on the CPU, and by the references. It is not differentiable: ops/linear.h is.
 #pragma once
 
+#include "ops/backend.h"
 #include "tensor/stored.h"
 
 namespace gloam::ops {
@@ -12,13 +13,13 @@ struct Term {
 
 // out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type. In a bfloat16 run a
 // CPU may round them to that first, where one of a term's two is bfloat16 already.
-struct Product {
+struct Matmul {
   Tensor out;  // float32 or bfloat16, with contiguous rows
   std::vector<Term> terms;
   bool accumulate = false;
 };
 
 // The outputs must not overlap.
-void multiply(const std::vector<Product>& products);
+void run_matmuls(const Backend& backend, const std::vector<Matmul>& matmuls);
 
 }  // namespace gloam::ops

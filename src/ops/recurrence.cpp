@@ -2,9 +2,8 @@
 
 #include "base/error.h"
 #include "kernels/cpu/recurrence.h"
-#include "ops/backend.h"
 #include "ops/gpu/recurrence.h"
-#include "ops/recurrence_reference.h"
+#include "ops/reference/recurrence.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -13,7 +12,7 @@ namespace {
 
 kernels::RecurrenceInputs inputs_view(const Tensors& inputs) {
   return {heads_view(inputs[kQueries]), heads_view(inputs[kKeys]), heads_view(inputs[kValues]),
-          heads_view(inputs[kLogDecays]), heads_view(inputs[kStrengths])};
+          heads_view(inputs[kLogDecays]), heads_view(inputs[kBetas])};
 }
 
 kernels::Recurrence problem_view(const Tensors& inputs, const RecurrencePlan& plan, const Tensor& out) {
@@ -43,11 +42,12 @@ Tensors kernel_backward(const Tensors& inputs, const Tensor& gradient, const Rec
   return gradients;
 }
 
-RecurrenceMethod choose_method(const Tensors& inputs) {
+RecurrenceMethod choose_method(const Backend& backend, const Tensors& inputs) {
   const Tensor& values = inputs[kValues];
-  if (uses_cpu_kernel(values)) return {kernel_forward, kernel_backward};
-  if (values.is_cpu()) return twin_by_tokens();
-  return uses_gpu_kernel(values) ? gpu_recurrence(inputs).value_or(twin_by_chunks()) : twin_by_chunks();
+  if (backend.uses_cpu_kernel(values)) return {kernel_forward, kernel_backward};
+  if (values.is_cpu()) return reference_by_tokens();
+  return backend.uses_gpu_kernel(values) ? gpu_recurrence(inputs).value_or(reference_by_chunks())
+                                         : reference_by_chunks();
 }
 
 void check(const Tensors& inputs, const RecurrencePlan& plan) {
@@ -59,17 +59,17 @@ void check(const Tensors& inputs, const RecurrencePlan& plan) {
   };
   require(inputs[kQueries].sizes() == keys.sizes() && keys.size(0) == values.size(0) &&
               values.size(1) % keys.size(1) == 0 && has_width(inputs[kLogDecays], 1, keys.size(2)) &&
-              has_width(inputs[kStrengths], 0, 1) &&
-              plan.initial.sizes().equals(resized(values.sizes(), 0, keys.size(2))),
+              has_width(inputs[kBetas], 0, 1) && plan.initial.sizes().equals(resized(values.sizes(), 0, keys.size(2))),
           "recurrence: queries ", inputs[kQueries].sizes(), ", keys ", keys.sizes(), ", values ", values.sizes(),
-          ", log decays ", inputs[kLogDecays].sizes(), ", strengths ", inputs[kStrengths].sizes(), " and a state ",
+          ", log decays ", inputs[kLogDecays].sizes(), ", betas ", inputs[kBetas].sizes(), " and a state ",
           plan.initial.sizes(), " do not fit");
   check_runs("recurrence", plan.runs, values.size(0), INT64_MAX);
 }
 
 }  // namespace
 
-RecurrenceResult recurrence(const RecurrenceInputs& inputs, const Runs& runs, const RecurrenceEnds& ends) {
+RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inputs, const Runs& runs,
+                            const RecurrenceEnds& ends) {
   const Tensor& values = inputs.values;
   require(inputs.keys.dim() == 3 && values.dim() == 3, "recurrence: keys and values must be [tokens, heads, width]");
   const int64_t tokens = values.size(0);
@@ -84,10 +84,10 @@ RecurrenceResult recurrence(const RecurrenceInputs& inputs, const Runs& runs, co
 
   Tensors tensors{
       inputs.queries, inputs.keys, values, inputs.log_decays,
-      inputs.strengths.defined() ? inputs.strengths : at::empty(resized(values.sizes(), 2, 0), float32_like(values))};
+      inputs.betas.defined() ? inputs.betas : at::empty(resized(values.sizes(), 2, 0), float32_like(values))};
   std::ranges::transform(tensors, tensors.begin(), with_contiguous_rows);
   check(tensors, plan);
-  const RecurrenceMethod method = choose_method(tensors);
+  const RecurrenceMethod method = choose_method(backend, tensors);
   const Tensor rows = differentiable(tensors, [&](const Wanted&) {
     return Recorded{method.forward(tensors, plan), tensors,
                     [plan, method](const Tensors& saved, const Tensor& gradient) {

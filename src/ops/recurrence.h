@@ -6,11 +6,11 @@
 namespace gloam::ops {
 
 struct RecurrenceInputs {
-  Tensor queries;      // [tokens, key heads, key width]
-  Tensor keys;         // the same
-  Tensor values;       // [tokens, heads, value width]
-  Tensor log_decays;   // [tokens, heads, key width or 1], float32
-  Tensor strengths{};  // [tokens, heads, 1], float32; undefined without the delta rule
+  Tensor queries;     // [tokens, key heads, key width]
+  Tensor keys;        // the same
+  Tensor values;      // [tokens, heads, value width]
+  Tensor log_decays;  // [tokens, heads, key width or 1], float32
+  Tensor betas{};     // [tokens, heads, 1], float32; undefined without the delta rule
 };
 
 // A state is [key width, heads, value width], float32.
@@ -24,6 +24,7 @@ struct RecurrenceResult {
   Tensor states;  // [kept runs, key width, heads, value width]
 };
 
-RecurrenceResult recurrence(const RecurrenceInputs& inputs, const Runs& runs, const RecurrenceEnds& ends = {});
+RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inputs, const Runs& runs,
+                            const RecurrenceEnds& ends = {});
 
 }  // namespace gloam::ops

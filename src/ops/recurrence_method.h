@@ -5,8 +5,8 @@
 
 namespace gloam::ops {
 
-// The order of the differentiable inputs. Without the delta rule, the strengths have a width of 0.
-enum RecurrenceInput : uint8_t { kQueries, kKeys, kValues, kLogDecays, kStrengths };
+// The order of the differentiable inputs. Without the delta rule, the betas have a width of 0.
+enum RecurrenceInput : uint8_t { kQueries, kKeys, kValues, kLogDecays, kBetas };
 
 // All that is not differentiable. The output has a row for each token, and after those the kept states.
 struct RecurrencePlan {

@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "kernels/cpu/rowwise.h"
-#include "ops/backend.h"
 #include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
@@ -12,17 +11,17 @@ namespace {
 
 Tensor empty_rows_like(const Tensor& x) { return at::empty(x.sizes(), x.options()); }
 
-Tensor rms_norm_twin(const Tensor& x, const Tensor& weight, double epsilon) {
+Tensor rms_norm_reference(const Tensor& x, const Tensor& weight, double epsilon) {
   const Tensor wide = x.to(at::kFloat);
   return (wide * (wide.square().mean(1, /*keepdim=*/true) + epsilon).rsqrt() * weight).to(x.scalar_type());
 }
 
-Tensor swiglu_twin(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
+Tensor swiglu_reference(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
   const Tensor product = at::silu(gate.to(at::kFloat).clamp_max(limit)) * up.to(at::kFloat).clamp(-limit, limit);
   return (factors.defined() ? product * factors.unsqueeze(1) : product).to(gate.scalar_type());
 }
 
-Tensor rotate_twin(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
+Tensor rope_reference(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
   const int64_t pairs = angles.cosines.size(1);
   const Tensors parts = x.tensor_split({first_channel, first_channel + 2 * pairs}, 2);
   const int64_t member = pairing == Pairing::kInterleaved ? 3 : 2;  // the dimension that runs within a pair
@@ -36,11 +35,11 @@ Tensor rotate_twin(const Tensor& x, const Angles& angles, int64_t first_channel,
 
 }  // namespace
 
-Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
+Tensor rms_norm(const Backend& backend, const Tensor& x, const Tensor& weight, double epsilon) {
   require(x.dim() == 2 && weight.sizes().equals({x.size(1)}), "rms_norm: a weight of shape ", weight.sizes(),
           " does not fit an input of shape ", x.sizes());
-  if (const auto out = uses_gpu_kernel(x) ? gpu_rms_norm(x, weight, epsilon) : std::nullopt) return *out;
-  if (!uses_cpu_kernel(x)) return rms_norm_twin(x, weight, epsilon);
+  if (const auto out = backend.uses_gpu_kernel(x) ? gpu_rms_norm(x, weight, epsilon) : std::nullopt) return *out;
+  if (!backend.uses_cpu_kernel(x)) return rms_norm_reference(x, weight, epsilon);
 
   return differentiable({x, weight}, [&](const Wanted& wanted) {
     const auto small = static_cast<float>(epsilon);
@@ -60,13 +59,13 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
   });
 }
 
-Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
+Tensor swiglu(const Backend& backend, const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
   require(
       gate.dim() == 2 && gate.sizes() == up.sizes() && (!factors.defined() || factors.sizes().equals({gate.size(0)})),
       "swiglu: gate ", gate.sizes(), " and up ", up.sizes(),
       " must be equal matrices, with a factor for each row or none");
-  if (const auto out = uses_gpu_kernel(gate) ? gpu_swiglu(gate, up, factors, limit) : std::nullopt) return *out;
-  if (!uses_cpu_kernel(gate)) return swiglu_twin(gate, up, factors, limit);
+  if (const auto out = backend.uses_gpu_kernel(gate) ? gpu_swiglu(gate, up, factors, limit) : std::nullopt) return *out;
+  if (!backend.uses_cpu_kernel(gate)) return swiglu_reference(gate, up, factors, limit);
   const auto bound = static_cast<float>(limit);
 
   return differentiable({gate, up, factors}, [&](const Wanted&) {
@@ -86,8 +85,8 @@ Tensor swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, doubl
   });
 }
 
-Tensor gate(const Gate& terms, at::ScalarType type) {
-  if (const auto out = uses_gpu_kernel(terms.x) ? gpu_gate(terms, type) : std::nullopt) return *out;
+Tensor gate(const Backend& backend, const Gate& terms, at::ScalarType type) {
+  if (const auto out = backend.uses_gpu_kernel(terms.x) ? gpu_gate(terms, type) : std::nullopt) return *out;
   Tensor result = terms.x.to(at::kFloat);
   if (terms.offsets.defined()) result = result + terms.offsets;
   if (terms.rates.defined()) result = result * terms.rates;
@@ -107,14 +106,16 @@ Tensor mean_square(const Tensor& x) {
   });
 }
 
-Tensor rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
+Tensor rope(const Backend& backend, const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
   const int64_t pairs = angles.cosines.size(1);
   require(x.dim() == 3 && angles.cosines.size(0) == x.size(0) && first_channel + 2 * pairs <= x.size(2),
           "rotate: angles ", angles.cosines.sizes(), " from channel ", first_channel, " do not fit an input of shape ",
           x.sizes());
   if (pairs == 0) return x;
-  if (const auto out = uses_gpu_kernel(x) ? gpu_rotate(x, angles, first_channel, pairing) : std::nullopt) return *out;
-  if (!uses_cpu_kernel(x)) return rotate_twin(x, angles, first_channel, pairing);
+  if (const auto out = backend.uses_gpu_kernel(x) ? gpu_rope(x, angles, first_channel, pairing) : std::nullopt) {
+    return *out;
+  }
+  if (!backend.uses_cpu_kernel(x)) return rope_reference(x, angles, first_channel, pairing);
 
   const auto turning = [&](bool inverse) -> LinearMap {
     return [=](const Tensor& heads) {

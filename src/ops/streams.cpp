@@ -2,14 +2,13 @@
 
 #include "base/error.h"
 #include "kernels/cpu/streams.h"
-#include "ops/backend.h"
 #include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
 
-Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& weights) {
+Tensor mix_streams(const Backend& backend, const Tensor& streams, const Tensor& extra, const Tensor& weights) {
   require(streams.dim() == 3 && weights.dim() == 3, "mix_streams: streams and weights must have three dimensions");
   const Tensor appended =
       extra.defined() ? extra.unsqueeze(1) : at::empty(resized(streams.sizes(), 1, 0), streams.options());
@@ -18,8 +17,10 @@ Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& wei
               weights.scalar_type() == at::kFloat,
           "mix_streams: streams ", streams.sizes(), ", extra rows ", appended.sizes(), " and float32 weights ",
           weights.sizes(), " do not fit");
-  if (const auto out = uses_gpu_kernel(streams) ? gpu_mix_streams(streams, extra, weights) : std::nullopt) return *out;
-  if (!uses_cpu_kernel(streams)) {
+  if (const auto out = backend.uses_gpu_kernel(streams) ? gpu_mix_streams(streams, extra, weights) : std::nullopt) {
+    return *out;
+  }
+  if (!backend.uses_cpu_kernel(streams)) {
     return weights.bmm(at::cat({streams, appended}, 1).to(at::kFloat)).to(streams.scalar_type());
   }
 
@@ -39,8 +40,8 @@ Tensor mix_streams(const Tensor& streams, const Tensor& extra, const Tensor& wei
   });
 }
 
-Tensor sinkhorn(const Tensor& matrices, int64_t iterations, double epsilon) {
-  if (const auto out = uses_gpu_kernel(matrices) ? gpu_sinkhorn(matrices, iterations, epsilon) : std::nullopt) {
+Tensor sinkhorn(const Backend& backend, const Tensor& matrices, int64_t iterations, double epsilon) {
+  if (const auto out = backend.uses_gpu_kernel(matrices) ? gpu_sinkhorn(matrices, iterations, epsilon) : std::nullopt) {
     return *out;
   }
   Tensor scaled = matrices;

@@ -4,9 +4,8 @@
 
 #include "base/error.h"
 #include "kernels/cpu/indexer.h"
-#include "ops/attention_reference.h"
-#include "ops/backend.h"
 #include "ops/gpu/select_keys.h"
+#include "ops/reference/attention.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
@@ -23,7 +22,7 @@ Tensor block_scores(const IndexerInputs& inputs, const Run& block) {
   return scores.masked_fill_(attended_keys(block, {}, scores.device()).logical_not(), -kInfinity);
 }
 
-void select_keys_twin(const IndexerInputs& inputs, const Runs& runs, const Tensor& selection) {
+void select_keys_reference(const IndexerInputs& inputs, const Runs& runs, const Tensor& selection) {
   selection.fill_(-1);
   for (const Run& block : blocks_of(runs, kBlockQueries)) {
     const Tensor best = top_k(block_scores(inputs, block), std::min(selection.size(1), block.reach()));
@@ -48,7 +47,7 @@ double regret(const Tensor& scores, const Tensor& chosen) {
   return at::where(excess > 0, excess / rms, 0.0).max().item<double>();
 }
 
-Tensor select_keys(const IndexerInputs& inputs, const Runs& runs, int64_t slots) {
+Tensor select_keys(const Backend& backend, const IndexerInputs& inputs, const Runs& runs, int64_t slots) {
   const auto& [queries, weights, keys] = inputs;
   require(queries.dim() == 3 && keys.dim() == 2 && queries.size(2) == keys.size(1) &&
               weights.sizes() == queries.sizes().slice(0, 2) && weights.scalar_type() == at::kFloat && slots > 0,
@@ -56,11 +55,11 @@ Tensor select_keys(const IndexerInputs& inputs, const Runs& runs, int64_t slots)
           " and ", slots, " slots do not fit");
   check_runs("select_keys", runs, queries.size(0), keys.size(0));
   const at::NoGradGuard no_gradient;
-  if (uses_gpu_kernel(queries)) {
+  if (backend.uses_gpu_kernel(queries)) {
     if (Tensor selection = select_keys_on_gpu(inputs, runs, slots); selection.defined()) return selection;
   }
   const Tensor selection = at::empty({queries.size(0), slots}, queries.options().dtype(at::kInt));
-  if (uses_cpu_kernel(queries)) {
+  if (backend.uses_cpu_kernel(queries)) {
     const IndexerInputs dense{with_contiguous_rows(queries), with_contiguous_rows(weights), with_contiguous_rows(keys)};
     kernels::select_keys({.queries = heads_view(dense.queries),
                           .weights = matrix_view(dense.weights),
@@ -69,7 +68,7 @@ Tensor select_keys(const IndexerInputs& inputs, const Runs& runs, int64_t slots)
                           .slots = slots,
                           .selection = selection.data_ptr<int32_t>()});
   } else {
-    select_keys_twin(inputs, runs, selection);
+    select_keys_reference(inputs, runs, selection);
   }
   return selection;
 }

@@ -20,7 +20,7 @@ struct IndexerInputs {
 };
 
 // The selection of each query's `slots` best keys, as Visibility takes it.
-Tensor select_keys(const IndexerInputs& inputs, const Runs& runs, int64_t slots);
+Tensor select_keys(const Backend& backend, const IndexerInputs& inputs, const Runs& runs, int64_t slots);
 
 // The regret of a selection that was made elsewhere. It is infinite if a query has the wrong number of keys.
 double selection_regret(const IndexerInputs& inputs, const Visibility& visibility);

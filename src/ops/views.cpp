@@ -37,11 +37,11 @@ kernels::Matrix matrix_view(const Stored& matrix) {
     view.row_stride = 1;
     view.column_stride = values.stride(1);
   }
-  require(view.element != kernels::Element::kFloat8 || matrix.scales.defined(), "an FP8 matrix has no scales");
-  if (matrix.scales.defined()) {
+  require(view.element != kernels::Element::kFloat8 || !matrix.is_plain(), "an FP8 matrix has no scales");
+  if (!matrix.is_plain()) {
     view.scales = matrix.scales.const_data_ptr<float>();
-    view.row_blocks = {matrix.block[0], matrix.origin[0], matrix.scales.stride(0)};
-    view.column_blocks = {matrix.block[1], matrix.origin[1], matrix.scales.stride(1)};
+    view.row_blocks = {matrix.encoding.block[0], matrix.origin[0], matrix.scales.stride(0)};
+    view.column_blocks = {matrix.encoding.block[1], matrix.origin[1], matrix.scales.stride(1)};
   }
   return view;
 }

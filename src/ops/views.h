@@ -1,8 +1,8 @@
 // Tensors as the raw views that kernels take. A view does not keep its tensor alive.
 #pragma once
 
-#include "tensor/stored.h"
 #include "kernels/matrix.h"
+#include "tensor/stored.h"
 
 namespace gloam::ops {
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/backend.h"
 #include "tensor/stored.h"
 
 namespace gloam::ops {
@@ -13,8 +14,8 @@ struct Weight {
   double scale = 1;
 
   bool adapted() const { return a.defined(); }
-  int64_t outer() const { return base.values.size(0); }
-  int64_t inner() const { return base.values.size(1); }
+  int64_t outer() const { return base.shape()[0]; }
+  int64_t inner() const { return base.shape()[1]; }
 };
 
 // W, A and B of each weight in turn. Lists of gradients, and of those that are wanted, are in this order.
@@ -26,7 +27,7 @@ inline Tensors tensors_of(const std::vector<Weight>& weights) {
   return tensors;
 }
 
-// A product that is wanted only for its backward pass may leave its result unwritten.
+// A matmul that is wanted only for its backward pass may leave its result unwritten.
 enum class Result : uint8_t { kRead, kUnread };
 
 // A weight maps its inner side to its outer side. A projection goes outward, and its backward pass inward. Absorbing

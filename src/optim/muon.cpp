@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "ops/backend.h"
 #include "optim/offloaded_state.h"
 
 namespace gloam {
@@ -42,13 +41,13 @@ class Unpacker {
 
 }  // namespace
 
-Tensor orthogonalise(const Tensor& matrices) {
+Tensor orthogonalise(const ops::Backend& backend, const Tensor& matrices) {
   const bool tall = matrices.size(1) > matrices.size(2);  // the Gram matrix is taken on the shorter side
   // Row by row, because one float32 sum over a whole matrix loses digits.
   const Tensor row_norms = at::linalg_vector_norm(matrices, 2, Shape{2}, /*keepdim=*/true);
   const Tensor norms = at::linalg_vector_norm(row_norms, 2, Shape{1}, /*keepdim=*/true);
   Tensor x = (tall ? matrices.mT() : matrices) / (norms + kNormEpsilon);
-  if (ops::uses_gpu_kernel(x)) x = x.to(at::kBFloat16);
+  if (backend.uses_gpu_kernel(x)) x = x.to(at::kBFloat16);
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
     const Tensor gram = x.bmm(x.mT());
     x = at::baddbmm(x, at::baddbmm(gram, gram, gram, kCubic, kQuintic), x, kLinear);
@@ -118,8 +117,8 @@ void Muon::add_rounds(std::vector<const Parameter*> parameters, const Group& ran
   }
 }
 
-void Muon::step(const std::function<Tensor(const Parameter&)>& momentum_of, double rate, double decay,
-                double clip) const {
+void Muon::step(const ops::Backend& backend, const std::function<Tensor(const Parameter&)>& momentum_of, double rate,
+                double decay, double clip) const {
   for (const Round& round : rounds_) {
     Tensors weights;
     Tensors gradients;
@@ -140,9 +139,9 @@ void Muon::step(const std::function<Tensor(const Parameter&)>& momentum_of, doub
     }
 
     if (round.ranks->alone()) {
-      directions = orthogonalise_in_batches(round, directions);
+      directions = orthogonalise_in_batches(backend, round, directions);
     } else {
-      directions = hand_back(round, orthogonalise_in_batches(round, collect(round, directions)));
+      directions = hand_back(round, orthogonalise_in_batches(backend, round, collect(round, directions)));
     }
     at::_foreach_mul_(weights, 1 - rate * decay);
     at::_foreach_add_(weights, directions, -rate);
@@ -176,8 +175,8 @@ Tensors Muon::collect(const Round& round, const Tensors& shards) {
   return wholes;
 }
 
-// In place. Matrices of one shape, be they experts or heads, go through the products together.
-Tensors Muon::orthogonalise_in_batches(const Round& round, const Tensors& wholes) const {
+// In place. Matrices of one shape, be they experts or heads, go through the matmuls together.
+Tensors Muon::orthogonalise_in_batches(const ops::Backend& backend, const Round& round, const Tensors& wholes) const {
   std::map<Shape, Tensors> batches;  // by the matrices' shape, as views of [matrices, rows, columns]
   for (size_t index = 0; index < wholes.size(); ++index) {
     if (!wholes[index].defined()) continue;
@@ -192,7 +191,7 @@ Tensors Muon::orthogonalise_in_batches(const Round& round, const Tensors& wholes
   for (const auto& [shape, views] : batches) {
     Shape counts;
     for (const Tensor& view : views) counts.push_back(view.size(0));
-    at::_foreach_copy_(views, orthogonalise(at::cat(views)).split_with_sizes(counts));
+    at::_foreach_copy_(views, orthogonalise(backend, at::cat(views)).split_with_sizes(counts));
   }
   return wholes;
 }

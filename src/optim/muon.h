@@ -7,13 +7,14 @@
 #include <functional>
 
 #include "model/parameter.h"
+#include "ops/backend.h"
 #include "parallel/mesh.h"
 
 namespace gloam {
 
 // [matrices, rows, columns] to the same: five Newton-Schulz steps, scaled so that an update's RMS is about AdamW's.
 // Where a GPU's kernels run, the steps are in bfloat16.
-Tensor orthogonalise(const Tensor& matrices);
+Tensor orthogonalise(const ops::Backend& backend, const Tensor& matrices);
 
 class Muon {
  public:
@@ -21,7 +22,8 @@ class Muon {
   Muon(const std::vector<Parameter*>& parameters, bool split, const Mesh& mesh);
 
   // Updates the shards and their momenta. Every gradient is multiplied by `clip` first.
-  void step(const std::function<Tensor(const Parameter&)>& momentum_of, double rate, double decay, double clip) const;
+  void step(const ops::Backend& backend, const std::function<Tensor(const Parameter&)>& momentum_of, double rate,
+            double decay, double clip) const;
 
  private:
   // A tensor, or some members of a stack. Boxes count from its first row.
@@ -47,7 +49,7 @@ class Muon {
 
   // Each takes and returns a tensor for each task. Whole ones are undefined on all ranks but the task's worker.
   static Tensors collect(const Round& round, const Tensors& shards);
-  Tensors orthogonalise_in_batches(const Round& round, const Tensors& wholes) const;
+  Tensors orthogonalise_in_batches(const ops::Backend& backend, const Round& round, const Tensors& wholes) const;
   static Tensors hand_back(const Round& round, const Tensors& wholes);
 
   bool split_;

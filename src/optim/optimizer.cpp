@@ -27,21 +27,23 @@ std::vector<std::string> state_names(const OptimizerSettings& settings, const Pa
   return {"exp_avg", "exp_avg_sq"};
 }
 
-Optimizer::Optimizer(const OptimizerSettings& settings, const std::vector<Parameter*>& parameters, const Mesh& mesh)
-    : settings_(settings), muon_(select(parameters, settings, /*for_muon=*/true), settings.muon_split, mesh) {
+Optimizer::Optimizer(const OptimizerSettings& settings, const std::vector<Parameter*>& parameters, const Mesh& mesh,
+                     bool offloads_state)
+    : settings_(settings),
+      offloads_state_(offloads_state),
+      muon_(select(parameters, settings, /*for_muon=*/true), settings.muon_split, mesh) {
   form_batches(select(parameters, settings, /*for_muon=*/false));
   for (const Parameter* parameter : as_stacked(parameters)) {
     Tensors& state = states_[parameter];
     state.resize(state_names(settings, *parameter).size());
-    const at::TensorOptions options = settings.offload_state
-                                          ? at::dtype(at::kFloat).pinned_memory(compute_device().is_cuda())
-                                          : parameter->shard.options();
+    const at::TensorOptions options =
+        offloads_state_ ? at::dtype(at::kFloat).pinned_memory(compute_device().is_cuda()) : parameter->shard.options();
     for (Tensor& kind : state) kind = at::zeros(parameter->shard.sizes(), options);
   }
 }
 
 void Optimizer::form_batches(const std::vector<Parameter*>& parameters) {
-  const int64_t most = settings_.offload_state ? kElementsPerVisit : INT64_MAX;
+  const int64_t most = offloads_state_ ? kElementsPerVisit : INT64_MAX;
   for (const bool decays : {false, true}) {
     int64_t room = 0;
     for (const Parameter* parameter : parameters) {
@@ -66,8 +68,9 @@ Tensor Optimizer::state(const Parameter& parameter, size_t kind) const {
   return found == states_.end() ? Tensor() : found->second.at(kind);
 }
 
-void Optimizer::step(int64_t update, double rate, double clip) {
-  muon_.step([&](const Parameter& parameter) { return state(parameter, 0); }, rate, settings_.weight_decay, clip);
+void Optimizer::step(const ops::Backend& backend, int64_t update, double rate, double clip) {
+  muon_.step(
+      backend, [&](const Parameter& parameter) { return state(parameter, 0); }, rate, settings_.weight_decay, clip);
   const Tensor count = at::scalar_tensor(update, at::device(compute_device()).dtype(at::kFloat));
   for (const Batch& batch : batches_) {
     Tensors weights;
@@ -83,7 +86,7 @@ void Optimizer::step(int64_t update, double rate, double clip) {
     if (batch.decay > 0) at::_foreach_mul_(weights, 1 - rate * batch.decay);
     at::_foreach_add_(weights, gradients, -rate * clip);
   }
-  if (settings_.offload_state) std::ignore = count.cpu();  // waits for the state to arrive, which a checkpoint may read
+  if (offloads_state_) std::ignore = count.cpu();  // waits for the state to arrive, which a checkpoint may read
 }
 
 void Optimizer::step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensor& count,

@@ -15,7 +15,6 @@ struct OptimizerSettings {
   double epsilon;
   double weight_decay;  // for tensors of two or more dimensions
   bool muon_split = true;
-  bool offload_state = false;  // see optim/offloaded_state.h
 };
 
 // The kinds of state that a trained parameter has. Each is float32, and of the parameter's shape.
@@ -23,11 +22,12 @@ std::vector<std::string> state_names(const OptimizerSettings& settings, const Pa
 
 class Optimizer {
  public:
-  // All ranks construct it, and step it, together.
-  Optimizer(const OptimizerSettings& settings, const std::vector<Parameter*>& parameters, const Mesh& mesh);
+  // All ranks construct it, and step it, together. For `offloads_state`, see optim/offloaded_state.h.
+  Optimizer(const OptimizerSettings& settings, const std::vector<Parameter*>& parameters, const Mesh& mesh,
+            bool offloads_state);
 
   // `update` counts from 1. Every gradient is multiplied by `clip` first.
-  void step(int64_t update, double rate, double clip);
+  void step(const ops::Backend& backend, int64_t update, double rate, double clip);
 
   const OptimizerSettings& settings() const { return settings_; }
 
@@ -46,6 +46,7 @@ class Optimizer {
                   double rate, double clip) const;
 
   OptimizerSettings settings_;
+  bool offloads_state_;
   std::vector<Batch> batches_;  // of those that Muon does not take
   Muon muon_;
   std::unordered_map<const Parameter*, Tensors> states_;

@@ -15,7 +15,6 @@ struct MeshSettings {
   int64_t expert = 1;
   bool sequence_parallel = true;
   int64_t zero = 1;
-  bool offload_base = false;  // frozen matrices stay on the host
 
   // Refuses sizes that do not fit this many ranks.
   void check(int64_t ranks) const;

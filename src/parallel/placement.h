@@ -1,8 +1,8 @@
 // Where a parameter lives. Loading, reducing gradients, the norm, the optimizer and saving all read this one record.
 #pragma once
 
-#include "tensor/box.h"
 #include "parallel/group.h"
+#include "tensor/box.h"
 
 namespace gloam {
 

@@ -40,7 +40,7 @@ std::vector<Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks
   return runs;
 }
 
-std::vector<int64_t> rows_in_pass(std::span<const Run> runs) {
+std::vector<int64_t> rows_in_micro_batch(std::span<const Run> runs) {
   std::vector<int64_t> rows = positions_of(runs);
   for (const Run& run : runs) {
     for (int64_t row = run.rows.begin; row < run.rows.end; ++row) rows[row] += run.first_key;
@@ -81,7 +81,7 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
         cuts_.push_back({rank, index, runs[index]});
       }
     }
-    parts.push_back(index_tensor(rows_in_pass(runs)));
+    parts.push_back(index_tensor(rows_in_micro_batch(runs)));
     context_counts_.push_back(parts.back().size(0));
   }
   gathered_row_of_ = upload(at::cat(parts).argsort(), compute_device());
@@ -90,11 +90,11 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
 TokenLayout::TokenLayout(Range positions, const Mesh& mesh)
     : mesh_(&mesh), runs_{{{0, positions.size()}, positions.begin, 0}}, longest_sample_(positions.end) {}
 
-Tensor TokenLayout::enter(const Tensor& resident) const {
+Tensor TokenLayout::to_tensor_parallel(const Tensor& resident) const {
   return mesh_->settings.sequence_parallel ? own_to_rows(resident) : resident;
 }
 
-Tensor TokenLayout::leave(const Tensor& partial) const {
+Tensor TokenLayout::from_tensor_parallel(const Tensor& partial) const {
   return mesh_->settings.sequence_parallel ? collectives::reduce_scatter(partial, mesh_->tensor, tensor_counts())
                                            : collectives::all_reduce(partial, mesh_->tensor);
 }
@@ -111,7 +111,7 @@ Tensor TokenLayout::own_to_rows(const Tensor& own) const {
   return collectives::all_gather(own, mesh_->tensor, tensor_counts());
 }
 
-Tensor TokenLayout::rows_to_pass(const Tensor& x) const {
+Tensor TokenLayout::rows_to_micro_batch(const Tensor& x) const {
   if (mesh_->context.alone()) return x;
   return collectives::all_gather(x, mesh_->context, context_counts_).index_select(0, gathered_row_of_);
 }

@@ -1,9 +1,10 @@
-// Which sample and position each row of a packed pass has, and how rows move between the ranks that share the pass.
+// Which sample and position each row of a packed micro-batch has, and how rows move between the ranks that share the
+// micro-batch.
 //
 // Three sets of rows appear, each inside the last:
-//   the *pass*      all its samples, one after another. Keys are in this order.
-//   the *rows*      this context-parallel rank's runs of those. Tensor-parallel ranks all see them inside a block.
-//   the *own* rows  this tensor-parallel rank's even share of the rows.
+//   the *micro-batch*  all its samples, one after another. Keys are in this order.
+//   the *rows*         this context-parallel rank's runs of those. Tensor-parallel ranks all see them inside a block.
+//   the *own* rows     this tensor-parallel rank's even share of the rows.
 // Between blocks a rank keeps its *resident* rows: its own under sequence parallel, and otherwise all the rows.
 #pragma once
 
@@ -16,11 +17,11 @@ namespace gloam {
 
 // The runs of one context-parallel rank. A sample is cut into two pieces for each rank, and a rank takes the k-th from
 // the front and the k-th from the back, which evens out causal work. One that is small beside a rank's share of the
-// pass goes whole to the rank with the least work, since every cut costs a recurrent layer a state.
+// micro-batch goes whole to the rank with the least work, since every cut costs a recurrent layer a state.
 std::vector<kernels::Run> cut_for_context(std::span<const int64_t> lengths, int64_t ranks, int64_t rank);
 
-// For each row of the runs, its row in the pass, or its position in its sample.
-std::vector<int64_t> rows_in_pass(std::span<const kernels::Run> runs);
+// For each row of the runs, its row in the micro-batch, or its position in its sample.
+std::vector<int64_t> rows_in_micro_batch(std::span<const kernels::Run> runs);
 std::vector<int64_t> positions_of(std::span<const kernels::Run> runs);
 
 // The parts of the runs that lie in `rows`, with rows counted from there.
@@ -37,7 +38,8 @@ class TokenLayout {
  public:
   TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh);
 
-  // New tokens at these positions of one sample, whose earlier keys are in a cache. For one rank.
+  // New tokens at these positions of one sample, whose earlier keys are in the KV cache. Every context-parallel rank
+  // has all of them.
   TokenLayout(Range positions, const Mesh& mesh);
 
   const std::vector<kernels::Run>& runs() const { return runs_; }
@@ -51,17 +53,17 @@ class TokenLayout {
   const Group& context() const { return mesh_->context; }
 
   // Resident rows to all rows, on entering a block whose heads or channels are split.
-  Tensor enter(const Tensor& resident) const;
+  Tensor to_tensor_parallel(const Tensor& resident) const;
   // Each rank's partial sums for all rows, to the resident rows of the sum.
-  Tensor leave(const Tensor& partial) const;
+  Tensor from_tensor_parallel(const Tensor& partial) const;
 
   // For work that is split by token.
   Tensor resident_to_own(const Tensor& resident) const;
   Tensor own_to_resident(const Tensor& own) const;
   Tensor own_to_rows(const Tensor& own) const;
 
-  // The rows of all context-parallel ranks, in the order of the pass.
-  Tensor rows_to_pass(const Tensor& x) const;
+  // The rows of all context-parallel ranks, in the order of the micro-batch.
+  Tensor rows_to_micro_batch(const Tensor& x) const;
 
  private:
   Counts tensor_counts() const { return even_counts(rows(), mesh_->tensor.size()); }
@@ -71,7 +73,8 @@ class TokenLayout {
   int64_t longest_sample_ = 0;
   std::vector<Cut> cuts_;
   Counts context_counts_;
-  Tensor gathered_row_of_;  // [pass]: where each row lands when the context-parallel ranks' rows are laid end to end
+  Tensor gathered_row_of_;  // [micro-batch]: where each row lands when the context-parallel ranks' rows are laid end to
+                            // end
 };
 
 }  // namespace gloam

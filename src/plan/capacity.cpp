@@ -8,11 +8,11 @@ namespace {
 // For the estimate's error, for uneven loads of experts, and for the pages of mapped weights.
 constexpr double kSpareForActivations = 0.5;
 
-// Evaluation between steps has passes of the same size, so that may exceed a short step.
+// Evaluation between steps has micro-batches of the same size, so that may exceed a short step.
 constexpr int64_t kAmpleTokens = 4096;
-// For each context rank. Widening a layer's experts then takes less time than their products.
+// For each context rank. Widening a layer's experts then takes less time than their matmuls.
 constexpr int64_t kMostScoringTokens = 32768;
-constexpr int64_t kPassesPerStage = 2;
+constexpr int64_t kMicroBatchesPerStage = 2;
 
 bool has_room(const Layout& layout, const Estimate& estimate, const Capacity& capacity) {
   const RankMemory& memory = estimate.memory;
@@ -33,10 +33,10 @@ int64_t step_tokens(const Workload& workload, const Layout& layout, int64_t leng
 }
 
 // Up to `most` tokens, and within a percent. Nothing, if even the longest sample does not fit.
-std::optional<int64_t> longest_pass(const Estimator& estimator, const Layout& layout, const Capacity& capacity,
-                                    int64_t most) {
+std::optional<int64_t> longest_micro_batch(const Estimator& estimator, const Layout& layout, const Capacity& capacity,
+                                           int64_t most) {
   const auto fits = [&](int64_t tokens) {
-    return has_room(layout, estimator.with_full_pass(layout, tokens), capacity);
+    return has_room(layout, estimator.with_full_micro_batch(layout, tokens), capacity);
   };
   int64_t fitting = std::min(estimator.workload().longest, most);
   if (!fits(fitting)) return std::nullopt;
@@ -51,25 +51,25 @@ std::optional<int64_t> longest_pass(const Estimator& estimator, const Layout& la
 Recompute first_that_fits(const Estimator& estimator, Layout layout, const Capacity& capacity) {
   const Workload& workload = estimator.workload();
   const std::vector<Recompute> kinds = kinds_of_recomputation(layout.execution);
-  const std::optional<int64_t> room = layout.gpu ? layout.execution.pass_tokens : std::nullopt;
+  const std::optional<int64_t> room = layout.gpu ? layout.execution.micro_batch_tokens : std::nullopt;
   for (const Recompute recompute : kinds | std::views::take(std::ssize(kinds) - 1)) {
     layout.execution.recompute = recompute;
     // A card has no swap, so there the longest step counts, and not the usual one.
     const Estimate estimate =
-        room ? estimator.with_full_pass(layout, std::min(*room, step_tokens(workload, layout, workload.longest)))
+        room ? estimator.with_full_micro_batch(layout, std::min(*room, step_tokens(workload, layout, workload.longest)))
              : estimator(layout);
     if (has_room(layout, estimate, capacity)) return recompute;
   }
   return kinds.back();
 }
 
-// Shorter passes leave a pipeline's stages less time idle, but each of them reads the weights. Returns the cost.
+// Shorter micro-batches leave a pipeline's stages less time idle, but each of them reads the weights. Returns the cost.
 double shorten_while_it_pays(const Estimator& estimator, Layout& layout, int64_t tokens) {
-  layout.execution.pass_tokens = tokens;
+  layout.execution.micro_batch_tokens = tokens;
   double cost = estimator(layout).cost;
   Layout shorter = layout;
   for (tokens /= 2; layout.mesh.pipeline > 1 && tokens > 0; tokens /= 2) {
-    shorter.execution.pass_tokens = tokens;
+    shorter.execution.micro_batch_tokens = tokens;
     const double shorter_cost = estimator(shorter).cost;
     if (shorter_cost >= cost) break;
     cost = shorter_cost;
@@ -82,7 +82,7 @@ ExecutionSettings cheapest_that_fits(const Estimator& estimator, Layout layout, 
   const Workload& workload = estimator.workload();
   const int64_t mean_step = step_tokens(workload, layout, workload.typical);
   const int64_t most = layout.mesh.pipeline > 1
-                           ? ceil_div(mean_step, kPassesPerStage * layout.mesh.pipeline)
+                           ? ceil_div(mean_step, kMicroBatchesPerStage * layout.mesh.pipeline)
                            : std::max(step_tokens(workload, layout, workload.longest), kAmpleTokens);
   const std::vector<Recompute> kinds = kinds_of_recomputation(layout.execution);
 
@@ -90,19 +90,19 @@ ExecutionSettings cheapest_that_fits(const Estimator& estimator, Layout layout, 
   layout.execution.recompute = kinds.back();
   const int64_t whole = std::min(step_tokens(workload, layout, workload.longest), most);
   ExecutionSettings best = layout.execution;
-  best.pass_tokens = std::ranges::min({std::min(workload.longest, most), whole}, {}, [&](int64_t tokens) {
-    return needed_bytes(layout, estimator.with_full_pass(layout, tokens));
+  best.micro_batch_tokens = std::ranges::min({std::min(workload.longest, most), whole}, {}, [&](int64_t tokens) {
+    return needed_bytes(layout, estimator.with_full_micro_batch(layout, tokens));
   });
   double least_cost = INFINITY;
   for (const Recompute recompute : kinds) {
     layout.execution.recompute = recompute;
-    const std::optional<int64_t> tokens = longest_pass(estimator, layout, capacity, most);
+    const std::optional<int64_t> tokens = longest_micro_batch(estimator, layout, capacity, most);
     if (!tokens) continue;
     if (const double cost = shorten_while_it_pays(estimator, layout, *tokens); cost < least_cost) {
       least_cost = cost;
       best = layout.execution;
     }
-    if (*tokens >= std::min(mean_step, most)) break;  // keeping less would save no pass
+    if (*tokens >= std::min(mean_step, most)) break;  // keeping less would save no micro-batch
   }
   return best;
 }
@@ -122,17 +122,17 @@ std::optional<Shortage> Capacity::shortage(const Layout& layout, const Estimate&
 }
 
 ExecutionSettings settled_for_training(const Estimator& estimator, Layout layout, const Capacity& capacity) {
-  if (layout.gpu && !layout.execution.pass_tokens) return cheapest_that_fits(estimator, layout, capacity);
+  if (layout.gpu && !layout.execution.micro_batch_tokens) return cheapest_that_fits(estimator, layout, capacity);
   layout.execution.recompute = first_that_fits(estimator, layout, capacity);
   return layout.execution;
 }
 
-// Such a pass needs no more than one that trains and keeps nothing on the card between its layers.
-int64_t scoring_pass_tokens(const Estimator& estimator, Layout layout, const Capacity& capacity) {
+// Such a micro-batch needs no more than one that trains and keeps nothing on the card between its layers.
+int64_t scoring_micro_batch_tokens(const Estimator& estimator, Layout layout, const Capacity& capacity) {
   layout.execution.recompute = Recompute::kLayer;
   layout.execution.offload.activations = true;
   const int64_t most = kMostScoringTokens * layout.mesh.context;
-  return longest_pass(estimator, layout, capacity, most).value_or(std::min(estimator.workload().longest, most));
+  return longest_micro_batch(estimator, layout, capacity, most).value_or(std::min(estimator.workload().longest, most));
 }
 
 }  // namespace gloam

@@ -1,4 +1,4 @@
-// The memory that a layout may use, and the choices that follow from it: recomputation and the size of a pass.
+// The memory that a layout may use, and the choices that follow from it: recomputation and the size of a micro-batch.
 #pragma once
 
 #include "plan/estimate.h"
@@ -23,13 +23,13 @@ struct Capacity {
 // On a rank's device. Mapped weights need not fit: the kernel reads them again.
 double needed_bytes(const Layout& layout, const Estimate& estimate);
 
-// The layout's settings for training, with --recompute auto resolved, and on a GPU the size of a pass. If that size is
-// open too, each kind of recomputation gets the longest pass that fits, and the cheapest pair wins. If not, `auto`
-// keeps the activations where they fit with room to spare. It never nests, since that changes the order of sums, and a
-// run's bits would then depend on the memory.
+// The layout's settings for training, with --recompute auto resolved, and on a GPU the size of a micro-batch. If that
+// size is open too, each kind of recomputation gets the longest micro-batch that fits, and the cheapest pair wins. If
+// not, `auto` keeps the activations where they fit with room to spare. It never nests, since that changes the order of
+// sums, and a run's bits would then depend on the memory.
 ExecutionSettings settled_for_training(const Estimator& estimator, Layout layout, const Capacity& capacity);
 
-// The size of a pass that only runs forward, on a GPU.
-int64_t scoring_pass_tokens(const Estimator& estimator, Layout layout, const Capacity& capacity);
+// The size of a micro-batch that only runs forward, on a GPU.
+int64_t scoring_micro_batch_tokens(const Estimator& estimator, Layout layout, const Capacity& capacity);
 
 }  // namespace gloam

@@ -56,7 +56,7 @@ struct Share {
   double gathered = 0;  // under --zero 3, while their unit runs
   double in_transit = 0;
   double sent_once = 0;
-  double sent_each_pass = 0;
+  double sent_each_micro_batch = 0;
 };
 
 }  // namespace
@@ -64,7 +64,7 @@ struct Share {
 // The first rank of a pipeline stage, which is the fullest where shares are uneven.
 class Estimator::Stage {
  public:
-  Stage(const Estimator& estimator, const Layout& layout, int64_t stage, std::optional<int64_t> full_pass)
+  Stage(const Estimator& estimator, const Layout& layout, int64_t stage, std::optional<int64_t> full_micro_batch)
       : estimator_(estimator),
         model_(*estimator.model_),
         layout_(layout),
@@ -84,17 +84,17 @@ class Estimator::Stage {
     const Workload& workload = estimator.workload_;
     const int64_t samples = ceil_div(workload.samples, layout.data_ranks());
     int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
-    const int64_t room = pass_tokens(layout.execution, model_, mesh_.context);
+    const int64_t room = micro_batch_tokens(layout.execution, model_, mesh_.context);
     const int64_t packed = step_tokens <= room ? step_tokens : room / workload.typical * workload.typical;
-    const int64_t tokens = std::max(workload.longest, full_pass.value_or(packed));
-    // A step that can be longer still has a second pass, which runs beside the gradients of the first.
-    if (full_pass) step_tokens = std::max(step_tokens, tokens + (tokens < samples * workload.longest ? 1 : 0));
-    passes_ = real(ceil_div(step_tokens, tokens));
-    pass_tokens_ = real(tokens);
-    rows_ = pass_tokens_ / real(mesh_.context);
+    const int64_t tokens = std::max(workload.longest, full_micro_batch.value_or(packed));
+    // A step that can be longer still has a second micro-batch, which runs beside the gradients of the first.
+    if (full_micro_batch) step_tokens = std::max(step_tokens, tokens + (tokens < samples * workload.longest ? 1 : 0));
+    micro_batches_ = real(ceil_div(step_tokens, tokens));
+    micro_batch_tokens_ = real(tokens);
+    rows_ = micro_batch_tokens_ / real(mesh_.context);
     shape_.rows = ceil_div(tokens, mesh_.context * mesh_.tensor);
     step_rows_ = real(step_tokens) / real(mesh_.context);
-    in_flight_ = std::min(step_rows_ / rows_, offload_.base ? passes_ : real(mesh_.pipeline - stage));
+    in_flight_ = std::min(step_rows_ / rows_, offload_.base ? micro_batches_ : real(mesh_.pipeline - stage));
     for (int64_t unit = units_.begin; unit < units_.end; ++unit) {
       shares_.push_back(share_of(unit));
       footprints_.push_back(footprint_of(unit));
@@ -123,7 +123,7 @@ class Estimator::Stage {
 
   // The head's unit has a layer too, if the MTP block is in use.
   Footprint footprint_of(int64_t unit) const {
-    PassShape shape = shape_;
+    MicroBatchShape shape = shape_;
     shape.nested &= is_layer(unit);
     return 0 < unit && unit <= model_.layers_in_use() ? model_.layer(unit - 1).footprint(shape) : Footprint();
   }
@@ -149,7 +149,7 @@ class Estimator::Stage {
     if (replicas > 1) sum.in_transit += trained * (mesh_.zero > 0 ? 2 : 1);
     if (shards_weights) {
       sum.gathered += frozen + trained;
-      sum.sent_each_pass += (2 * (frozen + trained) + trained) * others(replicas);
+      sum.sent_each_micro_batch += (2 * (frozen + trained) + trained) * others(replicas);
     } else {
       sum.sent_once += 2 * trained * others(replicas);
     }
@@ -171,7 +171,7 @@ class Estimator::Stage {
 
   // Of one pass through a unit: all that its backward pass reads, and what recomputation starts from.
   double graph_bytes(const Footprint& layer) const {
-    return rows_ * (layer.kept * split_ + layer.entered) + (mesh_.context > 1 ? pass_tokens_ * layer.keys : 0);
+    return rows_ * (layer.kept * split_ + layer.entered) + (mesh_.context > 1 ? micro_batch_tokens_ * layer.keys : 0);
   }
   double input_bytes(const Footprint& layer) const { return rows_ * (stream_bytes() * resident_ + layer.choices); }
 
@@ -187,20 +187,24 @@ class Estimator::Stage {
     const Footprint& layer = footprint(unit);
     const Share& weights = shares_[unit - units_.begin];
     double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
-    if (mesh_.context > 1) bytes += 2 * pass_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
-    if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
+    if (mesh_.context > 1) {
+      bytes += 2 * micro_batch_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
+      if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
+    }
     if (is_layer(unit) && offload_.activations) bytes += 2 * input_bytes(layer);  // its own, and the next one's
     if (unit == model_.head_unit()) {
       const int64_t vocabulary = ceil_div(model_.config().size("vocab_size"), mesh_.tensor);
       const double logits = std::min(rows_ * real(vocabulary), real(ops::most_logits_at_once(vocabulary, layout_.gpu)));
       bytes += logits * kFloatBytes * (layout_.gpu ? 2 : 1);  // a GPU normalises them into a copy
     }
-    if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;  // the other passes' gradients
-    bytes += scratch_bytes(unit);
+    if (offload_.base) {
+      bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;  // the other micro-batches' gradients
+      bytes += scratch_bytes(unit);
+    }
     return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
   }
 
-  // What one of a GPU's products or kernels needs. A slab has two of the experts' three kinds of matrix.
+  // What one of a GPU's matmuls or kernels needs. A slab has two of the experts' three kinds of matrix.
   double scratch_bytes(int64_t unit) const {
     if (!layout_.gpu) return 0;
     const Unit& parameters = estimator_.units_[unit];
@@ -242,8 +246,8 @@ class Estimator::Stage {
                    .trained = sum_of(&Share::trained),
                    .optimizer = offload_.optimizer ? 0 : sum_of(&Share::state),
                    .program = layout_.gpu ? gpu_program_bytes() : program_bytes()};
-    // Earlier passes have left their gradients, unless all passes take a unit together.
-    const bool accumulates = passes_ > 1 && !offload_.base;
+    // Earlier micro-batches have left their gradients, unless all micro-batches take a unit together.
+    const bool accumulates = micro_batches_ > 1 && !offload_.base;
     const auto waiting = [&](const Share& unit) {
       return unit.gathered > 0 ? unit.shard_gradients : unit.slice_gradients;
     };
@@ -323,8 +327,8 @@ class Estimator::Stage {
     }
     const double borders = (units_.begin > 0 ? 1 : 0) + (units_.end <= model_.head_unit() ? 1 : 0);
     sent.pipeline = borders * step_rows_ * stream_bytes() * resident_;
-    sent.replicas = sum_of(&Share::sent_once) + passes_ * sum_of(&Share::sent_each_pass);
-    sent.host = 2 * (sum_of(&Share::streamed) + passes_ * offloaded_inputs() +
+    sent.replicas = sum_of(&Share::sent_once) + micro_batches_ * sum_of(&Share::sent_each_micro_batch);
+    sent.host = 2 * (sum_of(&Share::streamed) + micro_batches_ * offloaded_inputs() +
                      (offload_.optimizer ? sum_of(&Share::state) : 0));
     return sent;
   }
@@ -337,7 +341,7 @@ class Estimator::Stage {
       const Share& own = shares_[unit - units_.begin];
       const double sweeps = 2 + (estimator_.has_frozen_base() ? 0 : 1) + (is_layer(unit) ? repeats() : 0);
       work += sweeps * (step_rows_ * split_ * (parameters.multiply_adds + footprint(unit).multiply_adds) +
-                        passes_ * balance.weight * (own.frozen + own.trained + own.gathered));
+                        micro_batches_ * balance.weight * (own.frozen + own.trained + own.gathered));
       work -= step_rows_ * split_ * memo(unit).multiply_adds;
     }
     // The ranks of an axis lie within so many neighbours.
@@ -347,9 +351,10 @@ class Estimator::Stage {
     work += sent.tensor * price(mesh_.tensor) + sent.context * price(mesh_.tensor * mesh_.context) +
             sent.expert * price(mesh_.expert) + sent.replicas * price(layout_.stage_ranks()) +
             sent.pipeline * price(layout_.ranks);
-    // Copies hide behind the arithmetic, though never quite. Stages that take all passes at once work one by one.
+    // Copies hide behind the arithmetic, though never quite. Stages that take all micro-batches at once work one by
+    // one.
     const double busy = std::hypot(work, sent.host * balance.host);
-    return busy * (offload_.base ? real(mesh_.pipeline) : (passes_ + real(mesh_.pipeline - 1)) / passes_);
+    return busy * (offload_.base ? real(mesh_.pipeline) : (micro_batches_ + real(mesh_.pipeline - 1)) / micro_batches_);
   }
 
   const Estimator& estimator_;
@@ -358,14 +363,14 @@ class Estimator::Stage {
   const MeshSettings& mesh_;
   Offload offload_;
   Range units_;
-  PassShape shape_;
+  MicroBatchShape shape_;
   double split_;     // this rank's part of what tensor parallel cuts
   double resident_;  // and of the rows between blocks
-  double passes_;
-  double pass_tokens_;
-  double rows_;  // of a pass, on this context-parallel rank
+  double micro_batches_;
+  double micro_batch_tokens_;
+  double rows_;  // of a micro-batch, on this context-parallel rank
   double step_rows_;
-  double in_flight_;           // passes
+  double in_flight_;           // micro-batches
   std::vector<Share> shares_;  // of the units, as are the footprints
   std::vector<Footprint> footprints_;
 };
@@ -429,12 +434,12 @@ void Estimator::require_possible(const MeshSettings& mesh) const {
                       model_->layers(), " and --expert-parallel ", experts_, ".");
 }
 
-Estimate Estimator::over_stages(const Layout& layout, std::optional<int64_t> full_pass) const {
+Estimate Estimator::over_stages(const Layout& layout, std::optional<int64_t> full_micro_batch) const {
   const int64_t stages_on_machine = std::max<int64_t>(layout.ranks_on_machine / layout.stage_ranks(), 1);
   Estimate worst;
   HostMemory host;
   for (int64_t index = 0; index < layout.mesh.pipeline; ++index) {
-    const Estimate stage = Stage(*this, layout, index, full_pass).estimate();
+    const Estimate stage = Stage(*this, layout, index, full_micro_batch).estimate();
     if (index % stages_on_machine == 0) host = {};
     host = {host.frozen + stage.host.frozen, host.activations + stage.host.activations,
             host.optimizer + stage.host.optimizer, host.program + stage.host.program};

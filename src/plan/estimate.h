@@ -3,8 +3,11 @@
 
 #include <span>
 
+#include "data/dataset.h"
 #include "formats/safetensors.h"
-#include "tasks/settings.h"
+#include "model/model.h"
+#include "optim/optimizer.h"
+#include "plan/execution.h"
 
 namespace gloam {
 
@@ -22,7 +25,7 @@ struct Layout {
   int64_t ranks;
   int64_t ranks_on_machine;
   MeshSettings mesh;
-  ExecutionSettings execution;  // with recomputation settled, and on a GPU the size of a pass
+  ExecutionSettings execution;  // with recomputation settled, and on a GPU the size of a micro-batch
 
   int64_t stage_ranks() const { return ranks / mesh.pipeline; }
   int64_t data_ranks() const { return stage_ranks() / (mesh.tensor * mesh.context); }
@@ -85,7 +88,7 @@ class Estimator {
   struct Unit {
     Holding whole, split, routed;
     double multiply_adds = 0;  // of a token with its matrices, routed experts aside
-    // The elements that a GPU must round to bfloat16 for a product: of its largest such matrix, and of all experts.
+    // The elements that a GPU must round to bfloat16 for a matmul: of its largest such matrix, and of all experts.
     double largest_rounded = 0;
     double rounded_experts = 0;
     double factors = 0;  // the elements of its adapters, routed ones aside
@@ -102,8 +105,8 @@ class Estimator {
 
   // For a step with the longest sample and otherwise typical ones.
   Estimate operator()(const Layout& layout) const { return over_stages(layout, std::nullopt); }
-  // For a step that is long enough to fill a pass of so many tokens, whatever size the layout has.
-  Estimate with_full_pass(const Layout& layout, int64_t tokens) const { return over_stages(layout, tokens); }
+  // For a step that is long enough to fill a micro-batch of so many tokens, whatever size the layout has.
+  Estimate with_full_micro_batch(const Layout& layout, int64_t tokens) const { return over_stages(layout, tokens); }
 
   const Workload& workload() const { return workload_; }
   int64_t trained_elements() const { return trained_elements_; }
@@ -112,7 +115,7 @@ class Estimator {
  private:
   class Stage;
 
-  Estimate over_stages(const Layout& layout, std::optional<int64_t> full_pass) const;
+  Estimate over_stages(const Layout& layout, std::optional<int64_t> full_micro_batch) const;
 
   // `type` is the stored one, and `states` the number of tensors that the optimizer would keep for it.
   void add(const Parameter& parameter, at::ScalarType type, int64_t states);

@@ -53,14 +53,15 @@ std::vector<Layout> economies(const Layout& plain, const Freedom& open, bool has
   return layouts;
 }
 
-// Memory counts as far as it comes within an estimate's error of the capacity, and then time. Passes that have grown to
-// fill a card count as one sample, since they could shrink again.
-std::pair<double, double> demerit(const Estimator& estimator, const Candidate& candidate, bool passes_have_grown,
+// Memory counts as far as it comes within an estimate's error of the capacity, and then time. Micro-batches that have
+// grown to fill a card count as one sample, since they could shrink again.
+std::pair<double, double> demerit(const Estimator& estimator, const Candidate& candidate, bool micro_batches_have_grown,
                                   const Capacity& capacity) {
   constexpr double kSafeShare = 0.85;
   const auto& [layout, estimate] = candidate;
-  const double needed = needed_bytes(
-      layout, passes_have_grown ? estimator.with_full_pass(layout, estimator.workload().longest) : estimate);
+  const double needed = needed_bytes(layout, micro_batches_have_grown
+                                                 ? estimator.with_full_micro_batch(layout, estimator.workload().longest)
+                                                 : estimate);
   return {std::max(needed, kSafeShare * capacity.device), estimate.cost};
 }
 
@@ -71,7 +72,7 @@ SearchResult search_layouts(const Estimator& estimator, const Layout& asked, con
   SearchResult result;
   Layout plain = asked;
   if (open.recompute) plain.execution.recompute = Recompute::kNone;
-  const bool passes_grow = asked.gpu && !asked.execution.pass_tokens;
+  const bool micro_batches_grow = asked.gpu && !asked.execution.micro_batch_tokens;
   for (const MeshSettings& mesh : meshes(asked, open)) {
     if (!estimator.admits(mesh)) continue;
     plain.mesh = mesh;
@@ -82,7 +83,7 @@ SearchResult search_layouts(const Estimator& estimator, const Layout& asked, con
       const Candidate candidate{layout, estimator(layout)};
       const Estimate& estimate = candidate.estimate;
       if (capacity.holds(layout, estimate)) {
-        const std::pair<double, double> own = demerit(estimator, candidate, passes_grow, capacity);
+        const std::pair<double, double> own = demerit(estimator, candidate, micro_batches_grow, capacity);
         if (!best || own < least_demerit) std::tie(best, least_demerit) = std::pair(candidate, own);
       }
       if (!result.smallest || needed_bytes(layout, estimate) < needed_bytes(layout, result.smallest->estimate)) {

@@ -22,24 +22,26 @@ Json what_divides_a_step(const Layout& layout) {
 
 }  // namespace
 
-int64_t pass_tokens(const ExecutionSettings& settings, const Model& model, int64_t context_ranks) {
-  if (settings.pass_tokens) return *settings.pass_tokens;
-  // A CPU's products gain nothing from more rows than one task takes. Experts need more.
+int64_t micro_batch_tokens(const ExecutionSettings& settings, const Model& model, int64_t context_ranks) {
+  if (settings.micro_batch_tokens) return *settings.micro_batch_tokens;
+  // A CPU's matmuls gain nothing from more rows than one task takes. Experts need more.
   return has_experts(model) ? kMostTokens : std::min(kMostTokens, kernels::kMostTaskRows * context_ranks);
 }
 
-int64_t pass_tokens(const ExecutionSettings& settings, const Model& model) {
-  return pass_tokens(settings, model, model.mesh().context.size());
+int64_t micro_batch_tokens(const ExecutionSettings& settings, const Model& model) {
+  return micro_batch_tokens(settings, model, model.mesh().context.size());
 }
 
-Json record_of_passes(const Layout& layout, const Model& model) {
-  return {{"micro_batch_tokens", pass_tokens(layout.execution, model, layout.mesh.context)},
+Json record_of_micro_batch_size(const Layout& layout, const Model& model) {
+  return {{"micro_batch_tokens", micro_batch_tokens(layout.execution, model, layout.mesh.context)},
           {"layout", what_divides_a_step(layout)}};
 }
 
-void keep_recorded_passes(Layout& layout, const Json& record) {
-  if (layout.execution.pass_tokens || record.is_null() || record.at("layout") != what_divides_a_step(layout)) return;
-  layout.execution.pass_tokens = record.at("micro_batch_tokens").get<int64_t>();
+void keep_recorded_micro_batch_size(Layout& layout, const Json& record) {
+  if (layout.execution.micro_batch_tokens || record.is_null() || record.at("layout") != what_divides_a_step(layout)) {
+    return;
+  }
+  layout.execution.micro_batch_tokens = record.at("micro_batch_tokens").get<int64_t>();
 }
 
 }  // namespace gloam

@@ -6,7 +6,7 @@ namespace gloam {
 
 TrainerState Checkpointer::load(int64_t step) {
   saved_step_ = step;
-  return load_checkpoint(latest(), loaded_, optimizer_, world_);
+  return load_checkpoint(latest(), engine_, world_);
 }
 
 void Checkpointer::save(const TrainerState& state) {
@@ -45,7 +45,7 @@ std::string Checkpointer::rescue(const TrainerState& state) {
 fs::path Checkpointer::latest() const { return saved_step_ > 0 ? checkpoint_folder(output_, saved_step_) : fs::path(); }
 
 void Checkpointer::write(const TrainerState& state) {
-  save_checkpoint(checkpoint_folder(output_, state.step), loaded_, optimizer_, state, record_, folder_, world_);
+  save_checkpoint(checkpoint_folder(output_, state.step), engine_, state, record_, folder_, world_);
   saved_step_ = state.step;
 }
 

@@ -9,13 +9,12 @@ namespace gloam {
 class Checkpointer {
  public:
   // `folder` is null on all ranks but the first. `stopping` is told how long each save takes.
-  Checkpointer(fs::path output, RunFolder* folder, const RunRecord& record, LoadedModel& loaded,
-               const Optimizer& optimizer, Stopping& stopping, World& world)
+  Checkpointer(fs::path output, RunFolder* folder, const RunRecord& record, Engine& engine, Stopping& stopping,
+               World& world)
       : output_(std::move(output)),
         folder_(folder),
         record_(record),
-        loaded_(loaded),
-        optimizer_(optimizer),
+        engine_(engine),
         stopping_(stopping),
         world_(world) {}
 
@@ -41,8 +40,7 @@ class Checkpointer {
   fs::path output_;
   RunFolder* folder_;
   const RunRecord& record_;
-  LoadedModel& loaded_;
-  const Optimizer& optimizer_;
+  Engine& engine_;
   Stopping& stopping_;
   World& world_;
   int64_t saved_step_ = 0;

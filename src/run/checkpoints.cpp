@@ -1,12 +1,9 @@
 #include "run/checkpoints.h"
 
-#include "weights/saving.h"
 #include "run/checksums.h"
 
 namespace gloam {
 namespace {
-
-constexpr const char* kOptimizerStem = "optimizer";
 
 void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded, RunFolder* run, World& world,
                                const std::function<void(const fs::path&)>& write) {
@@ -44,40 +41,20 @@ void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded
   }
 }
 
-// Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not. That
-// includes NoRA's A as it trains, since the adapter holds it as it is used.
-template <typename Visit>
-void for_each_state(const Model& model, const Optimizer& optimizer, const Visit& visit) {
-  for (const Parameter& parameter : model.registry().parameters) {
-    if (!parameter.trainable) continue;
-    if (parameter.unit_columns) visit(parameter.name + ".unnormalised", parameter, parameter.shard);
-    const std::vector<std::string> kinds = state_names(optimizer.settings(), parameter);
-    for (size_t kind = 0; kind < kinds.size(); ++kind) {
-      visit(concat(parameter.name, ".", kinds[kind]), parameter, optimizer.state(parameter, kind));
-    }
-  }
-}
-
 }  // namespace
 
-void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, RunFolder* run,
+void save_final(const fs::path& folder, Engine& engine, std::optional<at::ScalarType> type, RunFolder* run,
                 World& world) {
-  write_whole_or_not_at_all(folder, loaded, run, world,
-                            [&](const fs::path& staged) { loaded.save(staged, type, /*exact=*/false, world); });
+  write_whole_or_not_at_all(folder, engine.loaded(), run, world,
+                            [&](const fs::path& staged) { engine.save(staged, type); });
 }
 
-void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
-                     const RunRecord& record, RunFolder* run, World& world) {
-  std::vector<Outgoing> tensors;
-  for_each_state(loaded.model(), optimizer,
-                 [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
-                   tensors.push_back(sharded_tensor({name, at::kFloat, parameter.shape}, parameter, shard));
-                 });
-  write_whole_or_not_at_all(folder, loaded, run, world, [&](const fs::path& staged) {
-    loaded.save(staged, std::nullopt, /*exact=*/true, world);
+void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState& state, const RunRecord& record,
+                     RunFolder* run, World& world) {
+  write_whole_or_not_at_all(folder, engine.loaded(), run, world, [&](const fs::path& staged) {
+    engine.save_state(staged);
     world.together([&] {
       if (!world.leads()) return;
-      fs::create_directory(staged / "trainer");
       write_json(staged / "trainer/state.json",
                  {{"format_version", kRunFormat},
                   {"step", state.step},
@@ -86,14 +63,13 @@ void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimize
                   {"best", {{"step", state.best.step}, {"loss", state.best.loss}, {"set", state.best.set}}},
                   {"by_clock", state.by_clock},
                   {"identity", record.identity},
-                  {"passes", record.passes}});
+                  {"passes", record.micro_batches}});
     });
-    write_tensors(staged / "trainer", kOptimizerStem, tensors, world, kDefaultShardBytes);
     record_checksums(staged, world);
   });
 }
 
-TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world) {
+TrainerState load_checkpoint(const fs::path& folder, Engine& engine, World& world) {
   try {
     verify_checksums(folder, world);
   } catch (const CommunicationError&) {
@@ -102,15 +78,7 @@ TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const 
     refuse_damaged(folder, error);
   }
   const Json state = read_versioned(folder / "trainer/state.json");
-  loaded.restore(folder);
-  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
-  for_each_state(loaded.model(), optimizer,
-                 [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
-                   saved.check(name, parameter.shape);
-                   if (!shard.defined()) return;
-                   shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
-                   saved.release(name);
-                 });
+  engine.load_state(folder, state.at("updates"));
   const Json& best = state.at("best");
   return {state.at("step"),
           state.at("updates"),

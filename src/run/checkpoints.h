@@ -4,7 +4,7 @@
 // state under trainer/. Every tensor is whole, so a run can go on from it on any layout.
 #pragma once
 
-#include "weights/loaded_model.h"
+#include "engine/engine.h"
 #include "run/run_folder.h"
 
 namespace gloam {
@@ -26,12 +26,12 @@ struct TrainerState {
 
 // A save that fails leaves nothing behind, and throws a SharedError unless a rank is lost. `run` is null on all ranks
 // but the first.
-void save_final(const fs::path& folder, const LoadedModel& loaded, std::optional<at::ScalarType> type, RunFolder* run,
+void save_final(const fs::path& folder, Engine& engine, std::optional<at::ScalarType> type, RunFolder* run,
                 World& world);
 
-void save_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, const TrainerState& state,
-                     const RunRecord& record, RunFolder* run, World& world);
+void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState& state, const RunRecord& record,
+                     RunFolder* run, World& world);
 
-TrainerState load_checkpoint(const fs::path& folder, LoadedModel& loaded, const Optimizer& optimizer, World& world);
+TrainerState load_checkpoint(const fs::path& folder, Engine& engine, World& world);
 
 }  // namespace gloam

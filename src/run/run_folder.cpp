@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "base/log.h"
+#include "formats/config.h"
 
 namespace gloam {
 namespace {
@@ -82,8 +83,8 @@ void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
        " Restore it, or move it out of the folder to resume from the checkpoint before it.");
 }
 
-RunFolder::RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs)
-    : settings_(std::move(settings)), care_(std::move(care)) {
+RunFolder::RunFolder(OutputSettings settings, LongRunSettings long_run, const std::vector<fs::path>& inputs)
+    : settings_(std::move(settings)), long_run_(std::move(long_run)) {
   const fs::path& folder = settings_.folder;
   require(!fs::exists(folder) || fs::is_directory(folder), "--output-dir ", folder.string(),
           " is a file, but must be a folder.");
@@ -96,10 +97,12 @@ RunFolder::RunFolder(OutputSettings settings, CareSettings care, const std::vect
   }
 }
 
-std::vector<fs::path> RunFolder::results() const { return find_run_files(settings_.folder, care_.keep_best).results; }
+std::vector<fs::path> RunFolder::results() const {
+  return find_run_files(settings_.folder, long_run_.keep_best).results;
+}
 
 void RunFolder::require_room() const {
-  const auto [results, strangers] = find_run_files(settings_.folder, care_.keep_best);
+  const auto [results, strangers] = find_run_files(settings_.folder, long_run_.keep_best);
   refuse_strangers(strangers);
   require(results.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(),
           " already holds results",
@@ -161,7 +164,7 @@ int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
 Json RunFolder::run_file() const {
   return {{"format_version", kRunFormat},
           {"identity", record_.identity},
-          {"passes", record_.passes},
+          {"passes", record_.micro_batches},
           {"options", settings_.lasting_options}};
 }
 
@@ -174,8 +177,8 @@ void RunFolder::take_over() {
     }
   }
   write_json(settings_.folder / kRunFile, run_file());
-  write_file(settings_.folder / kRecipeFile, care_.recipe);
-  if (care_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
+  write_file(settings_.folder / kRecipeFile, long_run_.recipe);
+  if (long_run_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
   const fs::path path = settings_.folder / kMetricsFile;
   metrics_ = std::make_unique<File>(path, O_WRONLY | O_CREAT);
   const std::string logged = read_file(path);
@@ -213,7 +216,7 @@ void RunFolder::sync_metrics() {
 void RunFolder::link_best(int64_t step) const {
   const fs::path& folder = settings_.folder;
   const fs::path best = checkpoint_folder(folder, step);
-  if (!care_.keep_best || !fs::exists(best)) return;
+  if (!long_run_.keep_best || !fs::exists(best)) return;
   const fs::path draft = folder / concat(".", kBestLink, ".partial");
   std::error_code error;
   fs::create_directory_symlink(best.filename(), draft, error);
@@ -232,7 +235,7 @@ void RunFolder::tidy_checkpoints(int64_t best_step) const {
   int64_t newer = 0;  // that are kept
   for (const int64_t step : steps) {
     const fs::path checkpoint = checkpoint_folder(settings_.folder, step);
-    const bool is_spare = newer > 0 && ((care_.keep_checkpoints > 0 && newer >= care_.keep_checkpoints) ||
+    const bool is_spare = newer > 0 && ((long_run_.keep_checkpoints > 0 && newer >= long_run_.keep_checkpoints) ||
                                         was_saved_by_clock(checkpoint));
     if (is_spare && step != best_step && additions_to(checkpoint).empty()) {
       remove_result(checkpoint);
@@ -244,7 +247,7 @@ void RunFolder::tidy_checkpoints(int64_t best_step) const {
 
 void RunFolder::write_report(const std::string& status) {
   if (!metrics_) return;
-  write_file(settings_.folder / kReportFile, report_.page(settings_.folder.string(), status, steps_, care_.recipe));
+  write_file(settings_.folder / kReportFile, report_.page(settings_.folder.string(), status, steps_, long_run_.recipe));
   since_report_ = Stopwatch();
 }
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/json.h"
 #include "formats/tensorboard.h"
-#include "run/settings.h"
 #include "run/report.h"
 #include "run/run_files.h"
-#include "tasks/settings.h"
+#include "run/settings.h"
 
 namespace gloam {
 
@@ -20,8 +20,8 @@ inline constexpr const char* kFormerWeightsKey = "the files of the model or adap
 
 // What both say of a run.
 struct RunRecord {
-  Json identity;  // the options and fingerprints that a resumed run must match
-  Json passes;    // which a resumed run keeps unless told otherwise: see plan/micro_batch_size.h
+  Json identity;       // the options and fingerprints that a resumed run must match
+  Json micro_batches;  // which a resumed run keeps unless told otherwise: see plan/micro_batch_size.h
 };
 
 // Reads one of our JSON files, and refuses a format of a later release.
@@ -46,7 +46,7 @@ class RunFolder {
  public:
   // Refuses a folder that holds results, unless told what to do with them. Nothing changes until `begin`.
   // `inputs` are what the run reads, which --overwrite must not remove.
-  RunFolder(OutputSettings settings, CareSettings care, const std::vector<fs::path>& inputs);
+  RunFolder(OutputSettings settings, LongRunSettings long_run, const std::vector<fs::path>& inputs);
 
   // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
   // start afresh, or `steps` + 1 if a run that is being resumed has finished. `former_identity` is what only runs of
@@ -83,7 +83,7 @@ class RunFolder {
   void flush();
 
   OutputSettings settings_;
-  CareSettings care_;
+  LongRunSettings long_run_;
   RunRecord record_;
   int64_t start_ = 0;
   int64_t steps_ = 0;

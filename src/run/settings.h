@@ -1,13 +1,25 @@
-// How a long run looks after itself. None of this changes what it trains.
+// Where a run writes, and how it looks after itself. None of this changes what it trains.
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
+#include "base/json.h"
+#include "run/profiler.h"
+#include "tensor/tensor.h"
 
 namespace gloam {
 
-struct CareSettings {
+enum class Existing : uint8_t { kRefuse, kResume, kOverwrite };
+
+struct OutputSettings {
+  fs::path folder;
+  Existing existing;
+  int64_t save_steps;
+  std::optional<at::ScalarType> type;
+  Json defining_options;  // those that a resumed run must repeat
+  Json lasting_options;   // those that it keeps unless its command changes them
+  ProfileSettings profile{};
+};
+
+struct LongRunSettings {
   int64_t eval_steps = 0;        // 0: only after the last step
   int64_t keep_checkpoints = 0;  // 0: all
   bool keep_best = false;

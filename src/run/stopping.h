@@ -15,7 +15,8 @@ class Stopping {
   };
 
   // The time counts from here.
-  explicit Stopping(const CareSettings& care) : time_limit_(care.time_limit), save_interval_(care.save_interval) {}
+  explicit Stopping(const LongRunSettings& long_run)
+      : time_limit_(long_run.time_limit), save_interval_(long_run.save_interval) {}
 
   // Before the first step. Until then there is nothing to save, and a signal ends the process as usual.
   void begin();

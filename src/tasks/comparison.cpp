@@ -31,14 +31,14 @@ std::string diagnose(const Tensor& found, const Tensor& right, const char* noun)
 }  // namespace
 
 std::vector<Finding> compare_gradients(const std::vector<const Parameter*>& parameters, const NamedTensors& found,
-                                       const NamedTensors& right, const Lessons& lessons) {
+                                       const NamedTensors& right, const Coverage& coverage) {
   std::vector<Finding> findings;
   for (const Parameter* parameter : parameters) {
     const auto add = [&](const std::string& suffix, const auto& part_of) {
       const Tensor& ours = part_of(found.at(parameter->name));
       const Tensor& truth = part_of(right.at(parameter->name));
       const double size = length_of(truth);
-      const bool untaught = size == 0 && !lessons.must_teach(*parameter);
+      const bool untaught = size == 0 && !coverage.surely_exercises(*parameter);
       findings.push_back(
           {.name = parameter->name + suffix,
            .kind = kind_of(parameter->name) + suffix,

@@ -25,7 +25,7 @@ struct Finding {
 
 // They have no noise yet.
 std::vector<Finding> compare_gradients(const std::vector<const Parameter*>& parameters, const NamedTensors& found,
-                                       const NamedTensors& right, const Lessons& lessons);
+                                       const NamedTensors& right, const Coverage& coverage);
 
 // `rounding` is the absolute error that the number's terms bring with them, however small their sum is.
 Finding compare_numbers(const std::string& name, double found, double right, double rounding = 0);

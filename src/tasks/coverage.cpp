@@ -19,7 +19,7 @@ int64_t labels_from(const Sample& sample, int64_t position) {
 
 // The row at position p predicts the token at p + 1. In the MTP block it holds that token too, and predicts the next.
 // An indexer needs no label, but two whole pools to choose from.
-Lessons::Lessons(const Model& model, const Batch& batch) : model_(&model) {
+Coverage::Coverage(const Model& model, const Batch& batch) : model_(&model) {
   const int64_t pool_size = model.config().size("index_kpool", 1);
   for (const Sample& sample : batch.samples()) {
     const int64_t first_choice = first_change(sample);
@@ -31,17 +31,17 @@ Lessons::Lessons(const Model& model, const Batch& batch) : model_(&model) {
   }
 }
 
-bool Lessons::can_teach_what_trains() const {
+bool Coverage::exercises_what_trains() const {
   return std::ranges::any_of(model_->registry().parameters,
-                             [&](const Parameter& parameter) { return parameter.trainable && can_teach(parameter); });
+                             [&](const Parameter& parameter) { return parameter.trainable && exercises(parameter); });
 }
 
-bool Lessons::must_teach(const Parameter& parameter) const {
+bool Coverage::surely_exercises(const Parameter& parameter) const {
   return count_for(parameter) >= (parameter.role == Role::kIndexer ? kEnoughIndexerQueries : 1);
 }
 
-int64_t Lessons::count_for(const Parameter& parameter) const {
-  const Counts& counts = model_->is_in_mtp_block(parameter) ? mtp_ : layers_;
+int64_t Coverage::count_for(const Parameter& parameter) const {
+  const Counts& counts = parameter.in_mtp_block ? mtp_ : layers_;
   return parameter.role == Role::kIndexer ? counts.indexers : counts.attention;
 }
 

@@ -1,21 +1,22 @@
-// Which tensors a step's samples are able to teach. Short samples leave some gradients exactly zero in a sound model,
+// Which tensors a batch exercises. Short samples leave some gradients exactly zero in a sound model,
 // and neither `verify` nor the guard for dead gradients may take that for a fault.
 #pragma once
 
-#include "engine/micro_batches.h"
+#include "data/batch.h"
+#include "model/model.h"
 
 namespace gloam {
 
-class Lessons {
+class Coverage {
  public:
-  Lessons(const Model& model, const Batch& batch);
+  Coverage(const Model& model, const Batch& batch);
 
   // Whether some token has a choice between keys, and a loss that depends on it, in the part that has this parameter.
-  bool can_teach(const Parameter& parameter) const { return count_for(parameter) > 0; }
-  bool can_teach_what_trains() const;  // any of it
+  bool exercises(const Parameter& parameter) const { return count_for(parameter) > 0; }
+  bool exercises_what_trains() const;  // any of it
 
   // Whether there are so many of those that a gradient of zero is no accident.
-  bool must_teach(const Parameter& parameter) const;
+  bool surely_exercises(const Parameter& parameter) const;
 
  private:
   // Of such tokens.

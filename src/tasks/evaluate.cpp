@@ -1,16 +1,17 @@
 #include "tasks/evaluate.h"
 
 #include "base/progress.h"
+#include "objectives/sft.h"
 #include "tasks/job.h"
 #include "tasks/logprobs_file.h"
-#include "plan/micro_batch_size.h"
 
 namespace gloam {
 namespace {
 
-constexpr int64_t kPassesPerStage = 2;  // in one batch, so that a pipeline is busy for most of it
-// For each context rank. A step bounds the passes of training, but here one could otherwise take the whole dataset.
-constexpr int64_t kMostPassTokens = 65536;
+constexpr int64_t kMicroBatchesPerStage = 2;  // in one batch, so that a pipeline is busy for most of it
+// For each context rank. A step bounds the micro-batches of training, but here one could otherwise take the whole
+// dataset.
+constexpr int64_t kMostMicroBatchTokens = 65536;
 
 // The summed loss, from the log-probabilities of the next tokens. Nothing, if some label is not the next token.
 std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& logprobs) {
@@ -28,9 +29,11 @@ std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& lo
 }
 
 // The samples from `first` on that keep every rank busy.
-Batch next_batch(const Dataset& dataset, int64_t first, const Mesh& mesh, int64_t pass_tokens) {
-  const int64_t pass = std::min(pass_tokens, kMostPassTokens * mesh.context.size());
-  int64_t room = std::max(pass, dataset.longest()) * mesh.data.size() * mesh.pipeline.size() * kPassesPerStage;
+Batch next_batch(const Dataset& dataset, int64_t first, const Engine& engine) {
+  const Mesh& mesh = engine.model().mesh();
+  const int64_t micro_batch = std::min(engine.micro_batch_tokens(), kMostMicroBatchTokens * mesh.context.size());
+  int64_t room =
+      std::max(micro_batch, dataset.longest()) * mesh.data.size() * mesh.pipeline.size() * kMicroBatchesPerStage;
   std::vector<Sample> samples;
   for (int64_t index = first; index < dataset.size() && room > 0; ++index) {
     samples.push_back(dataset.sample(index));
@@ -39,8 +42,8 @@ Batch next_batch(const Dataset& dataset, int64_t first, const Mesh& mesh, int64_
   return Batch(std::move(samples));
 }
 
-double summed_loss(const Batch& batch, Stepper& stepper) {
-  return -stepper.score(batch, Predict::kLabels).sum(at::kDouble).item<double>();
+double summed_loss(const Batch& batch, Engine& engine) {
+  return -engine.logprobs(batch).sum(at::kDouble).item<double>();
 }
 
 void add(Evaluation& total, const Batch& batch, double loss) {
@@ -52,24 +55,24 @@ void add(Evaluation& total, const Batch& batch, double loss) {
 
 }  // namespace
 
-Evaluation measure_loss(const Dataset& dataset, Stepper& stepper, const Mesh& mesh, int64_t pass_tokens) {
+Evaluation measure_loss(const Dataset& dataset, Engine& engine) {
   Evaluation result;
   while (result.samples < dataset.size()) {
-    const Batch batch = next_batch(dataset, result.samples, mesh, pass_tokens);
-    add(result, batch, summed_loss(batch, stepper));
+    const Batch batch = next_batch(dataset, result.samples, engine);
+    add(result, batch, summed_loss(batch, engine));
   }
   return result;
 }
 
-double measure_objective(const Dataset& dataset, const Objective& objective, Stepper& stepper, const Mesh& mesh,
-                         int64_t pass_tokens) {
+double measure_objective(const Dataset& dataset, bool needs_labels, Engine& engine) {
   double sum = 0;
   double tokens = 0;
   for (int64_t first = 0; first < dataset.size();) {
-    const Batch batch = next_batch(dataset, first, mesh, pass_tokens);
+    const Batch batch = next_batch(dataset, first, engine);
     first += std::ssize(batch.samples());
-    if (objective.language && batch.labelled() == 0) continue;
-    sum += stepper.differentiate(batch, objective).whole_loss() * static_cast<double>(batch.tokens());
+    if (needs_labels && batch.labelled() == 0) continue;
+    sum += engine.backward(batch, Sft(batch)).whole_loss() * static_cast<double>(batch.tokens());
+    engine.discard_gradients();
     tokens += static_cast<double>(batch.tokens());
   }
   return sum / tokens;
@@ -78,26 +81,25 @@ double measure_objective(const Dataset& dataset, const Objective& objective, Ste
 Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world) {
   std::optional<LogprobsFile> file;
   if (logprobs && world.leads()) file.emplace(*logprobs);
-  Job job(settings, {}, world);
+  Job job(settings, world);
   const Dataset& dataset = job.dataset();
   require(logprobs || dataset.has_labels(),
           "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
-  Stepper stepper(job.model(), job.execution());
+  Engine& engine = job.engine();
 
   Evaluation result;
   Progress progress("sample", dataset.size());
   while (result.samples < dataset.size()) {
-    const Batch batch =
-        next_batch(dataset, result.samples, job.model().mesh(), pass_tokens(job.execution(), job.model()));
+    const Batch batch = next_batch(dataset, result.samples, engine);
     std::optional<double> loss;
     if (logprobs) {
-      const Tensor scores = stepper.score(batch, Predict::kEveryToken);
+      const Tensor scores = engine.logprobs(batch, {Predict::kEveryToken});
       require(scores.isfinite().all().item<bool>(), "a log-probability is not finite, at or after ",
               dataset.origin(result.samples), ". Check the model's weights.");
       if (file) file->add(batch, scores);
       loss = loss_from_next_tokens(batch, scores);
     }
-    const double sum = loss ? *loss : summed_loss(batch, stepper);
+    const double sum = loss ? *loss : summed_loss(batch, engine);
     require(std::isfinite(sum), "the loss is not finite, at or after ", dataset.origin(result.samples),
             ". Check the model's weights.");
     add(result, batch, sum);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/executor.h"
+#include "tasks/settings.h"
 
 namespace gloam {
 
@@ -14,11 +14,11 @@ struct Evaluation {
 };
 
 // Quietly, on a model in training. The loss may not be finite.
-Evaluation measure_loss(const Dataset& dataset, Stepper& stepper, const Mesh& mesh, int64_t pass_tokens);
+Evaluation measure_loss(const Dataset& dataset, Engine& engine);
 
-// The same for a whole objective, as a mean over the tokens. It replaces the parameters' gradients.
-double measure_objective(const Dataset& dataset, const Objective& objective, Stepper& stepper, const Mesh& mesh,
-                         int64_t pass_tokens);
+// The same for the whole training loss, as a mean over the tokens. It is for between steps, since it discards
+// gradients.
+double measure_objective(const Dataset& dataset, bool needs_labels, Engine& engine);
 
 // `logprobs` gets a JSON line for each sample, and appears only when it is whole.
 Evaluation evaluate(const JobSettings& settings, const std::optional<fs::path>& logprobs, World& world);

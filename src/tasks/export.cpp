@@ -2,14 +2,14 @@
 
 #include "base/log.h"
 #include "model/index_pattern.h"
-#include "weights/inventory.h"
-#include "weights/loading.h"
-#include "weights/serving.h"
-#include "ops/float8.h"
 #include "ops/matmul.h"
+#include "ops/precision/float8.h"
 #include "tasks/export_folder.h"
 #include "tasks/habits.h"
+#include "weights/inventory.h"
 #include "weights/loaded_model.h"
+#include "weights/loading.h"
+#include "weights/serving.h"
 
 namespace gloam {
 namespace {
@@ -23,10 +23,11 @@ class Merger {
     const Stored stored = base_->view(weight);
     const Weights& factors = adapter_->factors;
     const int64_t rank = adapter_->config.rank(module);
-    factors.check(factor_name(module, 'A'), {rank, stored.values.size(-1)});
-    factors.check(factor_name(module, 'B'), {stored.values.size(0), rank});
-    change_ = at::empty(stored.values.sizes(), at::kFloat);
-    ops::multiply({{change_, {{factors.view(factor_name(module, 'B')), factors.view(factor_name(module, 'A'))}}}});
+    factors.check(factor_name(module, 'A'), {rank, stored.shape().back()});
+    factors.check(factor_name(module, 'B'), {stored.shape().front(), rank});
+    change_ = at::empty(stored.shape(), at::kFloat);
+    ops::run_matmuls(ops::kFloat32Kernels,
+                     {{change_, {{factors.view(factor_name(module, 'B')), factors.view(factor_name(module, 'A'))}}}});
     merged_ = ops::converted(stored, at::kFloat) + change_.mul_(adapter_->config.scale(module));
     base_->release(weight);
     return merged_;
@@ -61,9 +62,9 @@ class Merger {
 void add_new_indexers(CheckpointWriter& writer, const Model& model, const Weights& weights, uint64_t seed) {
   for (const Parameter& parameter : model.registry().parameters) {
     if (parameter.role != Role::kIndexer) continue;
-    const std::string attention = parameter.name.substr(0, parameter.name.find("indexer."));
-    const Stored like =
-        weights.view(attention + (parameter.shape.size() == 2 ? "q_b_proj" : "q_a_layernorm") + ".weight");
+    const int64_t layer = parameter.in_mtp_block ? model.config().size("num_hidden_layers") : parameter.unit - 1;
+    const char* module = parameter.shape.size() == 2 ? "q_b_proj" : "q_a_layernorm";
+    const Stored like = weights.view(concat("model.layers.", layer, ".self_attn.", module, ".weight"));
     writer.add_new({parameter.name, like.values.scalar_type(), parameter.shape},
                    [&parameter, seed] { return parameter.initial_values(seed); });
   }
@@ -203,7 +204,7 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   const Folders folders = find_folders(sources, /*with_weights=*/true, worker, world, model_settings.layers);
   ModelSettings source_settings = model_settings;
   if (settings.new_indexers) source_settings.index_pattern.reset();
-  const LoadedModel loaded(folders, source_settings, {}, mesh);
+  const LoadedModel loaded(folders, source_settings, {}, mesh, /*offloads_base=*/false);
   const Model& model = loaded.model();
   loaded.require_one_pattern();
   require_servable(model);

@@ -1,8 +1,9 @@
 // Writing a checkpoint folder without training: a new model, or an existing one with an adapter merged in.
 #pragma once
 
+#include "model/model.h"
 #include "weights/conversion.h"
-#include "tasks/settings.h"
+#include "weights/sources.h"
 
 namespace gloam {
 

@@ -19,41 +19,33 @@ bool passes_gradient_on(const Parameter* b) {
          (!b->routed || !b->trainable || any_nonzero(b->shard_gradient()));
 }
 
-std::string name_of_bank(const std::string& name) {
-  const size_t start = name.find("experts.");
-  return name.substr(0, start) + kind_of(name.substr(start));
-}
-
 }  // namespace
 
 Liveness::Liveness(const Model& model) : model_(&model) {
-  const std::deque<Parameter>& parameters = model.registry().parameters;
   std::map<std::string, size_t> by_name;
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    const Parameter& parameter = parameters[index];
+  for (const Parameter& parameter : model.registry().parameters) {
     if (!parameter.trainable) continue;
     for (const Bands::Band& band : parameter.bands.parts) {
       subjects_.push_back({concat("the ", band.name, " of ", parameter.name), {&parameter}, {}, &band});
     }
     if (!parameter.bands.parts.empty()) continue;
-    const auto [entry, is_new] =
-        by_name.emplace(parameter.routed ? name_of_bank(parameter.name) : parameter.name, subjects_.size());
+    const auto [entry, is_new] = by_name.emplace(parameter.routed ? parameter.bank : parameter.name, subjects_.size());
     if (is_new) subjects_.push_back({entry->first, {}, {}});
     Subject& subject = subjects_[entry->second];
     subject.parameters.push_back(&parameter);
-    if (parameter.name.ends_with(".lora_A.weight")) subject.partners.push_back(&parameters[index + 1]);
+    if (parameter.partner != nullptr) subject.partners.push_back(parameter.partner);
   }
   evidence_ = at::zeros({std::ssize(subjects_), 2}, at::kInt);
 }
 
 void Liveness::observe(const Batch& batch, bool last_step) {
   if (std::ranges::all_of(subjects_, [](const Subject& subject) { return subject.steps == kWatchedSteps; })) return;
-  const Lessons lessons(*model_, batch);
+  const Coverage coverage(*model_, batch);
   std::vector<int64_t> ripe;
   for (int64_t index = 0; index < std::ssize(subjects_); ++index) {
     const Subject& subject = subjects_[index];
     if (subject.steps == kWatchedSteps) continue;
-    if (lessons.must_teach(*subject.parameters.front())) watch(index);
+    if (coverage.surely_exercises(*subject.parameters.front())) watch(index);
     if (subject.steps == kWatchedSteps || (last_step && subject.steps > 1)) ripe.push_back(index);
   }
   if (!ripe.empty()) judge(ripe);

@@ -2,8 +2,8 @@
 // other tensors learn, so nothing else would show it.
 #pragma once
 
+#include "data/batch.h"
 #include "model/model.h"
-#include "engine/micro_batches.h"
 
 namespace gloam {
 
@@ -11,8 +11,8 @@ class Liveness {
  public:
   explicit Liveness(const Model& model);
 
-  // After each step's backward pass, on all ranks. It watches each tensor in the first few steps whose samples must
-  // teach it, or all those of a shorter run, and then fails with the names of the tensors, or of their key or value
+  // After each step's backward pass, on all ranks. It watches each tensor in the first few steps whose samples surely
+  // exercise it, or all those of a shorter run, and then fails with the names of the tensors, or of their key or value
   // rows, whose gradient was exactly zero in every one.
   void observe(const Batch& batch, bool last_step);
 

@@ -3,7 +3,8 @@
 
 #include <fstream>
 
-#include "engine/micro_batches.h"
+#include "base/files.h"
+#include "data/batch.h"
 
 namespace gloam {
 

@@ -70,7 +70,7 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
                             workload_of(dataset, settings.order));
   require_room_for_batch(estimator.workload(), world.ranks_on_machine());
   Layout layout = layout_of(settings.job.mesh, settings.job.execution, world);
-  keep_recorded_passes(layout, settings.earlier_passes);
+  keep_recorded_micro_batch_size(layout, settings.earlier_micro_batches);
   world.meet();  // what the text worker and the other ranks take is then known
   const Capacity at_hand = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
   layout.execution = settled_for_training(estimator, layout, layout.gpu ? capacity_of_cards(world) : at_hand);
@@ -92,21 +92,23 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
 ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world) {
   Layout layout = layout_of(settings.mesh, settings.execution, world);
-  if (!layout.gpu || layout.execution.pass_tokens) return layout.execution;
+  if (!layout.gpu || layout.execution.micro_batch_tokens) return layout.execution;
   const Estimator estimator(declared.model(), declared.weights().list(), {}, Workload::of(dataset, 1));
-  const int64_t tokens = scoring_pass_tokens(estimator, layout, capacity_of_cards(world));
+  const int64_t tokens = scoring_micro_batch_tokens(estimator, layout, capacity_of_cards(world));
   log::info("Scoring in ", dtype_name(layout.execution.type), ", in micro-batches of up to ", counted(tokens, "token"),
             ".");
-  layout.execution.pass_tokens = tokens;
+  layout.execution.micro_batch_tokens = tokens;
   return layout.execution;
 }
 
-bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& declared, ExecutionSettings execution,
-                              int64_t tokens) {
+bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, const Batch& batch) {
   const Model& model = declared.model();
-  const Estimator estimator(model, declared.weights().list(), settings.optimizer, Workload{1, tokens, tokens});
+  ExecutionSettings execution = settings.execution;
   execution.recompute = Recompute::kAuto;
-  execution.offload.base = model.mesh().settings.offload_base;
+  // While the base is offloaded, all samples are under way at once.
+  const int64_t samples = execution.offload.base ? std::ssize(batch.samples()) : 1;
+  const Workload workload{samples, std::ranges::max(batch.lengths()), batch.tokens() / std::ssize(batch.samples())};
+  const Estimator estimator(model, declared.weights().list(), settings.optimizer, workload);
   const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
   const Capacity at_hand = capacity_at_hand(model, estimator(layout), 1);
   return settled_for_training(estimator, layout, at_hand).recompute == Recompute::kNone;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plan/estimate.h"
-#include "weights/loaded_model.h"
+#include "tasks/settings.h"
 
 namespace gloam {
 
@@ -13,8 +13,8 @@ Workload workload_of(const Dataset& dataset, const OrderSettings& order);
 Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world);
 
 // Refuses a run that cannot fit, warns of one that may not, and returns its settings with --recompute auto and the size
-// of a pass resolved, alike on all ranks. That size decides a run's last bits, so it goes by the whole of a card, and
-// not by what happens to be free. Recomputing gives the same bits.
+// of a micro-batch resolved, alike on all ranks. That size decides a run's last bits, so it goes by the whole of a
+// card, and not by what happens to be free. Recomputing gives the same bits.
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
@@ -22,8 +22,7 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
 ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
-// Whether this rank alone can take a sample of so many tokens without recomputation.
-bool has_room_for_activations(const TrainSettings& settings, const LoadedModel& declared, ExecutionSettings execution,
-                              int64_t tokens);
+// Whether this rank alone can take the batch, a sample at a time, without recomputation.
+bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, const Batch& batch);
 
 }  // namespace gloam

@@ -21,37 +21,41 @@ void join_ranks(Tensor& page, int64_t tokens, at::ScalarType type, const Group& 
 
 }  // namespace
 
-Choices ChoiceRecorder::before(int64_t /*layer*/, const PackedPass& /*packed*/) { return {}; }
+Choices ChoiceRecorder::before(int64_t /*layer*/, const LabelledMicroBatch& /*packed*/) { return {}; }
 
-void ChoiceRecorder::after(int64_t layer, const PackedPass& packed, const Choices& choices) {
-  record(book_[layer].selection, tokens_, packed.batch_rows, choices.selection);
-  record(book_[layer].experts, tokens_, rows_of(packed.batch_rows, packed.pass.layout.own_rows()), choices.experts);
+void ChoiceRecorder::after(int64_t layer, const LabelledMicroBatch& packed, const Choices& choices) {
+  record(choices_[layer].selection, tokens_, packed.batch_rows, choices.selection);
+  record(choices_[layer].experts, tokens_, rows_of(packed.batch_rows, packed.inputs.layout.own_rows()),
+         choices.experts);
 }
 
-ChoiceBook ChoiceRecorder::finish(const Group& all_ranks) {
-  for (Choices& page : book_) {
+RecordedChoices ChoiceRecorder::finish(const Group& all_ranks) {
+  for (Choices& page : choices_) {
     join_ranks(page.selection, tokens_, at::kInt, all_ranks);
     join_ranks(page.experts, tokens_, at::kLong, all_ranks);
   }
-  return book_;
+  return choices_;
 }
 
-Choices ChoiceReplayer::before(int64_t layer, const PackedPass& packed) {
-  const Choices& page = (*book_)[layer];
+Choices ChoiceReplayer::before(int64_t layer, const LabelledMicroBatch& packed) {
+  const Choices& page = (*choices_)[layer];
   Choices choices{.selection = {}, .experts = {}, .audit = true};
   const at::Device device = packed.batch_rows.device();
-  const auto rows_of_pass = [&](const Tensor& all) { return all.index_select(0, packed.batch_rows.cpu()).to(device); };
-  if (page.experts.defined()) choices.experts = rows_of_pass(page.experts);
-  if (page.selection.defined() && packed.pass.layout.longest_sample() > page.selection.size(1)) {
-    choices.selection = rows_of_pass(page.selection);
+  const auto rows_of_micro_batch = [&](const Tensor& all) {
+    return all.index_select(0, packed.batch_rows.cpu()).to(device);
+  };
+  if (page.experts.defined()) choices.experts = rows_of_micro_batch(page.experts);
+  if (page.selection.defined() && packed.inputs.layout.longest_sample() > page.selection.size(1)) {
+    choices.selection = rows_of_micro_batch(page.selection);
     // A selection that looks ahead cannot be attended to. Those slots are dropped, which the audit then counts.
-    const Tensor ahead = choices.selection > index_tensor(positions_of(packed.pass.layout.runs()), device).unsqueeze(1);
+    const Tensor ahead =
+        choices.selection > index_tensor(positions_of(packed.inputs.layout.runs()), device).unsqueeze(1);
     choices.selection.masked_fill_(ahead, -1);
   }
   return choices;
 }
 
-void ChoiceReplayer::after(int64_t layer, const PackedPass& /*packed*/, const Choices& choices) {
+void ChoiceReplayer::after(int64_t layer, const LabelledMicroBatch& /*packed*/, const Choices& choices) {
   regrets_[layer] = std::max(regrets_[layer], choices.regret);
 }
 

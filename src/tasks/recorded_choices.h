@@ -9,36 +9,36 @@
 namespace gloam {
 
 // Tensors are [batch tokens, k], and undefined where a layer has no such choice.
-using ChoiceBook = std::vector<Choices>;
+using RecordedChoices = std::vector<Choices>;
 
 class ChoiceRecorder final : public ChoiceObserver {
  public:
-  ChoiceRecorder(int64_t layers, int64_t tokens) : book_(layers), tokens_(tokens) {}
+  ChoiceRecorder(int64_t layers, int64_t tokens) : choices_(layers), tokens_(tokens) {}
 
-  Choices before(int64_t layer, const PackedPass& packed) override;
-  void after(int64_t layer, const PackedPass& packed, const Choices& choices) override;
+  Choices before(int64_t layer, const LabelledMicroBatch& packed) override;
+  void after(int64_t layer, const LabelledMicroBatch& packed, const Choices& choices) override;
 
   // Joins what all ranks have recorded.
-  ChoiceBook finish(const Group& all_ranks);
+  RecordedChoices finish(const Group& all_ranks);
 
  private:
-  ChoiceBook book_;
+  RecordedChoices choices_;
   int64_t tokens_;
 };
 
-// For one rank, with one sample in each pass.
+// For one rank, with one sample in each micro-batch.
 class ChoiceReplayer final : public ChoiceObserver {
  public:
-  explicit ChoiceReplayer(const ChoiceBook& book) : book_(&book), regrets_(book.size()) {}
+  explicit ChoiceReplayer(const RecordedChoices& choices) : choices_(&choices), regrets_(choices.size()) {}
 
-  Choices before(int64_t layer, const PackedPass& packed) override;
-  void after(int64_t layer, const PackedPass& packed, const Choices& choices) override;
+  Choices before(int64_t layer, const LabelledMicroBatch& packed) override;
+  void after(int64_t layer, const LabelledMicroBatch& packed, const Choices& choices) override;
 
   // The worst of each layer.
   const std::vector<double>& regrets() const { return regrets_; }
 
  private:
-  const ChoiceBook* book_;
+  const RecordedChoices* choices_;
   std::vector<double> regrets_;
 };
 

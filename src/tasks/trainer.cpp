@@ -5,19 +5,17 @@
 #include "base/machine.h"
 #include "base/progress.h"
 #include "device/gpu.h"
-#include "weights/serving.h"
-#include "ops/timed_scope.h"
-#include "optim/router_balance.h"
+#include "objectives/sft.h"
+#include "plan/micro_batch_size.h"
 #include "run/checkpointer.h"
-#include "tasks/job.h"
+#include "run/run_folder.h"
+#include "run/stopping.h"
 #include "tasks/coverage.h"
+#include "tasks/job.h"
 #include "tasks/liveness.h"
 #include "tasks/memory.h"
-#include "plan/micro_batch_size.h"
-#include "run/run_folder.h"
-#include "engine/executor.h"
-#include "run/stopping.h"
 #include "tasks/validation.h"
+#include "weights/serving.h"
 
 namespace gloam {
 namespace {
@@ -32,42 +30,39 @@ std::vector<fs::path> inputs_of(const JobSettings& job) {
   return inputs;
 }
 
-bool can_teach_an_indexer(Job& job) {
+bool exercises_an_indexer(Job& job) {
   for (int64_t index = 0; index < job.dataset().size(); ++index) {
-    if (Lessons(job.model(), Batch(job.samples({index}))).can_teach_what_trains()) return true;
+    if (Coverage(job.engine().model(), job.batch({index})).exercises_what_trains()) return true;
   }
   return false;
 }
 
 class Trainer {
  public:
-  Trainer(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world)
+  Trainer(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run, World& world)
       : settings_(settings),
         output_(output),
-        care_(care),
+        long_run_(long_run),
         world_(world),
-        stopping_(care),
-        folder_(world.leads() ? std::make_unique<RunFolder>(output, care, inputs_of(settings.job)) : nullptr),
+        stopping_(long_run),
+        folder_(world.leads() ? std::make_unique<RunFolder>(output, long_run, inputs_of(settings.job)) : nullptr),
         job_(settings, world),
-        validation_(settings.job.data, settings.tuning.objective, job_, world),
+        validation_(settings.job.data, settings.tuning.losses, job_, world),
         order_(settings.order, job_.dataset().parts()),
-        execution_(job_.execution()),
-        stepper_(std::make_unique<Stepper>(job_.model(), execution_)),
-        optimizer_(
-            std::make_unique<Optimizer>(settings.optimizer, job_.model().trained_parameters(), job_.model().mesh())),
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
-        liveness_(job_.model()),
-        record_{output.defining_options,
-                record_of_passes(layout_of(settings.job.mesh, execution_, world), job_.model())},
-        checkpointer_(std::make_unique<Checkpointer>(output.folder, folder_.get(), record_, job_.loaded(), *optimizer_,
-                                                     stopping_, world)) {
-    require(job_.dataset().has_labels() || !settings.tuning.objective.language,
+        liveness_(engine().model()),
+        record_{
+            output.defining_options,
+            record_of_micro_batch_size(layout_of(settings.job.mesh, engine().execution(), world), engine().model())},
+        checkpointer_(
+            std::make_unique<Checkpointer>(output.folder, folder_.get(), record_, engine(), stopping_, world)) {
+    require(job_.dataset().has_labels() || !settings.tuning.losses.language,
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
     require(
-        settings.tuning.objective.language || can_teach_an_indexer(job_),
+        settings.tuning.losses.language || exercises_an_indexer(job_),
         "no sample can teach the indexers: no token has two different keys or pools before it. Use longer samples.");
     record_.identity.update(job_.identity());
-    warn_about_serving(job_.model(), !job_.loaded().whole_tensors().empty());
+    warn_about_serving(engine().model(), !engine().loaded().whole_tensors().empty());
   }
 
   TrainResult run() {
@@ -83,15 +78,15 @@ class Trainer {
     if (start > 0) resume(start);
     describe_mixture();
     log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"),
-              ", in micro-batches of up to ", counted(pass_tokens(execution_, job_.model()), "token"), ", ",
-              describe_execution(execution_, job_.model().mesh()));
+              ", in micro-batches of up to ", counted(engine().micro_batch_tokens(), "token"), ", ",
+              engine().describe_execution());
 
     stopping_.begin();
     try {
       const LostPagesAsZeros survives_its_base;
       if (const std::optional<std::string> reason = take_steps(steps)) return stop(*reason);
       require<SharedError>(state_.updates > 0, "every step was skipped, so there is nothing to save.");
-      save_final(destination, job_.loaded(), output_.type, folder_.get(), world_);
+      save_final(destination, engine(), output_.type, folder_.get(), world_);
     } catch (const std::exception& error) {
       // Other ranks may be waiting for this one, or the weights be half updated.
       if (updating_ || (world_.size() > 1 && dynamic_cast<const SharedError*>(&error) == nullptr)) throw;
@@ -112,34 +107,46 @@ class Trainer {
   }
 
  private:
+  Engine& engine() { return job_.engine(); }
   bool is_due(int64_t interval) const { return interval > 0 && state_.step % interval == 0; }
 
   int64_t claim_folder(int64_t steps) {
-    const Json former{{kFormerWeightsKey, concat(std::hex, job_.loaded().fingerprint(ByteSample::kStarts))}};
+    const Json former{{kFormerWeightsKey, concat(std::hex, engine().loaded().fingerprint(ByteSample::kStarts))}};
     const int64_t start = folder_->begin(record_, former, steps);
-    if (start <= steps) folder_->require_space(job_.loaded().least_saved_bytes(output_.type));
+    if (start <= steps) folder_->require_space(engine().loaded().least_saved_bytes(output_.type));
     return start;
   }
 
   void resume(int64_t step) {
     settled_ = state_ = checkpointer_->load(step);
-    stepper_->share_updates();
     log::info("Resuming after step ", step, ".");
   }
 
-  // Returns why they stopped early, if they did.
+  // The training loop. Returns why it stopped early, if it did.
   std::optional<std::string> take_steps(int64_t steps) {
     Progress progress("step", steps, state_.step);
     while (state_.step < steps) {
-      const Batch batch(job_.samples(order_.batch(++state_.step)));
+      const Batch batch = job_.batch(order_.batch(++state_.step));
+      const bool last = state_.step == steps;
+      const Stopwatch clock;
       profiler_.before(state_.step);
-      take_step(batch, steps);
-      profiler_.after(state_.step, state_.step == steps);
+      if (settings_.tuning.losses.language && batch.labelled() == 0) {
+        skip("none of its tokens carries loss");
+      } else if (const BatchMetrics metrics = engine().backward(batch, Sft(batch), {.last_before_step = true});
+                 accepts(metrics)) {
+        liveness_.observe(batch, last);
+        const double rate = settings_.schedule.at(state_.step, steps);
+        updating_ = true;
+        const StepMetrics step = engine().step(rate);
+        record_step(batch, metrics, step, rate, clock);
+      }
+      profiler_.after(state_.step, last);
       progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
-      if (is_due(care_.eval_steps) || state_.step == steps) validate(state_.step == steps);
+
+      if (is_due(long_run_.eval_steps) || last) validate(last);
       if (is_due(output_.save_steps) || state_.best.step == state_.step) checkpointer_->save(state_);
       const Stopping::Verdict verdict = stopping_.agree(world_);
-      if (state_.step == steps) break;
+      if (last) break;
       if (verdict.reason_to_stop) return verdict.reason_to_stop;
       if (verdict.time_to_save) checkpointer_->save_by_clock(state_);
     }
@@ -156,8 +163,7 @@ class Trainer {
   }
 
   std::vector<Validation::Score> score() {
-    std::vector<Validation::Score> scores =
-        validation_.score(*stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model()));
+    std::vector<Validation::Score> scores = validation_.score(engine());
     if (!scores.empty()) require_unchanged_files();
     return scores;
   }
@@ -176,18 +182,15 @@ class Trainer {
   }
 
   bool evaluates_saved_files() {
-    return !validation_.empty() && (settings_.job.model.dense || job_.loaded().is_rounded_when_saved(output_.type));
+    return !validation_.empty() && (settings_.job.model.dense || engine().loaded().is_rounded_when_saved(output_.type));
   }
 
   // The loss that a run ends on is that of the model which its user gets.
   void evaluate_saved_files(const fs::path& folder) {
     checkpointer_.reset();
-    optimizer_.reset();
-    stepper_.reset();
     ModelSettings as_served = settings_.job.model;
     as_served.dense = false;
     job_.load_result(folder, as_served);
-    stepper_ = std::make_unique<Stepper>(job_.model(), execution_);
     std::vector<Validation::Score> scores = score();
     scores.front().objective = ranked_objective_;
     report(scores, ", as saved");
@@ -195,11 +198,11 @@ class Trainer {
 
   void validate(bool last_step) {
     const bool reports = !last_step || !evaluates_saved_files();
-    const bool ranks = care_.keep_best && state_.updates > 0;
+    const bool ranks = long_run_.keep_best && state_.updates > 0;
     if (!reports && !ranks) return;
     std::vector<Validation::Score> scores = score();
     if (ranks) {
-      rank(validation_.rank(scores.front(), *stepper_, job_.model().mesh(), pass_tokens(execution_, job_.model())));
+      rank(validation_.rank(scores.front(), engine()));
       ranked_objective_ = scores.front().objective;
     }
     if (reports) report(scores);
@@ -230,41 +233,40 @@ class Trainer {
     return {checkpointer_->latest(), state_.step, last_loss_, false};
   }
 
-  // The loss and the norm are the same on all ranks, so they all take the same branch.
-  void take_step(const Batch& batch, int64_t steps) {
-    const Stopwatch clock;
-    const Objective& objective = settings_.tuning.objective;
-    if (objective.language && batch.labelled() == 0) return skip("none of its tokens carries loss");
-    const Tally tally = stepper_->differentiate(batch, objective);
+  // Whether the gradient is fit for an update. The loss and the norm are the same on all ranks, so they all agree.
+  bool accepts(const BatchMetrics& metrics) {
     require_unchanged_files();
-    const double norm = gradient_norm(job_.model().trained_parameters(), world_.all());
-    if (!std::isfinite(tally.whole_loss()) || !std::isfinite(norm)) {
-      skip(concat("its loss is ", tally.whole_loss(), " and its gradient norm ", norm, ", and both must be finite"));
-      const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
-      if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
-      require<SharedError>(
-          !gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
-          " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
-      return;
-    }
-    state_.failures_in_a_row = 0;
-    liveness_.observe(batch, state_.step == steps);
+    const double norm = engine().gradient_norm();
+    if (std::isfinite(metrics.whole_loss()) && std::isfinite(norm)) return true;
+    engine().discard_gradients();
+    skip(concat("its loss is ", metrics.whole_loss(), " and its gradient norm ", norm, ", and both must be finite"));
+    const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
+    if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
+    require<SharedError>(
+        !gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
+        " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
+    return false;
+  }
 
-    const double rate = settings_.schedule.at(state_.step, steps);
-    Json metrics = tally.metrics();
-    update(tally, rate, clip_factor(norm, settings_.max_gradient_norm), metrics);
-    last_loss_ = tally.loss();
+  void record_step(const Batch& batch, const BatchMetrics& metrics, const StepMetrics& step, double rate,
+                   const Stopwatch& clock) {
+    updating_ = false;
+    state_.updates = engine().updates();
+    state_.failures_in_a_row = 0;
+    settled_ = state_;
+    last_loss_ = metrics.loss();
     const Json memory = peak_memory();
     if (!folder_) return;
     Json line{{"step", state_.step},
-              {"loss", tally.loss()},
-              {"grad_norm", norm},
+              {"loss", metrics.loss()},
+              {"grad_norm", step.gradient_norm},
               {"learning_rate", rate},
               {"tokens", batch.tokens()},
               {"labelled_tokens", batch.labelled()},
               {"step_seconds", clock.seconds()}};
     line.update(memory);
-    line.update(metrics);
+    line.update(metrics.metrics());
+    if (step.clipped_heads) line["clipped_heads"] = *step.clipped_heads;
     folder_->log(line);
   }
 
@@ -277,19 +279,6 @@ class Trainer {
     return memory;
   }
 
-  void update(const Tally& tally, double rate, double clip, Json& metrics) {
-    const ops::TimedScope timed("optimizer");
-    const ops::KernelScope kernels(execution_.kernels, execution_.type);
-    const TuningSettings& tuning = settings_.tuning;
-    updating_ = true;
-    optimizer_->step(++state_.updates, rate, clip);
-    if (tuning.qk_clip) metrics["clipped_heads"] = clip_logits(job_.model(), tally.peak_logits(), *tuning.qk_clip);
-    if (tuning.router_bias_rate > 0) balance_routers(job_.model(), tally.expert_loads(), tuning.router_bias_rate);
-    stepper_->share_updates();
-    updating_ = false;
-    settled_ = state_;
-  }
-
   void skip(const std::string& reason) {
     log::warning("step ", state_.step, " changes nothing: ", reason, ".");
     if (folder_) folder_->log({{"step", state_.step}, {"skipped", reason}});
@@ -297,16 +286,13 @@ class Trainer {
 
   const TrainSettings& settings_;
   const OutputSettings& output_;
-  const CareSettings& care_;
+  const LongRunSettings& long_run_;
   World& world_;
   Stopping stopping_;
   std::unique_ptr<RunFolder> folder_;  // on rank 0
   Job job_;
   Validation validation_;
   SampleOrder order_;
-  ExecutionSettings execution_;
-  std::unique_ptr<Stepper> stepper_;
-  std::unique_ptr<Optimizer> optimizer_;
   Profiler profiler_;
   Liveness liveness_;
   RunRecord record_;
@@ -320,8 +306,9 @@ class Trainer {
 
 }  // namespace
 
-TrainResult train(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world) {
-  return Trainer(settings, output, care, world).run();
+TrainResult train(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run,
+                  World& world) {
+  return Trainer(settings, output, long_run, world).run();
 }
 
 }  // namespace gloam

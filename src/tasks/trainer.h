@@ -13,6 +13,7 @@ struct TrainResult {
   bool finished;
 };
 
-TrainResult train(const TrainSettings& settings, const OutputSettings& output, const CareSettings& care, World& world);
+TrainResult train(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run,
+                  World& world);
 
 }  // namespace gloam

@@ -6,9 +6,10 @@
 
 #include "base/log.h"
 #include "base/random.h"
-#include "tasks/recorded_choices.h"
+#include "objectives/sft.h"
 #include "tasks/job.h"
 #include "tasks/memory.h"
+#include "tasks/recorded_choices.h"
 
 namespace gloam {
 namespace {
@@ -38,8 +39,6 @@ struct Totals {
   Json metrics;
 };
 
-Totals totals_of(const Tally& tally) { return {tally.loss(), tally.metrics()}; }
-
 // What a step produced. The tensors are whole, and only on rank 0.
 struct Outcome {
   Totals totals;
@@ -58,7 +57,7 @@ Tensor noise_for(const Parameter& parameter, uint64_t seed) {
 
 void make_adapters_nonzero(Model& model, uint64_t seed) {
   for (const Parameter* parameter : model.trained_parameters()) {
-    if (!parameter->name.ends_with(".lora_B.weight")) continue;
+    if (parameter->factor != LoraFactor::kB) continue;
     parameter->shard.add_(parameter->placement.shard()
                               .cut(noise_for(*parameter, derive(seed, "adapter")))
                               .values.to(parameter->shard.device()),
@@ -96,30 +95,34 @@ std::vector<std::string> find_diverged_replicas(const Model& model) {
   return names;
 }
 
-// Takes an optimizer step from the parameters' gradients, and returns their norm.
-double update(Model& model, Stepper& stepper, const TrainSettings& settings, const Tensor& peak_logits) {
-  const double norm = gradient_norm(model.trained_parameters(), model.mesh().all);
-  Optimizer(settings.optimizer, model.trained_parameters(), model.mesh())
-      .step(1, std::max(settings.schedule.peak, kLeastRate), clip_factor(norm, settings.max_gradient_norm));
-  if (settings.tuning.qk_clip) clip_logits(model, peak_logits, *settings.tuning.qk_clip);
-  stepper.share_updates();
+// Takes an optimizer step from the parameters' gradients, and returns their norm. In bfloat16, Muon would magnify the
+// last bits in which two layouts differ.
+double update(Engine& engine, const TrainSettings& settings) {
+  const double norm = engine.gradient_norm();
+  engine.set_precision(at::kFloat);
+  if (std::isfinite(norm)) engine.step(std::max(settings.schedule.peak, kLeastRate));
   return norm;
 }
 
-Outcome run_as_asked(Model& model, const TrainSettings& settings, const ExecutionSettings& execution,
-                     const Batch& batch, ChoiceBook& book) {
-  Stepper stepper(model, execution);
+// Leaves the parameters with this batch's gradient alone.
+Totals differentiate(Engine& engine, const Batch& batch, ChoiceObserver& observer) {
+  engine.discard_gradients();
+  const BatchMetrics metrics = engine.backward(batch, Sft(batch), {.last_before_step = true, .observer = &observer});
+  return {metrics.loss(), metrics.metrics()};
+}
+
+Outcome run_as_asked(Engine& engine, const TrainSettings& settings, const Batch& batch, RecordedChoices& choices) {
+  Model& model = engine.model();
   make_adapters_nonzero(model, settings.tuning.seed);
-  stepper.share_updates();
+  engine.share_updates();
   ChoiceRecorder recorder(model.layers_in_use(), batch.tokens());
   Outcome outcome;
-  const Tally tally = stepper.differentiate(batch, settings.tuning.objective, &recorder);
-  outcome.recomputed = execution.recompute != Recompute::kNone;
-  outcome.totals = totals_of(tally);
-  outcome.peak_logits = tally.peak_logits();
-  book = recorder.finish(model.mesh().all);
+  outcome.totals = differentiate(engine, batch, recorder);
+  outcome.recomputed = engine.execution().recompute != Recompute::kNone;
+  outcome.peak_logits = engine.peak_logits();
+  choices = recorder.finish(model.mesh().all);
   outcome.gradients = gather_trained(model, &Parameter::shard_gradient);
-  outcome.norm = update(model, stepper, settings, outcome.peak_logits);
+  outcome.norm = update(engine, settings);
   outcome.updated = gather_trained(model, &Parameter::shard);
   outcome.diverged = find_diverged_replicas(model);
   return outcome;
@@ -127,7 +130,7 @@ Outcome run_as_asked(Model& model, const TrainSettings& settings, const Executio
 
 // A loss is a difference of terms as large as the logarithm of the number of choices, and is only as exact as they
 // are. A fresh indexer's is next to nothing, since it and the attention that it imitates are both nearly uniform.
-std::vector<Finding> compare_totals(const Model& model, const Batch& batch, const Objective& objective,
+std::vector<Finding> compare_totals(const Model& model, const Batch& batch, const LossTerms& losses,
                                     const Totals& found, const Totals& right) {
   const auto rounding = [](int64_t choices) { return 2 * kLastBit * std::log(static_cast<double>(choices)); };
   const double of_language = rounding(model.config().size("vocab_size"));
@@ -137,7 +140,7 @@ std::vector<Finding> compare_totals(const Model& model, const Batch& batch, cons
     of_indexers += rounding(std::ranges::max(batch.lengths()));
   }
   std::vector<Finding> findings{
-      compare_numbers("loss", found.loss, right.loss, objective.language ? of_language : of_indexers)};
+      compare_numbers("loss", found.loss, right.loss, losses.language ? of_language : of_indexers)};
   for (const auto& [key, allowed] : {std::pair("indexer_loss", of_indexers), std::pair("mtp_loss", of_language),
                                      std::pair("max_attention_logit", 0.0), std::pair("max_expert_load", 0.0)}) {
     if (right.metrics.contains(key)) {
@@ -195,11 +198,11 @@ double median_noise(const std::vector<Finding>& findings) {
   return noises.empty() ? 0 : noises[noises.size() / 2];
 }
 
-std::vector<Finding> judge_choices(const ChoiceBook& book, const std::vector<double>& regrets, double noise) {
+std::vector<Finding> judge_choices(const RecordedChoices& choices, const std::vector<double>& regrets, double noise) {
   std::vector<Finding> findings;
-  for (size_t layer = 0; layer < book.size(); ++layer) {
-    if (!book[layer].selection.defined() && !book[layer].experts.defined()) continue;
-    const double margin = book[layer].selection.defined() ? kIndexerRegretPerNoise : kRouterRegretPerNoise;
+  for (size_t layer = 0; layer < choices.size(); ++layer) {
+    if (!choices[layer].selection.defined() && !choices[layer].experts.defined()) continue;
+    const double margin = choices[layer].selection.defined() ? kIndexerRegretPerNoise : kRouterRegretPerNoise;
     findings.push_back({.name = concat("the top-k choices of layer ", layer),
                         .kind = "top-k choices",
                         .error = regrets[layer],
@@ -211,7 +214,7 @@ std::vector<Finding> judge_choices(const ChoiceBook& book, const std::vector<dou
 }
 
 std::vector<std::string> list_unexercised(const Model& model, const TrainSettings& settings, const Batch& batch,
-                                          const ChoiceBook& book, const NamedTensors& gradients) {
+                                          const RecordedChoices& choices, const NamedTensors& gradients) {
   std::vector<std::string> gaps;
   const std::optional<std::string>& pattern = settings.job.model.index_pattern;
   const bool covers_all = pattern && std::ssize(*pattern) == model.config().size("num_hidden_layers");
@@ -225,7 +228,7 @@ std::vector<std::string> list_unexercised(const Model& model, const TrainSetting
     }
   }
   if (!model.index_pattern().empty() && !settings.job.model.dense &&
-      std::ranges::none_of(book, [](const Choices& page) { return page.selection.defined(); })) {
+      std::ranges::none_of(choices, [](const Choices& page) { return page.selection.defined(); })) {
     gaps.push_back(concat("the selection of keys: the step's longest sample has ", std::ranges::max(batch.lengths()),
                           " tokens, and index_topk is ", model.config().size("index_topk")));
   }
@@ -236,33 +239,41 @@ std::vector<std::string> list_unexercised(const Model& model, const TrainSetting
   return gaps;
 }
 
-Verification compare_with_plain(const Folders& folders, const TrainSettings& settings, const Batch& batch,
-                                const Outcome& asked, const ChoiceBook& book) {
-  Mesh mesh;
-  mesh.settings.offload_base = settings.job.mesh.offload_base;
-  ExecutionSettings plainly{at::kFloat, AttentionForm::kExpanded, ops::Kernels::kReference, 1};
-  LoadedModel loaded(folders, settings.job.model, settings.tuning, mesh, [&](const LoadedModel& declared) {
-    if (has_room_for_activations(settings, declared, plainly, std::ranges::max(batch.lengths()))) return;
-    plainly.recompute = Recompute::kLayer;
+Engine plain_engine(const Folders& folders, const TrainSettings& settings, const Batch& batch, World& alone) {
+  EngineSettings plainly = settings.engine();
+  plainly.mesh = {};
+  plainly.execution = {at::kFloat, AttentionForm::kExpanded, ops::Kernels::kReference, 1};
+  plainly.execution.offload.base = settings.job.execution.offload.base;
+  plainly.execution.offload.optimizer = settings.job.execution.offload.optimizer;
+  return Engine(folders, plainly, alone, [&](const LoadedModel& declared) {
+    ExecutionSettings execution = plainly.execution;
+    if (!has_room_for_activations(plainly, declared, batch)) execution.recompute = Recompute::kLayer;
+    return execution;
   });
-  const bool recomputes = plainly.recompute != Recompute::kNone;
+}
+
+Verification compare_with_plain(const Folders& folders, const TrainSettings& settings, const Batch& batch,
+                                const Outcome& asked, const RecordedChoices& choices) {
+  World alone;
+  Engine engine = plain_engine(folders, settings, batch, alone);
+  const bool recomputes = engine.execution().recompute != Recompute::kNone;
   log::info("The same step plainly, twice", recomputes ? ", but with recomputation for want of memory" : "");
-  Model& model = loaded.model();
+  Model& model = engine.model();
   const std::vector<Parameter*> trained = model.trained_parameters();
   make_adapters_nonzero(model, settings.tuning.seed);
   const NamedTensors before = gather_trained(model, &Parameter::shard);
 
   Verification result;
   result.loss = asked.totals.loss;
-  Stepper stepper(model, plainly);
-  ChoiceReplayer audit(book);
-  const Objective& objective = settings.tuning.objective;
-  const Totals plain = totals_of(stepper.differentiate(batch, objective, &audit));
+  ChoiceReplayer audit(choices);
+  const LossTerms& losses = settings.tuning.losses;
+  const Totals plain = differentiate(engine, batch, audit);
   result.plain_loss = plain.loss;
   const NamedTensors right = gather_trained(model, &Parameter::shard_gradient);
 
   for (const Parameter* parameter : trained) parameter->shard_gradient().copy_(asked.gradients.at(parameter->name));
-  const double norm = update(model, stepper, settings, asked.peak_logits);
+  if (asked.peak_logits.defined()) engine.peak_logits().copy_(asked.peak_logits);
+  const double norm = update(engine, settings);
   result.updates = compare_updates(before, asked.updated, gather_trained(model, &Parameter::shard));
   for (Finding& finding : result.updates) {
     if (std::ranges::count(asked.diverged, finding.name) == 0) continue;
@@ -270,23 +281,23 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     finding.symptom = "differs between its replicas";
   }
 
-  const Lessons lessons(model, batch);
+  const Coverage coverage(model, batch);
   const auto against_right = [&](const NamedTensors& gradients) {
-    return compare_gradients({trained.begin(), trained.end()}, gradients, right, lessons);
+    return compare_gradients({trained.begin(), trained.end()}, gradients, right, coverage);
   };
   result.gradients = against_right(asked.gradients);
-  result.totals = compare_totals(model, batch, objective, asked.totals, plain);
+  result.totals = compare_totals(model, batch, losses, asked.totals, plain);
   const Start start = start_of(model, before);
-  plainly.type = settings.job.execution.type;
+  engine.set_precision(settings.job.execution.type);
   double noise = 0;
   for (int draw = 0; draw == 0 || (draw < kMostDraws && is_in_doubt(result)); ++draw) {
     if (draw > 0) log::info("Once more, to see whether rounding explains a difference");
-    nudge(start, plainly.type == at::kFloat ? kLastBit : kNudgeForBfloat16,
+    nudge(start, settings.job.execution.type == at::kFloat ? kLastBit : kNudgeForBfloat16,
           derive(derive(settings.tuning.seed, "rounding"), draw));
-    ChoiceReplayer replay(book);
-    const Totals noisy = totals_of(Stepper(model, plainly).differentiate(batch, objective, &replay));
+    ChoiceReplayer replay(choices);
+    const Totals noisy = differentiate(engine, batch, replay);
     allow_for_noise(result.gradients, against_right(gather_trained(model, &Parameter::shard_gradient)));
-    allow_for_noise(result.totals, compare_totals(model, batch, objective, noisy, plain));
+    allow_for_noise(result.totals, compare_totals(model, batch, losses, noisy, plain));
     noise = median_noise(result.gradients);
     // The loss is a mean of many terms, none of which is noisier than a gradient.
     for (Finding& total : result.totals) {
@@ -294,8 +305,8 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     }
   }
   result.totals.insert(result.totals.begin() + 1, compare_numbers("gradient norm", asked.norm, norm));
-  result.choices = judge_choices(book, audit.regrets(), noise);
-  result.not_exercised = list_unexercised(model, settings, batch, book, right);
+  result.choices = judge_choices(choices, audit.regrets(), noise);
+  result.not_exercised = list_unexercised(model, settings, batch, choices, right);
   std::vector<std::string> untaught;
   for (const Finding& finding : result.gradients) {
     if (finding.untaught) untaught.push_back(finding.name);
@@ -312,28 +323,28 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
 // Leaves the job unloaded. Only rank 0 adds to `results`.
 void verify_step(Job& job, const TrainSettings& settings, const Batch& batch, World& world,
                  std::vector<Verification>& results) {
-  const std::string set_up = describe_execution(job.execution(), job.model().mesh());
+  const std::string set_up = job.engine().describe_execution();
   log::info("One step of ", counted(batch.tokens(), "token"), " on the layout as asked, ", set_up);
-  ChoiceBook book;
-  const Outcome asked = run_as_asked(job.model(), settings, job.execution(), batch, book);
+  RecordedChoices choices;
+  const Outcome asked = run_as_asked(job.engine(), settings, batch, choices);
 
-  const Folders folders = job.loaded().folders();
+  const Folders folders = job.engine().loaded().folders();
   job.unload();
-  if (world.leads()) results.emplace_back(compare_with_plain(folders, settings, batch, asked, book)).set_up = set_up;
+  if (world.leads()) results.emplace_back(compare_with_plain(folders, settings, batch, asked, choices)).set_up = set_up;
   world.meet();
 }
 
 // That of the run's first step, unless its samples are too short or unlabelled to show anything.
 Batch first_telling_batch(Job& job, const TrainSettings& settings) {
-  const Model& model = job.model();
-  const bool needs_labels = settings.tuning.objective.language;
+  const Model& model = job.engine().model();
+  const bool needs_labels = settings.tuning.losses.language;
   require(job.dataset().has_labels() || !needs_labels,
           "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
   SampleOrder order(settings.order, job.dataset().parts());
   const int64_t steps = std::min(order.steps(), ceil_div(job.dataset().size(), settings.order.batch_size));
   for (int64_t step = 1; step <= steps; ++step) {
-    Batch batch(job.samples(order.batch(step)));
-    if ((needs_labels && batch.labelled() == 0) || !Lessons(model, batch).can_teach_what_trains()) continue;
+    Batch batch = job.batch(order.batch(step));
+    if ((needs_labels && batch.labelled() == 0) || !Coverage(model, batch).exercises_what_trains()) continue;
     if (step > 1) {
       log::info("Step ", step, " is the first whose samples can try attention, so it is the one to verify.");
     }
@@ -349,14 +360,14 @@ Batch first_telling_batch(Job& job, const TrainSettings& settings) {
 std::vector<Verification> verify(const TrainSettings& settings, World& world) {
   Job job(settings, world);
   const Batch batch = first_telling_batch(job, settings);
-  const Folders folders = job.loaded().folders();
+  const Folders folders = job.engine().loaded().folders();
   std::vector<Verification> results;
   verify_step(job, settings, batch, world, results);
   if (settings.job.execution.type == at::kFloat) return results;
 
   TrainSettings exact = settings;
   exact.job.execution.type = at::kFloat;
-  job.reload(folders, exact, world);
+  job.reload(folders, exact);
   verify_step(job, exact, batch, world, results);
   return results;
 }

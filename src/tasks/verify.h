@@ -1,6 +1,6 @@
 // Proves a training set-up. The first step runs as asked, and then plainly: on one rank, in float32, a sample in each
-// pass, with the reference kernels, expanded attention and, if memory allows, no recomputation. A third run, plain but
-// for the asked precision and a nudge to the weights, measures how much rounding alone can do.
+// micro-batch, with the reference kernels, expanded attention and, if memory allows, no recomputation. A third run,
+// plain but for the asked precision and a nudge to the weights, measures how much rounding alone can do.
 #pragma once
 
 #include "tasks/comparison.h"

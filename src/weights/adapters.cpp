@@ -12,16 +12,16 @@
 namespace gloam {
 namespace {
 
-bool is_routed(const std::string& name) {
-  return name.starts_with("experts.") || name.find(".experts.") != std::string::npos;
+bool names_experts(const std::string& target) {
+  return target.starts_with("experts.") || target.find(".experts.") != std::string::npos;
 }
 
 bool means(const std::string& target, const Model& model, const Projection& projection) {
   if (target == "served") return is_served(model, projection);
   if (target == "vllm") return projection.in_all_linear() && !why_vllm_ignores(projection);
   if (target == "all-linear") return projection.in_all_linear();
-  if (target == "experts") return is_routed(projection.name());
-  return matches_target(projection.name(), target) && is_routed(projection.name()) == is_routed(target);
+  if (target == "experts") return projection.is_routed();
+  return matches_target(projection.name(), target) && projection.is_routed() == names_experts(target);
 }
 
 constexpr const char* kWhyNoIndexers = ". Indexers take no adapter: no gradient of the language loss reaches them.";
@@ -42,7 +42,7 @@ std::vector<std::string> short_names(const Model& model) {
   std::set<std::string> names{"all-linear", "served", "vllm"};
   for (const Projection& projection : model.registry().projections) {
     if (projection.can_adapt()) {
-      names.insert(is_routed(projection.name()) ? "experts" : split(projection.name(), '.').back());
+      names.insert(projection.is_routed() ? "experts" : split(projection.name(), '.').back());
     }
   }
   return {names.begin(), names.end()};
@@ -158,7 +158,7 @@ void declare_adapter(Model& model, const LoraConfig& config) {
   add_factors(model, config, /*trainable=*/true, [&](const Projection& projection) {
     const std::string& module = projection.name();
     // A short name that also ends the names of routed experts does not reach them.
-    if (is_routed(module)) return config.targets_stacked(module) || config.lists(module);
+    if (projection.is_routed()) return config.targets_stacked(module) || config.lists(module);
     return takes_stored_factors(projection) && config.targets(module, projection.in_all_linear());
   });
 }

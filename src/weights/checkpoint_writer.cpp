@@ -3,9 +3,9 @@
 #include <unordered_set>
 
 #include "formats/fp8_form.h"
+#include "ops/precision/float8.h"
+#include "ops/precision/rounding.h"
 #include "weights/serving.h"
-#include "ops/float8.h"
-#include "ops/rounding.h"
 
 namespace gloam {
 namespace {
@@ -23,9 +23,7 @@ std::vector<Range> bands_of(const Shape& shape, int64_t block_rows) {
 
 // A box of a matrix that is to become FP8.
 Stored among_blocks(const Tensor& values, const Box& box, const Tensor& scales, std::array<int64_t, 2> block) {
-  Stored part(values.detach().cpu().contiguous());
-  part.scales = scales;
-  part.block = block;
+  Stored part = Stored::float8_blocks(values.detach().cpu().contiguous(), scales, block);
   part.origin = {box.ranges[0].begin, box.ranges[1].begin};
   return part;
 }
@@ -145,7 +143,8 @@ void CheckpointWriter::write_trained(const Entry& entry, const TensorInfo& saved
 void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const {
   const Stored whole = entry.source != nullptr ? entry.source->view(saved.name) : Stored(entry.values());
   const Box box = Box::whole(saved.shape);
-  const bool as_it_came = whole.values.scalar_type() == saved.type && (saved.type != kFp8 || whole.block == block_);
+  const bool as_it_came =
+      whole.values.scalar_type() == saved.type && (saved.type != kFp8 || whole.encoding.block == block_);
   if (as_it_came || saved.shape.empty()) {
     files.write(saved.name, box, whole.values);
     if (saved.type == kFp8) write_scales(saved.name, whole.scales, files);

@@ -2,10 +2,10 @@
 
 #include <unordered_map>
 
-#include "weights/loading.h"
 #include "model/layers/router.h"
+#include "ops/precision/float8.h"
+#include "weights/loading.h"
 #include "weights/whole_modules.h"
-#include "ops/float8.h"
 
 namespace gloam {
 namespace {

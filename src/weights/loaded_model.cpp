@@ -3,12 +3,11 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "device/gpu.h"
-#include "weights/adapters.h"
-#include "weights/checkpoint_writer.h"
 #include "model/index_pattern.h"
-#include "weights/loading.h"
+#include "weights/adapters.h"
 #include "weights/base_model.h"
-#include "weights/tuning.h"
+#include "weights/checkpoint_writer.h"
+#include "weights/loading.h"
 
 namespace gloam {
 namespace {
@@ -52,7 +51,7 @@ void require_confirmation(Model& model, const LoraConfig& stored, const TuningSe
 }  // namespace
 
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
-                         const Check& before_loading)
+                         bool offloads_base, const Check& before_loading)
     : folders_(std::move(folders)),
       settings_(with_adapters_pattern(settings, folders_)),
       model_(model_config(folders_), settings_, mesh),
@@ -67,7 +66,7 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
   choose_what_trains(model_, tuning, whole_);
   apply_nora(model_, tuning.nora);
   if (before_loading) before_loading(*this);
-  load_base(model_, weights_);
+  load_base(model_, weights_, offloads_base);
   if (stored_) load_whole_tensors(whole_, stored_->factors);
   if (gpu() != nullptr) stack_experts(model_);
 }
@@ -96,9 +95,17 @@ Outgoing LoadedModel::outgoing(const WholeTensor& tensor, at::ScalarType type, c
   if (parameter.trainable) return sharded_tensor(info, parameter, parameter.shard);
   return {info, [this, &tensor, leads = world.leads()](TensorFileWriter& writer) {
             if (!leads) return;
-            const Stored values = stored_ ? stored_->factors.view(tensor.name) : weights_.view(tensor.parameter->name);
-            writer.write(tensor.name, Box::whole(tensor.parameter->shape), values.to_float32());
+            writer.write(tensor.name, Box::whole(tensor.parameter->shape),
+                         starting_values(*tensor.parameter).to_float32());
           }};
+}
+
+Stored LoadedModel::starting_values(const Parameter& parameter) const {
+  if (parameter.role == Role::kAdapter) {
+    return stored_ ? stored_->factors.view(parameter.name) : at::zeros(parameter.shape);
+  }
+  const auto whole = std::ranges::find(whole_, &parameter, &WholeTensor::parameter);
+  return stored_ && whole != whole_.end() ? stored_->factors.view(whole->name) : weights_.view(parameter.name);
 }
 
 void LoadedModel::require_one_pattern() const {
@@ -107,8 +114,7 @@ void LoadedModel::require_one_pattern() const {
 
 void LoadedModel::set_text(TextFiles text) {
   const bool is_bases = lora_ && text.fingerprint() == TextFiles(folders_.model).fingerprint();
-  text_ = is_bases ? TextFiles() : std::move(text);
-  text_.require_own();
+  text_.emplace(is_bases ? TextFiles() : std::move(text)).require_own();
 }
 
 void LoadedModel::save_adapter(const fs::path& folder, const LoraConfig& config, at::ScalarType type,
@@ -119,7 +125,7 @@ void LoadedModel::save_adapter(const fs::path& folder, const LoraConfig& config,
   write_adapter(folder, model_, config, std::move(whole), type, world);
   world.together([&] {
     if (!world.leads()) return;
-    text_.write(folder);
+    if (text_) text_->write(folder);
     if (settings_.index_pattern) write_adapters_pattern(folder, model_.whole_index_pattern());
   });
 }
@@ -167,7 +173,7 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
       writer.add_unchanged(weights_, tensor, source);
     }
   }
-  writer.write(folder, text_);
+  writer.write(folder, text_.value_or(TextFiles()));
 }
 
 void LoadedModel::restore(const fs::path& folder) {

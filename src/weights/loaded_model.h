@@ -2,8 +2,9 @@
 #pragma once
 
 #include "weights/saving.h"
-#include "weights/whole_modules.h"
 #include "weights/sources.h"
+#include "weights/tuning.h"
+#include "weights/whole_modules.h"
 
 namespace gloam {
 
@@ -14,7 +15,7 @@ class LoadedModel {
   // Reads headers and this rank's trainable slices. Frozen weights stay mapped. `before_loading` sees a model whose
   // shapes have been checked, and whose base takes no memory yet.
   LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
-              const Check& before_loading = nullptr);
+              bool offloads_base, const Check& before_loading = nullptr);
 
   Model& model() { return model_; }
   const Model& model() const { return model_; }
@@ -24,6 +25,9 @@ class LoadedModel {
   const PeftAdapter* stored_adapter() const { return stored_ ? &*stored_ : nullptr; }
   const std::vector<WholeTensor>& whole_tensors() const { return whole_; }
 
+  // The whole tensor as it was before any update, read from the input files. A new adapter starts as no change.
+  Stored starting_values(const Parameter& parameter) const;
+
   // Refuses a config that spells two patterns, unless one has been chosen.
   void require_one_pattern() const;
 
@@ -32,6 +36,7 @@ class LoadedModel {
 
   // The text files that go with what is saved. An adapter gets none if they are its base's.
   void set_text(TextFiles text);
+  bool has_text() const { return text_.has_value(); }
 
   // Writes what trains, as a PEFT adapter or a Hugging Face checkpoint, into a folder that exists. With `exact`,
   // trained tensors are float32, so that `restore` brings back every bit.
@@ -59,7 +64,7 @@ class LoadedModel {
   std::optional<PeftAdapter> stored_;
   std::optional<LoraConfig> lora_;  // as it is saved
   std::vector<WholeTensor> whole_;
-  TextFiles text_;
+  std::optional<TextFiles> text_;
 };
 
 // Refuses a form of attention that no layer has.

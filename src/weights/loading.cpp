@@ -30,8 +30,7 @@ void check_weights(const Model& model, const Weights& weights) {
   std::unordered_set<std::string_view> declared;
   for (const Parameter& parameter : model.registry().parameters) {
     if (parameter.role == Role::kAdapter) continue;
-    const bool in_mtp = parameter.unit == model.head_unit() && model.registry().carries(parameter.name);
-    require(!in_mtp || weights.find(parameter.name) != nullptr, weights.where(),
+    require(!parameter.in_mtp_block || weights.find(parameter.name) != nullptr, weights.where(),
             ": the config announces an MTP block, but ", parameter.name,
             " is missing. Leave out --mtp-loss-coef, or use a checkpoint that has the block.");
     require(parameter.role != Role::kIndexer || weights.find(parameter.name) != nullptr, weights.where(),
@@ -60,8 +59,8 @@ void load(Parameter& parameter, const Weights& weights, const std::string& name)
   weights.check(name, parameter.shape);
   if (!parameter.placement.held) return;
   Stored whole = weights.view(name);
-  // Products read FP8 blocks in place, but a table is read by row.
-  if (parameter.unit == 0 && whole.scales.defined()) whole = whole.to_float32();
+  // Matmuls read codes in place, but a table is read by row.
+  if (parameter.unit == 0 && !whole.is_plain()) whole = whole.to_float32();
   parameter.assign(whole);
   if (parameter.changes()) weights.release(name);
 }
@@ -75,9 +74,11 @@ void stack_experts(Model& model) {
                "A GPU takes those layers' experts one by one, which is much slower.");
 }
 
-void load_base(Model& model, const Weights& weights) {
+void load_base(Model& model, const Weights& weights, bool offloads) {
   for (Parameter& parameter : model.registry().parameters) {
-    if (parameter.role != Role::kAdapter) load(parameter, weights, parameter.name);
+    if (parameter.role == Role::kAdapter) continue;
+    parameter.offloaded = offloads && parameter.shape.size() == 2 && !parameter.tied && !parameter.trainable;
+    load(parameter, weights, parameter.name);
   }
 }
 

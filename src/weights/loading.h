@@ -19,8 +19,8 @@ std::string followed_by(const Model& model, const Weights& weights, const std::s
 // Takes this rank's part of the parameter from the tensor `name`.
 void load(Parameter& parameter, const Weights& weights, const std::string& name);
 
-// Loads every parameter that is not an adapter's.
-void load_base(Model& model, const Weights& weights);
+// Loads every parameter that is not an adapter's. If it `offloads`, frozen matrices stay on the host.
+void load_base(Model& model, const Weights& weights, bool offloads);
 
 // For a GPU, once all parameters have their values: see model/bank.h.
 void stack_experts(Model& model);

@@ -2,9 +2,9 @@
 
 #include "formats/adapter_form.h"
 #include "formats/fused_experts.h"
+#include "ops/precision/rounding.h"
 #include "weights/adapters.h"
 #include "weights/architecture.h"
-#include "ops/rounding.h"
 
 namespace gloam {
 namespace {

@@ -1,10 +1,17 @@
 // From --model and --adapter to folders on this machine.
 #pragma once
 
+#include "data/text_worker.h"
 #include "formats/text_files.h"
-#include "tasks/settings.h"
+#include "parallel/world.h"
 
 namespace gloam {
+
+// Each is a folder or a hub id.
+struct Sources {
+  std::string model;
+  std::optional<std::string> adapter;
+};
 
 struct Folders {
   fs::path model;

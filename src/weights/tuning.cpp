@@ -49,20 +49,14 @@ class Selection {
   std::vector<NamePattern> frozen_;
 };
 
-bool is_scaled_by_qk_clip(const Model& model, const Parameter& parameter) {
-  const auto is_in = [&](const char* module) { return parameter.name.find(module) != std::string::npos; };
-  return std::ranges::any_of(std::array{".q_proj.", ".q_b_proj.", ".kv_b_proj."}, is_in) &&
-         model.layer(parameter.unit - 1).mixer().softmax_heads().count > 0;
-}
-
 void apply_patterns(Model& model, const TuningSettings& tuning) {
   if (tuning.train_only.empty() && tuning.freeze.empty()) return;
   const Selection selection(tuning);
   selection.require_matches(model);
   for (Parameter& parameter : model.registry().parameters) {
     if (!parameter.changes() || selection.takes(parameter.name)) continue;
-    require<UsageError>(!tuning.qk_clip || !is_scaled_by_qk_clip(model, parameter), "--qk-clip changes ",
-                        parameter.name, ", which --train-only or --freeze holds still. Leave one of them out.");
+    require<UsageError>(!tuning.qk_clip || !parameter.scales_logits, "--qk-clip changes ", parameter.name,
+                        ", which --train-only or --freeze holds still. Leave one of them out.");
     parameter.trainable = parameter.balanced = false;
     if (parameter.working.values.defined()) parameter.working.values.requires_grad_(false);  // an adapter's factor
   }
@@ -73,7 +67,7 @@ void apply_patterns(Model& model, const TuningSettings& tuning) {
     return has(model, [role](const Parameter& each) { return each.role == role && each.changes(); });
   };
   require_left(has(model, &Parameter::trainable), "to train");
-  require_left(tuning.objective.indexer_coefficient == 0 || changes(Role::kIndexer), "for --indexer-loss-coef");
+  require_left(tuning.losses.indexer_coefficient == 0 || changes(Role::kIndexer), "for --indexer-loss-coef");
   require_left(tuning.router_bias_rate == 0 || changes(Role::kRouterBias), "for --router-bias-rate");
   require_left(tuning.whole_modules.empty() || changes(Role::kModel), "of --modules-to-save");
 }
@@ -91,7 +85,7 @@ LoraConfig new_adapter_config(Model& model, const TuningSettings& tuning, const 
 }
 
 void choose_what_trains(Model& model, const TuningSettings& tuning, std::span<const WholeTensor> whole) {
-  const bool indexers_train = tuning.objective.indexer_coefficient > 0;
+  const bool indexers_train = tuning.losses.indexer_coefficient > 0;
   bool has_indexer = false;
   bool has_router = false;
   for (Parameter& parameter : model.registry().parameters) {
@@ -117,15 +111,17 @@ void choose_what_trains(Model& model, const TuningSettings& tuning, std::span<co
                       "adds them to dense latent attention.");
   require<UsageError>(has_router || tuning.router_bias_rate == 0,
                       "--router-bias-rate has nothing to act on: these layers have no experts.");
-  require<UsageError>(has_softmax || !tuning.objective.peak_logits, tuning.qk_clip ? "--qk-clip" : "--log-max-logit",
+  require<UsageError>(has_softmax || !tuning.losses.peak_logits, tuning.qk_clip ? "--qk-clip" : "--log-max-logit",
                       " has nothing to act on: these layers have no softmax attention.");
+  require<UsageError>(!tuning.qk_clip || has(model, &Parameter::scales_logits),
+                      "--qk-clip has nothing to act on: this model's norms of queries would undo it.");
   apply_patterns(model, tuning);
 }
 
 void apply_nora(Model& model, Nora nora) {
   if (nora == Nora::kOff) return;
   for (Parameter& factor : model.registry().parameters) {
-    if (!factor.name.ends_with(".lora_A.weight")) continue;
+    if (factor.factor != LoraFactor::kA) continue;
     factor.unit_columns = nora == Nora::kAlways;
     if (nora != Nora::kAtStart || !factor.placement.held) continue;
     const bool sharded = factor.placement.sharding == Sharding::kWeights;

@@ -28,8 +28,7 @@ std::vector<Candidate> list_candidates(Model& model) {
     if (parameter.role == Role::kAdapter) continue;
     const std::string module = parent_of(parameter.name);
     if (parameter.routed) {  // transformers stacks them
-      candidates.push_back(
-          {parameter.name.substr(0, parameter.name.find(".experts.")) + ".experts.*", &parameter, false});
+      candidates.push_back({parent_of(parent_of(parameter.bank)), &parameter, false});
     } else if (const auto found = projections.find(module); found != projections.end()) {
       candidates.push_back({found->second->name() + parameter.name.substr(module.size()), &parameter, true});
     } else {

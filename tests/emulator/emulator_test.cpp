@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "emulator/primitives.h"
 #include "kernels/cuda/values.h"
 
 namespace gloam::kernels::cuda {

@@ -1,4 +1,5 @@
-// The host's versions of the functions of kernels/cuda/primitives.h, which includes this file and describes them.
+// The host's versions of the functions of kernels/cuda/primitives.h, which describes them. The build includes this file
+// ahead of each kernel's source.
 #pragma once
 
 #include <bit>
@@ -6,6 +7,7 @@
 
 #include "emulator/copies.h"
 #include "emulator/grid.h"
+#include "kernels/cuda/primitives.h"
 
 namespace gloam::kernels::cuda {
 

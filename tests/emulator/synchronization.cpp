@@ -1,6 +1,6 @@
 // The primitives that make threads wait: barriers, copies and counters of arrivals.
 #include "emulator/block.h"
-#include "kernels/cuda/primitives.h"
+#include "emulator/primitives.h"
 
 namespace gloam::kernels::cuda {
 namespace {

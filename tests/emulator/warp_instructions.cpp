@@ -3,6 +3,7 @@
 // Fragments are built from 8 x 8 matrices of 16-bit values. Of such a matrix, lane l holds row l / 4, columns
 // 2 * (l % 4) and the next. See "Matrix Fragments for mma.m16n8k16" and "ldmatrix" in the PTX manual.
 #include "emulator/block.h"
+#include "emulator/primitives.h"
 #include "kernels/cuda/values.h"
 
 namespace gloam::kernels::cuda {

@@ -24,7 +24,7 @@ target_precompile_headers(gloam_fuzz_readers PRIVATE <ATen/ATen.h> <nlohmann/jso
 # Those that do arithmetic on a config's values.
 add_instrumented(gloam_fuzz_layers model/layers/connection model/layers/delta_attention model/families/glm5_next
                  model/layers/grouped_attention model/index_pattern model/layers/indexer model/layers/latent_attention model/layers/mamba model/model
-                 model/layers/rope model/layers/router weights/whole_modules)
+                 model/layers/rope model/layers/sigmoid_router weights/whole_modules)
 target_precompile_headers(gloam_fuzz_layers REUSE_FROM gloam_fuzz_readers)
 
 function(add_fuzzer name)

@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "gpu/on_gpu.h"
-#include "ops/backend.h"
 #include "unit/inputs.h"
 
 namespace gloam::test {
@@ -14,12 +13,13 @@ namespace cuda = kernels::cuda;
 // Probabilities and the scores' gradients are rounded to bfloat16 before they are summed, each by up to 2^-9.
 constexpr Tolerance kRoundedWeights{.relative = 0x1p-7, .of_rms = 0x1p-5};
 
-using Attention = std::function<Tensor(const Tensors& inputs, const Tensor& peaks)>;
+using Attention = std::function<Tensor(const ops::Backend& backend, const Tensors& inputs, const Tensor& peaks)>;
 
 // The output, the gradients and the peaks, on the host.
-Tensors results_of(const Attention& attention, const Tensors& inputs) {
+Tensors results_of(const Attention& attention, const Tensors& inputs, const ops::Backend& backend = kBFloat16Kernels) {
   const Tensor peaks = at::full({inputs[0].size(1)}, std::numeric_limits<float>::lowest(), float32_like(inputs[0]));
-  Tensors results = output_and_gradients([&](const Tensors& leaves) { return attention(leaves, peaks); }, inputs);
+  Tensors results =
+      output_and_gradients([&](const Tensors& leaves) { return attention(backend, leaves, peaks); }, inputs);
   results.push_back(peaks);
   for (Tensor& result : results) result = result.cpu();
   return results;
@@ -36,11 +36,10 @@ void expect_close_by_row(const Tensor& found, const Tensor& right) {
             0x1p-7 * right.to(at::kFloat).norm().item<float>() + 1e-2);
 }
 
-void expect_like_twin(const Attention& attention, const Tensors& inputs) {
+void expect_like_reference(const Attention& attention, const Tensors& inputs) {
   const Tensors found = results_of(attention, inputs);
   const Tensors again = results_of(attention, inputs);
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  const Tensors right = results_of(attention, inputs);
+  const Tensors right = results_of(attention, inputs, kReferenceKernels);
   for (size_t index = 0; index < right.size(); ++index) {
     SCOPED_TRACE(index);
     EXPECT_TRUE(is_close(again[index], found[index], kExact));
@@ -52,31 +51,32 @@ void expect_like_twin(const Attention& attention, const Tensors& inputs) {
 struct Sparse {
   Packing packing;
   int64_t heads = 64;
-  int64_t tail = cuda::kTail;
+  int64_t rope_width = cuda::kRope;
   int64_t slots = 0;
 
   Tensors inputs() const {
-    return {gpu_noise({packing.queries(), heads, cuda::kLatent}), gpu_noise({packing.queries(), heads, tail}),
-            gpu_noise({packing.keys(), cuda::kLatent + tail})};
+    return {gpu_noise({packing.queries(), heads, cuda::kLatent}), gpu_noise({packing.queries(), heads, rope_width}),
+            gpu_noise({packing.keys(), cuda::kLatent + rope_width})};
   }
 
   Attention attention(const Tensor& selection) const {
     return [visibility = ops::Visibility{packing.runs, selection.defined() ? to_gpu(selection) : selection}](
-               const Tensors& x, const Tensor& peaks) {
-      return ops::sparse_attention(x[0], x[1], x[2], visibility, 0.07, peaks);
+               const ops::Backend& backend, const Tensors& x, const Tensor& peaks) {
+      return ops::sparse_attention(backend, x[0], x[1], x[2], visibility, 0.07, peaks);
     };
   }
   Attention attention() const { return attention(slots > 0 ? random_selection(packing, slots) : Tensor()); }
 
   void check() const {
-    SCOPED_TRACE(testing::Message() << packing.name << ", " << heads << " heads, tail " << tail << ", top-" << slots);
+    SCOPED_TRACE(testing::Message() << packing.name << ", " << heads << " heads, RoPE width " << rope_width << ", top-"
+                                    << slots);
     const int64_t before = launches_of(cuda::SparseWeights::kName);
-    expect_like_twin(attention(), inputs());
+    expect_like_reference(attention(), inputs());
     EXPECT_GT(launches_of(cuda::SparseWeights::kName), before);
   }
 };
 
-TEST(SparseAttention, MatchesItsTwinAtThePublishedSizes) {
+TEST(SparseAttention, MatchesItsReferenceAtThePublishedSizes) {
   Sparse{end_of_sample(on_real_card() ? 5000 : 2100, on_real_card() ? 1500 : 1), 64, 64, 2048}.check();
   Sparse{end_of_sample(9000, on_real_card() ? 1500 : 1), 64, 0, 2051}.check();
 }
@@ -104,7 +104,7 @@ TEST(SparseAttention, StopsAtUnusedSlots) {
   const Sparse problem{end_of_sample(500, 4), 64, 64, 130};
   const Tensor selection = random_selection(problem.packing, problem.slots);
   for (const auto& [query, used] : {std::pair(0, 0), {1, 1}, {2, 97}}) selection[query].slice(0, used).fill_(-1);
-  expect_like_twin(problem.attention(selection), problem.inputs());
+  expect_like_reference(problem.attention(selection), problem.inputs());
 }
 
 // Later keys score ever higher, so that every round rescales what came before.
@@ -113,7 +113,7 @@ TEST(SparseAttention, FollowsRisingPeaks) {
   Tensors inputs = problem.inputs();
   inputs[1] = inputs[1].abs();
   inputs[2].narrow(1, cuda::kLatent, 64).add_(at::linspace(0, 2, 300, inputs[2].options()).unsqueeze(1));
-  expect_like_twin(problem.attention(), inputs);
+  expect_like_reference(problem.attention(), inputs);
 }
 
 TEST(SparseAttention, SavingsChangeNoBit) {
@@ -121,11 +121,11 @@ TEST(SparseAttention, SavingsChangeNoBit) {
   const Tensors inputs = problem.inputs();
   const Tensor selection = random_selection(problem.packing, problem.slots);
   ops::Memo memo;
-  const Attention saving = [&](const Tensors& x, const Tensor& peaks) {
-    return ops::sparse_attention(x[0], x[1], x[2], {problem.packing.runs, to_gpu(selection)}, 0.07, peaks,
+  const Attention saving = [&](const ops::Backend& backend, const Tensors& x, const Tensor& peaks) {
+    return ops::sparse_attention(backend, x[0], x[1], x[2], {problem.packing.runs, to_gpu(selection)}, 0.07, peaks,
                                  {&memo, [&] { return inputs[0].clone(); }});
   };
-  saving(inputs, {});
+  saving(kBFloat16Kernels, inputs, {});
   memo.begin_replay();
   const int64_t before = launches_of(cuda::SparseAttention::kName);
   const Tensors found = results_of(saving, inputs);
@@ -142,7 +142,9 @@ TEST(SparseAttention, DoesNotWaitForTheHost) {
   expect_launches(
       {cuda::SparseAttention::kName, cuda::SparseWeights::kName, cuda::SparseQueryGradients::kName,
        cuda::SumByKey::kName},
-      [&] { attention({inputs[0].detach().requires_grad_(), inputs[1], inputs[2]}, {}).backward(gradient); });
+      [&] {
+        attention(kBFloat16Kernels, {inputs[0].detach().requires_grad_(), inputs[1], inputs[2]}, {}).backward(gradient);
+      });
 }
 
 TEST(SparseAttentionBarriers, AreAllNeeded) {
@@ -151,15 +153,15 @@ TEST(SparseAttentionBarriers, AreAllNeeded) {
   expect_needs_every_barrier([&] { results_of(problem.attention(), inputs); });
 }
 
-// The mock has no flash attention, so there this checks only that the twin keeps to the device.
-TEST(FlashAttention, MatchesItsTwin) {
+// The mock has no flash attention, so there this checks only that the reference keeps to the device.
+TEST(FlashAttention, MatchesItsReference) {
   for (const Packing& packing : awkward_packings(on_real_card() ? 200 : 8)) {
     if (packing.queries() == 0) continue;
     for (const auto& [key_heads, key_width, value_width] : {std::tuple(4, 256, 256), {4, 192, 128}, {2, 20, 20}}) {
       SCOPED_TRACE(testing::Message() << packing.name << ", width " << key_width);
-      expect_like_twin(
-          [&, scale = 1 / std::sqrt(key_width)](const Tensors& x, const Tensor& peaks) {
-            return ops::flash_attention(x[0], x[1], x[2], {packing.runs}, scale, peaks);
+      expect_like_reference(
+          [&, scale = 1 / std::sqrt(key_width)](const ops::Backend& backend, const Tensors& x, const Tensor& peaks) {
+            return ops::flash_attention(backend, x[0], x[1], x[2], {packing.runs}, scale, peaks);
           },
           {gpu_noise({packing.queries(), 4, key_width}), gpu_noise({packing.keys(), key_heads, key_width}),
            gpu_noise({packing.keys(), key_heads, value_width})});

@@ -2,7 +2,6 @@
 #include <iostream>
 
 #include "gpu/on_gpu.h"
-#include "ops/backend.h"
 #include "unit/reseed.h"
 
 int main(int argc, char** argv) {
@@ -14,7 +13,6 @@ int main(int argc, char** argv) {
     return 1;
   }
   std::cout << "Testing on " << gloam::gpu()->facts().name << '\n';
-  const gloam::ops::KernelScope kernels(gloam::ops::Kernels::kFast, at::kBFloat16);
   testing::UnitTest::GetInstance()->listeners().Append(new gloam::test::Reseed);
   return RUN_ALL_TESTS();
 }

@@ -1,7 +1,6 @@
 #include "base/text.h"
 #include "gpu/on_gpu.h"
 #include "kernels/cuda/dequantize.h"
-#include "ops/backend.h"
 #include "ops/gpu/grouped_matmul.h"
 #include "ops/gpu/operands.h"
 #include "ops/gpu/proof.h"
@@ -12,16 +11,12 @@
 namespace gloam::test {
 namespace {
 
-Stored on_gpu(Stored matrix) {
-  matrix.values = to_gpu(matrix.values);
-  if (matrix.scales.defined()) matrix.scales = to_gpu(matrix.scales);
-  return matrix;
-}
+Stored on_gpu(const Stored& matrix) { return matrix.to(gpu()->device()); }
 
 TEST(Dequantize, GivesEveryCodeTimesItsScale) {
-  Stored matrix(at::arange(264 * 400).remainder(257).to(at::kByte).view({264, 400}).view(at::kFloat8_e4m3fn));
-  matrix.block = {128, 128};
-  matrix.scales = at::rand({3, 4}) * 0.01;
+  const Stored matrix = Stored::float8_blocks(
+      at::arange(264 * 400).remainder(257).to(at::kByte).view({264, 400}).view(at::kFloat8_e4m3fn),
+      at::rand({3, 4}) * 0.01, {128, 128});
   const Stored moved = on_gpu(matrix);
   for (const auto& [rows, columns] :
        {std::pair<Range, Range>({0, 264}, {0, 400}), {{100, 131}, {120, 264}}, {{7, 8}, {3, 260}}}) {
@@ -35,7 +30,8 @@ TEST(Dequantize, GivesEveryCodeTimesItsScale) {
 }
 
 // The inputs are x, A and B, and then W if it trains.
-void expect_like_twin(const Shape& x, const std::function<Tensor(const Tensor&, const ops::Weight&)>& product) {
+void expect_like_reference(
+    const Shape& x, const std::function<Tensor(const ops::Backend&, const Tensor&, const ops::Weight&)>& matmul) {
   constexpr int64_t kOutputs = 288;  // 4 heads of 72
   const Tensor matrix = at::randn({kOutputs, 160});
   for (const Stored& base : {quantize(matrix, {128, 128}), Stored(matrix.to(at::kBFloat16)), Stored(matrix)}) {
@@ -43,62 +39,77 @@ void expect_like_twin(const Shape& x, const std::function<Tensor(const Tensor&, 
     const Stored frozen = on_gpu(base);
     Tensors inputs{gpu_noise(x), to_gpu(at::randn({6, 160})), to_gpu(at::randn({kOutputs, 6}))};
     if (base.values.scalar_type() == at::kFloat) inputs.push_back(frozen.values);
-    const auto adapted = [&](const Tensors& in) {
-      return product(in[0], {in.size() > 3 ? Stored(in[3]) : frozen, in[1], in[2], 0.5});
+    const auto adapted = [&](const ops::Backend& backend, const Tensors& in) {
+      return matmul(backend, in[0], {in.size() > 3 ? Stored(in[3]) : frozen, in[1], in[2], 0.5});
     };
-    EXPECT_LT(ops::error_against_twin(adapted, inputs), 0x1p-7);
+    EXPECT_LT(ops::error_against_reference(adapted, inputs), 0x1p-7);
   }
 }
 
-TEST(Products, ProjectWithAdapters) {
-  expect_like_twin({37, 160}, [](const Tensor& x, const ops::Weight& weight) { return ops::linear(x, weight); });
-  expect_like_twin({37, 160},
-                   [](const Tensor& x, const ops::Weight& weight) { return ops::linear(x, weight, at::kFloat); });
-}
-
-TEST(Products, AbsorbAndExpandByHead) {
-  expect_like_twin({37, 4, 40},
-                   [](const Tensor& x, const ops::Weight& weight) { return ops::absorb(x, weight, {0, 40}); });
-  expect_like_twin({37, 4, 160},
-                   [](const Tensor& x, const ops::Weight& weight) { return ops::expand(x, weight, {40, 72}); });
-}
-
-TEST(Products, TakeGroupsOfAnySize) {
-  expect_like_twin({37, 160}, [](const Tensor& x, const ops::Weight& weight) {
-    return ops::grouped_linear(x, {weight, weight, weight}, {30, 0, 7});
+TEST(Matmuls, ProjectWithAdapters) {
+  expect_like_reference({37, 160}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    return ops::linear(backend, x, weight);
   });
-  expect_like_twin({36, 160}, [](const Tensor& x, const ops::Weight& weight) {
-    return ops::grouped_linear(x, {weight, weight}, {18, 18});
+  expect_like_reference({37, 160}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    return ops::linear(backend, x, weight, at::kFloat);
   });
 }
 
-TEST(Products, ShareAnInputWithAndWithoutAdapters) {
-  expect_like_twin({37, 160}, [](const Tensor& x, const ops::Weight& weight) {
+TEST(Matmuls, AbsorbAndExpandByHead) {
+  expect_like_reference({37, 4, 40}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    return ops::absorb(backend, x, weight, {0, 40});
+  });
+  expect_like_reference({37, 4, 160}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    return ops::expand(backend, x, weight, {40, 72});
+  });
+}
+
+TEST(Matmuls, TakeGroupsOfAnySize) {
+  expect_like_reference({37, 160}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    return ops::grouped_linear(backend, x, {weight, weight, weight}, {30, 0, 7});
+  });
+  expect_like_reference({36, 160}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    return ops::grouped_linear(backend, x, {weight, weight}, {18, 18});
+  });
+}
+
+TEST(Matmuls, ShareAnInputWithAndWithoutAdapters) {
+  expect_like_reference({37, 160}, [](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
     const ops::Weight narrower{weight.base.slice(0, {8, 72}), rows_of(weight.a, {1, 4}) * 2,
                                rows_of(weight.b, {8, 72}).narrow(1, 0, 3) * 1, 3};
-    return at::cat(ops::linear_together(x, {weight, {weight.base}, narrower}), 1);
+    return at::cat(ops::linear_together(backend, x, {weight, {weight.base}, narrower}), 1);
   });
 }
 
-TEST(Products, ScoreTheHeadInChunks) {
+TEST(Matmuls, ScoreTheHeadInChunks) {
   const Tensor targets = to_gpu(at::randint(288, {37}));
-  expect_like_twin({37, 160}, [&](const Tensor& x, const ops::Weight& weight) {
+  expect_like_reference({37, 160}, [&](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
     const ops::Weight tame{weight.base, weight.a * 0.1, weight.b * 0.1, weight.scale};
-    return ops::head_loss(x * 0.125, tame, targets, {}, 10 * 288).loss;
+    return ops::head_loss(backend, x * 0.125, tame, {targets}, {}, 10 * 288).loss;
   });
 }
 
-TEST(Products, RoundFactorsOnceWhileACacheIsOpen) {
+TEST(Matmuls, WeighTheHeadsRowsAtATemperature) {
+  const Tensor factors = to_gpu(at::randn({37}));
+  const ops::HeadTargets targets{to_gpu(at::randint(288, {37})), 1.5,
+                                 [&](const Tensor&, Range rows) { return rows_of(factors, rows); }};
+  expect_like_reference({37, 160}, [&](const ops::Backend& backend, const Tensor& x, const ops::Weight& weight) {
+    const ops::Weight tame{weight.base, weight.a * 0.1, weight.b * 0.1, weight.scale};
+    return ops::head_loss(backend, x * 0.125, tame, targets, {}, 10 * 288).loss;
+  });
+}
+
+TEST(Matmuls, RoundFactorsOnceUntilTheirCacheIsCleared) {
   const ops::Weight weight{gpu_noise({16, 16}), to_gpu(at::randn({4, 16})), to_gpu(at::randn({16, 4}))};
   const Tensor x = gpu_noise({3, 16});
-  const Tensor before = ops::linear(x, weight);
-  {
-    const ops::FactorCache cache;
-    ops::linear(x, weight);
-    weight.b.mul_(2);
-    EXPECT_TRUE(ops::linear(x, weight).equal(before));
-  }
-  EXPECT_FALSE(ops::linear(x, weight).equal(before));
+  const Tensor before = ops::linear(kBFloat16Kernels, x, weight);
+  ops::FactorCache cache;
+  const ops::Backend caching{ops::Kernels::kFast, at::kBFloat16, &cache};
+  ops::linear(caching, x, weight);
+  weight.b.mul_(2);
+  EXPECT_TRUE(ops::linear(caching, x, weight).equal(before));
+  cache.clear();
+  EXPECT_FALSE(ops::linear(caching, x, weight).equal(before));
 }
 
 struct Stacks {
@@ -118,12 +129,9 @@ Stored stack_of(const Stacks& sizes) {
     const Tensor matrix = at::randn({sizes.outer, sizes.inner}) * (count > 0 ? 1 : NAN);
     const Stored member = sizes.type == at::kFloat8_e4m3fn ? quantize(matrix, {32, 32}) : matrix.to(sizes.type);
     values.push_back(member.values);
-    if (member.scales.defined()) scales.push_back(member.scales);
+    if (!member.is_plain()) scales.push_back(member.scales);
   }
-  Stored stack(at::cat(values));
-  if (!scales.empty()) stack.scales = at::cat(scales);
-  stack.block = {32, 32};
-  return on_gpu(stack);
+  return on_gpu(scales.empty() ? at::cat(values) : Stored::float8_blocks(at::cat(values), at::cat(scales), {32, 32}));
 }
 
 Tensor by_members(const Tensor& x, const std::vector<ops::Weight>& stacks, const std::vector<int64_t>& counts) {
@@ -167,11 +175,12 @@ void expect_like_members(const Stacks& sizes) {
     return stacks;
   };
   const int64_t slab_bytes = 8 * sizes.outer * sizes.inner;
-  const auto stacked = [&](const Tensors& in) {
-    if (!ops::uses_gpu_kernel(in[0])) return by_members(in[0], stacks_of(in), sizes.counts);
-    return at::cat(ops::stacked_linear_on_gpu(in[0], stacks_of(in), sizes.counts, ops::Result::kRead, slab_bytes), 1);
+  const auto stacked = [&](const ops::Backend& backend, const Tensors& in) {
+    if (!backend.uses_gpu_kernel(in[0])) return by_members(in[0], stacks_of(in), sizes.counts);
+    return at::cat(
+        ops::stacked_linear_on_gpu(backend, in[0], stacks_of(in), sizes.counts, ops::Result::kRead, slab_bytes), 1);
   };
-  EXPECT_LT(ops::error_against_twin(stacked, inputs), 0x1p-7);
+  EXPECT_LT(ops::error_against_reference(stacked, inputs), 0x1p-7);
 }
 
 TEST(Stacks, MatchTheirMembersOneByOne) {
@@ -181,7 +190,7 @@ TEST(Stacks, MatchTheirMembersOneByOne) {
       expect_like_members({type, 40, 72, rank, {0, 7, 0, 0, 1, 4, 0, 11, 0}});
     }
     for (const size_t plain : {0, 1}) expect_like_members({type, 40, 72, 8, {5, 1, 9}, plain});
-    expect_like_members({type, 20, 36, 3, {5, 0, 9}});  // widths that LibTorch's grouped product refuses
+    expect_like_members({type, 20, 36, 3, {5, 0, 9}});  // widths that LibTorch's grouped matmul refuses
   }
 }
 
@@ -189,7 +198,7 @@ TEST(Stacks, WidenInOneLaunchWithoutAWait) {
   const Stacks sizes{at::kFloat8_e4m3fn, 40, 72, 0, {5, 0, 9, 3}};
   const ops::Weight stack{stack_of(sizes)};
   const Tensor x = gpu_noise({17, 72});
-  const auto work = [&] { ops::stacked_linear(x, {stack}, sizes.counts); };
+  const auto work = [&] { ops::stacked_linear(kBFloat16Kernels, x, {stack}, sizes.counts); };
   expect_launches({kernels::cuda::Dequantize::kName}, work);
   const int64_t before = launches_of(kernels::cuda::Dequantize::kName);
   work();
@@ -202,10 +211,11 @@ TEST(Stacks, GiveTheSameBitsInSlabsOfAnySize) {
   const Stored base = stack_of(sizes);
   const Tensors inputs{gpu_noise({536, 384}), to_gpu(at::randn({40, 384})), to_gpu(at::randn({1280, 8}))};
   const auto in_slabs_of = [&](int64_t bytes) {
-    const Operation product = [&](const Tensors& in) {
-      return ops::stacked_linear_on_gpu(in[0], {{base, in[1], in[2]}}, sizes.counts, ops::Result::kRead, bytes).front();
+    const Operation product = [&](const ops::Backend& backend, const Tensors& in) {
+      return ops::stacked_linear_on_gpu(backend, in[0], {{base, in[1], in[2]}}, sizes.counts, ops::Result::kRead, bytes)
+          .front();
     };
-    return output_and_gradients(product, inputs);
+    return output_and_gradients(kBFloat16Kernels, product, inputs);
   };
   const Tensors whole = in_slabs_of(ops::kLeastSlabBytes);
   const Tensors apart = in_slabs_of(1);
@@ -217,7 +227,8 @@ TEST(Stacks, GiveZeroGradientsWithoutRows) {
   const Tensors inputs{to_gpu(at::zeros({0, 16}, at::kBFloat16)), stack_of(sizes).values, to_gpu(at::ones({4, 16})),
                        to_gpu(at::ones({16, 2}))};
   for (const Tensor& input : inputs) input.requires_grad_();
-  const Tensor out = ops::stacked_linear(inputs[0], {{inputs[1], inputs[2], inputs[3]}}, sizes.counts).front();
+  const Tensor out =
+      ops::stacked_linear(kBFloat16Kernels, inputs[0], {{inputs[1], inputs[2], inputs[3]}}, sizes.counts).front();
   for (const Tensor& gradient : gradients_of(out, at::ones_like(out), inputs)) {
     EXPECT_FALSE(gradient.any().item<bool>());
   }

@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "gpu/on_gpu.h"
 #include "kernels/cuda/kda/problems.h"
-#include "ops/backend.h"
 #include "unit/inputs.h"
 
 namespace gloam::test {
@@ -16,7 +15,7 @@ struct HeadShape {
   int64_t key_heads;
   int64_t key_width;
   int64_t value_width;
-  bool delta;  // KDA has a decay for each channel and strengths; Mamba has neither
+  bool delta;  // KDA has a decay for each channel and betas; Mamba has neither
 };
 
 constexpr HeadShape kGlm{2, 2, 128, 128, true};
@@ -43,9 +42,10 @@ Operation recurrence(const ops::Runs& runs, HeadShape shape, bool keeps_states =
   const Tensor on_gpu = to_gpu(on_cpu);
   std::vector<int64_t> kept;
   for (int64_t run = 0; keeps_states && run < std::ssize(runs); run += 3) kept.push_back(run);
-  return [=](const Tensors& in) {
-    const ops::RecurrenceResult result = ops::recurrence({in[0], in[1], in[2], in[3], shape.delta ? in[4] : Tensor()},
-                                                         runs, {in[0].is_cpu() ? on_cpu : on_gpu, kept});
+  return [=](const ops::Backend& backend, const Tensors& in) {
+    const ops::RecurrenceResult result =
+        ops::recurrence(backend, {in[0], in[1], in[2], in[3], shape.delta ? in[4] : Tensor()}, runs,
+                        {in[0].is_cpu() ? on_cpu : on_gpu, kept});
     return at::cat({result.out, result.states.flatten(0, 1)});
   };
 }
@@ -57,8 +57,7 @@ Tensors on_cpu(const Tensors& tensors) {
 }
 
 Tensors token_by_token(const Operation& operation, const Tensors& inputs) {
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  return output_and_gradients(operation, on_cpu(inputs));
+  return output_and_gradients(kReferenceKernels, operation, on_cpu(inputs));
 }
 
 // Each row of each head is held to its own size, or a tenth of the usual one, so that no small row can hide.
@@ -80,7 +79,8 @@ void expect_few_roundings(const Tensors& actual, const Tensors& expected, double
 }
 
 void expect_matches_definition(const Operation& operation, const Tensors& inputs, double absolute = 0) {
-  expect_few_roundings(output_and_gradients(operation, inputs), token_by_token(operation, inputs), absolute);
+  expect_few_roundings(output_and_gradients(kBFloat16Kernels, operation, inputs), token_by_token(operation, inputs),
+                       absolute);
 }
 
 TEST(Kda, MatchesThePlainRecurrence) {
@@ -131,9 +131,9 @@ TEST(Kda, KeepsPackedSamplesApart) {
   const Packing packing = whole_samples({30, 5, 70});
   const Operation operation = recurrence(packing.runs, kOneHead, /*keeps_states=*/false);
   const Tensors inputs = make_inputs(packing.queries(), kOneHead, at::kBFloat16);
-  const Tensors before = on_cpu(output_and_gradients(operation, inputs));
+  const Tensors before = on_cpu(output_and_gradients(kBFloat16Kernels, operation, inputs));
   for (const Tensor& input : inputs) rows_of(input, packing.runs[1].rows).fill_(NAN);
-  const Tensors after = on_cpu(output_and_gradients(operation, inputs));
+  const Tensors after = on_cpu(output_and_gradients(kBFloat16Kernels, operation, inputs));
   for (size_t index = 0; index < before.size(); ++index) {
     for (const Range rows : {packing.runs[0].rows, packing.runs[2].rows}) {
       EXPECT_TRUE(is_close(rows_of(after[index], rows), rows_of(before[index], rows), kExact));
@@ -146,64 +146,62 @@ TEST(Kda, RunsItsKernelsWithoutWaiting) {
   const Operation operation = recurrence(packing.runs, kOneHead);
   const Tensors inputs = make_inputs(packing.queries(), kOneHead, at::kBFloat16);
   expect_launches({kda::Prepare::kName, kda::Scan::kName, kda::ScanBackward::kName, kda::Gradients::kName},
-                  [&] { output_and_gradients(operation, inputs); });
+                  [&] { output_and_gradients(kBFloat16Kernels, operation, inputs); });
 }
 
-TEST(Kda, MatchesItsTwinOnLongSamples) {
+TEST(Kda, MatchesItsReferenceOnLongSamples) {
   if (!on_real_card()) GTEST_SKIP() << "too large for the emulator";
   const HeadShape shape{64, 64, 128, 128, true};
   const Packing packing = whole_samples({3000, 77, 1019});
   const Operation operation = recurrence(packing.runs, shape);
   const Tensors inputs = make_inputs(packing.queries(), shape, at::kBFloat16);
-  const Tensors found = on_cpu(output_and_gradients(operation, inputs));
-  const Tensors again = on_cpu(output_and_gradients(operation, inputs));
+  const Tensors found = on_cpu(output_and_gradients(kBFloat16Kernels, operation, inputs));
+  const Tensors again = on_cpu(output_and_gradients(kBFloat16Kernels, operation, inputs));
   for (size_t index = 0; index < found.size(); ++index) EXPECT_TRUE(found[index].equal(again[index]));
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  expect_few_roundings(found, on_cpu(output_and_gradients(operation, inputs)));
+  expect_few_roundings(found, on_cpu(output_and_gradients(kReferenceKernels, operation, inputs)));
 }
 
 TEST(KdaBarriers, AreAllNeeded) {
   const Packing packing = whole_samples({130});
   const Operation operation = recurrence(packing.runs, kOneHead);
   const Tensors inputs = make_inputs(packing.queries(), kOneHead, at::kBFloat16);
-  expect_needs_every_barrier([&] { output_and_gradients(operation, inputs); });
+  expect_needs_every_barrier([&] { output_and_gradients(kBFloat16Kernels, operation, inputs); });
 }
 
-constexpr std::array<HeadShape, 3> kTwinShapes = {{{3, 3, 21, 37, true}, {4, 2, 16, 24, false}, {3, 1, 5, 9, false}}};
+constexpr std::array<HeadShape, 3> kReferenceShapes = {
+    {{3, 3, 21, 37, true}, {4, 2, 16, 24, false}, {3, 1, 5, 9, false}}};
 
 TEST(RecurrenceByChunks, MatchesThePlainRecurrence) {
-  const ops::KernelScope float32_run(ops::Kernels::kFast, at::kFloat);
   std::vector<Packing> packings = awkward_packings(64);
   packings.push_back(whole_samples({5, 530, 9, 20}));
   for (const Packing& packing : packings) {
-    for (const HeadShape shape : kTwinShapes) {
+    for (const HeadShape shape : kReferenceShapes) {
       SCOPED_TRACE(concat(packing.name, ", keys of ", shape.key_width));
       const Operation operation = recurrence(packing.runs, shape);
       const Tensors inputs = make_inputs(packing.queries(), shape, at::kFloat);
-      expect_close(on_cpu(output_and_gradients(operation, inputs)), token_by_token(operation, inputs));
+      expect_close(on_cpu(output_and_gradients(kFloat32Kernels, operation, inputs)), token_by_token(operation, inputs));
     }
   }
 }
 
 TEST(RecurrenceByChunks, StaysExactUnderTheStrongestDecay) {
-  const ops::KernelScope float32_run(ops::Kernels::kFast, at::kFloat);
   const Packing packing = whole_samples({100});
-  for (const HeadShape shape : kTwinShapes) {
+  for (const HeadShape shape : kReferenceShapes) {
     const Operation operation = recurrence(packing.runs, shape);
     Tensors inputs = make_inputs(packing.queries(), shape, at::kFloat);
     for (const double decay : {5.0, 40.0}) {
       inputs[3].fill_(-decay);
-      expect_close(on_cpu(output_and_gradients(operation, inputs)), token_by_token(operation, inputs));
+      expect_close(on_cpu(output_and_gradients(kFloat32Kernels, operation, inputs)), token_by_token(operation, inputs));
     }
   }
 }
 
 TEST(RecurrenceByChunks, ServesWhatNoKernelFitsWithoutWaiting) {
   const Packing packing = whole_samples({9, 3, 80});
-  const Operation operation = recurrence(packing.runs, kTwinShapes[1]);
-  const Tensors inputs = make_inputs(packing.queries(), kTwinShapes[1], at::kBFloat16);
-  expect_launches({}, [&] { output_and_gradients(operation, inputs); });
-  expect_close(on_cpu(output_and_gradients(operation, inputs)), token_by_token(operation, inputs));
+  const Operation operation = recurrence(packing.runs, kReferenceShapes[1]);
+  const Tensors inputs = make_inputs(packing.queries(), kReferenceShapes[1], at::kBFloat16);
+  expect_launches({}, [&] { output_and_gradients(kBFloat16Kernels, operation, inputs); });
+  expect_close(on_cpu(output_and_gradients(kBFloat16Kernels, operation, inputs)), token_by_token(operation, inputs));
 }
 
 }  // namespace

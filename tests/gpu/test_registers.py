@@ -61,5 +61,5 @@ def test_hoppers_attention_starts_with_the_registers_that_its_warpgroups_trade(
 ) -> None:
     """With fewer, the warpgroup that asks for 184 would wait for ever on the two that keep 160."""
     skip_unless_chosen("sm_90a")
-    trading = [used.registers for name, used in usage["sm_90a"].items() if re.search("sparse_forward.*ILb1E", name)]
+    trading = [used.registers for name, used in usage["sm_90a"].items() if re.search("7ForwardILb1E", name)]
     assert trading == [(184 + 2 * 160) // 3] * 2

@@ -1,10 +1,10 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "device/uploader.h"
+#include "engine/schedule.h"
 #include "gpu/on_gpu.h"
 #include "parallel/backlog.h"
 #include "parallel/device_channel.h"
-#include "engine/schedule.h"
 
 namespace gloam::test {
 namespace {
@@ -29,15 +29,15 @@ TEST(Uploader, BringsEveryByteAfterTheMemorysLastUse) {
 TEST(ScheduleByUnit, VisitsEachUnitOnceEachWay) {
   for (const bool ends_with_head : {false, true}) {
     std::vector<int64_t> visits;
-    std::map<int64_t, std::vector<std::pair<int64_t, bool>>> path_of_pass;
+    std::map<int64_t, std::vector<std::pair<int64_t, bool>>> path_of_micro_batch;
     for (const Item& item : schedule_by_unit(3, {2, 5}, /*training=*/true, ends_with_head)) {
       if (visits.empty() || visits.back() != item.unit) visits.push_back(item.unit);
-      path_of_pass[item.pass].emplace_back(item.unit, item.backward);
+      path_of_micro_batch[item.micro_batch].emplace_back(item.unit, item.backward);
     }
     EXPECT_EQ(visits, (std::vector<int64_t>{2, 3, 4, 3, 2}));
     const std::vector<std::pair<int64_t, bool>> path{{2, false}, {3, false}, {4, false},
                                                      {4, true},  {3, true},  {2, true}};
-    for (const int64_t pass : {0, 1, 2}) EXPECT_EQ(path_of_pass[pass], path);
+    for (const int64_t micro_batch : {0, 1, 2}) EXPECT_EQ(path_of_micro_batch[micro_batch], path);
   }
 }
 

@@ -1,11 +1,13 @@
 file(GLOB device_sources CONFIGURE_DEPENDS *.cpp)
 add_library(gloam_mock_device OBJECT ${device_sources})
 target_link_libraries(gloam_mock_device PUBLIC gloam_emulator gloam_libtorch)
+target_precompile_headers(gloam_mock_device PRIVATE <ATen/ATen.h> <torch/library.h>)
 set_target_properties(gloam_mock_device PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/kernels/cuda/*.cu")
 # Some constants of a kernel are only for nvcc.
-set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -Wno-unused-const-variable)
+set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+                            "-Wno-unused-const-variable;--include=emulator/primitives.h")
 
 # Builds NAME.so in the build folder. The flags that follow are for the kernels.
 function(add_mock_gpu name)

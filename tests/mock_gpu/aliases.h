@@ -21,7 +21,7 @@ class Aliases {
 
  private:
   template <typename Thing>
-  struct Twins {
+  struct References {
     Thing device;
     Thing host;
   };
@@ -31,8 +31,8 @@ class Aliases {
   at::Tensor device_tensor(const at::Tensor& tensor);
   c10::Storage device_storage(const c10::Storage& storage);
 
-  std::vector<Twins<at::Tensor>> tensors_;
-  std::vector<Twins<c10::Storage>> storages_;
+  std::vector<References<at::Tensor>> tensors_;
+  std::vector<References<c10::Storage>> storages_;
   std::vector<at::Tensor> passed_on_;  // arguments that were on the CPU all along
 };
 

@@ -72,7 +72,7 @@ class Call {
     return logits.masked_fill(later, -INFINITY).softmax(2);
   }
 
-  // Each pair of a query and a key takes part in so many products, and each operand is passed over so many times.
+  // Each pair of a query and a key takes part in so many matmuls, and each operand is passed over so many times.
   void add_to_trace(double products, double passes) const {
     double pairs = 0;
     for (int64_t sequence = 0; sequence < sequences(); ++sequence) {

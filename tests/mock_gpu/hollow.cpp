@@ -27,17 +27,17 @@ Tensor laid_out_on(c10::Device device, const Tensor& model) {
 
 // By the operator's own rule for shapes, which also checks the arguments.
 Values results_by_meta(const c10::OperatorHandle& op, const Values& arguments) {
-  std::vector<std::pair<Tensor, Tensor>> twins;  // on the device, and without data
+  std::vector<std::pair<Tensor, Tensor>> reference;  // on the device, and without data
   torch::jit::Stack stack;
   for (const c10::IValue& argument : arguments) {
     stack.push_back(change_tensors(argument, [&](const Tensor& tensor) {
-      return tensor.is_cpu() ? tensor : twins.emplace_back(tensor, laid_out_on(c10::kMeta, tensor)).second;
+      return tensor.is_cpu() ? tensor : reference.emplace_back(tensor, laid_out_on(c10::kMeta, tensor)).second;
     }));
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &stack);
   for (c10::IValue& result : stack) {
     result = change_tensors(result, [&](const Tensor& tensor) {
-      for (const auto& [device, meta] : twins) {
+      for (const auto& [device, meta] : reference) {
         if (meta.is_same(tensor)) return device.sizes() == meta.sizes() ? device : device.resize_(meta.sizes());
       }
       return laid_out_on(opened_device(), tensor);

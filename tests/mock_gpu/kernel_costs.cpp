@@ -3,8 +3,8 @@
 #include <map>
 
 #include "kernels/cuda/dequantize.h"
-#include "kernels/cuda/indexer/problems.h"
 #include "kernels/cuda/indexer/loss.h"
+#include "kernels/cuda/indexer/problems.h"
 #include "kernels/cuda/kda/problems.h"
 #include "kernels/cuda/rowwise/problems.h"
 #include "kernels/cuda/sparse_attention/problems.h"
@@ -91,20 +91,20 @@ int64_t pairs_of(const SparseKeys& keys, int64_t queries) {
 }
 Cost cost_of(const SparseAttention& problem) {
   const int64_t pairs = pairs_of(problem.keys, problem.queries.count);
-  const int64_t width = 2 * problem.keys.latent + problem.keys.tail;
+  const int64_t width = 2 * problem.keys.latent + problem.keys.rope_width;
   return work(pairs * kMostHeads * width,
               width * problem.queries.count * problem.queries.heads * kNarrow + pairs * kWide);
 }
 Cost cost_of(const SparseWeights& problem) {
   const int64_t pairs = pairs_of(problem.keys, problem.queries.count);
-  const int64_t width = 2 * problem.keys.latent + problem.keys.tail;
+  const int64_t width = 2 * problem.keys.latent + problem.keys.rope_width;
   return work(pairs * kMostHeads * width,
               (width + problem.keys.latent) * problem.queries.count * problem.queries.heads * kNarrow +
                   pairs * (kNarrow * 2 * kMostHeads + kWide));
 }
 Cost cost_of(const SparseQueryGradients& problem) {
   const int64_t pairs = pairs_of(problem.keys, problem.queries);
-  const int64_t width = problem.keys.latent + problem.keys.tail;
+  const int64_t width = problem.keys.latent + problem.keys.rope_width;
   return work(pairs * kMostHeads * width, (width * problem.queries * problem.heads + pairs * kMostHeads) * kNarrow);
 }
 Cost cost_of(const SumByKey& problem) {

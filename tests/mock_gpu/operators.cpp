@@ -96,7 +96,7 @@ void register_operators() {
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("record_stream", TORCH_FN(record_stream));
-  register_products(library);
+  register_matmuls(library);
   register_flash_attention(library);
 }
 

@@ -10,7 +10,7 @@ namespace gloam::mock {
 void register_operators();
 
 // Those that only CUDA has.
-void register_products(torch::Library& library);
+void register_matmuls(torch::Library& library);
 void register_flash_attention(torch::Library& library);
 
 }  // namespace gloam::mock

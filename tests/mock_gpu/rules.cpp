@@ -27,7 +27,7 @@ const Names kReadOnHost{"aten::_local_scalar_dense",
                         "aten::unique_dim",
                         "aten::unique_consecutive"};
 
-const Names kProducts{"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"};
+const Names kMatmuls{"aten::mm", "aten::bmm", "aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"};
 
 bool is_copy(const c10::OperatorHandle& op) { return op.schema().name() == "aten::copy_"; }
 
@@ -60,7 +60,7 @@ void check_devices(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arg
 
 void check_types(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = op.schema().name();
-  if (kProducts.contains(name)) {
+  if (kMatmuls.contains(name)) {
     const at::Tensor& first = arguments[0].toTensor();
     TORCH_CHECK(first.is_floating_point() && first.element_size() > 1, name, " is not implemented for ",
                 first.scalar_type());

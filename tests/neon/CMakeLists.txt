@@ -18,7 +18,7 @@ target_compile_options(gloam_kernels PRIVATE -O3)
 target_link_libraries(gloam_kernels PRIVATE ${TORCH_OPENMP})
 add_instruction_sets(gloam_kernels)
 
-set(patterns tests/unit/main.cpp tests/unit/checks.cpp tests/unit/inputs.cpp src/ops/*.cpp src/ops/gpu/*.cpp
+set(patterns tests/unit/main.cpp tests/unit/checks.cpp tests/unit/inputs.cpp src/ops/*.cpp src/ops/*/*.cpp
              src/device/gpu.cpp src/tensor/stored.cpp src/parallel/differentiable.cpp src/parallel/group.cpp
              src/parallel/backlog.cpp src/parallel/device_channel.cpp)
 list(TRANSFORM patterns PREPEND "${root}/")

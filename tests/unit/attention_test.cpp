@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "checks.h"
 #include "inputs.h"
-#include "ops/backend.h"
 
 namespace gloam::test {
 namespace {
@@ -28,9 +27,10 @@ struct Case {
   Operation attend;
   Tensors inputs;
 
-  void expect_matches_twin() const {
+  void expect_matches_reference() const {
     const bool rounds = inputs.front().scalar_type() == at::kBFloat16;
-    test::expect_matches_twin(attend, inputs, rounds ? bfloat16_gradients(attend(inputs)) : kFloat32Gradients);
+    test::expect_matches_reference(attend, inputs,
+                                   rounds ? bfloat16_gradients(attend(kFloat32Kernels, inputs)) : kFloat32Gradients);
   }
 };
 
@@ -39,16 +39,16 @@ double scale_for(int64_t width) { return 1 / std::sqrt(static_cast<double>(width
 struct SparseShape {
   int64_t heads;
   int64_t latent;
-  int64_t tail;
+  int64_t rope_width;
 };
 
 Case sparse_case(SparseShape shape, const Packing& packing, const Tensor& selection, at::ScalarType type) {
-  const int64_t width = shape.latent + shape.tail;
-  return {[=](const Tensors& in) {
-            return ops::sparse_attention(in[0], in[1], in[2], {packing.runs, selection}, scale_for(width));
+  const int64_t width = shape.latent + shape.rope_width;
+  return {[=](const ops::Backend& backend, const Tensors& in) {
+            return ops::sparse_attention(backend, in[0], in[1], in[2], {packing.runs, selection}, scale_for(width));
           },
           {noise({packing.queries(), shape.heads, shape.latent}, type),
-           noise({packing.queries(), shape.heads, shape.tail}, type), noise({packing.keys(), width}, type)}};
+           noise({packing.queries(), shape.heads, shape.rope_width}, type), noise({packing.keys(), width}, type)}};
 }
 
 struct FlashShape {
@@ -59,8 +59,9 @@ struct FlashShape {
 };
 
 Case flash_case(FlashShape shape, const Packing& packing, const Tensor& selection, at::ScalarType type) {
-  return {[=](const Tensors& in) {
-            return ops::flash_attention(in[0], in[1], in[2], {packing.runs, selection}, scale_for(shape.key_width));
+  return {[=](const ops::Backend& backend, const Tensors& in) {
+            return ops::flash_attention(backend, in[0], in[1], in[2], {packing.runs, selection},
+                                        scale_for(shape.key_width));
           },
           {noise({packing.queries(), shape.heads, shape.key_width}, type),
            noise({packing.keys(), shape.key_heads, shape.key_width}, type),
@@ -75,26 +76,26 @@ void expect_zeros_for_a_query_with_no_key(const MakeCase& make_case) {
   const Tensor selection = random_selection(packing, kSlots);
   selection[kRow].fill_(-1);
   const Case attention = make_case(packing, selection);
-  const Tensors results = output_and_gradients(attention.attend, attention.inputs);
+  const Tensors results = output_and_gradients(kFloat32Kernels, attention.attend, attention.inputs);
   EXPECT_FALSE(results[0][kRow].any().item<bool>());
   EXPECT_FALSE(results[1][kRow].any().item<bool>());
-  attention.expect_matches_twin();
+  attention.expect_matches_reference();
 }
 
 // Only odd positions are selected. The even ones, key 0 among them, change nothing by becoming NaN.
-void expect_unselected_keys_ignored(const MakeCase& make_case) {
+void expect_unselected_keys_ignored(const MakeCase& make_case, const ops::Backend& backend = kFloat32Kernels) {
   const Tensor selection = random_selection(end_of_sample(96, 8), kSlots) * 2 + 1;
   selection.narrow(0, 2, 3).narrow(1, 5, kSlots - 5).fill_(-1);
   const Packing packing = end_of_sample(200, 8);
   const auto unselected = [&](const Tensor& keys) { return keys.slice(0, 0, packing.keys(), 2); };
   const Case attention = make_case(packing, selection);
-  const Tensors clean = output_and_gradients(attention.attend, attention.inputs);
+  const Tensors clean = output_and_gradients(backend, attention.attend, attention.inputs);
   EXPECT_FALSE(unselected(clean.back()).any().item<bool>());
 
   for (const Tensor& input : attention.inputs) {
     if (input.size(0) == packing.keys()) unselected(input).fill_(NAN);
   }
-  expect_close(output_and_gradients(attention.attend, attention.inputs), clean, kExact);
+  expect_close(output_and_gradients(backend, attention.attend, attention.inputs), clean, kExact);
 }
 
 GLOAM_SUITE_FOR_EACH_TYPE(SparseAttentionKernel);
@@ -103,16 +104,16 @@ TEST_P(SparseAttentionKernel, TakesAnyWidthAndNumberOfHeads) {
   const Packing packing = end_of_sample(260, 9);
   for (const SparseShape shape :
        {SparseShape{16, 512, 64}, {4, 512, 0}, {1, 1, 1}, {5, 37, 6}, {19, 72, 9}, {70, 24, 8}}) {
-    SCOPED_TRACE(concat(shape.heads, " heads of ", shape.latent, " + ", shape.tail));
-    sparse_case(shape, packing, random_selection(packing, 200), type()).expect_matches_twin();
+    SCOPED_TRACE(concat(shape.heads, " heads of ", shape.latent, " + ", shape.rope_width));
+    sparse_case(shape, packing, random_selection(packing, 200), type()).expect_matches_reference();
   }
 }
 
 TEST_P(SparseAttentionKernel, TakesAwkwardRuns) {
   for (const Packing& packing : awkward_packings(kSlots)) {
     SCOPED_TRACE(packing.name);
-    sparse_case({3, 20, 6}, packing, random_selection(packing, kSlots), type()).expect_matches_twin();
-    sparse_case({3, 20, 6}, packing, {}, type()).expect_matches_twin();
+    sparse_case({3, 20, 6}, packing, random_selection(packing, kSlots), type()).expect_matches_reference();
+    sparse_case({3, 20, 6}, packing, {}, type()).expect_matches_reference();
   }
 }
 
@@ -140,16 +141,16 @@ TEST_P(FlashAttentionKernel, TakesAnyWidthAndGroupsOfHeads) {
   const Packing packing = end_of_sample(230, 100);
   for (const FlashShape shape : {FlashShape{2, 2, 256, 256}, {9, 3, 64, 64}, {4, 1, 37, 21}, {1, 1, 1, 1}}) {
     SCOPED_TRACE(concat(shape.heads, " heads over ", shape.key_heads, " of ", shape.key_width));
-    flash_case(shape, packing, random_selection(packing, 50), type()).expect_matches_twin();
-    flash_case(shape, packing, {}, type()).expect_matches_twin();
+    flash_case(shape, packing, random_selection(packing, 50), type()).expect_matches_reference();
+    flash_case(shape, packing, {}, type()).expect_matches_reference();
   }
 }
 
 TEST_P(FlashAttentionKernel, TakesAwkwardRuns) {
   for (const Packing& packing : awkward_packings(kSlots)) {
     SCOPED_TRACE(packing.name);
-    flash_case({4, 2, 24, 20}, packing, random_selection(packing, kSlots), type()).expect_matches_twin();
-    flash_case({2, 2, 24, 20}, packing, {}, type()).expect_matches_twin();
+    flash_case({4, 2, 24, 20}, packing, random_selection(packing, kSlots), type()).expect_matches_reference();
+    flash_case({2, 2, 24, 20}, packing, {}, type()).expect_matches_reference();
   }
 }
 
@@ -173,7 +174,7 @@ TEST_P(FlashAttentionKernel, GivesTheSameBitsOnAnyThreads) {
   }
 }
 
-// Kernel and twin could agree on a wrong meaning of runs or selections. This states it one query at a time.
+// Kernel and reference could agree on a wrong meaning of runs or selections. This states it one query at a time.
 Tensor attend_by_definition(const Tensor& queries, const Tensor& keys, const Tensor& values, const Packing& packing,
                             const Tensor& selection) {
   Tensors rows;
@@ -191,25 +192,26 @@ TEST(Attention, BothFormsFollowTheDefinition) {
   const Packing packing{"", {{.rows = {0, 15}}, {.rows = {15, 20}, .position = 30, .first_key = 15}}};
   const Tensor selection = random_selection(packing, kSlots);
   const Case sparse = sparse_case({3, 20, 6}, packing, selection, at::kFloat);
-  const Operation over_latents = [&](const Tensors& in) {
+  const Function over_latents = [&](const Tensors& in) {
     const Tensor keys = in[2].unsqueeze(1);
     return attend_by_definition(at::cat({in[0], in[1]}, 2), keys, keys.narrow(2, 0, 20), packing, selection);
   };
   expect_matches_float64(sparse.attend, over_latents, sparse.inputs, kFloat32Gradients);
 
   const Case flash = flash_case({6, 2, 24, 20}, packing, selection, at::kFloat);
-  const Operation over_heads = [&](const Tensors& in) {
+  const Function over_heads = [&](const Tensors& in) {
     return attend_by_definition(in[0], in[1].repeat_interleave(3, 1), in[2].repeat_interleave(3, 1), packing,
                                 selection);
   };
   expect_matches_float64(flash.attend, over_heads, flash.inputs, kFloat32Gradients);
 }
 
-TEST(Attention, TheSparseTwinIgnoresUnselectedKeys) {
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  expect_unselected_keys_ignored([](const Packing& packing, const Tensor& selection) {
-    return sparse_case({3, 20, 6}, packing, selection, at::kFloat);
-  });
+TEST(Attention, TheSparseReferenceIgnoresUnselectedKeys) {
+  expect_unselected_keys_ignored(
+      [](const Packing& packing, const Tensor& selection) {
+        return sparse_case({3, 20, 6}, packing, selection, at::kFloat);
+      },
+      kReferenceKernels);
 }
 
 TEST(Attention, StaysFiniteUnderHugeScores) {
@@ -218,7 +220,7 @@ TEST(Attention, StaysFiniteUnderHugeScores) {
   for (const Case& attention : {sparse_case({3, 20, 6}, packing, selection, at::kFloat),
                                 flash_case({2, 2, 24, 20}, packing, selection, at::kFloat)}) {
     attention.inputs[0].mul_(1e4);
-    for (const Tensor& result : output_and_gradients(attention.attend, attention.inputs)) {
+    for (const Tensor& result : output_and_gradients(kFloat32Kernels, attention.attend, attention.inputs)) {
       EXPECT_TRUE(result.isfinite().all().item<bool>());
     }
   }
@@ -226,9 +228,11 @@ TEST(Attention, StaysFiniteUnderHugeScores) {
 
 TEST(Attention, RefusesRunsThatDoNotFit) {
   const Tensor x = at::ones({4, 1, 8});
-  EXPECT_THROW(ops::flash_attention(x, x, x, {whole_samples({3}).runs}, 1), Error);
-  EXPECT_THROW(ops::flash_attention(x, x, x, {end_of_sample(5, 4).runs}, 1), Error);
-  EXPECT_THROW(ops::flash_attention(x, x, x, {whole_samples({4}).runs, at::zeros({4, 2}, at::kLong)}, 1), Error);
+  EXPECT_THROW(ops::flash_attention(kFloat32Kernels, x, x, x, {whole_samples({3}).runs}, 1), Error);
+  EXPECT_THROW(ops::flash_attention(kFloat32Kernels, x, x, x, {end_of_sample(5, 4).runs}, 1), Error);
+  EXPECT_THROW(
+      ops::flash_attention(kFloat32Kernels, x, x, x, {whole_samples({4}).runs, at::zeros({4, 2}, at::kLong)}, 1),
+      Error);
 }
 
 TEST(Attention, RefusesASelectionOfAKeyThatTheQueryDoesNotSee) {
@@ -237,7 +241,7 @@ TEST(Attention, RefusesASelectionOfAKeyThatTheQueryDoesNotSee) {
   selection[2][1] = 3;
   for (const Case& attention : {sparse_case({1, 8, 0}, packing, selection, at::kFloat),
                                 flash_case({1, 1, 8, 8}, packing, selection, at::kFloat)}) {
-    EXPECT_THROW(attention.attend(attention.inputs), Error);
+    EXPECT_THROW(attention.attend(kFloat32Kernels, attention.inputs), Error);
   }
 }
 
@@ -245,12 +249,12 @@ GLOAM_SUITE_FOR_EACH_TYPE(AttentionInProduction);
 
 TEST_P(AttentionInProduction, SparseAttention) {
   const Packing packing = end_of_sample(2600, 36);
-  sparse_case({64, 512, 64}, packing, random_selection(packing, 2048), type()).expect_matches_twin();
+  sparse_case({64, 512, 64}, packing, random_selection(packing, 2048), type()).expect_matches_reference();
 }
 
 TEST_P(AttentionInProduction, MaskedFlashAttention) {
   const Packing packing = end_of_sample(2140, 30);
-  flash_case({64, 64, 256, 256}, packing, random_selection(packing, 2048), type()).expect_matches_twin();
+  flash_case({64, 64, 256, 256}, packing, random_selection(packing, 2048), type()).expect_matches_reference();
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <ATen/Parallel.h>
 
 #include "base/text.h"
-#include "ops/backend.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::test {
@@ -51,10 +50,10 @@ Tensors in_float64(const Tensors& tensors) {
   return wide;
 }
 
-Tensors output_and_gradients(const Operation& operation, const Tensors& inputs) {
+Tensors output_and_gradients(const Function& function, const Tensors& inputs) {
   Tensors leaves;
   for (const Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
-  const Tensor output = operation(leaves);
+  const Tensor output = function(leaves);
   // Bfloat16 values, so that outputs of every type get the very same gradient.
   const Tensor incoming = at::randn(output.sizes(), at::detail::createCPUGenerator(1)).to(at::kBFloat16);
   const Tensors gradients = gradients_of(output, upload(incoming.to(output.scalar_type()), output.device()), leaves);
@@ -65,6 +64,10 @@ Tensors output_and_gradients(const Operation& operation, const Tensors& inputs) 
   return results;
 }
 
+Tensors output_and_gradients(const ops::Backend& backend, const Operation& operation, const Tensors& inputs) {
+  return output_and_gradients([&](const Tensors& leaves) { return operation(backend, leaves); }, inputs);
+}
+
 void expect_close(const Tensors& actual, const Tensors& expected, std::optional<Tolerance> gradients) {
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t index = 0; index < actual.size(); ++index) {
@@ -73,21 +76,20 @@ void expect_close(const Tensors& actual, const Tensors& expected, std::optional<
   }
 }
 
-void expect_matches_twin(const Operation& operation, const Tensors& inputs, std::optional<Tolerance> gradients) {
-  const Tensors fast = output_and_gradients(operation, inputs);
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  const Tensors plain = output_and_gradients(operation, inputs);
+void expect_matches_reference(const Operation& operation, const Tensors& inputs, std::optional<Tolerance> gradients) {
+  const Tensors fast =
+      output_and_gradients(inputs.front().is_cpu() ? kFloat32Kernels : kBFloat16Kernels, operation, inputs);
+  const Tensors plain = output_and_gradients(kReferenceKernels, operation, inputs);
   EXPECT_EQ(fast.front().scalar_type(), plain.front().scalar_type());
   expect_close(fast, plain, gradients);
 }
 
-void expect_matches_float64(const Operation& operation, const Operation& reference, const Tensors& inputs,
+void expect_matches_float64(const Operation& operation, const Function& definition, const Tensors& inputs,
                             std::optional<Tolerance> gradients) {
-  const Tensors expected = output_and_gradients(reference, in_float64(inputs));
-  for (const ops::Kernels kernels : {ops::Kernels::kFast, ops::Kernels::kReference}) {
-    const ops::KernelScope scope(kernels);
-    SCOPED_TRACE(ops::describe_device());
-    expect_close(output_and_gradients(operation, inputs), expected, gradients);
+  const Tensors expected = output_and_gradients(definition, in_float64(inputs));
+  for (const ops::Backend& backend : {kFloat32Kernels, kReferenceKernels}) {
+    SCOPED_TRACE(backend.describe());
+    expect_close(output_and_gradients(backend, operation, inputs), expected, gradients);
   }
 }
 
@@ -100,14 +102,14 @@ void expect_same_bits_on_any_threads(const std::function<Tensors()>& compute) {
     const Tensors shared = compute();
     for (size_t index = 0; index < alone.size(); ++index) {
       EXPECT_TRUE(is_close(shared[index], alone[index], kExact))
-          << "in " << result_name(index) << ", on " << ops::describe_device();
+          << "in " << result_name(index) << ", on " << kFloat32Kernels.describe();
     }
   }
   at::set_num_threads(usual_threads);
 }
 
 void expect_same_bits_on_any_threads(const Operation& operation, const Tensors& inputs) {
-  expect_same_bits_on_any_threads([&] { return output_and_gradients(operation, inputs); });
+  expect_same_bits_on_any_threads([&] { return output_and_gradients(kFloat32Kernels, operation, inputs); });
 }
 
 }  // namespace gloam::test

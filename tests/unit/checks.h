@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "tensor/tensor.h"
+#include "ops/backend.h"
 
 namespace gloam::test {
 
@@ -33,19 +33,25 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected, 
 
 Tensors in_float64(const Tensors& tensors);
 
-using Operation = std::function<Tensor(const Tensors& inputs)>;
+using ops::kBFloat16Kernels;
+using ops::kFloat32Kernels;
+using ops::kReferenceKernels;
+
+using Function = std::function<Tensor(const Tensors& inputs)>;
+using Operation = std::function<Tensor(const ops::Backend& backend, const Tensors& inputs)>;
 
 // The output, and then each input's gradient under a fixed random gradient of the output.
-Tensors output_and_gradients(const Operation& operation, const Tensors& inputs);
+Tensors output_and_gradients(const Function& function, const Tensors& inputs);
+Tensors output_and_gradients(const ops::Backend& backend, const Operation& operation, const Tensors& inputs);
 
 // Compares two such lists. A result is held to `rounded_once`, unless `gradients` gives a tolerance for those.
 void expect_close(const Tensors& actual, const Tensors& expected, std::optional<Tolerance> gradients = std::nullopt);
 
-void expect_matches_twin(const Operation& operation, const Tensors& inputs,
-                         std::optional<Tolerance> gradients = std::nullopt);
+void expect_matches_reference(const Operation& operation, const Tensors& inputs,
+                              std::optional<Tolerance> gradients = std::nullopt);
 
-// Holds both the kernel and its twin to `reference`, which is given the inputs in float64.
-void expect_matches_float64(const Operation& operation, const Operation& reference, const Tensors& inputs,
+// Holds both the kernel and its reference to `definition`, which is given the inputs in float64.
+void expect_matches_float64(const Operation& operation, const Function& definition, const Tensors& inputs,
                             std::optional<Tolerance> gradients = std::nullopt);
 
 void expect_same_bits_on_any_threads(const std::function<Tensors()>& compute);

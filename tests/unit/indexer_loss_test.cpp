@@ -42,10 +42,10 @@ TEST(IndexerLoss, MatchesFloat64InBlocksOfAnySize) {
           [&](const Tensors& x) { return plain_loss(x, teacher, visibility); }, in_float64(inputs));
       for (const int64_t most_scores : {1, 500, 1'000'000}) {
         SCOPED_TRACE(concat(packing.name, selection.defined() ? ", sparse, " : ", dense, ", most_scores, " scores"));
-        const auto loss = [&](const Tensors& x) {
-          return ops::indexer_loss({{x[0], x[1], x[2]}, 1, kSlots}, teacher, visibility, most_scores);
+        const auto loss = [&](const ops::Backend& backend, const Tensors& x) {
+          return ops::indexer_loss(backend, {{x[0], x[1], x[2]}, 1, kSlots}, teacher, visibility, most_scores);
         };
-        expect_close(output_and_gradients(loss, inputs), expected,
+        expect_close(output_and_gradients(kFloat32Kernels, loss, inputs), expected,
                      Tolerance{.relative = 1e-4, .of_rms = 1e-4, .absolute = 1e-6});
       }
     }
@@ -63,10 +63,10 @@ TEST(IndexerLoss, PoolsDoNotDependOnTheBlocks) {
   const Tensor selection = pools.to_tokens(random_selection({"pools", pools.runs()}, 2));
   const auto in_blocks_of = [&](int64_t most_scores) {
     const auto student = [](const Tensors& x) { return ops::Student{{x[0], x[1], x[2]}, kPoolSize, 2}; };
-    const auto loss = [&](const Tensors& x) {
-      return ops::indexer_loss(student(x), teacher, {packing.runs, selection}, most_scores);
+    const auto loss = [&](const ops::Backend& backend, const Tensors& x) {
+      return ops::indexer_loss(backend, student(x), teacher, {packing.runs, selection}, most_scores);
     };
-    Tensors results = output_and_gradients(loss, inputs);
+    Tensors results = output_and_gradients(kFloat32Kernels, loss, inputs);
     results.push_back(ops::attention_recall(student(inputs), teacher, packing.runs, most_scores));
     return results;
   };

@@ -9,7 +9,7 @@ namespace gloam::test {
 // them shows in the result.
 Tensor noise(const Shape& shape, at::ScalarType type = at::kFloat, double deviation = 1);
 
-// Which queries of a pass see which keys.
+// Which queries of a micro-batch see which keys.
 struct Packing {
   std::string name;
   ops::Runs runs;

@@ -6,7 +6,6 @@
 #include "checks.h"
 #include "inputs.h"
 #include "kernels/cpu/bfloat16_pairs.h"
-#include "ops/backend.h"
 
 namespace gloam::test {
 namespace {
@@ -19,42 +18,45 @@ Stored operand(int64_t rows, int64_t columns, at::ScalarType type, bool transpos
   return transposed ? stored.transposed() : stored;
 }
 
-Tensor product_of(const Stored& left, const Stored& right, at::ScalarType type = at::kFloat) {
+Tensor product_of(const Stored& left, const Stored& right, at::ScalarType type = at::kFloat,
+                  const ops::Backend& backend = kFloat32Kernels) {
   const Tensor out = at::empty({left.values.size(0), right.values.size(1)}, type);
-  ops::multiply({{out, {{left, right}}}});
+  ops::run_matmuls(backend, {{out, {{left, right}}}});
   return out;
 }
 
-void expect_product_matches_twin(const ops::Product& product) {
-  ops::Product twin = product;
-  twin.out = product.out.clone();
-  ops::multiply({product});
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  ops::multiply({twin});
-  EXPECT_TRUE(is_close(product.out, twin.out, rounded_once(twin.out.scalar_type())));
+void expect_matmul_matches_reference(const ops::Matmul& product) {
+  ops::Matmul reference = product;
+  reference.out = product.out.clone();
+  ops::run_matmuls(kFloat32Kernels, {product});
+  ops::run_matmuls(kReferenceKernels, {reference});
+  EXPECT_TRUE(is_close(product.out, reference.out, rounded_once(reference.out.scalar_type())));
 }
 
-// A product with the identity shows what the kernel reads: on either side, as it is stored and transposed.
-void expect_read_exactly(const Stored& matrix, const Tensor& values) {
+// A matmul with the identity shows what the kernel reads: on either side, as it is stored and transposed.
+void expect_read_exactly(const Stored& matrix, const Tensor& values, const ops::Backend& backend = kFloat32Kernels) {
+  const auto times = [&](const Stored& left, const Stored& right) {
+    return product_of(left, right, at::kFloat, backend);
+  };
   const Tensor rows = at::eye(values.size(0));
   const Tensor columns = at::eye(values.size(1));
-  EXPECT_TRUE(is_close(product_of(rows, matrix), values, kExact));
-  EXPECT_TRUE(is_close(product_of(matrix, columns), values, kExact));
-  EXPECT_TRUE(is_close(product_of(columns, matrix.transposed()), values.t(), kExact));
-  EXPECT_TRUE(is_close(product_of(matrix.transposed(), rows), values.t(), kExact));
+  EXPECT_TRUE(is_close(times(rows, matrix), values, kExact));
+  EXPECT_TRUE(is_close(times(matrix, columns), values, kExact));
+  EXPECT_TRUE(is_close(times(columns, matrix.transposed()), values.t(), kExact));
+  EXPECT_TRUE(is_close(times(matrix.transposed(), rows), values.t(), kExact));
   // A single row takes a path of its own.
-  EXPECT_TRUE(is_close(product_of(rows_of(columns, {2, 3}), matrix.transposed()), rows_of(values.t(), {2, 3}), kExact));
+  EXPECT_TRUE(is_close(times(rows_of(columns, {2, 3}), matrix.transposed()), rows_of(values.t(), {2, 3}), kExact));
 }
 
-GLOAM_SUITE_FOR_EACH_TYPE(MultiplyKernel);
+GLOAM_SUITE_FOR_EACH_TYPE(MatmulKernel);
 
-TEST_P(MultiplyKernel, TakesEveryElementTypeInEveryLayout) {
+TEST_P(MatmulKernel, TakesEveryElementTypeInEveryLayout) {
   for (const at::ScalarType left : kOperandTypes) {
     for (const at::ScalarType right : kOperandTypes) {
       for (const int64_t layout : {0, 1, 2, 3}) {
         for (const int64_t rows : {1, 9, 53}) {
           SCOPED_TRACE(concat(rows, " rows of ", left, " times ", right, " in layout ", layout));
-          expect_product_matches_twin(
+          expect_matmul_matches_reference(
               {noise({rows, 83}, type()),
                {{operand(rows, 70, left, layout % 2 == 1), operand(70, 83, right, layout >= 2)}}});
         }
@@ -63,17 +65,17 @@ TEST_P(MultiplyKernel, TakesEveryElementTypeInEveryLayout) {
   }
 }
 
-TEST_P(MultiplyKernel, CoversEveryEdgeOfATile) {
+TEST_P(MatmulKernel, CoversEveryEdgeOfATile) {
   for (int64_t rows = 1; rows <= 40; ++rows) {
     for (const int64_t columns : {1, 3, 4, 8, 15, 16, 17, 32, 47, 48, 63, 64, 65, 130}) {
       SCOPED_TRACE(concat(rows, " by ", columns));
       const Stored right = operand(19, columns, type(), /*transposed=*/columns % 3 == 0);
-      expect_product_matches_twin({noise({rows, columns}, type()), {{operand(rows, 19, type()), right}}});
+      expect_matmul_matches_reference({noise({rows, columns}, type()), {{operand(rows, 19, type()), right}}});
     }
   }
 }
 
-TEST_P(MultiplyKernel, SumsTermsAcrossBlocksAndAccumulates) {
+TEST_P(MatmulKernel, SumsTermsAcrossBlocksAndAccumulates) {
   for (const auto [rows, depth, columns] :
        {std::array{1700, 40, 70}, {100, 1100, 600}, {16, 900, 300}, {1, 2100, 530}, {40, 2100, 16}}) {
     for (const bool transposed : {false, true}) {
@@ -81,32 +83,32 @@ TEST_P(MultiplyKernel, SumsTermsAcrossBlocksAndAccumulates) {
         SCOPED_TRACE(
             concat(rows, " by ", depth, " by ", columns, ", transposed ", transposed, ", adding ", accumulate));
         const ops::Term base{operand(rows, depth, type(), transposed), operand(depth, columns, type(), !transposed)};
-        const ops::Term thin{operand(rows, 5, at::kFloat), operand(5, columns, at::kFloat, transposed)};
-        expect_product_matches_twin({noise({rows, columns}, type()), {base, thin}, accumulate});
+        const ops::Term low_rank{operand(rows, 5, at::kFloat), operand(5, columns, at::kFloat, transposed)};
+        expect_matmul_matches_reference({noise({rows, columns}, type()), {base, low_rank}, accumulate});
       }
     }
   }
 }
 
-TEST_P(MultiplyKernel, TakesEmptyExtents) {
+TEST_P(MatmulKernel, TakesEmptyExtents) {
   for (const auto [rows, depth, columns] :
        {std::array{0, 5, 7}, {3, 0, 7}, {1, 0, 7}, {30, 0, 7}, {3, 5, 0}, {0, 0, 0}}) {
     for (const bool accumulate : {false, true}) {
       const ops::Term term{operand(rows, depth, type()), operand(depth, columns, type())};
-      expect_product_matches_twin({noise({rows, columns}, type()), {term}, accumulate});
+      expect_matmul_matches_reference({noise({rows, columns}, type()), {term}, accumulate});
     }
   }
 }
 
-TEST_P(MultiplyKernel, WritesNothingBesideItsOutput) {
+TEST_P(MatmulKernel, WritesNothingBesideItsOutput) {
   const Tensor canvas = at::zeros({15, 90}, type());
   const Tensor out = canvas.narrow(0, 1, 13).narrow(1, 3, 67);
-  ops::multiply({{out, {{noise({13, 9}), noise({9, 67})}}}});
+  ops::run_matmuls(kFloat32Kernels, {{out, {{noise({13, 9}), noise({9, 67})}}}});
   out.zero_();
   EXPECT_EQ(canvas.count_nonzero().item<int64_t>(), 0);
 }
 
-TEST_P(MultiplyKernel, GivesTheSameBitsOnAnyThreads) {
+TEST_P(MatmulKernel, GivesTheSameBitsOnAnyThreads) {
   for (const int64_t rows : {1, 3, 16, 97, 601}) {
     for (const bool transposed : {false, true}) {
       const Stored left = operand(rows, 530, type(), transposed);
@@ -121,15 +123,18 @@ Tensor as_multiplied(const Stored& operand) {
   return operand.to_float32().to(kernels::multiplies_pairs() ? at::kBFloat16 : at::kFloat).to(at::kDouble);
 }
 
+Tensor bfloat16_matmul(const Stored& left, const Stored& right) {
+  return product_of(left, right, at::kFloat, kBFloat16Kernels);
+}
+
 TEST(BFloat16RunKernel, RoundsEachOperandOnceOrNotAtAll) {
-  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
   for (const auto [rows, depth, columns] : {std::array{53, 70, 83}, {9, 71, 17}, {110, 1131, 300}, {40, 1, 64}}) {
     for (const at::ScalarType other : kOperandTypes) {
       for (const int64_t form : {0, 1, 2, 3, 4, 5, 6, 7}) {
         SCOPED_TRACE(concat(rows, " by ", depth, " by ", columns, " with ", other, " in form ", form));
         const Stored left = operand(rows, depth, form < 4 ? other : at::kBFloat16, form % 2 == 1);
         const Stored right = operand(depth, columns, form < 4 ? at::kBFloat16 : other, form % 4 >= 2);
-        EXPECT_TRUE(is_close(product_of(left, right), as_multiplied(left).mm(as_multiplied(right)), kFloat32Sums));
+        EXPECT_TRUE(is_close(bfloat16_matmul(left, right), as_multiplied(left).mm(as_multiplied(right)), kFloat32Sums));
       }
     }
   }
@@ -137,29 +142,26 @@ TEST(BFloat16RunKernel, RoundsEachOperandOnceOrNotAtAll) {
 
 // A cut may start and end in the middle of a word, beside values that must not be read.
 TEST(BFloat16RunKernel, ReadsNothingBesideItsOperands) {
-  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
   for (const int64_t start : {1, 2}) {
     for (const int64_t depth : {35, 36}) {
       const Tensor rows = at::full({50, 40}, NAN, at::kBFloat16).narrow(1, start, depth).normal_();
       const Tensor exact = rows.to(at::kDouble);
-      EXPECT_TRUE(is_close(product_of(rows, rows.t()), exact.mm(exact.t()), kFloat32Sums));
-      EXPECT_TRUE(is_close(product_of(rows.t(), rows), exact.t().mm(exact), kFloat32Sums));
+      EXPECT_TRUE(is_close(bfloat16_matmul(rows, rows.t()), exact.mm(exact.t()), kFloat32Sums));
+      EXPECT_TRUE(is_close(bfloat16_matmul(rows.t(), rows), exact.t().mm(exact), kFloat32Sums));
     }
   }
 }
 
 TEST(BFloat16RunKernel, KeepsFloat32TermsExact) {
-  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
   const Tensor values = at::randn({40, 50});
-  expect_read_exactly(values, values);
+  expect_read_exactly(values, values, kBFloat16Kernels);
 }
 
 TEST(BFloat16RunKernel, GivesTheSameBitsOnAnyThreads) {
-  const ops::KernelScope run(ops::Kernels::kFast, at::kBFloat16);
   for (const bool transposed : {false, true}) {
     const Stored left = operand(601, 1131, at::kBFloat16, transposed);
     const Stored right = operand(1131, 270, at::kFloat8_e4m3fn, !transposed);
-    expect_same_bits_on_any_threads([&] { return Tensors{product_of(left, right)}; });
+    expect_same_bits_on_any_threads([&] { return Tensors{bfloat16_matmul(left, right)}; });
   }
 }
 
@@ -167,9 +169,10 @@ TEST(ElementKernel, ReadsFloat8AsCodeTimesScale) {
   constexpr int64_t kRows = 41;
   constexpr int64_t kColumns = 301;
   const Tensor bytes = at::arange(kRows * kColumns).remainder(256).view({kRows, kColumns});
-  Stored matrix(bytes.masked_fill(bytes.remainder(128) == 127, 0).to(at::kByte).view(at::kFloat8_e4m3fn));
-  matrix.block = {16, 128};  // the last blocks are ragged both ways
-  matrix.scales = at::rand({3, 3}) + 0.01;
+  // The last blocks are ragged both ways.
+  const Stored matrix =
+      Stored::float8_blocks(bytes.masked_fill(bytes.remainder(128) == 127, 0).to(at::kByte).view(at::kFloat8_e4m3fn),
+                            at::rand({3, 3}) + 0.01, {16, 128});
   const Tensor scales = matrix.scales.repeat_interleave(16, 0).repeat_interleave(128, 1);
   const Tensor values = matrix.values.to(at::kFloat) * scales.narrow(0, 0, kRows).narrow(1, 0, kColumns);
   expect_read_exactly(matrix, values);
@@ -183,8 +186,8 @@ TEST(ElementKernel, ReadsFloat8AsCodeTimesScale) {
 }
 
 TEST(ElementKernel, ReadsTheOtherTwoFloat8CodesAsNaN) {
-  Stored matrix(index_tensor({0x7f, 0xff}).to(at::kByte).view(at::kFloat8_e4m3fn).view({1, 2}));
-  matrix.scales = at::ones({1, 2});
+  const Stored matrix = Stored::float8_blocks(
+      index_tensor({0x7f, 0xff}).to(at::kByte).view(at::kFloat8_e4m3fn).view({1, 2}), at::ones({1, 2}), {1, 1});
   EXPECT_TRUE(product_of(at::ones({1, 1}), matrix).isnan().all().item<bool>());
 }
 
@@ -217,25 +220,25 @@ TEST(ElementKernel, IndexesBeyondTwoToThe32) {
   ASSERT_GT((tall.size(0) - 1) * tall.stride(0), int64_t{1} << 32U);
 
   const Tensor values = at::randn(tall.sizes()).to(at::kBFloat16);
-  ops::multiply({{tall, {{values, at::eye(40)}}}});
+  ops::run_matmuls(kFloat32Kernels, {{tall, {{values, at::eye(40)}}}});
   EXPECT_TRUE(is_close(tall, values, kExact));
   expect_read_exactly(tall, values);
 }
 
-TEST(Multiply, TheTwinTakesALargeWeightInParts) {
+TEST(Matmul, TheReferenceTakesALargeWeightInParts) {
   const Stored weight = operand(4100, 8201, at::kFloat8_e4m3fn);
   for (const Stored& right : {weight, weight.transposed()}) {
-    expect_product_matches_twin(
+    expect_matmul_matches_reference(
         {at::empty({3, right.values.size(1)}), {{at::randn({3, right.values.size(0)}), right}}});
   }
 }
 
-TEST(Multiply, RefusesShapesThatDoNotFit) {
-  EXPECT_THROW(ops::multiply({{at::empty({2, 3}), {{at::ones({2, 4}), at::ones({5, 3})}}}}), Error);
-  EXPECT_THROW(ops::multiply({{at::empty({2, 2}), {{at::ones({2, 4}), at::ones({4, 3})}}}}), Error);
+TEST(Matmul, RefusesShapesThatDoNotFit) {
+  EXPECT_THROW(ops::run_matmuls(kFloat32Kernels, {{at::empty({2, 3}), {{at::ones({2, 4}), at::ones({5, 3})}}}}), Error);
+  EXPECT_THROW(ops::run_matmuls(kFloat32Kernels, {{at::empty({2, 2}), {{at::ones({2, 4}), at::ones({4, 3})}}}}), Error);
 }
 
-TEST(Multiply, RefusesAnOutputTypeThatIsReadOnly) {
+TEST(Matmul, RefusesAnOutputTypeThatIsReadOnly) {
   EXPECT_THROW(product_of(at::ones({2, 4}), at::ones({4, 3}), at::kHalf), Error);
 }
 

@@ -18,16 +18,16 @@ struct Case {
     packed = pack(lengths, ranks, most_tokens);
   }
 
-  int64_t tokens(const PassMembers& pass) const {
+  int64_t tokens(const MicroBatchMembers& micro_batch) const {
     int64_t sum = 0;
-    for (const int64_t sample : pass) sum += lengths.at(sample);
+    for (const int64_t sample : micro_batch) sum += lengths.at(sample);
     return sum;
   }
 
   int64_t ranks;
   int64_t most_tokens;
   std::vector<int64_t> lengths;
-  std::vector<std::vector<PassMembers>> packed;
+  std::vector<std::vector<MicroBatchMembers>> packed;
 };
 
 void for_many_cases(const std::function<void(const Case&)>& check) {
@@ -37,27 +37,27 @@ void for_many_cases(const std::function<void(const Case&)>& check) {
   }
 }
 
-TEST(Packing, TakesEachSampleOnceAndGivesAllRanksAsManyPasses) {
+TEST(Packing, TakesEachSampleOnceAndGivesAllRanksAsManyMicroBatches) {
   for_many_cases([](const Case& drawn) {
     ASSERT_EQ(std::ssize(drawn.packed), drawn.ranks);
     std::vector<int> uses(drawn.lengths.size());
-    for (const std::vector<PassMembers>& passes : drawn.packed) {
-      EXPECT_EQ(passes.size(), drawn.packed.front().size());
-      for (const int64_t sample : passes | std::views::join) ++uses.at(sample);
-      for (const PassMembers& pass : passes) EXPECT_TRUE(std::ranges::is_sorted(pass));
+    for (const std::vector<MicroBatchMembers>& micro_batches : drawn.packed) {
+      EXPECT_EQ(micro_batches.size(), drawn.packed.front().size());
+      for (const int64_t sample : micro_batches | std::views::join) ++uses.at(sample);
+      for (const MicroBatchMembers& micro_batch : micro_batches) EXPECT_TRUE(std::ranges::is_sorted(micro_batch));
     }
     EXPECT_EQ(uses, std::vector<int>(uses.size(), 1));
   });
 }
 
-TEST(Packing, KeepsToTheLimitAndLeavesNoTwoPassesThatWouldFitInOne) {
+TEST(Packing, KeepsToTheLimitAndLeavesNoTwoMicroBatchesThatWouldFitInOne) {
   for_many_cases([](const Case& drawn) {
-    for (const std::vector<PassMembers>& passes : drawn.packed) {
-      for (size_t later = 0; later < passes.size() && !passes[later].empty(); ++later) {
-        const int64_t tokens = drawn.tokens(passes[later]);
-        EXPECT_TRUE(tokens <= drawn.most_tokens || passes[later].size() == 1);
+    for (const std::vector<MicroBatchMembers>& micro_batches : drawn.packed) {
+      for (size_t later = 0; later < micro_batches.size() && !micro_batches[later].empty(); ++later) {
+        const int64_t tokens = drawn.tokens(micro_batches[later]);
+        EXPECT_TRUE(tokens <= drawn.most_tokens || micro_batches[later].size() == 1);
         for (size_t earlier = 0; earlier < later; ++earlier) {
-          EXPECT_GT(drawn.tokens(passes[earlier]) + tokens, drawn.most_tokens);
+          EXPECT_GT(drawn.tokens(micro_batches[earlier]) + tokens, drawn.most_tokens);
         }
       }
     }
@@ -67,9 +67,9 @@ TEST(Packing, KeepsToTheLimitAndLeavesNoTwoPassesThatWouldFitInOne) {
 TEST(Packing, LeavesNoSampleWhoseMoveWouldLowerTheHeavierOfTwoRanks) {
   for_many_cases([](const Case& drawn) {
     std::vector<int64_t> loads;
-    for (const std::vector<PassMembers>& passes : drawn.packed) {
+    for (const std::vector<MicroBatchMembers>& micro_batches : drawn.packed) {
       loads.push_back(0);
-      for (const PassMembers& pass : passes) loads.back() += drawn.tokens(pass);
+      for (const MicroBatchMembers& micro_batch : micro_batches) loads.back() += drawn.tokens(micro_batch);
     }
     for (int64_t rank = 0; rank < drawn.ranks; ++rank) {
       for (const int64_t sample : drawn.packed[rank] | std::views::join) {

@@ -14,7 +14,7 @@ struct HeadShape {
   int64_t key_heads;
   int64_t key_width;
   int64_t value_width;
-  bool delta;  // KDA has a decay for each channel and strengths; Mamba has neither
+  bool delta;  // KDA has a decay for each channel and betas; Mamba has neither
 };
 
 constexpr std::array<HeadShape, 4> kShapes = {
@@ -34,9 +34,9 @@ Tensors make_inputs(int64_t tokens, HeadShape shape, at::ScalarType type, double
 Operation recurrence(const ops::Runs& runs, HeadShape shape) {
   ops::RecurrenceEnds ends{at::randn({shape.key_width, shape.heads, shape.value_width})};
   for (int64_t run = 0; run < std::ssize(runs); run += 2) ends.kept_runs.push_back(run);
-  return [=](const Tensors& in) {
+  return [=](const ops::Backend& backend, const Tensors& in) {
     const ops::RecurrenceResult result =
-        ops::recurrence({in[0], in[1], in[2], in[3], shape.delta ? in[4] : Tensor()}, runs, ends);
+        ops::recurrence(backend, {in[0], in[1], in[2], in[3], shape.delta ? in[4] : Tensor()}, runs, ends);
     return at::cat({result.out, result.states.flatten(0, 1)});
   };
 }
@@ -47,7 +47,7 @@ TEST_P(RecurrenceKernel, MatchesThePlainRecurrence) {
   for (const Packing& packing : awkward_packings(32)) {
     for (const HeadShape shape : kShapes) {
       SCOPED_TRACE(concat(packing.name, ", keys of ", shape.key_width));
-      expect_matches_twin(recurrence(packing.runs, shape), make_inputs(packing.queries(), shape, type(), 0.3));
+      expect_matches_reference(recurrence(packing.runs, shape), make_inputs(packing.queries(), shape, type(), 0.3));
     }
   }
 }
@@ -59,7 +59,7 @@ TEST_P(RecurrenceKernel, StaysExactUnderTheStrongestDecay) {
     for (const HeadShape shape : kShapes) {
       Tensors inputs = make_inputs(packing.queries(), shape, type(), 0);
       inputs[3].fill_(-decay);
-      expect_matches_twin(recurrence(packing.runs, shape), inputs);
+      expect_matches_reference(recurrence(packing.runs, shape), inputs);
     }
   }
 }
@@ -70,32 +70,33 @@ TEST_P(RecurrenceKernel, GivesTheSameBitsOnAnyThreads) {
                                   make_inputs(packing.queries(), kShapes[1], type(), 1));
 }
 
-TEST_P(RecurrenceKernel, ConvolutionMatchesItsTwin) {
+TEST_P(RecurrenceKernel, ConvolutionMatchesItsReference) {
   for (const auto [tokens, channels, taps] : {std::array<int64_t, 3>{50, 300, 4}, {1, 7, 2}, {0, 16, 4}}) {
     const Tensor sources = at::randint(-1, tokens + 3, {tokens, taps}, at::kLong);
-    const Operation convolve = [&](const Tensors& in) {
-      return ops::short_convolution(in[0], sources, in[1], in.size() > 2 ? in[2] : Tensor());
+    const Operation convolve = [&](const ops::Backend& backend, const Tensors& in) {
+      return ops::short_convolution(backend, in[0], sources, in[1], in.size() > 2 ? in[2] : Tensor());
     };
-    expect_matches_twin(convolve, {noise({tokens + 3, channels}, type()), noise({channels, taps})});
-    expect_matches_twin(convolve, {noise({tokens + 3, channels}, type()), noise({channels, taps}), noise({channels})});
+    expect_matches_reference(convolve, {noise({tokens + 3, channels}, type()), noise({channels, taps})});
+    expect_matches_reference(convolve,
+                             {noise({tokens + 3, channels}, type()), noise({channels, taps}), noise({channels})});
   }
 }
 
-TEST_P(RecurrenceKernel, StreamsMixAsInTheirTwin) {
-  const Operation mix = [](const Tensors& in) {
-    return ops::mix_streams(in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
+TEST_P(RecurrenceKernel, StreamsMixAsInTheirReference) {
+  const Operation mix = [](const ops::Backend& backend, const Tensors& in) {
+    return ops::mix_streams(backend, in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
   };
   for (const auto [tokens, streams, width] : {std::array<int64_t, 3>{40, 4, 300}, {3, 7, 5}, {0, 4, 16}}) {
-    expect_matches_twin(mix, {noise({tokens, streams, width}, type()), noise({tokens, 1, streams})});
-    expect_matches_twin(mix, {noise({tokens, streams, width}, type()), noise({tokens, streams, streams + 1}),
-                              noise({tokens, width}, type())});
+    expect_matches_reference(mix, {noise({tokens, streams, width}, type()), noise({tokens, 1, streams})});
+    expect_matches_reference(mix, {noise({tokens, streams, width}, type()), noise({tokens, streams, streams + 1}),
+                                   noise({tokens, width}, type())});
   }
 }
 
 TEST(RecurrenceInProduction, MatchesThePlainRecurrenceAtGlmsHeadSize) {
   const HeadShape shape{4, 4, 128, 128, true};
   const Packing packing = whole_samples({600});
-  expect_matches_twin(recurrence(packing.runs, shape), make_inputs(packing.queries(), shape, at::kFloat, 0.05));
+  expect_matches_reference(recurrence(packing.runs, shape), make_inputs(packing.queries(), shape, at::kFloat, 0.05));
 }
 
 }  // namespace

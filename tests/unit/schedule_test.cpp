@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
+#include <utility>
 
 namespace gloam::test {
 namespace {
@@ -15,7 +17,7 @@ namespace {
 struct Transfer {
   int64_t from;
   int64_t to;
-  int64_t pass;
+  int64_t micro_batch;
 
   bool operator==(const Transfer&) const = default;
 };
@@ -35,14 +37,14 @@ Stream transfers_of(const std::vector<Item>& items, Range units, int64_t stage, 
     const bool faces_earlier = item.unit == units.begin && stage > 0;
     const bool faces_later = item.unit + 1 == units.end && stage + 1 < stages;
     if (item.backward) {
-      if (faces_later) stream.push_back({stage + 1, stage, item.pass});
-      if (faces_earlier) held = {stage, stage - 1, item.pass};
+      if (faces_later) stream.push_back({stage + 1, stage, item.micro_batch});
+      if (faces_earlier) held = {stage, stage - 1, item.micro_batch};
       if (faces_earlier && !item.holds_gradients) send_held();
       continue;
     }
-    if (faces_earlier) stream.push_back({stage - 1, stage, item.pass});
+    if (faces_earlier) stream.push_back({stage - 1, stage, item.micro_batch});
     send_held();
-    if (faces_later) stream.push_back({stage, stage + 1, item.pass});
+    if (faces_later) stream.push_back({stage, stage + 1, item.micro_batch});
   }
   return stream;
 }
@@ -71,32 +73,55 @@ class PipelineOrder : public testing::TestWithParam<int64_t> {};
 TEST_P(PipelineOrder, DeliversEveryMessage) {
   const int64_t stages = GetParam();
   for (const int64_t layers_each : {1, 3}) {
-    for (int64_t passes = 0; passes <= 2 * stages + 2; ++passes) {
-      SCOPED_TRACE(testing::Message() << passes << " passes through " << layers_each << " layers a stage");
+    for (int64_t micro_batches = 0; micro_batches <= 2 * stages + 2; ++micro_batches) {
+      SCOPED_TRACE(testing::Message() << micro_batches << " passes through " << layers_each << " layers a stage");
       const auto count = [&](const Schedule& schedule) { return count_transfers(schedule, stages, layers_each); };
-      const int64_t one_way = passes * (stages - 1);
-      EXPECT_EQ(count([&](Range units, int64_t) { return inference_schedule(passes, units); }), one_way);
-      EXPECT_EQ(count([&](Range units, int64_t later) { return training_schedule(passes, units, later); }),
+      const int64_t one_way = micro_batches * (stages - 1);
+      EXPECT_EQ(count([&](Range units, int64_t) { return inference_schedule(micro_batches, units); }), one_way);
+      EXPECT_EQ(count([&](Range units, int64_t later) { return training_schedule(micro_batches, units, later); }),
                 2 * one_way);
       for (const bool training : {false, true}) {
-        EXPECT_EQ(
-            count([&](Range units, int64_t later) { return schedule_by_unit(passes, units, training, later == 0); }),
-            training ? 2 * one_way : one_way);
+        EXPECT_EQ(count([&](Range units, int64_t later) {
+                    return schedule_by_unit(micro_batches, units, training, later == 0);
+                  }),
+                  training ? 2 * one_way : one_way);
       }
     }
   }
 }
 
-// The last stage sends its first gradients while the one before it sends its second pass.
+// Stages take the variants off one link in the order in which they were sent, and a variant that leaves variant 0 must
+// find that just before the same unit.
+TEST(VariantsSchedule, SharesLayersAndKeepsOneOrderOnEveryLink) {
+  const std::vector<int64_t> first_units{7, 5, 2, 7, 3, 2};
+  std::vector<int64_t> sent;
+  for (const Range units : {Range{0, 3}, Range{3, 5}, Range{5, 8}}) {
+    const std::vector<int64_t> arriving = std::exchange(sent, {});
+    std::vector<int64_t> received;
+    std::map<int64_t, int64_t> next_unit;
+    for (const Item& item : variants_schedule(1, units, first_units)) {
+      const bool leaves = item.variant > 0 && item.unit == first_units[item.variant];
+      const int64_t source = leaves ? 0 : item.variant;
+      if (next_unit.emplace(source, units.begin).second && units.begin > 0) received.push_back(source);
+      EXPECT_EQ(next_unit[source], item.unit);
+      next_unit[item.variant] = item.unit + 1;
+      if (item.unit + 1 == units.end) sent.push_back(item.variant);
+    }
+    EXPECT_EQ(received, arriving);
+  }
+  EXPECT_EQ(sent, (std::vector<int64_t>{2, 5, 4, 1, 3, 0}));
+}
+
+// The last stage sends its first gradients while the one before it sends its second micro-batch.
 TEST_P(PipelineOrder, DeadlocksIfGradientsAreSentAtOnce) {
   const int64_t stages = GetParam();
-  constexpr int64_t kPasses = 2;
+  constexpr int64_t kMicroBatches = 2;
   const auto hasty = [](Range units, int64_t later_stages) {
-    std::vector<Item> items = training_schedule(kPasses, units, later_stages);
+    std::vector<Item> items = training_schedule(kMicroBatches, units, later_stages);
     for (Item& item : items) item.holds_gradients = false;
     return items;
   };
-  EXPECT_EQ(count_transfers(hasty, stages, 1), kPasses * (stages - 1) - 1);
+  EXPECT_EQ(count_transfers(hasty, stages, 1), kMicroBatches * (stages - 1) - 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(Stages, PipelineOrder, testing::Values(2, 3, 4, 8));

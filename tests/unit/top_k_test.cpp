@@ -5,12 +5,11 @@
 #include "base/text.h"
 #include "checks.h"
 #include "inputs.h"
-#include "ops/backend.h"
 
 namespace gloam::test {
 namespace {
 
-// Kernel and twin sum a score in different orders, so they may choose differently among keys that are that close.
+// Kernel and reference sum a score in different orders, so they may choose differently among keys that are that close.
 constexpr double kMostRegret = kFloat32Sums.of_rms;
 
 ops::IndexerInputs indexer_inputs(const Packing& packing, int64_t heads, int64_t width, at::ScalarType type) {
@@ -18,13 +17,12 @@ ops::IndexerInputs indexer_inputs(const Packing& packing, int64_t heads, int64_t
           noise({packing.keys(), width}, type)};
 }
 
-Tensor twin_selection(const ops::IndexerInputs& inputs, const Packing& packing, int64_t slots) {
-  const ops::KernelScope twins(ops::Kernels::kReference);
-  return ops::select_keys(inputs, packing.runs, slots);
+Tensor reference_selection(const ops::IndexerInputs& inputs, const Packing& packing, int64_t slots) {
+  return ops::select_keys(kReferenceKernels, inputs, packing.runs, slots);
 }
 
 void expect_best_keys(const ops::IndexerInputs& inputs, const Packing& packing, int64_t slots) {
-  const Tensor selection = ops::select_keys(inputs, packing.runs, slots);
+  const Tensor selection = ops::select_keys(kFloat32Kernels, inputs, packing.runs, slots);
   EXPECT_LE(ops::selection_regret(inputs, {packing.runs, selection}), kMostRegret);
   const Tensor unused_last = selection.masked_fill(selection < 0, packing.keys());
   EXPECT_TRUE(is_close(unused_last, std::get<0>(unused_last.sort(1)), kExact));
@@ -41,14 +39,14 @@ TEST_P(IndexerKernel, TakesAnyWidthAndNumberOfHeads) {
 }
 
 // Small integers make every score exact, and most of them tied.
-TEST_P(IndexerKernel, EqualsItsTwinOnExactScoresInAwkwardRuns) {
+TEST_P(IndexerKernel, EqualsItsReferenceOnExactScoresInAwkwardRuns) {
   constexpr int64_t kSlots = 12;
   for (const Packing& packing : awkward_packings(kSlots)) {
     SCOPED_TRACE(packing.name);
     const ops::IndexerInputs inputs = indexer_inputs(packing, 3, 5, type());
     for (const Tensor& input : {inputs.queries, inputs.weights, inputs.keys}) input.round_();
-    EXPECT_TRUE(
-        is_close(ops::select_keys(inputs, packing.runs, kSlots), twin_selection(inputs, packing, kSlots), kExact));
+    EXPECT_TRUE(is_close(ops::select_keys(kFloat32Kernels, inputs, packing.runs, kSlots),
+                         reference_selection(inputs, packing, kSlots), kExact));
   }
 }
 
@@ -58,8 +56,8 @@ TEST_P(IndexerKernel, GivesTiesToTheLowerPosition) {
   inputs.keys[1] = 0;
   inputs.keys[500] = 2;
   const Tensor expected = index_tensor({0, 2, 3, 500}).unsqueeze(0);
-  EXPECT_TRUE(is_close(ops::select_keys(inputs, packing.runs, 4), expected, kExact));
-  EXPECT_TRUE(is_close(twin_selection(inputs, packing, 4), expected, kExact));
+  EXPECT_TRUE(is_close(ops::select_keys(kFloat32Kernels, inputs, packing.runs, 4), expected, kExact));
+  EXPECT_TRUE(is_close(reference_selection(inputs, packing, 4), expected, kExact));
 }
 
 // A diverged run must get as far as its loss, which reports the step.
@@ -68,7 +66,8 @@ TEST_P(IndexerKernel, SelectsVisibleKeysWhenScoresAreNaN) {
   const ops::IndexerInputs inputs = indexer_inputs(packing, 3, 8, type());
   inputs.keys.slice(0, 0, 90, 3).fill_(NAN);
   inputs.weights[50].fill_(NAN);
-  for (const Tensor& selection : {ops::select_keys(inputs, packing.runs, 10), twin_selection(inputs, packing, 10)}) {
+  for (const Tensor& selection :
+       {ops::select_keys(kFloat32Kernels, inputs, packing.runs, 10), reference_selection(inputs, packing, 10)}) {
     EXPECT_TRUE(is_close((selection >= 0).sum(1), at::arange(1, 91).clamp_max(10), kExact));
     EXPECT_TRUE((selection <= at::arange(90).unsqueeze(1)).all().item<bool>());
   }
@@ -77,7 +76,7 @@ TEST_P(IndexerKernel, SelectsVisibleKeysWhenScoresAreNaN) {
 TEST_P(IndexerKernel, GivesTheSameBitsOnAnyThreads) {
   const Packing packing = whole_samples({400, 90});
   const ops::IndexerInputs inputs = indexer_inputs(packing, 4, 32, type());
-  expect_same_bits_on_any_threads([&] { return Tensors{ops::select_keys(inputs, packing.runs, 64)}; });
+  expect_same_bits_on_any_threads([&] { return Tensors{ops::select_keys(kFloat32Kernels, inputs, packing.runs, 64)}; });
 }
 
 TEST(TopK, GivesTiesToTheLowerIndex) {
@@ -97,7 +96,7 @@ TEST(Regret, ShowsARandomOrMalformedSelection) {
   const ops::IndexerInputs inputs = indexer_inputs(packing, 4, 16, at::kFloat);
   EXPECT_GT(ops::selection_regret(inputs, {packing.runs, random_selection(packing, 8)}), 1);
   for (const int last_position : {-1, 31}) {  // a key too few, and one from the future
-    const Tensor selection = ops::select_keys(inputs, packing.runs, 8);
+    const Tensor selection = ops::select_keys(kFloat32Kernels, inputs, packing.runs, 8);
     selection[30][7] = last_position;
     EXPECT_EQ(ops::selection_regret(inputs, {packing.runs, selection}), INFINITY);
   }

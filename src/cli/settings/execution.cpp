@@ -9,10 +9,10 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
-    {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into passes of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096, or without experts 1536 for each context rank, up to that; a resumed run keeps its own)", 1},
+    {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into micro-batches of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096, or without experts 1536 for each context rank, up to that; a resumed run keeps its own)", 1},
     {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by a GPU's whole memory, or a CPU's free memory"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
-    {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen twins"},
+    {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen references"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
     {"offload", kList, "base,activations,optimizer", "", kJobs | kPlan, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments"},
     {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
@@ -42,8 +42,7 @@ MeshSettings mesh_settings(const Options& options) {
           .pipeline = options.get<int64_t>("pipeline-parallel"),
           .expert = options.get<int64_t>("expert-parallel"),
           .sequence_parallel = options.get<bool>("sequence-parallel"),
-          .zero = std::stoi(options.get<std::string>("zero")),
-          .offload_base = offload_settings(options).base};
+          .zero = std::stoi(options.get<std::string>("zero"))};
 }
 
 Offload offload_settings(const Options& options) {
@@ -83,7 +82,7 @@ ExecutionSettings execution_settings(const Options& options) {
                                                                    {"expanded", AttentionForm::kExpanded}}),
           .kernels = options.choose<ops::Kernels>(
               "kernels", {{"fast", ops::Kernels::kFast}, {"reference", ops::Kernels::kReference}}),
-          .pass_tokens = options.find<int64_t>("micro-batch-tokens"),
+          .micro_batch_tokens = options.find<int64_t>("micro-batch-tokens"),
           .offload = offload_settings(options)};
 }
 

@@ -9,7 +9,7 @@ using enum Kind;
 constexpr double kUsualSaveInterval = 15 * 60;
 
 // clang-format off
-constexpr auto kCare = std::to_array<Option>({
+constexpr auto kLongRuns = std::to_array<Option>({
     {"eval-dataset", kRepeated, "[NAME=]SOURCE", "", kTraining | kPrepare, "a set to evaluate on during the run; repeat it to add more"},
     {"eval-steps", kInteger, "N", "0", kTraining, "evaluate every N steps; with 0, only after the last"},
     {"save-interval", kDuration, "TIME", "", kTraining, "save a checkpoint so often, and keep only the newest of those; slow saves come less often (default: 15m, unless --save-steps is given)"},
@@ -33,10 +33,10 @@ std::string resolved_recipe(const Options& options, const TrainSettings& setting
 
 }  // namespace
 
-constinit const Section kCareSection{"Long runs", false, kCare};
+constinit const Section kLongRunsSection{"Long runs", false, kLongRuns};
 
-CareSettings care_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output) {
-  const CareSettings care{
+LongRunSettings long_run_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output) {
+  const LongRunSettings long_run{
       .eval_steps = options.get<int64_t>("eval-steps"),
       .keep_checkpoints = options.get<int64_t>("keep-checkpoints"),
       .keep_best = options.get<bool>("keep-best"),
@@ -46,10 +46,10 @@ CareSettings care_settings(const Options& options, const TrainSettings& settings
       .recipe = resolved_recipe(options, settings, output)};
   const DataSettings& data = settings.job.data;
   const bool evaluates = data.held_out_share > 0 || !data.eval_sets.empty();
-  require<UsageError>(evaluates || (care.eval_steps == 0 && !care.keep_best),
-                      care.keep_best ? "--keep-best" : "--eval-steps",
+  require<UsageError>(evaluates || (long_run.eval_steps == 0 && !long_run.keep_best),
+                      long_run.keep_best ? "--keep-best" : "--eval-steps",
                       " needs something to evaluate on. Add --eval-dataset or --eval-share.");
-  return care;
+  return long_run;
 }
 
 }  // namespace gloam::cli

@@ -6,7 +6,7 @@
 
 namespace gloam::cli {
 
-CareSettings care_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output);
+LongRunSettings long_run_settings(const Options& options, const TrainSettings& settings, const OutputSettings& output);
 
 // Those of --eval-dataset.
 std::vector<NamedSource> eval_sets(const Options& options);

@@ -57,7 +57,7 @@ void keep_from_resumed_run(const Options& options, World& world, TrainSettings& 
   if (!folder || !options.get<bool>("resume")) return;
   const Json record = world.from_leader([&] { return resumed_record(*folder); });
   if (record.is_null()) return;
-  settings.earlier_passes = record.value("passes", Json());
+  settings.earlier_micro_batches = record.value("passes", Json());
   if (options.get<std::string>("dtype") != "auto") return;
   const bool rounded = record.at("identity").value("--dtype", Json()) == dtype_name(at::kBFloat16);
   settings.job.execution.type = rounded ? at::kBFloat16 : at::kFloat;

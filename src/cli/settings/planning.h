@@ -2,6 +2,7 @@
 
 #include "cli/options.h"
 #include "plan/layout_search.h"
+#include "tasks/settings.h"
 
 namespace gloam::cli {
 

@@ -30,11 +30,11 @@ void read_recipe_settings(const Options& options, TuningSettings& tuning) {
   const bool indexers_alone = tuning.tuner == Tuner::kIndexer;
   const auto threshold = options.get<double>("qk-clip");
   const std::optional<double> bias_rate = options.find<double>("router-bias-rate");
-  tuning.objective = {.language = !indexers_alone,
-                      .indexer_coefficient = options.find<double>("indexer-loss-coef").value_or(indexers_alone ? 1 : 0),
-                      .mtp_coefficient = options.get<double>("mtp-loss-coef"),
-                      .peak_logits = threshold > 0 || options.get<bool>("log-max-logit"),
-                      .expert_loads = bias_rate.has_value()};
+  tuning.losses = {.language = !indexers_alone,
+                   .indexer_coefficient = options.find<double>("indexer-loss-coef").value_or(indexers_alone ? 1 : 0),
+                   .mtp_coefficient = options.get<double>("mtp-loss-coef"),
+                   .peak_logits = threshold > 0 || options.get<bool>("log-max-logit"),
+                   .expert_loads = bias_rate.has_value()};
   tuning.router_bias_rate = bias_rate.value_or(0);
   if (threshold > 0) {
     tuning.qk_clip = {threshold, options.get<double>("qk-clip-alpha")};
@@ -42,11 +42,11 @@ void read_recipe_settings(const Options& options, TuningSettings& tuning) {
     options.warn_unused({"qk-clip-alpha"}, "no --qk-clip");
   }
 
-  const bool indexers_train = tuning.objective.indexer_coefficient > 0;
+  const bool indexers_train = tuning.losses.indexer_coefficient > 0;
   require<UsageError>(indexers_train || !indexers_alone, "--tuner indexer learns nothing with --indexer-loss-coef 0.");
   require_full(tuning, indexers_train && !indexers_alone, "--indexer-loss-coef", "the indexers");
   require_full(tuning, threshold > 0, "--qk-clip", "the query and key weights");
-  require_full(tuning, tuning.objective.mtp_coefficient > 0, "--mtp-loss-coef", "the MTP block");
+  require_full(tuning, tuning.losses.mtp_coefficient > 0, "--mtp-loss-coef", "the MTP block");
   require_full(tuning, tuning.router_bias_rate > 0, "--router-bias-rate", "the routers' biases");
 }
 

@@ -16,7 +16,7 @@ constexpr auto kTuning = std::to_array<Option>({
     {"tuner", kChoice, "lora|full|indexer", "lora", kTraining, "what trains; full leaves out indexers, router biases and the MTP block, unless an option brings one in"},
     {"lora-rank", kInteger, "N", "", kTraining, "the rank of a new adapter (default: 16)", 1, 65536},
     {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank, and the rank under --nora)", 1e-9},
-    {"nora", kChoice, "off|on|init", "off", kTraining, "scale the columns of A to length 1: in every pass, or once at the start"},
+    {"nora", kChoice, "off|on|init", "off", kTraining, "scale the columns of A to length 1: in every forward pass, or once at the start"},
     {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
     {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; all-linear leaves out indexers, routers, routed experts and the head; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: served, which is what both vLLM and SGLang apply of it)"},
     {"modules-to-save", kList, "A,B", "", kTraining, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
@@ -88,8 +88,7 @@ OptimizerSettings optimizer_settings(const Options& options) {
           options.get<double>("adam-beta2"),
           options.get<double>("adam-epsilon"),
           options.get<double>("weight-decay"),
-          options.get<bool>("muon-split"),
-          offload_settings(options).optimizer};
+          options.get<bool>("muon-split")};
 }
 
 double default_rate(Tuner tuner) {
@@ -128,7 +127,7 @@ TrainSettings train_settings(const Options& options, World& world) {
                                                                     {"layer", Recompute::kLayer},
                                                                     {"nested", Recompute::kNested}});
   const TuningSettings tuning = tuning_settings(options);
-  job.model.mtp = tuning.objective.mtp_coefficient > 0;
+  job.model.mtp = tuning.losses.mtp_coefficient > 0;
   const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),
                             options.get<double>("epochs"), options.get<bool>("shuffle"), tuning.seed};
   TrainSettings settings{job,

@@ -2,7 +2,7 @@
 //
 // In flash attention the vectors are 64 queries of one head. In sparse attention they are all heads of one query,
 // which share its selected keys. Scores are kept as [keys, vectors], so that keys are the left operand of their
-// product, which reads gathered rows where they lie.
+// matmul, which reads gathered rows where they lie.
 #pragma once
 
 #include <initializer_list>
@@ -33,7 +33,7 @@ struct KeyRowsOf {
 using KeyRows = KeyRowsOf<const float>;
 using KeyGradientRows = KeyRowsOf<float>;
 
-// Vectors given as matrices that stand side by side, such as the latent part of a query and its rotary tail.
+// Vectors given as matrices that stand side by side, such as the latent part of a query and its RoPE part.
 using Parts = std::initializer_list<Matrix>;
 
 // A block of vectors in float32, both as rows and packed as columns.

@@ -187,7 +187,7 @@ void flash_attention_backward(const FlashAttention& problem, const FlashGradient
   const auto work = [](const Task& task) { return std::ssize(task.blocks) * task.positions.size(); };
   int64_t all_work = 0;
   for (const Task& task : wholes) all_work += work(task);
-  // Two sweeps can be cut finely and give the same bits, but they take seven products where one sweep takes five.
+  // Two sweeps can be cut finely and give the same bits, but they take seven matmuls where one sweep takes five.
   if (wholes.empty() || 5 * work(wholes.front()) * thread_count() <= 7 * all_work) return run(wholes, Gradients::kAll);
   run(cut_by_queries(wholes, problem), Gradients::kOfQueries);
   run(cut_by_keys(wholes, problem), Gradients::kOfKeys);

@@ -30,7 +30,7 @@ constexpr int64_t kTransposedRows = 96;
 constexpr int64_t kFewRows = 32;
 
 struct Task {
-  const Product* product;
+  const Matmul* matmul;
   Range rows;
   Range columns;
 };
@@ -40,32 +40,32 @@ int64_t even_step(int64_t size, int64_t most, int64_t multiple) {
   return size == 0 ? 1 : round_up(ceil_div(size, ceil_div(size, most)), multiple);
 }
 
-int64_t depth_of(const Product& product) {
+int64_t depth_of(const Matmul& matmul) {
   int64_t depth = 1;  // writing the output is work too
-  for (const Term& term : product.terms) depth += term.left.columns;
+  for (const Term& term : matmul.terms) depth += term.left.columns;
   return depth;
 }
 
-std::vector<Task> plan_tasks(std::span<const Product> products) {
+std::vector<Task> plan_tasks(std::span<const Matmul> matmuls) {
   int64_t work = 0;
-  for (const Product& product : products) work += product.out.rows * product.out.columns * depth_of(product);
+  for (const Matmul& matmul : matmuls) work += matmul.out.rows * matmul.out.columns * depth_of(matmul);
   const int64_t task_work = work / (thread_count() * kTasksPerThread);
 
   std::vector<Task> tasks;
-  for (const Product& product : products) {
-    const Matrix& out = product.out;
+  for (const Matmul& matmul : matmuls) {
+    const Matrix& out = matmul.out;
     const int64_t most_columns =
-        std::clamp(task_work / (kFewestTaskRows * depth_of(product)), kColumnMultiple, kBlockColumns);
+        std::clamp(task_work / (kFewestTaskRows * depth_of(matmul)), kColumnMultiple, kBlockColumns);
     const int64_t column_step = even_step(out.columns, most_columns, kColumnMultiple);
-    const int64_t most_rows = std::clamp(task_work / (column_step * depth_of(product)), kFewestTaskRows, kMostTaskRows);
+    const int64_t most_rows = std::clamp(task_work / (column_step * depth_of(matmul)), kFewestTaskRows, kMostTaskRows);
     for (const Range rows : pieces({0, out.rows}, even_step(out.rows, most_rows, kStripRows))) {
-      for (const Range columns : pieces({0, out.columns}, column_step)) tasks.push_back({&product, rows, columns});
+      for (const Range columns : pieces({0, out.columns}, column_step)) tasks.push_back({&matmul, rows, columns});
     }
   }
   return tasks;
 }
 
-// It fixes the order of the sums, and so goes by the columns of a whole product, not by those of a task.
+// It fixes the order of the sums, and so goes by the columns of a whole matmul, not by those of a task.
 int64_t block_depth(int64_t columns) {
   return std::min(kMostBlockDepth,
                   kBlockFloats / std::min(columns, even_step(columns, kBlockColumns, kColumnMultiple)));
@@ -92,7 +92,7 @@ void multiply_term(const Term& term, int64_t most_depth, const OutRows& sums, Wr
   }
 }
 
-// The same by way of the transposed product, in which a weight is the left operand and is read where it lies.
+// The same by way of the transposed matmul, in which a weight is the left operand and is read where it lies.
 void multiply_term_transposed(const Term& term, const OutRows& sums, Write write) {
   thread_local Scratch storage;
   const int64_t rows = term.left.rows;
@@ -138,15 +138,15 @@ void multiply_part(const Term& whole, const Task& task, const OutRows& sums, Wri
 
 void run(const Task& task) {
   thread_local Scratch unrounded;
-  const Product& product = *task.product;
-  const Matrix out = product.out.block(task.rows, task.columns);
+  const Matmul& matmul = *task.matmul;
+  const Matrix out = matmul.out.block(task.rows, task.columns);
   const bool in_place = out.element == Element::kFloat32;
   const OutRows sums = in_place ? OutRows{static_cast<float*>(out.data), out.row_stride}
                                 : OutRows{unrounded.reserve(out.rows * out.columns), out.columns};
-  if (product.accumulate && !in_place) read_rows(out, sums.data, sums.stride);
+  if (matmul.accumulate && !in_place) read_rows(out, sums.data, sums.stride);
 
-  Write write = product.accumulate ? Write::kAdd : Write::kReplace;
-  for (const Term& term : product.terms) {
+  Write write = matmul.accumulate ? Write::kAdd : Write::kReplace;
+  for (const Term& term : matmul.terms) {
     if (term.left.columns == 0) continue;
     multiply_part(term, task, sums, write);
     write = Write::kAdd;
@@ -159,8 +159,8 @@ void run(const Task& task) {
 
 }  // namespace
 
-void multiply(std::span<const Product> products) {
-  const std::vector<Task> tasks = plan_tasks(products);
+void run_matmuls(std::span<const Matmul> matmuls) {
+  const std::vector<Task> tasks = plan_tasks(matmuls);
   parallel_for(std::ssize(tasks), [&](int64_t index) { run(tasks[index]); });
 }
 

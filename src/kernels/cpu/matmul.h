@@ -1,4 +1,4 @@
-// Matrix products: dense, grouped by expert or batched over heads, in any mix of element types.
+// Matrix matmuls: dense, grouped by expert or batched over heads, in any mix of element types.
 #pragma once
 
 #include <span>
@@ -18,13 +18,13 @@ struct Term {
 };
 
 // out (+)= the sum of the terms, taken in float32 and rounded once. `out` has contiguous rows.
-struct Product {
+struct Matmul {
   Matrix out;
   std::vector<Term> terms;
   bool accumulate = false;
 };
 
-// Computes all the products side by side. The bits of a result do not depend on the number of threads.
-void multiply(std::span<const Product> products);
+// Computes all the matmuls side by side. The bits of a result do not depend on the number of threads.
+void run_matmuls(std::span<const Matmul> matmuls);
 
 }  // namespace gloam::kernels

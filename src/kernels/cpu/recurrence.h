@@ -1,8 +1,8 @@
 // Gated linear recurrences, a chunk of tokens at a time. Each head has a state S, [key width, value width]:
 //
-//   S = diag(exp(g)) S;   u = strength * (v - S'k);   S += k u';   out = S'q
+//   S = diag(exp(g)) S;   u = beta * (v - S'k);   S += k u';   out = S'q
 //
-// That is the delta rule of KDA. With no strengths u is v, which is Mamba-2's scan.
+// That is the delta rule of KDA. With no betas u is v, which is Mamba-2's scan.
 #pragma once
 
 #include "kernels/matrix.h"
@@ -15,7 +15,7 @@ struct RecurrenceInputs {
   Heads keys;        // the same
   Heads values;      // [tokens, heads, value width]
   Heads log_decays;  // [tokens, heads, key width or 1], at most 0
-  Heads strengths;   // [tokens, heads, 1 or 0]
+  Heads betas;       // [tokens, heads, 1 or 0]
 };
 
 struct Recurrence {

@@ -24,7 +24,7 @@ void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range t
   head_ = head;
   tokens_ = tokens;
   count_ = tokens.size();
-  readers_ = inputs.strengths.width > 0 ? 2 * count_ : count_;
+  readers_ = inputs.betas.width > 0 ? 2 * count_ : count_;
   key_width_ = inputs.keys.width;
   value_width_ = inputs.values.width;
   state_ = state;
@@ -36,7 +36,7 @@ void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range t
   for (Rows* rows : {&reads_, &errors_, &writes_, &read_gradients_, &write_gradients_}) {
     rows->shape(kRows, value_width_);
   }
-  for (Rows* rows : {&pairs_, &pair_gradients_, &strengths_}) rows->shape(kRows, kChunkTokens);
+  for (Rows* rows : {&pairs_, &pair_gradients_, &betas_}) rows->shape(kRows, kChunkTokens);
 
   const int64_t key_head = head / (inputs.values.heads / inputs.keys.heads);
   read_rows(inputs.queries.head(key_head).row_block(tokens), plain_[0], plain_.stride());
@@ -49,7 +49,7 @@ void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range t
   }
   std::fill(pairs_[0], pairs_[2 * count_], 0.0F);
   simd().decayed_pairs(pairs_view(pairs_), spare_.reserve(count_ * plain_.stride()));
-  solve(own(inputs.values), own(inputs.strengths));
+  solve(own(inputs.values), own(inputs.betas));
 }
 
 ChunkPairs RecurrenceChunk::pairs_view(const Rows& pairs) const {
@@ -79,17 +79,17 @@ void RecurrenceChunk::load_decays(const Matrix& log_decays) {
   }
 }
 
-void RecurrenceChunk::solve(const Matrix& values, const Matrix& strengths) {
+void RecurrenceChunk::solve(const Matrix& values, const Matrix& betas) {
   if (readers_ == count_) return read_rows(values, writes_[0], writes_.stride());
   read_rows(values, errors_[0], errors_.stride());
-  read_rows(strengths, strengths_[0], 1);
+  read_rows(betas, betas_[0], 1);
   multiply_tiles(from_start_.from(count_), unpacked({state_, reads_.stride()}), reads_.into(count_),
                  {count_, key_width_, value_width_}, Write::kReplace);
   for (int64_t token = 0; token < count_; ++token) {
     const int64_t key = count_ + token;
     multiply_tiles(pairs_.from(key), unpacked(writes_.from()), reads_.into(key), {1, token, value_width_}, Write::kAdd);
     for (int64_t i = 0; i < value_width_; ++i) errors_[token][i] -= reads_[key][i];
-    scale_elements(errors_[token], strengths_[0][token], writes_[token], value_width_);
+    scale_elements(errors_[token], betas_[0][token], writes_[token], value_width_);
   }
 }
 
@@ -143,21 +143,21 @@ void RecurrenceChunk::backward(const Matrix& out_gradient, float* state_gradient
   write_key_gradients(through_state, gradients);
 }
 
-// From the gradient of u to those of the values and strengths, and of the keys' reads, last token first.
+// From the gradient of u to those of the values and betas, and of the keys' reads, last token first.
 void RecurrenceChunk::solve_backward(const RecurrenceInputs& gradients) {
   if (readers_ > count_) {
-    float* strength_gradients = strengths_[1];
+    float* beta_gradients = betas_[1];
     for (int64_t token = count_ - 1; token >= 0; --token) {
       const int64_t key = count_ + token;
       float* gradient = write_gradients_[token];
       multiply_tiles({pairs_[key] + pairs_.stride() + token, 0, pairs_.stride()},
                      unpacked(read_gradients_.from(key + 1)), write_gradients_.into(token),
                      {1, count_ - 1 - token, value_width_}, Write::kAdd);
-      strength_gradients[token] = simd().dot(gradient, errors_[token], value_width_);
-      scale_elements(gradient, strengths_[0][token], gradient, value_width_);
+      beta_gradients[token] = simd().dot(gradient, errors_[token], value_width_);
+      scale_elements(gradient, betas_[0][token], gradient, value_width_);
       scale_elements(gradient, -1, read_gradients_[key], value_width_);
     }
-    write_rows(strength_gradients, 1, own(gradients.strengths));
+    write_rows(beta_gradients, 1, own(gradients.betas));
   }
   write_rows(write_gradients_[0], write_gradients_.stride(), own(gradients.values));
 }

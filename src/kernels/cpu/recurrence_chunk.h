@@ -1,9 +1,9 @@
-// One chunk of a recurrence, as matrix products. With S the state before the chunk, and D(a, b) the decay of the tokens
+// One chunk of a recurrence, as matmuls. With S the state before the chunk, and D(a, b) the decay of the tokens
 // after a up to and including b:
 //
 //   reads   = [q * D(start, t); k * D(start, t)] S             what queries and keys find in the old state
 //   pairs   = [q_t . (k_s * D(s, t)); k_t . (k_s * D(s, t))]   and in what earlier tokens of the chunk wrote
-//   u_t     = strength_t * (v_t - the key's read - sum over s < t of its pair with s * u_s)
+//   u_t     = beta_t * (v_t - the key's read - sum over s < t of its pair with s * u_s)
 //   out     = the queries' reads + their pairs times u
 //   S       = D(start, end) * S + (k * D(t, end))' u
 #pragma once
@@ -48,7 +48,7 @@ class RecurrenceChunk {
   };
 
   void load_decays(const Matrix& log_decays);
-  void solve(const Matrix& values, const Matrix& strengths);
+  void solve(const Matrix& values, const Matrix& betas);
   void solve_backward(const RecurrenceInputs& gradients);
   void write_key_gradients(const float* end_decay_gradient, const RecurrenceInputs& gradients);
   void decay_state(float* state) const;
@@ -64,9 +64,9 @@ class RecurrenceChunk {
   const float* state_ = nullptr;
 
   // Where two kinds of row are stacked, the queries' come first and the keys' from row `count_`.
-  Rows plain_, from_start_, to_end_;                  // stacked q and k; both times D(start, t); k * D(t, end)
-  Rows decays_, since_start_, until_end_;             // exp(g), D(start, t), D(t, end)
-  Rows pairs_, reads_, errors_, writes_, strengths_;  // `writes_` is u, and `errors_` is u before its strength
+  Rows plain_, from_start_, to_end_;              // stacked q and k; both times D(start, t); k * D(t, end)
+  Rows decays_, since_start_, until_end_;         // exp(g), D(start, t), D(t, end)
+  Rows pairs_, reads_, errors_, writes_, betas_;  // `writes_` is u, and `errors_` is u before its beta
   Rows read_gradients_, write_gradients_, pair_gradients_, plain_gradients_, to_end_gradients_, earlier_gradients_;
   Scratch packed_, spare_;
 };

@@ -15,7 +15,7 @@ inline constexpr int64_t kStripRows = 6;
 // A single stream of reads gets little more than half of a core's memory bandwidth.
 inline constexpr int64_t kDotRows = 4;
 
-// The right operand of a product, [depth, columns]. Element (k, j) is at
+// The right operand of a matmul, [depth, columns]. Element (k, j) is at
 //   data[row(k) * row_stride + j / panel_width * panel_stride + j % panel_width], with row(k) = rows ? rows[k] : k.
 // Every row is readable up to a multiple of kPadding columns.
 struct Panels {
@@ -26,7 +26,7 @@ struct Panels {
   bool paired = false;  // as bfloat16_pairs.h describes. The left operand must then be so too.
 };
 
-// A few rows of a product: out[i][j] (+)= sum over k of left[i][k * left_step] * right(k, j).
+// A few rows of a matmul: out[i][j] (+)= sum over k of left[i][k * left_step] * right(k, j).
 // Rows are given by address, so that gathered and scattered ones need no copy.
 struct Strip {
   int64_t rows;

@@ -38,7 +38,7 @@ std::vector<Query> list_queries(const Visibility& visibility, std::vector<int32_
 }
 
 KeyLayout layout_of(const SparseAttention& problem) {
-  return {problem.queries.width + problem.query_tails.width, 0, problem.queries.width};
+  return {problem.queries.width + problem.rope_queries.width, 0, problem.queries.width};
 }
 
 KeyRows keys_of(const SparseAttention& problem, const Query& query, Range slots) {
@@ -62,7 +62,7 @@ void differentiate_query(const SparseAttention& problem, const SparseGradients& 
                          QueryGradients& kept) {
   thread_local AttentionBackward attention;
   const int64_t row = query.row;
-  attention.begin(layout_of(problem), {problem.queries.token(row), problem.query_tails.token(row)}, problem.scale,
+  attention.begin(layout_of(problem), {problem.queries.token(row), problem.rope_queries.token(row)}, problem.scale,
                   problem.out.token(row), gradients.out.token(row), problem.statistics.token(row), kept.inputs);
   const int64_t slots = std::ssize(query.positions);
   const int64_t room = round_up(slots, kChunkKeys) * kept.inputs.queries.padded_count();
@@ -72,7 +72,7 @@ void differentiate_query(const SparseAttention& problem, const SparseGradients& 
     attention.weigh(keys_of(problem, query, chunk), kept.from_slot(chunk.begin));
     attention.add_to_queries(keys_of(problem, query, chunk), kept.from_slot(chunk.begin));
   }
-  attention.finish({gradients.queries.token(row), gradients.query_tails.token(row)});
+  attention.finish({gradients.queries.token(row), gradients.rope_queries.token(row)});
 }
 
 void add_to_keys(const SparseAttention& problem, const Matrix& key_gradients, Range keys, const Query& query,
@@ -105,7 +105,7 @@ void sparse_attention(const SparseAttention& problem) {
   parallel_for(std::ssize(queries), [&](int64_t index) {
     thread_local AttentionForward attention;
     const Query& query = queries[index];
-    attention.begin(layout_of(problem), {problem.queries.token(query.row), problem.query_tails.token(query.row)},
+    attention.begin(layout_of(problem), {problem.queries.token(query.row), problem.rope_queries.token(query.row)},
                     problem.scale);
     for (const Range chunk : pieces({0, std::ssize(query.positions)}, kChunkKeys)) {
       attention.attend(keys_of(problem, query, chunk));

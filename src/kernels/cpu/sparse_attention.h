@@ -6,11 +6,11 @@
 
 namespace gloam::kernels {
 
-// A key is a latent followed by its rotary tail, which may be empty. Its value is the latent alone.
+// A key is a latent followed by its RoPE part, which may be empty. Its value is the latent alone.
 struct SparseAttention {
-  Heads queries;      // [queries, heads, latent]
-  Heads query_tails;  // [queries, heads, tail]
-  Matrix keys;        // [keys, sparse_key_stride], float32, with zeros after the tail
+  Heads queries;       // [queries, heads, latent]
+  Heads rope_queries;  // [queries, heads, rope]
+  Matrix keys;         // [keys, sparse_key_stride], float32, with zeros after the RoPE part
   Visibility visibility;
   float scale = 1;
   Heads out;         // [queries, heads, latent]
@@ -20,7 +20,7 @@ struct SparseAttention {
 struct SparseGradients {
   Heads out;
   Heads queries;  // may lie over the queries themselves
-  Heads query_tails;
+  Heads rope_queries;
   Matrix keys;  // laid out like the keys, and added to
 };
 

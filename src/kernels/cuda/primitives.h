@@ -1,5 +1,5 @@
-// All that kernels use of the device. Without nvcc, the emulator of the tests supplies the same functions, and
-// `start`, so a kernel's own source runs on the CPU.
+// All that kernels use of the device. Without nvcc this declares only the types. Whoever then supplies the same
+// functions, and `start`, ahead of a kernel's source can run that source on the CPU.
 #pragma once
 
 #include <cmath>
@@ -32,9 +32,7 @@ struct alignas(8) Arrivals {
 
 }  // namespace gloam::kernels::cuda
 
-#ifndef __CUDACC__
-#include "emulator/primitives.h"
-#else
+#ifdef __CUDACC__
 
 namespace gloam::kernels::cuda {
 

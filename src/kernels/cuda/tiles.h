@@ -1,13 +1,13 @@
-// Products of a warpgroup, which is four neighbouring warps, on tiles in shared memory.
+// Matmuls of a warpgroup, which is four neighbouring warps, on tiles in shared memory.
 //
 // On sm_90a they are wgmma instructions. Elsewhere they are built from ldmatrix and mma, with the same layouts, so one
-// kernel serves both. A product has 64 rows: warp w has rows 16w to 16w + 15, and lane l has of those row l / 4 and
+// kernel serves both. A matmul has 64 rows: warp w has rows 16w to 16w + 15, and lane l has of those row l / 4 and
 // the one 8 below it, at columns 2 * (l % 4) and the next of every 8.
 #pragma once
 
 #include "kernels/cuda/values.h"
 
-// For a loop of wide products. Each is one instruction on Hopper, and elsewhere so many that registers run short.
+// For a loop of wide matmuls. Each is one instruction on Hopper, and elsewhere so many that registers run short.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "kernels/cuda/wgmma.h"
 #define GLOAM_UNROLL_ON_HOPPER GLOAM_UNROLL
@@ -46,7 +46,7 @@ struct alignas(1024) Tile {
   }
 };
 
-// One thread's part of a product: for every 8 columns, two values of its upper row and then two of its lower row.
+// One thread's part of a matmul: for every 8 columns, two values of its upper row and then two of its lower row.
 template <int kColumns>
 struct Sums {
   float values[kColumns / 8][4];
@@ -77,20 +77,20 @@ struct TransposedRowsOf {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-// The instructions read tiles and write sums in the background, from `begin_products` to `await_products`.
+// The instructions read tiles and write sums in the background, from `begin_matmuls` to `await_matmuls`.
 template <typename... Operands>
-GLOAM_DEVICE void begin_products(Operands&... sums) {
+GLOAM_DEVICE void begin_matmuls(Operands&... sums) {
   (wgmma::pin(sums.values), ...);
   wgmma::fence();
 }
-GLOAM_DEVICE void end_products() { wgmma::commit(); }
+GLOAM_DEVICE void end_matmuls() { wgmma::commit(); }
 template <typename... Operands>
-GLOAM_DEVICE void await_products(Operands&... sums) {
+GLOAM_DEVICE void await_matmuls(Operands&... sums) {
   wgmma::wait();
   (wgmma::pin(sums.values), ...);
 }
 
-// Goes between writing a tile and the barrier before its product.
+// Goes between writing a tile and the barrier before its matmul.
 GLOAM_DEVICE void publish_tiles() { wgmma::fence_shared(); }
 
 template <int kCount>
@@ -132,10 +132,10 @@ GLOAM_DEVICE void add_weighted_rows(Sums<kColumns>& sums, const Left& left, cons
 #else
 
 template <typename... Operands>
-GLOAM_DEVICE void begin_products(Operands&... /*sums*/) {}
-GLOAM_DEVICE void end_products() {}
+GLOAM_DEVICE void begin_matmuls(Operands&... /*sums*/) {}
+GLOAM_DEVICE void end_matmuls() {}
 template <typename... Operands>
-GLOAM_DEVICE void await_products(Operands&... /*sums*/) {}
+GLOAM_DEVICE void await_matmuls(Operands&... /*sums*/) {}
 GLOAM_DEVICE void publish_tiles() {}
 template <int kCount>
 GLOAM_DEVICE void take_registers() {}
@@ -194,9 +194,9 @@ GLOAM_DEVICE void add_weighted_rows(Sums<kColumns>& sums, const Left& left, cons
 #endif
 
 template <int kColumns>
-GLOAM_DEVICE void finish_products(Sums<kColumns>& sums) {
-  end_products();
-  await_products(sums);
+GLOAM_DEVICE void finish_matmuls(Sums<kColumns>& sums) {
+  end_matmuls();
+  await_matmuls(sums);
 }
 
 // From two rows in global memory.

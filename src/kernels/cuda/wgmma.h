@@ -1,11 +1,11 @@
-// Hopper's warpgroup products, on bfloat16 tiles with the 128-byte swizzle. Kernels use them through tiles.h.
+// Hopper's warpgroup matmuls, on bfloat16 tiles with the 128-byte swizzle. Kernels use them through tiles.h.
 #pragma once
 
 #include "kernels/cuda/primitives.h"
 
 namespace gloam::kernels::cuda::wgmma {
 
-// An operand in shared memory. Unless `kTransposed`, the product's depth runs along the tile's rows.
+// An operand in shared memory. Unless `kTransposed`, the matmul's depth runs along the tile's rows.
 template <bool kTransposed>
 struct Operand {
   // It starts `offset` bytes into the tiles. A constant offset then costs one addition.

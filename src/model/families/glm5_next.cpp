@@ -1,9 +1,8 @@
 // GLM-5.3-Flash: linear attention in most layers, sparse latent attention with a pooled indexer and no rotary part in
 // the others, and hyper-connections around every block. Its vision tower is carried through.
-#include "model/layers/delta_attention.h"
-#include "model/layers/moe.h"
 #include "model/families/families.h"
 #include "model/families/latent_experts.h"
+#include "model/layers/delta_attention.h"
 
 namespace gloam {
 namespace {
@@ -65,10 +64,10 @@ Decoder assemble_glm5_next(const Scope& root, const Config& config, const std::s
   const auto mtp_blocks = [&](const Scope& layer) {  // with plain residuals
     return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config, Selector::kOwnIndexer,
                                                          IndexerStyle{.pooled = true}, epsilon),
-                       std::make_unique<Experts>(layer.child("mlp"), config, limit)};
+                       make_moe(layer, config, limit)};
   };
   return assemble_decoder(root, config,
-                          {.rotary_width = 0,
+                          {.rope_width = 0,
                            .norm_epsilon = epsilon,
                            .blocks = blocks,
                            .mtp_blocks = mtp_blocks,

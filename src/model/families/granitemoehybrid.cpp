@@ -38,7 +38,7 @@ Decoder assemble_granitemoehybrid(const Scope& root, const Config& config, const
     return made;
   };
   return assemble_decoder(root, config,
-                          {.rotary_width = positions == "rope" ? head_width : 0,
+                          {.rope_width = positions == "rope" ? head_width : 0,
                            .norm_epsilon = epsilon,
                            .blocks = blocks,
                            .embedding_scale = config.number("embedding_multiplier", 1),

@@ -1,8 +1,14 @@
 #include "model/families/latent_experts.h"
 
 #include "model/layers/moe.h"
+#include "model/layers/sigmoid_router.h"
 
 namespace gloam {
+
+std::unique_ptr<Block> make_moe(const Scope& layer, const Config& config, double swiglu_limit) {
+  const Scope mlp = layer.child("mlp");
+  return std::make_unique<Moe>(mlp, config, std::make_unique<SigmoidRouter>(mlp, config), swiglu_limit);
+}
 
 std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& config, int64_t index,
                                            double swiglu_limit) {
@@ -11,7 +17,7 @@ std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& con
   const bool sparse = config.has("mlp_layer_types")
                           ? layer_type(config, "mlp_layer_types", index, {"dense", "sparse"}) == "sparse"
                           : index >= config.integer("first_k_dense_replace", 0);
-  if (sparse) return std::make_unique<Experts>(layer.child("mlp"), config, swiglu_limit);
+  if (sparse) return make_moe(layer, config, swiglu_limit);
   return std::make_unique<Mlp>(layer.child("mlp"),
                                MlpShape{config.size("hidden_size"), config.size("intermediate_size"), swiglu_limit});
 }
@@ -37,7 +43,7 @@ Decoder assemble_latent_experts(const Scope& root, const Config& config, const s
   const auto mtp_blocks = [&](const Scope& layer) {
     const Selector selector = index_pattern.empty() ? Selector::kNone : Selector::kOwnIndexer;
     return LayerBlocks{std::make_unique<LatentAttention>(layer.child("self_attn"), config, selector, indexer, epsilon),
-                       std::make_unique<Experts>(layer.child("mlp"), config, INFINITY)};
+                       make_moe(layer, config)};
   };
   // The config's head_dim is not read: GLM-5.2 publishes the content width there, and GLM-5 the rotary one.
   return assemble_decoder(root, config, {config.integer("qk_rope_head_dim", 0), epsilon, blocks, mtp_blocks});

@@ -6,6 +6,9 @@
 
 namespace gloam {
 
+// With DeepSeek-V3's router.
+std::unique_ptr<Block> make_moe(const Scope& layer, const Config& config, double swiglu_limit = INFINITY);
+
 // A dense MLP or a mixture of experts, as the config has it for this layer.
 std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& config, int64_t index,
                                            double swiglu_limit = INFINITY);

@@ -1,14 +1,14 @@
-// Dividing a pass's queries between MLA's two forms.
+// Dividing a micro-batch's queries between MLA's two forms.
 #pragma once
 
 #include "ops/attention.h"
 
 namespace gloam {
 
-// Some of a pass's queries.
+// Some of a micro-batch's queries.
 struct QuerySubset {
   ops::Runs runs;             // with rows counted within the subset
-  std::vector<int64_t> rows;  // in the pass
+  std::vector<int64_t> rows;  // in the micro-batch
 };
 
 struct AttentionPlan {

@@ -6,7 +6,8 @@ namespace gloam {
 
 HyperConnection::HyperConnection(const Scope& layer, const std::string& prefix, const Config& config,
                                  double norm_epsilon)
-    : streams_(config.size("hc_mult")),
+    : backend_(&layer.backend()),
+      streams_(config.size("hc_mult")),
       iterations_(config.size("hc_sinkhorn_iters", 20)),
       epsilon_(config.number("hc_eps", 1e-6)),
       norm_epsilon_(norm_epsilon) {
@@ -32,13 +33,15 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
 
   const Tensor reading = (logits[0].sigmoid() + epsilon_).t().unsqueeze(1);
   const Tensor mixing = logits[2].unflatten(0, {streams_, streams_}).softmax(1) + epsilon_;  // [from, to, rows]
-  const Tensor writing = at::cat({ops::sinkhorn(mixing, iterations_, epsilon_), 2 * logits[1].sigmoid().unsqueeze(0)});
-  return ops::mix_streams(stream, branch(ops::mix_streams(stream, {}, reading).squeeze(1)), writing.permute({2, 1, 0}));
+  const Tensor writing =
+      at::cat({ops::sinkhorn(*backend_, mixing, iterations_, epsilon_), 2 * logits[1].sigmoid().unsqueeze(0)});
+  return ops::mix_streams(*backend_, stream, branch(ops::mix_streams(*backend_, stream, {}, reading).squeeze(1)),
+                          writing.permute({2, 1, 0}));
 }
 
 // Each of an iteration's two normalisations keeps its matrix and its sums.
-double HyperConnection::kept_bytes(const PassShape& pass, int64_t hidden) const {
-  return pass.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * iterations_ * streams_ * (streams_ + 1));
+double HyperConnection::kept_bytes(const MicroBatchShape& micro_batch, int64_t hidden) const {
+  return micro_batch.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * iterations_ * streams_ * (streams_ + 1));
 }
 
 }  // namespace gloam

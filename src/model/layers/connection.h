@@ -21,7 +21,7 @@ class Connection {
   virtual Tensor around(const Tensor& stream, const Branch& branch) const = 0;
 
   // What the backward pass keeps of a token, up to the block's norm.
-  virtual double kept_bytes(const PassShape& pass, int64_t hidden) const = 0;
+  virtual double kept_bytes(const MicroBatchShape& micro_batch, int64_t hidden) const = 0;
 };
 
 // stream + scale * branch(stream)
@@ -32,7 +32,9 @@ class Residual final : public Connection {
   Tensor around(const Tensor& stream, const Branch& branch) const override {
     return at::add(stream, branch(stream), scale_);
   }
-  double kept_bytes(const PassShape& pass, int64_t hidden) const override { return pass.bytes_of(hidden); }
+  double kept_bytes(const MicroBatchShape& micro_batch, int64_t hidden) const override {
+    return micro_batch.bytes_of(hidden);
+  }
 
  private:
   double scale_;
@@ -46,9 +48,10 @@ class HyperConnection final : public Connection {
   HyperConnection(const Scope& layer, const std::string& prefix, const Config& config, double norm_epsilon);
 
   Tensor around(const Tensor& stream, const Branch& branch) const override;
-  double kept_bytes(const PassShape& pass, int64_t hidden) const override;
+  double kept_bytes(const MicroBatchShape& micro_batch, int64_t hidden) const override;
 
  private:
+  const ops::Backend* backend_;
   int64_t streams_;
   int64_t iterations_;
   double epsilon_;

@@ -8,16 +8,17 @@ namespace {
 constexpr double kLengthEpsilon = 1e-6;
 
 // Each head as a unit vector, times `scale`. That is an RMS norm with a constant weight.
-Tensor unit_heads(const Tensor& heads, double scale) {
+Tensor unit_heads(const ops::Backend& backend, const Tensor& heads, double scale) {
   const auto width = static_cast<double>(heads.size(2));
   const Tensor weight = at::full({heads.size(2)}, scale / std::sqrt(width), float32_like(heads));
-  return ops::rms_norm(heads.flatten(0, 1), weight, kLengthEpsilon / width).view(heads.sizes());
+  return ops::rms_norm(backend, heads.flatten(0, 1), weight, kLengthEpsilon / width).view(heads.sizes());
 }
 
 }  // namespace
 
 DeltaAttention::DeltaAttention(const Scope& scope, const DeltaShape& shape)
-    : shape_(shape),
+    : Block(scope),
+      shape_(shape),
       own_heads_(scope.mesh().tensor.share(shape.heads).size()),
       output_norm_(scope.child("o_norm"), shape.width, shape.norm_epsilon) {
   const int64_t channels = shape.heads * shape.width;
@@ -40,7 +41,7 @@ DeltaAttention::DeltaAttention(const Scope& scope, const DeltaShape& shape)
   log_rates_ = &scope.parameter(
       "A_log", {shape.heads},
       shape.least_log_decay ? Initial{Initial::kConstant, 0} : Initial{Initial::kUniform, 1.4, 1.4}, Split::rows());
-  strength_ = &scope.projection("b_proj", shape.heads, shape.hidden, Split::rows());
+  beta_ = &scope.projection("b_proj", shape.heads, shape.hidden, Split::rows());
   gate_down_ = &scope.projection("g_a_proj", shape.width, shape.hidden);
   gate_up_ = &scope.projection("g_b_proj", channels, shape.width, by_head);
   output_ = &scope.projection("o_proj", shape.hidden, channels, Split::columns(shape.width));
@@ -51,43 +52,47 @@ Tensor DeltaAttention::log_decays(const Tensor& x, Range heads) const {
   const Tensor gate = forget_up_->apply_rows(forget_down_->apply(x), channels, at::kFloat);
   const Tensor offsets = rows_of(forget_bias_->working.to_float32(), channels);
   const Tensor rates = rows_of(log_rates_->working.to_float32(), heads).exp().repeat_interleave(shape_.width);
-  const Tensor decays = shape_.least_log_decay ? ops::gate({gate, offsets, rates, *shape_.least_log_decay}, at::kFloat)
-                                               : at::softplus(gate + offsets) * -rates;
+  const Tensor decays = shape_.least_log_decay
+                            ? ops::gate(backend(), {gate, offsets, rates, *shape_.least_log_decay}, at::kFloat)
+                            : at::softplus(gate + offsets) * -rates;
   return decays.unflatten(1, {-1, shape_.width});
 }
 
-Tensor DeltaAttention::gated_heads(const Tensor& x, Range heads, const Pass& pass) const {
+Tensor DeltaAttention::gated_heads(const Tensor& x, Range heads, const MicroBatch& micro_batch) const {
   const Range channels = heads.scaled(shape_.width);
   Tensors parts;
   for (const auto& [projection, filter] : branches_) {
-    parts.push_back(convolve_samples(projection->apply_rows(x, channels), rows_of(filter->working.values, channels), {},
-                                     pass, filter)
+    parts.push_back(convolve_samples(backend(), projection->apply_rows(x, channels),
+                                     rows_of(filter->working.values, channels), {}, micro_batch, filter)
                         .unflatten(1, {-1, shape_.width}));
   }
   const Tensor mixed =
-      recur_samples({unit_heads(parts[0], 1 / std::sqrt(shape_.width)), unit_heads(parts[1], 1), parts[2],
-                     log_decays(x, heads), strength_->apply_rows(x, heads, at::kFloat).sigmoid().unsqueeze(2)},
-                    pass, this);
+      recur_samples(backend(),
+                    {unit_heads(backend(), parts[0], 1 / std::sqrt(shape_.width)), unit_heads(backend(), parts[1], 1),
+                     parts[2], log_decays(x, heads), beta_->apply_rows(x, heads, at::kFloat).sigmoid().unsqueeze(2)},
+                    micro_batch, this);
   const Tensor gate = gate_up_->apply_rows(gate_down_->apply(x), channels, at::kFloat);
-  return ops::gate({.x = gate, .values = output_norm_(mixed.flatten(0, 1)).view(gate.sizes())}, x.scalar_type());
+  return ops::gate(backend(), {.x = gate, .values = output_norm_(mixed.flatten(0, 1)).view(gate.sizes())},
+                   x.scalar_type());
 }
 
-State DeltaAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
-  const auto of_heads = [this, &pass](const Tensors& inputs, Range heads) {
-    return gated_heads(inputs[0], heads, pass);
+State DeltaAttention::forward(const State& input, const MicroBatch& micro_batch, Choices& /*choices*/) const {
+  const auto of_heads = [this, &micro_batch](const Tensors& inputs, Range heads) {
+    return gated_heads(inputs[0], heads, micro_batch);
   };
-  const Tensor gated = pass.mix_in_parts({pass.layout.enter(input.hidden)}, 1, own_heads_, of_heads);
-  return {pass.layout.leave(output_->apply(gated)), input.selection};
+  const Tensor gated =
+      micro_batch.mix_in_parts({micro_batch.layout.to_tensor_parallel(input.hidden)}, 1, own_heads_, of_heads);
+  return {micro_batch.layout.from_tensor_parallel(output_->apply(gated)), input.selection};
 }
 
-Footprint DeltaAttention::footprint(const PassShape& pass) const {
+Footprint DeltaAttention::footprint(const MicroBatchShape& micro_batch) const {
   const int64_t channels = shape_.heads * shape_.width;
-  return {.kept = pass.bytes_of(8 * channels + output_->kept_input()) + float_bytes(5 * channels),
-          .entered = pass.bytes_of(gate_down_->kept_input()),
+  return {.kept = micro_batch.bytes_of(8 * channels + output_->kept_input()) + float_bytes(5 * channels),
+          .entered = micro_batch.bytes_of(gate_down_->kept_input()),
           .passing = float_bytes(3 * channels),
-          .summed = pass.bytes_of(2 * shape_.hidden),
+          .summed = micro_batch.bytes_of(2 * shape_.hidden),
           .multiply_adds = static_cast<double>(3 * channels * shape_.width),
-          .nesting = {pass.bytes_of(output_->kept_input()), 1.0 / kNestedParts}};
+          .nesting = {micro_batch.bytes_of(output_->kept_input()), 1.0 / kNestedParts}};
 }
 
 }  // namespace gloam

@@ -22,9 +22,9 @@ class DeltaAttention final : public Block {
  public:
   DeltaAttention(const Scope& scope, const DeltaShape& shape);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "linear attention"; }
-  Footprint footprint(const PassShape& pass) const override;
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   // A projection with its short convolution.
@@ -35,7 +35,7 @@ class DeltaAttention final : public Block {
 
   // Each is for a range of this rank's heads.
   Tensor log_decays(const Tensor& x, Range heads) const;
-  Tensor gated_heads(const Tensor& x, Range heads, const Pass& pass) const;  // [rows, their channels]
+  Tensor gated_heads(const Tensor& x, Range heads, const MicroBatch& micro_batch) const;  // [rows, their channels]
 
   DeltaShape shape_;
   int64_t own_heads_;
@@ -44,7 +44,7 @@ class DeltaAttention final : public Block {
   const Projection* forget_up_ = nullptr;
   const Parameter* forget_bias_ = nullptr;
   const Parameter* log_rates_ = nullptr;
-  const Projection* strength_ = nullptr;
+  const Projection* beta_ = nullptr;
   const Projection* gate_down_ = nullptr;
   const Projection* gate_up_ = nullptr;
   RmsNorm output_norm_;

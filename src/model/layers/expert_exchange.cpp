@@ -4,7 +4,8 @@
 
 namespace gloam {
 
-ExpertExchange::ExpertExchange(const Group& ranks, const Tensor& loads, at::Device device) : ranks_(&ranks) {
+ExpertExchange::ExpertExchange(const ops::Backend& backend, const Group& ranks, const Tensor& loads, at::Device device)
+    : ranks_(&ranks) {
   const Counts experts_of_rank = even_counts(loads.size(0), ranks.size());
   const int64_t held = experts_of_rank[ranks.rank()];
   const Tensor incoming = ranks.all_to_all(loads, experts_of_rank, Counts(ranks.size(), held));  // by rank, then expert
@@ -12,7 +13,7 @@ ExpertExchange::ExpertExchange(const Group& ranks, const Tensor& loads, at::Devi
   if (ranks.alone()) return;
   for (const Tensor& part : loads.split_with_sizes(experts_of_rank)) outbound_.push_back(part.sum().item<int64_t>());
   inbound_ = to_vector(incoming.view({-1, held}).sum(1));
-  by_expert_.emplace(upload(at::repeat_interleave(incoming).remainder(held).unsqueeze(1), device));
+  by_expert_.emplace(backend, upload(at::repeat_interleave(incoming).remainder(held).unsqueeze(1), device));
 }
 
 Tensor ExpertExchange::send(const Tensor& rows) const {

@@ -11,7 +11,7 @@ namespace gloam {
 class ExpertExchange {
  public:
   // loads: [experts], on the host: this rank's rows for each. All ranks of the group construct it together.
-  ExpertExchange(const Group& ranks, const Tensor& loads, at::Device device);
+  ExpertExchange(const ops::Backend& backend, const Group& ranks, const Tensor& loads, at::Device device);
 
   // The rows that each of this rank's experts gets.
   const std::vector<int64_t>& counts() const { return counts_; }

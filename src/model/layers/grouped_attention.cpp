@@ -4,12 +4,15 @@
 
 namespace gloam {
 
-GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale)
-    : heads_(config.size("num_attention_heads")),
+GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale,
+                                   HeadNorms norms)
+    : Block(scope),
+      heads_(config.size("num_attention_heads")),
       key_heads_(config.size("num_key_value_heads", heads_)),
       own_heads_(scope.mesh().tensor.share(key_heads_).scaled(heads_ / key_heads_)),
       width_(head_width),
-      scale_(scale) {
+      scale_(scale),
+      norms_(norms) {
   config.check(heads_ % key_heads_ == 0, "num_key_value_heads ", key_heads_, " does not divide num_attention_heads ",
                heads_, ".");
   const int64_t hidden = config.size("hidden_size");
@@ -18,24 +21,32 @@ GroupedAttention::GroupedAttention(const Scope& scope, const Config& config, int
   key_ = &scope.projection("k_proj", key_heads_ * width_, hidden, Split::rows(width_), bias);
   value_ = &scope.projection("v_proj", key_heads_ * width_, hidden, Split::rows(width_), bias);
   query_ = &scope.projection("q_proj", heads_ * width_, hidden, Split::rows(group_width), bias);
+  if (!norms_.queries) query_->mark_as_scaling_logits();
   output_ = &scope.projection("o_proj", hidden, heads_ * width_, Split::columns(group_width), bias);
 }
 
-State GroupedAttention::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
-  const Tensor peaks = pass.new_peaks(own_heads_.size());
-  const Tensor mixed = pass.mix({pass.layout.enter(input.hidden)},
-                                [this, peaks, &pass](const Tensors& inputs) { return attend(inputs[0], peaks, pass); });
-  return {.hidden = pass.layout.leave(mixed), .selection = input.selection, .side = {peaks}};
+State GroupedAttention::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
+  const Tensor peaks = micro_batch.new_peaks(own_heads_.size());
+  const Tensor mixed = micro_batch.mix({micro_batch.layout.to_tensor_parallel(input.hidden)},
+                                       [this, peaks, &micro_batch, memo = choices.memo.get()](const Tensors& inputs) {
+                                         return attend(inputs[0], peaks, micro_batch, memo);
+                                       });
+  return {.hidden = micro_batch.layout.from_tensor_parallel(mixed), .selection = input.selection, .side = {peaks}};
 }
 
-Tensor GroupedAttention::attend(const Tensor& x, const Tensor& peaks, const Pass& pass) const {
+Tensor GroupedAttention::attend(const Tensor& x, const Tensor& peaks, const MicroBatch& micro_batch,
+                                ops::Memo* memo) const {
   Tensors heads = Projection::apply_together({query_, key_, value_}, x);
   for (Tensor& part : heads) part = part.unflatten(1, {-1, width_});
-  const auto turned = [&](const Tensor& part) { return ops::rotate(part, pass.angles, 0, ops::Pairing::kHalves); };
-  const Tensor q = turned(heads[0]);
-  const Tensor k = pass.all_keys(key_, turned(heads[1]));
-  const Tensor v = pass.all_keys(value_, heads[2]);
-  return output_->apply(ops::flash_attention(q, k, v, {pass.layout.runs()}, scale_, peaks, {pass.memo}).flatten(1));
+  const auto with_rope = [&](const Tensor& part, const std::optional<RmsNorm>& norm) {
+    const Tensor normalised = norm ? (*norm)(part.flatten(0, 1)).view(part.sizes()) : part;
+    return ops::rope(backend(), normalised, micro_batch.angles, 0, ops::Pairing::kHalves);
+  };
+  const Tensor q = with_rope(heads[0], norms_.queries);
+  const Tensor k = micro_batch.all_keys(key_, with_rope(heads[1], norms_.keys));
+  const Tensor v = micro_batch.all_keys(value_, heads[2]);
+  return output_->apply(
+      ops::flash_attention(backend(), q, k, v, {micro_batch.layout.runs()}, scale_, peaks, {memo}).flatten(1));
 }
 
 // The keys are shared, so the queries take it all.
@@ -43,17 +54,18 @@ void GroupedAttention::scale_logits(const Tensor& factors, double /*query_share*
   query_->scale_outputs(factors.repeat_interleave(width_));
 }
 
-Footprint GroupedAttention::footprint(const PassShape& pass) const {
-  const double all_heads = pass.bytes_of(2 * (heads_ + key_heads_) * width_);
-  const auto multiply_adds = static_cast<double>(heads_ * width_ * pass.length);
+Footprint GroupedAttention::footprint(const MicroBatchShape& micro_batch) const {
+  const double all_heads = micro_batch.bytes_of(2 * (heads_ + key_heads_) * width_);
+  const auto multiply_adds = static_cast<double>(heads_ * width_ * micro_batch.length);
   return {.kept = all_heads,
-          .entered = pass.bytes_of(query_->kept_input()),
+          .entered = micro_batch.bytes_of(query_->kept_input()),
           .passing = 2 * all_heads,
-          .summed = pass.bytes_of(2 * output_->outer()),
-          .keys = pass.bytes_of(2 * key_heads_ * width_),
+          .summed = micro_batch.bytes_of(2 * output_->outer()),
+          .keys = micro_batch.bytes_of(2 * key_heads_ * width_),
           .multiply_adds = multiply_adds,
-          .scratch = ops::flash_backward_bytes(pass.length, width_),
-          .memo = pass.gpu ? Footprint::Memo() : Footprint::Memo{pass.bytes_of(heads_ * width_), multiply_adds}};
+          .scratch = ops::flash_backward_bytes(micro_batch.length, width_),
+          .memo = micro_batch.gpu ? Footprint::Memo()
+                                  : Footprint::Memo{micro_batch.bytes_of(heads_ * width_), multiply_adds}};
 }
 
 }  // namespace gloam

@@ -2,31 +2,39 @@
 
 #include "formats/config.h"
 #include "model/block.h"
+#include "model/layers/norm.h"
 #include "model/projection.h"
 
 namespace gloam {
 
+// Over the channels of each head, before RoPE. All heads share their weights.
+struct HeadNorms {
+  std::optional<RmsNorm> queries;
+  std::optional<RmsNorm> keys;
+};
+
 // Grouped-query attention (GQA). Tensor parallel keeps each key head on one rank, with its group of query heads.
 class GroupedAttention final : public Block {
  public:
-  GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale);
+  GroupedAttention(const Scope& scope, const Config& config, int64_t head_width, double scale, HeadNorms norms = {});
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "grouped-query attention"; }
   SoftmaxHeads softmax_heads() const override { return {heads_, own_heads_}; }
   void scale_logits(const Tensor& factors, double query_share) const override;
-  Footprint footprint(const PassShape& pass) const override;
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   // [rows, hidden], summed over this rank's heads.
-  Tensor attend(const Tensor& x, const Tensor& peaks, const Pass& pass) const;
+  Tensor attend(const Tensor& x, const Tensor& peaks, const MicroBatch& micro_batch, ops::Memo* memo) const;
 
   int64_t heads_;
   int64_t key_heads_;
   Range own_heads_;
   int64_t width_;
   double scale_;
-  const Projection* query_ = nullptr;
+  HeadNorms norms_;
+  Projection* query_ = nullptr;
   const Projection* key_ = nullptr;
   const Projection* value_ = nullptr;
   const Projection* output_ = nullptr;

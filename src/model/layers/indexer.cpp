@@ -11,7 +11,8 @@ constexpr double kKeyNormEpsilon = 1e-6;  // in every implementation, whatever t
 }  // namespace
 
 Indexer::Indexer(const Scope& scope, const Config& config, IndexerStyle style)
-    : heads_(config.size("index_n_heads")),
+    : backend_(&scope.backend()),
+      heads_(config.size("index_n_heads")),
       width_(config.size("index_head_dim")),
       candidates_(config, style),
       pairing_(style.pairing),
@@ -31,12 +32,12 @@ Indexer::Indexer(const Scope& scope, const Config& config, IndexerStyle style)
   pool_bias_ = &scope.parameter("index_kpool_compress_ape", {candidates_.pool_size, width_}, {Initial::kConstant, 0});
 }
 
-Tensor Indexer::keys(const Tensor& own_x, const ops::Angles& own_angles, const Pass& pass) const {
+Tensor Indexer::keys(const Tensor& own_x, const ops::Angles& own_angles, const MicroBatch& micro_batch) const {
   const Tensor normalised = at::layer_norm(key_->apply(own_x, at::kFloat), {width_}, key_gain_->working.to_float32(),
                                            key_bias_->working.to_float32(), kKeyNormEpsilon);
-  Tensor rows = ops::rotate(normalised.unsqueeze(1), own_angles, 0, pairing_).squeeze(1);
+  Tensor rows = ops::rope(*backend_, normalised.unsqueeze(1), own_angles, 0, pairing_).squeeze(1);
   if (pool_gate_ != nullptr) rows = at::cat({rows, pool_gate_->apply(own_x, at::kFloat)}, 1);
-  return pass.all_keys(this, pass.layout.own_to_rows(rows));
+  return micro_batch.all_keys(this, micro_batch.layout.own_to_rows(rows));
 }
 
 // A pool's key is a mean of its tokens' keys, weighted channel by channel by a softmax of their gates.
@@ -48,24 +49,24 @@ Tensor Indexer::pool_keys(const Tensor& keys_and_gates, const KeyPools& pools) c
 
 // All heads vote on every choice, so tensor parallel splits the queries here and not the heads. The scores are float32
 // under any --dtype, since a coarser rounding would turn choices.
-ops::IndexerInputs Indexer::select(const Tensor& x, const Tensor& query_latent, const Pass& pass,
+ops::IndexerInputs Indexer::select(const Tensor& x, const Tensor& query_latent, const MicroBatch& micro_batch,
                                    Choices& choices) const {
-  const TokenLayout& layout = pass.layout;
-  const bool needed = !pass.dense && layout.longest_sample() >= (candidates_.slots + 1) * candidates_.pool_size;
+  const TokenLayout& layout = micro_batch.layout;
+  const bool needed = !micro_batch.dense && layout.longest_sample() >= (candidates_.slots + 1) * candidates_.pool_size;
   const bool replayed = choices.selection.defined();
   const bool chooses = needed && (!replayed || choices.audit);
-  const bool learns = pass.teaching_runs.has_value();
-  if (!chooses && !learns && pass.cache == nullptr) return {};
+  const bool learns = micro_batch.indexer_loss_runs.has_value();
+  if (!chooses && !learns && micro_batch.cache == nullptr) return {};
 
   const ops::TimedScope timed("indexer");
   const Range own = layout.own_rows();
   const Tensor own_x = layout.resident_to_own(x.detach());
-  const ops::Angles angles{rows_of(pass.angles.cosines, own), rows_of(pass.angles.sines, own)};
-  const Tensor all_keys = keys(own_x, angles, pass);
+  const ops::Angles angles{rows_of(micro_batch.angles.cosines, own), rows_of(micro_batch.angles.sines, own)};
+  const Tensor all_keys = keys(own_x, angles, micro_batch);
   if (!chooses && !learns) return {};  // the keys are cached for later tokens
 
   const Tensor queries = query_->apply(layout.resident_to_own(query_latent.detach()), at::kFloat);
-  ops::IndexerInputs inputs{ops::rotate(queries.unflatten(1, {heads_, width_}), angles, 0, pairing_),
+  ops::IndexerInputs inputs{ops::rope(*backend_, queries.unflatten(1, {heads_, width_}), angles, 0, pairing_),
                             head_weights_->apply(own_x, at::kFloat) / std::sqrt(heads_ * width_), all_keys};
   const ops::Runs runs = runs_within(layout.runs(), own);
   std::optional<KeyPools> pools;
@@ -88,7 +89,7 @@ ops::IndexerInputs Indexer::select(const Tensor& x, const Tensor& query_latent, 
 
 Tensor Indexer::select_tokens(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,
                               double& regret) const {
-  if (!replayed.defined()) return ops::select_keys(inputs, runs, candidates_.slots);
+  if (!replayed.defined()) return ops::select_keys(*backend_, inputs, runs, candidates_.slots);
   regret = std::max(regret, ops::selection_regret(inputs, {runs, replayed}));
   return {};
 }

@@ -31,14 +31,15 @@ class Indexer {
   // Makes or replays `choices.selection`, from the resident rows of the layer's input and of its normalised query
   // latent. It stays undefined if no sample is long enough for a query to leave a key out. While the indexers train,
   // returns State::scoring, through which gradients reach this indexer and nothing before it.
-  ops::IndexerInputs select(const Tensor& x, const Tensor& query_latent, const Pass& pass, Choices& choices) const;
+  ops::IndexerInputs select(const Tensor& x, const Tensor& query_latent, const MicroBatch& micro_batch,
+                            Choices& choices) const;
 
   // The float32 values of a token that the layers which teach it read, while it trains.
   int64_t kept_width() const { return query_->kept_input() > 0 ? (heads_ + 1) * width_ + query_->inner() : 0; }
 
  private:
   // For a pooled indexer, each key is followed by its gate.
-  Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const Pass& pass) const;
+  Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const MicroBatch& micro_batch) const;
   // From those to a key for each pool.
   Tensor pool_keys(const Tensor& keys_and_gates, const KeyPools& pools) const;
 
@@ -48,6 +49,7 @@ class Indexer {
   Tensor select_pools(const ops::IndexerInputs& inputs, const KeyPools& pools, const Tensor& replayed,
                       double& regret) const;
 
+  const ops::Backend* backend_;
   int64_t heads_;
   int64_t width_;
   Candidates candidates_;

@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "model/layers/rope.h"
-#include "ops/backend.h"
 #include "ops/gpu/attention.h"
 #include "ops/indexer_loss.h"
 #include "ops/timed_scope.h"
@@ -36,19 +35,20 @@ Tensor trade_rows_for_heads(const Tensor& x, int64_t all_heads, const Group& ten
 
 LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selector selector, IndexerStyle indexer,
                                  double norm_epsilon)
-    : tensor_(&scope.mesh().tensor),
+    : Block(scope),
+      tensor_(&scope.mesh().tensor),
       selector_(selector),
       heads_(config.size("num_attention_heads")),
       latent_(config.size("kv_lora_rank")),
       content_(config.size("qk_nope_head_dim")),
-      rotary_(config.integer("qk_rope_head_dim", 0)),
+      rope_(config.integer("qk_rope_head_dim", 0)),
       value_(config.size("v_head_dim")),
       pairing_(config.flag("rope_interleave", true) ? ops::Pairing::kInterleaved : ops::Pairing::kHalves),
-      scale_(long_context_sharpening(config) / std::sqrt(content_ + rotary_)),
+      scale_(long_context_sharpening(config) / std::sqrt(content_ + rope_)),
       latent_norm_(scope.child("kv_a_layernorm"), latent_, norm_epsilon) {
   config.expect("num_key_value_heads", heads_);
   const int64_t hidden = config.size("hidden_size");
-  const int64_t query_width = content_ + rotary_;
+  const int64_t query_width = content_ + rope_;
   const bool bias = config.flag("attention_bias", false);
   if (config.has("q_lora_rank")) {
     const int64_t query_latent = config.size("q_lora_rank");
@@ -59,11 +59,13 @@ LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selec
   } else {
     query_up_ = &scope.projection("q_proj", heads_ * query_width, hidden, Split::rows(query_width));
   }
-  key_value_down_ = &scope.projection("kv_a_proj_with_mqa", latent_ + rotary_, hidden, {}, bias);
+  key_value_down_ = &scope.projection("kv_a_proj_with_mqa", latent_ + rope_, hidden, {}, bias);
   key_value_up_ = &scope.projection("kv_b_proj", heads_ * (content_ + value_), latent_, Split::rows(content_ + value_));
   key_value_up_->set_bands(
       {content_ + value_, {{"key rows", {0, content_}}, {"value rows", {content_, content_ + value_}}}});
   key_value_up_->set_head_matrices({content_, value_});
+  query_up_->mark_as_scaling_logits();
+  key_value_up_->mark_as_scaling_logits();
   output_ = &scope.projection("o_proj", hidden, heads_ * value_, Split::columns(value_), bias);
   if (selector != Selector::kNone) candidates_.emplace(config, indexer);
   if (selector == Selector::kOwnIndexer) {
@@ -77,35 +79,35 @@ std::string LatentAttention::kind() const {
   return indexer_ ? "attention with an indexer" : "attention with a shared selection";
 }
 
-State LatentAttention::forward(const State& input, const Pass& pass, Choices& choices) const {
-  const TokenLayout& layout = pass.layout;
+State LatentAttention::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
+  const TokenLayout& layout = micro_batch.layout;
   const Tensors down = query_norm_ ? Projection::apply_together({query_down_, key_value_down_}, input.hidden)
                                    : Tensors{input.hidden, key_value_down_->apply(input.hidden)};
   const Tensor query_latents = query_norm_ ? (*query_norm_)(down[0]) : down[0];
-  State output{{}, input.selection, input.scoring, {pass.new_peaks(softmax_heads().own.size())}};
+  State output{{}, input.selection, input.scoring, {micro_batch.new_peaks(softmax_heads().own.size())}};
   if (indexer_) {
-    output.scoring = indexer_->select(input.hidden, query_latents, pass, choices);
+    output.scoring = indexer_->select(input.hidden, query_latents, micro_batch, choices);
     output.selection = choices.selection;
   }
 
   // Only latents cross between ranks: they are a small fraction of the keys and values that they stand for.
-  const Tensors compressed = down[1].split_with_sizes({latent_, rotary_}, 1);
-  const Tensor unturned = layout.enter(at::cat({latent_norm_(compressed[0]), compressed[1]}, 1));
-  const Tensor keys =
-      pass.all_keys(this, ops::rotate(unturned.unsqueeze(1), pass.angles, latent_, pairing_).squeeze(1));
-  const Tensor latents = layout.enter(query_latents);
-  const auto of_rows = [this, output, &pass](const Tensors& inputs, Range rows) {
-    return attend(inputs[0], inputs[1], rows, output, pass);
+  const Tensors compressed = down[1].split_with_sizes({latent_, rope_}, 1);
+  const Tensor unturned = layout.to_tensor_parallel(at::cat({latent_norm_(compressed[0]), compressed[1]}, 1));
+  const Tensor keys = micro_batch.all_keys(
+      this, ops::rope(backend(), unturned.unsqueeze(1), micro_batch.angles, latent_, pairing_).squeeze(1));
+  const Tensor latents = layout.to_tensor_parallel(query_latents);
+  const auto of_rows = [this, output, &micro_batch, memo = choices.memo.get()](const Tensors& inputs, Range rows) {
+    return attend(inputs[0], inputs[1], rows, output, micro_batch, memo);
   };
-  output.hidden = layout.leave(pass.mix_in_parts({latents, keys}, 0, latents.size(0), of_rows));
-  if (at::GradMode::is_enabled()) teach_indexer(latents, keys, pass, output);
+  output.hidden = layout.from_tensor_parallel(micro_batch.mix_in_parts({latents, keys}, 0, latents.size(0), of_rows));
+  if (at::GradMode::is_enabled()) add_indexer_loss(latents, keys, micro_batch, output);
   return output;
 }
 
 Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output,
-                               const Pass& pass) const {
-  const ops::Runs runs = runs_within(pass.layout.runs(), rows);
-  const int64_t border = crossover(pass, runs, output.selection);
+                               const MicroBatch& micro_batch, ops::Memo* memo) const {
+  const ops::Runs runs = runs_within(micro_batch.layout.runs(), rows);
+  const int64_t border = crossover(micro_batch, runs, output.selection);
   const AttentionPlan plan = plan_attention(runs, border);
   const auto queries = [&](const QuerySubset& subset) {
     const auto of_subset = [&](const Tensor& all) {
@@ -114,10 +116,10 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range 
     // A selection leaves out nothing of what a query sees, until that is more than it has slots for.
     const bool selects = output.selection.defined() && (&subset == &plan.absorbed || border > output.selection.size(1));
     return Queries{of_subset(latents),
-                   {of_subset(pass.angles.cosines), of_subset(pass.angles.sines)},
+                   {of_subset(micro_batch.angles.cosines), of_subset(micro_batch.angles.sines)},
                    {subset.runs, selects ? of_subset(output.selection) : Tensor()},
                    output.side.peak_logits,
-                   pass.memo};
+                   memo};
   };
   // A rank with no rows still runs one form, which keeps the collectives above in its backward pass.
   if (plan.expanded.rows.empty()) return attend_absorbed(queries(plan.absorbed), keys);
@@ -130,15 +132,18 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range 
   return out;
 }
 
-int64_t LatentAttention::crossover(const Pass& pass, const ops::Runs& runs, const Tensor& selection) const {
+int64_t LatentAttention::crossover(const MicroBatch& micro_batch, const ops::Runs& runs,
+                                   const Tensor& selection) const {
   // One query does not repay expanding all its keys.
-  if (pass.attention == AttentionForm::kAuto && pass.cache != nullptr && pass.layout.rows() == 1) return 0;
-  if (!selection.defined()) return crossover(pass.attention, 0);
+  if (micro_batch.attention == AttentionForm::kAuto && micro_batch.cache != nullptr && micro_batch.layout.rows() == 1) {
+    return 0;
+  }
+  if (!selection.defined()) return crossover(micro_batch.attention, 0);
   const int64_t selected = selection.size(1);
-  if (!ops::uses_gpu_kernel(selection)) return crossover(pass.attention, selected);
+  if (!backend().uses_gpu_kernel(selection)) return crossover(micro_batch.attention, selected);
   int64_t early = 0;
   for (const ops::Run& run : runs) early += std::clamp<int64_t>(selected - run.position, 0, run.rows.size());
-  return crossover_on_gpu(pass.attention, selected, early, runs.empty() ? 0 : runs.back().rows.end);
+  return crossover_on_gpu(micro_batch.attention, selected, early, runs.empty() ? 0 : runs.back().rows.end);
 }
 
 // LibTorch's flash attention takes no selection, and so only the queries that leave nothing out. To run both forms
@@ -152,55 +157,58 @@ int64_t LatentAttention::crossover(AttentionForm form, int64_t selected) const {
   if (form != AttentionForm::kAuto) return form == AttentionForm::kAbsorbed ? 0 : kNever;
   // Multiply-adds for a query, a key and a head. The expanded form pays them for every key that a query sees, masked
   // or not, and the absorbed form only for those selected.
-  const int64_t expanded = content_ + rotary_ + value_;
-  const int64_t absorbed = 2 * latent_ + rotary_;
+  const int64_t expanded = content_ + rope_ + value_;
+  const int64_t absorbed = 2 * latent_ + rope_;
   if (absorbed < expanded) return 0;
   return selected > 0 ? selected * absorbed / expanded : kNever;
 }
 
 Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& keys) const {
-  const Tensor q = query_up_->apply(queries.latents).unflatten(1, {-1, content_ + rotary_});
-  const Tensors key_parts = keys.split_with_sizes({latent_, rotary_}, 1);
+  const Tensor q = query_up_->apply(queries.latents).unflatten(1, {-1, content_ + rope_});
+  const Tensors key_parts = keys.split_with_sizes({latent_, rope_}, 1);
   const int64_t heads = q.size(1);
   const Tensors expanded =
       key_value_up_->apply(key_parts[0]).unflatten(1, {heads, -1}).split_with_sizes({content_, value_}, 2);
   const Tensor k = at::cat({expanded[0], key_parts[1].unsqueeze(1).expand({-1, heads, -1})}, 2);
   const Tensor mixed =
-      ops::flash_attention(ops::rotate(q, queries.angles, content_, pairing_), k, expanded[1].contiguous(),
-                           queries.visibility, scale_, queries.peaks, {queries.memo});
+      ops::flash_attention(backend(), ops::rope(backend(), q, queries.angles, content_, pairing_), k,
+                           expanded[1].contiguous(), queries.visibility, scale_, queries.peaks, {queries.memo});
   return output_->apply(mixed.flatten(1));
 }
 
 std::pair<Tensor, Tensor> LatentAttention::query_parts(const Tensor& latents, const ops::Angles& angles) const {
   const Tensors q =
-      query_up_->apply(latents).unflatten(1, {-1, content_ + rotary_}).split_with_sizes({content_, rotary_}, 2);
-  return {q[0], ops::rotate(q[1], angles, 0, pairing_)};
+      query_up_->apply(latents).unflatten(1, {-1, content_ + rope_}).split_with_sizes({content_, rope_}, 2);
+  return {q[0], ops::rope(backend(), q[1], angles, 0, pairing_)};
 }
 
 Tensor LatentAttention::attend_absorbed(const Queries& queries, const Tensor& keys) const {
-  const auto [content, tails] = query_parts(queries.latents, queries.angles);
+  const auto [content, rope_parts] = query_parts(queries.latents, queries.angles);
   const ops::Savings savings{queries.memo, [this, narrow = content.detach()] { return absorb(narrow); }};
-  const Tensor mixed =
-      ops::sparse_attention(absorb(content), tails, keys, queries.visibility, scale_, queries.peaks, savings);
+  const Tensor mixed = ops::sparse_attention(backend(), absorb(content), rope_parts, keys, queries.visibility, scale_,
+                                             queries.peaks, savings);
   return output_->apply(key_value_up_->expand(mixed, {content_, content_ + value_}).flatten(1));
 }
 
 // The indexer's target is a mean over all heads. In the absorbed form they share their keys, so one exchange of
 // queries gives each tensor-parallel rank all that it needs for its own rows.
-void LatentAttention::teach_indexer(const Tensor& latents, const Tensor& keys, const Pass& pass, State& output) const {
-  if (!pass.teaching_runs || !candidates_) return;
+void LatentAttention::add_indexer_loss(const Tensor& latents, const Tensor& keys, const MicroBatch& micro_batch,
+                                       State& output) const {
+  if (!micro_batch.indexer_loss_runs || !candidates_) return;
   const ops::TimedScope timed("indexer loss");
   ops::Teacher teacher{{}, keys.detach(), scale_};
   {
     const at::NoGradGuard no_gradient;
-    const auto [content, tails] = query_parts(latents, pass.angles);
-    teacher.queries = trade_rows_for_heads(at::cat({absorb(content), tails}, 2), heads_, *tensor_);
+    const auto [content, rope_parts] = query_parts(latents, micro_batch.angles);
+    teacher.queries = trade_rows_for_heads(at::cat({absorb(content), rope_parts}, 2), heads_, *tensor_);
   }
   const ops::Student student{output.scoring, candidates_->pool_size, candidates_->slots};
-  const Tensor selection = output.selection.defined() ? rows_of(output.selection, pass.layout.own_rows()) : Tensor();
+  const Tensor selection =
+      output.selection.defined() ? rows_of(output.selection, micro_batch.layout.own_rows()) : Tensor();
   const int64_t most_scores = ops::most_scores_on(keys.device());
-  output.side.indexer_loss = ops::indexer_loss(student, teacher, {*pass.teaching_runs, selection}, most_scores);
-  output.side.recall = ops::attention_recall(student, teacher, *pass.teaching_runs, most_scores);
+  output.side.indexer_loss =
+      ops::indexer_loss(backend(), student, teacher, {*micro_batch.indexer_loss_runs, selection}, most_scores);
+  output.side.recall = ops::attention_recall(student, teacher, *micro_batch.indexer_loss_runs, most_scores);
 }
 
 // The rotary key is shared by all heads, so a head's rotary query takes the whole factor.
@@ -209,41 +217,44 @@ void LatentAttention::scale_logits(const Tensor& factors, double query_share) co
   const auto by_row = [&](const Tensor& first, const Tensor& second, int64_t second_rows) {
     return at::cat({first.expand({heads_, content_}), second.expand({heads_, second_rows})}, 1).flatten();
   };
-  query_up_->scale_outputs(by_row(whole.pow(query_share), whole, rotary_));
+  query_up_->scale_outputs(by_row(whole.pow(query_share), whole, rope_));
   key_value_up_->scale_outputs(by_row(whole.pow(1 - query_share), at::ones_like(whole), value_));
 }
 
-Footprint LatentAttention::footprint(const PassShape& pass) const {
+Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   const int64_t hidden = output_->outer();
-  const int64_t keys = latent_ + rotary_;
-  const int64_t query = content_ + rotary_;
+  const int64_t keys = latent_ + rope_;
+  const int64_t query = content_ + rope_;
   const int64_t selected = candidates_ ? candidates_->slots * candidates_->pool_size : kNever;
-  const bool selects = selected < pass.length;
+  const bool selects = selected < micro_batch.length;
   const int64_t slots = selects ? selected : 0;
-  const int64_t early = std::min(
-      pass.gpu ? crossover_on_gpu(pass.attention, slots, slots, pass.length) : crossover(pass.attention, slots),
-      pass.length);
+  const int64_t early =
+      std::min(micro_batch.gpu ? crossover_on_gpu(micro_batch.attention, slots, slots, micro_batch.length)
+                               : crossover(micro_batch.attention, slots),
+               micro_batch.length);
   // The mean over a sample's positions of what each form takes, for all heads.
   const auto mean = [&](int64_t expanded, int64_t absorbed) {
-    return heads_ * (early * expanded + (pass.length - early) * absorbed) / pass.length;
+    return heads_ * (early * expanded + (micro_batch.length - early) * absorbed) / micro_batch.length;
   };
-  const int64_t absorbed_kept = query + rotary_ + latent_ + output_->kept_input() / heads_;
-  const int64_t absorbed_keys = selects ? selected : pass.length / 2;
+  const int64_t absorbed_kept = query + rope_ + latent_ + output_->kept_input() / heads_;
+  const int64_t absorbed_keys = selects ? selected : micro_batch.length / 2;
   const auto multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
   // Half of what the expanded form holds is keys and values, and a part of the queries may need all of those.
-  const double whole = static_cast<double>(early) / static_cast<double>(2 * pass.length);
-  return {.kept = pass.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
-                                query_up_->inner()),
-          .entered = pass.bytes_of(query_up_->kept_input() + keys),
-          .passing = pass.bytes_of(mean(2 * (query + value_), 2 * latent_ + rotary_)),
-          .choices = indexer_ ? float_bytes(slots + indexer_->kept_width()) : 0,
-          .summed = pass.bytes_of(query_up_->inner() + keys + hidden),
-          .keys = pass.bytes_of(keys) + float_bytes(keys),
-          .multiply_adds = multiply_adds,
-          .scratch = std::max(ops::flash_backward_bytes(early, query),
-                              early < pass.length ? ops::sparse_backward_bytes(pass.length, slots, keys) : 0),
-          .memo = {pass.bytes_of(mean(pass.gpu ? 0 : value_, latent_)), pass.gpu && early > 0 ? 0 : multiply_adds},
-          .nesting = {0, (1 - whole) / kNestedParts + whole}};
+  const double whole = static_cast<double>(early) / static_cast<double>(2 * micro_batch.length);
+  return {
+      .kept = micro_batch.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
+                                   query_up_->inner()),
+      .entered = micro_batch.bytes_of(query_up_->kept_input() + keys),
+      .passing = micro_batch.bytes_of(mean(2 * (query + value_), 2 * latent_ + rope_)),
+      .choices = indexer_ ? float_bytes(slots + indexer_->kept_width()) : 0,
+      .summed = micro_batch.bytes_of(query_up_->inner() + keys + hidden),
+      .keys = micro_batch.bytes_of(keys) + float_bytes(keys),
+      .multiply_adds = multiply_adds,
+      .scratch = std::max(ops::flash_backward_bytes(early, query),
+                          early < micro_batch.length ? ops::sparse_backward_bytes(micro_batch.length, slots, keys) : 0),
+      .memo = {micro_batch.bytes_of(mean(micro_batch.gpu ? 0 : value_, latent_)),
+               micro_batch.gpu && early > 0 ? 0 : multiply_adds},
+      .nesting = {0, (1 - whole) / kNestedParts + whole}};
 }
 
 }  // namespace gloam

@@ -7,8 +7,8 @@
 
 #include <optional>
 
-#include "model/layers/attention_plan.h"
 #include "model/block.h"
+#include "model/layers/attention_plan.h"
 #include "model/layers/indexer.h"
 #include "model/layers/norm.h"
 
@@ -19,13 +19,13 @@ class LatentAttention final : public Block {
   LatentAttention(const Scope& scope, const Config& config, Selector selector, IndexerStyle indexer,
                   double norm_epsilon);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override;
   Selector selector() const override { return selector_; }
   bool has_absorbed_form() const override { return true; }
   SoftmaxHeads softmax_heads() const override { return {heads_, tensor_->share(heads_)}; }
   void scale_logits(const Tensor& factors, double query_share) const override;
-  Footprint footprint(const PassShape& pass) const override;
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   // What both forms start from, for some of the queries.
@@ -38,10 +38,11 @@ class LatentAttention final : public Block {
   };
 
   // [rows, hidden] for some of this rank's rows, summed over its heads.
-  Tensor attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output, const Pass& pass) const;
+  Tensor attend(const Tensor& latents, const Tensor& keys, Range rows, const State& output,
+                const MicroBatch& micro_batch, ops::Memo* memo) const;
 
   // The position from which the absorbed form is used.
-  int64_t crossover(const Pass& pass, const ops::Runs& runs, const Tensor& selection) const;
+  int64_t crossover(const MicroBatch& micro_batch, const ops::Runs& runs, const Tensor& selection) const;
   int64_t crossover(AttentionForm form, int64_t selected) const;  // 0 selected means all
   // Of so many queries, the `early` ones see no more keys than they select.
   int64_t crossover_on_gpu(AttentionForm form, int64_t selected, int64_t early, int64_t queries) const;
@@ -50,21 +51,21 @@ class LatentAttention final : public Block {
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;
   Tensor attend_absorbed(const Queries& queries, const Tensor& keys) const;
 
-  // The queries' content and their turned tails. Each is [queries, heads, width].
+  // The queries' content and their RoPE parts. Each is [queries, heads, width].
   std::pair<Tensor, Tensor> query_parts(const Tensor& latents, const ops::Angles& angles) const;
 
   // The content as it meets the latents.
   Tensor absorb(const Tensor& content) const { return key_value_up_->absorb(content, {0, content_}); }
 
   // Sets the indexer's loss and recall in `output.side`.
-  void teach_indexer(const Tensor& latents, const Tensor& keys, const Pass& pass, State& output) const;
+  void add_indexer_loss(const Tensor& latents, const Tensor& keys, const MicroBatch& micro_batch, State& output) const;
 
   const Group* tensor_;
   Selector selector_;
   int64_t heads_;
   int64_t latent_;
   int64_t content_;  // the channels of a head's query and key that do not turn
-  int64_t rotary_;
+  int64_t rope_;
   int64_t value_;
   ops::Pairing pairing_;
   double scale_;

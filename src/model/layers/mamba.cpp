@@ -19,7 +19,8 @@ std::pair<double, double> read_step_limits(const Config& config) {
 }  // namespace
 
 Mamba::Mamba(const Scope& scope, const Config& config, double norm_epsilon)
-    : tensor_(&scope.mesh().tensor),
+    : Block(scope),
+      tensor_(&scope.mesh().tensor),
       heads_(config.size("mamba_n_heads")),
       channels_(config.size("mamba_expand", 2) * config.size("hidden_size")),
       head_width_(channels_ / heads_),
@@ -47,34 +48,35 @@ Mamba::Mamba(const Scope& scope, const Config& config, double norm_epsilon)
   output_ = &scope.projection("out_proj", hidden, channels_, Split::columns(head_width_), bias);
 }
 
-Tensor Mamba::convolve(const Tensor& x, Range channels, const Pass& pass, const void* owner) const {
-  return convolve_samples(x, rows_of(filter_->working.values, channels),
-                          filter_bias_ != nullptr ? rows_of(filter_bias_->working.values, channels) : Tensor(), pass,
-                          owner);
+Tensor Mamba::convolve(const Tensor& x, Range channels, const MicroBatch& micro_batch, const void* owner) const {
+  return convolve_samples(backend(), x, rows_of(filter_->working.values, channels),
+                          filter_bias_ != nullptr ? rows_of(filter_bias_->working.values, channels) : Tensor(),
+                          micro_batch, owner);
 }
 
 // The norm spans all heads, and so all tensor-parallel ranks.
 Tensor Mamba::normalise(const Tensor& x) const {
-  if (tensor_->alone()) return ops::rms_norm(x, norm_weight_->working.values, norm_epsilon_);
+  if (tensor_->alone()) return ops::rms_norm(backend(), x, norm_weight_->working.values, norm_epsilon_);
   const Tensor squares = collectives::all_reduce(x.square().sum(1, /*keepdim=*/true), *tensor_);
   return x * (squares / channels_ + norm_epsilon_).rsqrt() * norm_weight_->working.values;
 }
 
-State Mamba::forward(const State& input, const Pass& pass, Choices& /*choices*/) const {
-  const Tensor mixed = pass.mix({pass.layout.enter(input.hidden)},
-                                [this, &pass](const Tensors& inputs) { return recur(inputs[0], pass); });
-  return {pass.layout.leave(mixed), input.selection};
+State Mamba::forward(const State& input, const MicroBatch& micro_batch, Choices& /*choices*/) const {
+  const Tensor mixed =
+      micro_batch.mix({micro_batch.layout.to_tensor_parallel(input.hidden)},
+                      [this, &micro_batch](const Tensors& inputs) { return recur(inputs[0], micro_batch); });
+  return {micro_batch.layout.from_tensor_parallel(mixed), input.selection};
 }
 
-Tensor Mamba::recur(const Tensor& x, const Pass& pass) const {
+Tensor Mamba::recur(const Tensor& x, const MicroBatch& micro_batch) const {
   const Range heads = tensor_->share(heads_);
   const Range own = heads.scaled(head_width_);
   const Range shared{channels_, channels_ + 2 * groups_ * state_width_};  // among the convolution's channels
   const Tensors parts = input_->apply_ranges(
       x, {own, own.shifted(channels_), shared.shifted(channels_), heads.shifted(channels_ + shared.end)});
 
-  const Tensor values = convolve(parts[1], own, pass, filter_).unflatten(1, {-1, head_width_});
-  Tensor keys_and_queries = convolve(parts[2], shared, pass, input_).unflatten(1, {2, groups_, state_width_});
+  const Tensor values = convolve(parts[1], own, micro_batch, filter_).unflatten(1, {-1, head_width_});
+  Tensor keys_and_queries = convolve(parts[2], shared, micro_batch, input_).unflatten(1, {2, groups_, state_width_});
   if (groups_ > 1 && !tensor_->alone()) {  // a rank's heads may start in the middle of a group
     const Tensor own_heads = at::arange(heads.begin, heads.end, x.options().dtype(at::kLong));
     keys_and_queries = keys_and_queries.index_select(2, own_heads.floor_divide(heads_ / groups_));
@@ -84,17 +86,18 @@ Tensor Mamba::recur(const Tensor& x, const Pass& pass) const {
                            .unsqueeze(2);
   const Tensor rates = log_rates_->working.to_float32().exp().unsqueeze(1);
   const Tensors shared_parts = keys_and_queries.unbind(1);
-  const Tensor mixed = recur_samples({shared_parts[1], shared_parts[0], values * steps, steps * -rates}, pass, this) +
-                       values * skip_->working.to_float32().unsqueeze(1);
-  const Tensor gated = normalise(ops::swiglu(parts[0].to(at::kFloat), mixed.flatten(1)));
+  const Tensor mixed =
+      recur_samples(backend(), {shared_parts[1], shared_parts[0], values * steps, steps * -rates}, micro_batch, this) +
+      values * skip_->working.to_float32().unsqueeze(1);
+  const Tensor gated = normalise(ops::swiglu(backend(), parts[0].to(at::kFloat), mixed.flatten(1)));
   return output_->apply(gated.to(x.scalar_type()));
 }
 
-Footprint Mamba::footprint(const PassShape& pass) const {
-  return {.kept = pass.bytes_of(3 * channels_ + output_->kept_input()) + float_bytes(3 * channels_),
-          .entered = pass.bytes_of(input_->kept_input()),
+Footprint Mamba::footprint(const MicroBatchShape& micro_batch) const {
+  return {.kept = micro_batch.bytes_of(3 * channels_ + output_->kept_input()) + float_bytes(3 * channels_),
+          .entered = micro_batch.bytes_of(input_->kept_input()),
           .passing = float_bytes(3 * channels_ + 2 * heads_ * state_width_),
-          .summed = pass.bytes_of(2 * output_->outer()),
+          .summed = micro_batch.bytes_of(2 * output_->outer()),
           .multiply_adds = static_cast<double>(2 * channels_ * state_width_)};
 }
 

@@ -15,15 +15,15 @@ class Mamba final : public Block {
  public:
   Mamba(const Scope& scope, const Config& config, double norm_epsilon);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "a Mamba layer"; }
-  Footprint footprint(const PassShape& pass) const override;
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   // [rows, hidden], summed over this rank's heads.
-  Tensor recur(const Tensor& x, const Pass& pass) const;
+  Tensor recur(const Tensor& x, const MicroBatch& micro_batch) const;
 
-  Tensor convolve(const Tensor& x, Range channels, const Pass& pass, const void* owner) const;
+  Tensor convolve(const Tensor& x, Range channels, const MicroBatch& micro_batch, const void* owner) const;
   Tensor normalise(const Tensor& x) const;
 
   const Group* tensor_;

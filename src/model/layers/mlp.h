@@ -17,9 +17,9 @@ class Mlp final : public Block {
  public:
   Mlp(const Scope& scope, const MlpShape& shape);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "a dense MLP"; }
-  Footprint footprint(const PassShape& pass) const override;
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   MlpShape shape_;
@@ -33,9 +33,9 @@ class StackedMlp final : public Block {
  public:
   StackedMlp(const Scope& scope, int64_t hidden, int64_t width);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "a dense MLP"; }
-  Footprint footprint(const PassShape& pass) const override;
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   int64_t hidden_;

@@ -1,27 +1,27 @@
 #include "model/layers/moe.h"
 
 #include "device/download.h"
-#include "ops/backend.h"
 
 namespace gloam {
 namespace {
 
-// A token is copied for each of its experts. Taking a long pass in parts bounds those copies, but ranks that exchange
-// tokens would have to agree on the number of parts, and so take it whole.
+// A token is copied for each of its experts. Taking a long micro-batch in parts bounds those copies, but ranks that
+// exchange tokens would have to agree on the number of parts, and so take it whole.
 constexpr int64_t kMostTokensAtOnce = 32768;
 
 }  // namespace
 
-Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
-    : ranks_(&scope.mesh().expert),
+Moe::Moe(const Scope& scope, const Config& config, std::unique_ptr<Router> router, double swiglu_limit)
+    : Block(scope),
+      ranks_(&scope.mesh().expert),
       hidden_(config.size("hidden_size")),
       width_(config.size("moe_intermediate_size")),
       swiglu_limit_(swiglu_limit),
-      router_(scope, config),
+      router_(std::move(router)),
       gates_(&scope.bank()),
       ups_(&scope.bank()),
       downs_(&scope.bank()) {
-  const int64_t experts = router_.experts();
+  const int64_t experts = router_->experts();
   require(experts >= ranks_->size(), "--expert-parallel ", ranks_->size(), " is more than the model's ", experts,
           " experts.");
   for (int64_t index = 0; index < experts; ++index) {
@@ -41,25 +41,25 @@ Experts::Experts(const Scope& scope, const Config& config, double swiglu_limit)
   }
 }
 
-State Experts::forward(const State& input, const Pass& pass, Choices& choices) const {
-  const Tensor x = pass.layout.resident_to_own(input.hidden);
-  const Tensor weights = router_.route(x, choices);
-  const Tensor routed =
-      pass.layout.own_to_resident(mix(x, weights, choices, ops::uses_gpu_kernel(x) ? pass.memo : nullptr));
-  return {shared_ ? routed + shared_->forward(input, pass, choices).hidden : routed, input.selection};
+State Moe::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
+  const Tensor x = micro_batch.layout.resident_to_own(input.hidden);
+  const Tensor weights = router_->route(x, choices);
+  const Tensor routed = micro_batch.layout.own_to_resident(
+      mix(x, weights, choices, backend().uses_gpu_kernel(x) ? choices.memo.get() : nullptr));
+  return {shared_ ? routed + shared_->forward(input, micro_batch, choices).hidden : routed, input.selection};
 }
 
-// Products are sized on the host, so here a GPU is waited for, and nowhere else in a layer. A recomputation has the
+// Matmuls are sized on the host, so here a GPU is waited for, and nowhere else in a layer. A recomputation has the
 // loads from the first time.
-Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices, ops::Memo* memo) const {
+Tensor Moe::mix(const Tensor& x, const Tensor& weights, Choices& choices, ops::Memo* memo) const {
   const int64_t count = ranks_->alone() ? ceil_div(x.size(0), kMostTokensAtOnce) : 1;
   const auto in_parts = [count](const Tensor& rows) { return count > 1 ? rows.chunk(count) : Tensors{rows}; };
   const auto joined = [](const Tensors& parts) { return parts.size() == 1 ? parts.front() : at::cat(parts); };
   std::vector<ops::Dispatch> dispatches;
   Tensors borders;
   for (const Tensor& experts : in_parts(choices.experts)) {
-    dispatches.emplace_back(experts);
-    if (!choices.loads.defined()) borders.push_back(dispatches.back().borders(router_.experts()).unsqueeze(0));
+    dispatches.emplace_back(backend(), experts);
+    if (!choices.loads.defined()) borders.push_back(dispatches.back().borders(router_->experts()).unsqueeze(0));
   }
   const std::optional<Download> download =
       borders.empty() ? std::nullopt : std::make_optional<Download>(joined(borders));
@@ -70,10 +70,10 @@ Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices, op
     const ops::Dispatch& dispatch = dispatches[index];
     Tensor rows = dispatch.spread(parts[index]);
     if (download && index == 0) choices.loads = download->wait().diff();
-    const ExpertExchange exchange(*ranks_, choices.loads[index], x.device());
+    const ExpertExchange exchange(backend(), *ranks_, choices.loads[index], x.device());
     Tensors halves = Bank::apply_together({gates_, ups_}, exchange.send(std::exchange(rows, {})), exchange.counts());
     // The routing weights go in before the down-projection, so the backward pass need not keep its output.
-    const Tensor gated = ops::swiglu(halves[0], halves[1],
+    const Tensor gated = ops::swiglu(backend(), halves[0], halves[1],
                                      exchange.send_weights(dispatch.by_slot(weights_of_part[index])), swiglu_limit_);
     halves.clear();
     parts[index] = answer(gated, dispatch, exchange, memo);
@@ -82,8 +82,8 @@ Tensor Experts::mix(const Tensor& x, const Tensor& weights, Choices& choices, op
 }
 
 // The sums are small, and with them a recomputation needs neither the down-projection nor the way back.
-Tensor Experts::answer(const Tensor& gated, const ops::Dispatch& dispatch, const ExpertExchange& exchange,
-                       ops::Memo* memo) const {
+Tensor Moe::answer(const Tensor& gated, const ops::Dispatch& dispatch, const ExpertExchange& exchange,
+                   ops::Memo* memo) const {
   const auto sums = [&] {
     return ops::Memo::recall(
                memo,
@@ -96,17 +96,17 @@ Tensor Experts::answer(const Tensor& gated, const ops::Dispatch& dispatch, const
       [dispatch, exchange](const Tensor& gradient) { return exchange.send(dispatch.spread(gradient)); });
 }
 
-Footprint Experts::footprint(const PassShape& pass) const {
-  const int64_t slots = router_.experts_per_token();
+Footprint Moe::footprint(const MicroBatchShape& micro_batch) const {
+  const int64_t slots = router_->experts_per_token();
   const int64_t inputs = gates_->kept_input() + downs_->kept_input();
-  Footprint sum = shared_ ? shared_->footprint(pass) : Footprint();
-  sum.kept += pass.bytes_of(slots * (2 * width_ + inputs)) + float_bytes(router_.experts());
-  const int64_t parts = pass.spreads_experts ? 1 : ceil_div(pass.rows, kMostTokensAtOnce);
-  sum.passing = pass.bytes_of(slots * (2 * hidden_ + width_) / parts + (parts > 1 ? 2 * hidden_ : 0));
+  Footprint sum = shared_ ? shared_->footprint(micro_batch) : Footprint();
+  sum.kept += micro_batch.bytes_of(slots * (2 * width_ + inputs)) + float_bytes(router_->experts());
+  const int64_t parts = micro_batch.spreads_experts ? 1 : ceil_div(micro_batch.rows, kMostTokensAtOnce);
+  sum.passing = micro_batch.bytes_of(slots * (2 * hidden_ + width_) / parts + (parts > 1 ? 2 * hidden_ : 0));
   sum.choices = 2 * float_bytes(slots);
-  sum.routed = pass.bytes_of(slots * hidden_);
+  sum.routed = micro_batch.bytes_of(slots * hidden_);
   sum.multiply_adds = static_cast<double>(3 * slots * hidden_ * width_);
-  if (pass.gpu) sum.memo = {pass.bytes_of(hidden_), sum.multiply_adds / 3};
+  if (micro_batch.gpu) sum.memo = {micro_batch.bytes_of(hidden_), sum.multiply_adds / 3};
   return sum;
 }
 

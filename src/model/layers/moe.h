@@ -1,9 +1,10 @@
-// A mixture of experts. Every rank routes its own tokens, sends them to the ranks that hold their experts, and gets
-// the answers back. No token is dropped.
+// A mixture of experts (MoE). Every rank routes its own tokens, sends them to the ranks that hold their experts, and
+// gets the answers back. No token is dropped.
 #pragma once
 
 #include <optional>
 
+#include "formats/config.h"
 #include "model/bank.h"
 #include "model/layers/expert_exchange.h"
 #include "model/layers/mlp.h"
@@ -11,14 +12,14 @@
 
 namespace gloam {
 
-class Experts final : public Block {
+class Moe final : public Block {
  public:
-  Experts(const Scope& scope, const Config& config, double swiglu_limit);
+  Moe(const Scope& scope, const Config& config, std::unique_ptr<Router> router, double swiglu_limit);
 
-  State forward(const State& input, const Pass& pass, Choices& choices) const override;
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "a mixture of experts"; }
-  const Router* router() const override { return &router_; }
-  Footprint footprint(const PassShape& pass) const override;
+  const Router* router() const override { return router_.get(); }
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
 
  private:
   // x: [tokens, hidden]. weights: [tokens, experts for each token]. Returns [tokens, hidden].
@@ -32,7 +33,7 @@ class Experts final : public Block {
   int64_t hidden_;
   int64_t width_;
   double swiglu_limit_;
-  Router router_;
+  std::unique_ptr<Router> router_;
   Bank* gates_;
   Bank* ups_;
   Bank* downs_;

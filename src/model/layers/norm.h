@@ -8,11 +8,14 @@ namespace gloam {
 class RmsNorm {
  public:
   RmsNorm(const Scope& scope, int64_t width, double epsilon)
-      : weight_(&scope.parameter("weight", {width}, {Initial::kConstant, 1})), epsilon_(epsilon) {}
+      : backend_(&scope.backend()),
+        weight_(&scope.parameter("weight", {width}, {Initial::kConstant, 1})),
+        epsilon_(epsilon) {}
 
-  Tensor operator()(const Tensor& x) const { return ops::rms_norm(x, weight_->working.values, epsilon_); }
+  Tensor operator()(const Tensor& x) const { return ops::rms_norm(*backend_, x, weight_->working.values, epsilon_); }
 
  private:
+  const ops::Backend* backend_;
   const Parameter* weight_;
   double epsilon_;
 };

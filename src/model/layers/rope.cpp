@@ -47,10 +47,10 @@ double yarn_gain(const Config& scaling, double weight) {
 }
 
 double yarn_magnitude(const Config& scaling) {
-  const double rotary = scaling.number("mscale", 0);
+  const double rope = scaling.number("mscale", 0);
   const double all = scaling.number("mscale_all_dim", 0);
-  return scaling.number("attention_factor", rotary > 0 && all > 0 ? yarn_gain(scaling, rotary) / yarn_gain(scaling, all)
-                                                                  : yarn_gain(scaling, 1));
+  return scaling.number("attention_factor", rope > 0 && all > 0 ? yarn_gain(scaling, rope) / yarn_gain(scaling, all)
+                                                                : yarn_gain(scaling, 1));
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ double long_context_sharpening(const Config& config) {
 }
 
 // Angles are float32 products, as in transformers and the servers. More exact ones would be another model's.
-Rotary::Rotary(const Config& config, int64_t width) {
+Rope::Rope(const Config& config, int64_t width) {
   config.check(width % 2 == 0, "the rotary width is ", width, ", but must be even.");
   const Config rope = rope_section(config);
   config.expect("partial_rotary_factor", 1);
@@ -83,7 +83,7 @@ Rotary::Rotary(const Config& config, int64_t width) {
   }
 }
 
-ops::Angles Rotary::at(const Tensor& positions) const {
+ops::Angles Rope::at(const Tensor& positions) const {
   const Tensor angles = at::outer(positions.to(at::kFloat), upload(frequencies_.to(at::kFloat), positions.device()));
   return {angles.cos() * magnitude_, angles.sin() * magnitude_};
 }

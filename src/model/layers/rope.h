@@ -1,4 +1,4 @@
-// Rotary position embeddings.
+// Rope position embeddings.
 #pragma once
 
 #include "formats/config.h"
@@ -6,10 +6,10 @@
 
 namespace gloam {
 
-class Rotary {
+class Rope {
  public:
   // `width` channels of a head turn. The config gives the frequencies, in transformers' old spelling or its new one.
-  Rotary(const Config& config, int64_t width);
+  Rope(const Config& config, int64_t width);
 
   // positions: [tokens], int64
   ops::Angles at(const Tensor& positions) const;

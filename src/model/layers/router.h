@@ -1,35 +1,30 @@
-// DeepSeek-V3's router: sigmoid scores, and a bias that steers the choice of experts but not their weights.
+// Chooses each token's experts in an MoE layer, and weighs them.
 #pragma once
 
-#include "formats/config.h"
 #include "model/micro_batch.h"
-#include "model/projection.h"
+#include "model/parameter.h"
 
 namespace gloam {
 
 class Router {
  public:
-  Router(const Scope& scope, const Config& config);
+  Router(int64_t experts, int64_t experts_per_token) : experts_(experts), experts_per_token_(experts_per_token) {}
+  Router(const Router&) = delete;
+  Router& operator=(const Router&) = delete;
+  virtual ~Router() = default;
 
   int64_t experts() const { return experts_; }
-  int64_t experts_per_token() const { return per_token_; }
-  const Parameter& bias() const { return *bias_; }
+  int64_t experts_per_token() const { return experts_per_token_; }
+
+  // What --router-bias-rate moves, if there is such a thing.
+  virtual const Parameter* bias() const { return nullptr; }
 
   // Makes or replays `choices.experts`, and returns their float32 weights, [tokens, experts for each token].
-  Tensor route(const Tensor& x, Choices& choices) const;
+  virtual Tensor route(const Tensor& x, Choices& choices) const = 0;
 
  private:
-  // The groups on offer are those with the best two scores. With `taken`, its experts' groups are among them.
-  Tensor offer_best_groups(const Tensor& scores, const Tensor& taken, Choices& choices) const;
-
   int64_t experts_;
-  int64_t per_token_;
-  int64_t groups_;
-  int64_t groups_per_token_;
-  bool normalise_;
-  double scaling_;
-  Projection* gate_;
-  const Parameter* bias_;
+  int64_t experts_per_token_;
 };
 
 }  // namespace gloam

@@ -6,18 +6,18 @@
 namespace gloam {
 namespace {
 
-// Rows from before this rank's runs, and where in them a row of the pass is.
+// Rows from before this rank's runs, and where in them a row of the micro-batch is.
 struct Halo {
   Tensor rows;
   std::unordered_map<int64_t, int64_t> index_of{};
 };
 
-Halo cached_halo(const Tensor& x, int64_t reach, const Pass& pass, const void* owner) {
-  Tensor& kept = pass.cache->state(owner);
+Halo cached_halo(const Tensor& x, int64_t reach, const MicroBatch& micro_batch, const void* owner) {
+  Tensor& kept = micro_batch.cache->state(owner);
   Halo halo{kept};
   const int64_t count = kept.defined() ? kept.size(0) : 0;
   for (int64_t index = 0; index < count; ++index) {
-    halo.index_of[pass.layout.runs().front().position - count + index] = index;
+    halo.index_of[micro_batch.layout.runs().front().position - count + index] = index;
   }
   const Tensor all = kept.defined() ? at::cat({kept, x}) : x;
   kept = rows_of(all, {std::max<int64_t>(all.size(0) - reach, 0), all.size(0)}).clone();
@@ -46,7 +46,7 @@ Halo exchanged_halo(const Tensor& x, int64_t reach, const TokenLayout& layout) {
 // A run's outputs and last state are affine in its first state. So every rank runs at once, with the state widened by
 // an identity matrix whose columns come out as the linear parts. The ranks then exchange those small maps, and each
 // composes the states that its runs really start from. No rank waits for another's recurrence.
-Tensor recur_across_ranks(ops::RecurrenceInputs inputs, const TokenLayout& layout) {
+Tensor recur_across_ranks(const ops::Backend& backend, ops::RecurrenceInputs inputs, const TokenLayout& layout) {
   const int64_t heads = inputs.values.size(1);
   const int64_t key_width = inputs.keys.size(2);
   const int64_t value_width = inputs.values.size(2);
@@ -58,7 +58,7 @@ Tensor recur_across_ranks(ops::RecurrenceInputs inputs, const TokenLayout& layou
     ++counts[cut.rank];
     if (cut.rank == layout.context().rank()) ends.kept_runs.push_back(cut.index);
   }
-  const ops::RecurrenceResult local = ops::recurrence(inputs, layout.runs(), ends);
+  const ops::RecurrenceResult local = ops::recurrence(backend, inputs, layout.runs(), ends);
   const Tensor gathered = collectives::all_gather(local.states, layout.context(), counts);
 
   // map: [rows, heads, value width + key width]. state: [key width, heads, value width], or undefined for zeros.
@@ -90,13 +90,13 @@ Tensor recur_across_ranks(ops::RecurrenceInputs inputs, const TokenLayout& layou
 
 }  // namespace
 
-Tensor convolve_samples(const Tensor& x, const Tensor& weight, const Tensor& bias, const Pass& pass,
-                        const void* owner) {
+Tensor convolve_samples(const ops::Backend& backend, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const MicroBatch& micro_batch, const void* owner) {
   const int64_t taps = weight.size(2);
-  const Halo halo =
-      pass.cache != nullptr ? cached_halo(x, taps - 1, pass, owner) : exchanged_halo(x, taps - 1, pass.layout);
+  const Halo halo = micro_batch.cache != nullptr ? cached_halo(x, taps - 1, micro_batch, owner)
+                                                 : exchanged_halo(x, taps - 1, micro_batch.layout);
   std::vector<int64_t> sources;
-  for (const ops::Run& run : pass.layout.runs()) {
+  for (const ops::Run& run : micro_batch.layout.runs()) {
     for (int64_t row = run.rows.begin; row < run.rows.end; ++row) {
       for (int64_t source = row - taps + 1; source <= row; ++source) {
         const int64_t position = run.position_of(source);
@@ -108,15 +108,16 @@ Tensor convolve_samples(const Tensor& x, const Tensor& weight, const Tensor& bia
       }
     }
   }
-  return ops::short_convolution(halo.rows.defined() ? at::cat({x, halo.rows}) : x,
+  return ops::short_convolution(backend, halo.rows.defined() ? at::cat({x, halo.rows}) : x,
                                 index_tensor(sources).view({x.size(0), taps}), weight.squeeze(1), bias);
 }
 
-Tensor recur_samples(const ops::RecurrenceInputs& inputs, const Pass& pass, const void* owner) {
-  if (!pass.layout.cuts().empty()) return recur_across_ranks(inputs, pass.layout);
-  if (pass.cache == nullptr) return ops::recurrence(inputs, pass.layout.runs()).out;
-  Tensor& state = pass.cache->state(owner);
-  const ops::RecurrenceResult result = ops::recurrence(inputs, pass.layout.runs(), {state, {0}});
+Tensor recur_samples(const ops::Backend& backend, const ops::RecurrenceInputs& inputs, const MicroBatch& micro_batch,
+                     const void* owner) {
+  if (!micro_batch.layout.cuts().empty()) return recur_across_ranks(backend, inputs, micro_batch.layout);
+  if (micro_batch.cache == nullptr) return ops::recurrence(backend, inputs, micro_batch.layout.runs()).out;
+  Tensor& state = micro_batch.cache->state(owner);
+  const ops::RecurrenceResult result = ops::recurrence(backend, inputs, micro_batch.layout.runs(), {state, {0}});
   state = result.states[0].clone();
   return result.out;
 }

@@ -1,5 +1,5 @@
-// Convolutions and recurrences along the samples of a pass. Nothing crosses from one sample into the next. Where a
-// sample is cut, by context parallel or by generation, only a few rows or a state cross the cut.
+// Convolutions and recurrences along the samples of a micro-batch. Nothing crosses from one sample into the next. Where
+// a sample is cut, by context parallel or by generation, only a few rows or a state cross the cut.
 #pragma once
 
 #include "model/micro_batch.h"
@@ -8,9 +8,11 @@
 namespace gloam {
 
 // x: [rows, channels]. weight: [channels, 1, taps]. `owner` tells this convolution's rows apart in the cache.
-Tensor convolve_samples(const Tensor& x, const Tensor& weight, const Tensor& bias, const Pass& pass, const void* owner);
+Tensor convolve_samples(const ops::Backend& backend, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const MicroBatch& micro_batch, const void* owner);
 
 // Returns [rows, heads, value width], float32.
-Tensor recur_samples(const ops::RecurrenceInputs& inputs, const Pass& pass, const void* owner);
+Tensor recur_samples(const ops::Backend& backend, const ops::RecurrenceInputs& inputs, const MicroBatch& micro_batch,
+                     const void* owner);
 
 }  // namespace gloam

@@ -9,7 +9,7 @@ namespace gloam::ops {
 Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const Tensor& values,
                               const Visibility& visibility, double scale, const Tensor& peaks);
 
-Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
+Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& rope_queries, const Tensor& keys,
                                const Visibility& visibility, double scale, const Tensor& peaks, const Savings& savings);
 
 // For estimates, which know no card.

@@ -49,8 +49,10 @@ std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, co
   const int64_t taps = sources.size(1);
   const auto error = [&] {
     const Tensor causal = (at::arange(kProofRows).unsqueeze(1) + at::arange(1 - taps, 1)).clamp_min(-1);
-    return error_against_twin(
-        [&](const Tensors& in) { return short_convolution(in[0], causal, in[1], in[2]); },
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) {
+          return short_convolution(backend, in[0], causal, in[1], in[2]);
+        },
         {rows_of_noise(x, 1), proof_noise({x.size(1), taps}, at::kFloat, 2), proof_noise({x.size(1)}, at::kFloat, 3)});
   };
   const std::string what = concat("a convolution of ", taps, " taps over ", x.size(1), " channels");

@@ -29,16 +29,16 @@ void multiply_into(Tensor out, bool accumulate, const Tensor& left, const Tensor
 
 }  // namespace
 
-DenseProduct::DenseProduct(std::vector<Weight> weights, std::vector<Range> rows, int64_t heads)
-    : weights_(std::move(weights)), rows_(std::move(rows)), heads_(heads) {
+DenseMatmul::DenseMatmul(const Backend& backend, std::vector<Weight> weights, std::vector<Range> rows, int64_t heads)
+    : factors_(backend.factors), weights_(std::move(weights)), rows_(std::move(rows)), heads_(heads) {
   for (const Weight& weight : weights_) {
     const int64_t first = ranks_.empty() ? 0 : ranks_.back().end;
     ranks_.push_back({first, first + (weight.adapted() ? weight.a.size(0) : 0)});
   }
 }
 
-Tensors DenseProduct::rounded_factors() const {
-  return FactorCache::recall(weights_, [&] {
+Tensors DenseMatmul::rounded_factors() const {
+  return FactorCache::recall(factors_, weights_, [&] {
     const at::TensorOptions options = weights_.front().base.values.options().dtype(at::kBFloat16);
     Tensors rounded(weights_.size());
     rounded.push_back(at::empty({ranks_.back().end, weights_.front().inner()}, options));
@@ -56,39 +56,39 @@ Tensors DenseProduct::rounded_factors() const {
   });
 }
 
-Tensor DenseProduct::used_rows(const Tensor& matrix, size_t weight) const {
+Tensor DenseMatmul::used_rows(const Tensor& matrix, size_t weight) const {
   return slice_of(heads_ == 1 ? matrix : matrix.unflatten(0, {heads_, -1}), -2, rows_[weight]);
 }
 
-Tensor DenseProduct::rounded_base(size_t weight) const {
+Tensor DenseMatmul::rounded_base(size_t weight) const {
   const Stored& base = weights_[weight].base;
   return heads_ == 1 ? to_bfloat16(base.slice(0, rows_[weight])) : used_rows(to_bfloat16(base), weight);
 }
 
-// An adapter's scale goes with its B, in whichever product that takes part.
-DenseProduct::Side DenseProduct::enter(Tensors full, Direction direction) const {
+// An adapter's scale goes with its B, in whichever matmul that takes part.
+DenseMatmul::Side DenseMatmul::with_low_rank(Tensors full, Direction direction) const {
   for (Tensor& part : full) part = part.to(at::kBFloat16);
   if (ranks_.back().end == 0) return {std::move(full), {}};
   const Tensors factors = rounded_factors();
-  const Tensor thin = empty_beside(full.front(), ranks_.back().end, at::kBFloat16);
-  if (direction == Direction::kOutward) multiply_into(flat(thin), false, flat(full.front()), factors.back().t());
+  const Tensor low_rank = empty_beside(full.front(), ranks_.back().end, at::kBFloat16);
+  if (direction == Direction::kOutward) multiply_into(flat(low_rank), false, flat(full.front()), factors.back().t());
   for (size_t index = 0; direction == Direction::kInward && index < weights_.size(); ++index) {
     if (!weights_[index].adapted()) continue;
-    multiply_into(by_head(slice_of(thin, -1, ranks_[index])), false, by_head(full[index]),
+    multiply_into(by_head(slice_of(low_rank, -1, ranks_[index])), false, by_head(full[index]),
                   used_rows(factors[index], index), weights_[index].scale);
   }
-  return {std::move(full), thin};
+  return {std::move(full), low_rank};
 }
 
 // The adapters go first. Their term is small, so it is what a bfloat16 result rounds twice.
-Tensors DenseProduct::cross(const Side& from, Direction direction, at::ScalarType type) const {
-  const Tensors factors = from.thin.defined() ? rounded_factors() : Tensors();
+Tensors DenseMatmul::project(const Side& from, Direction direction, at::ScalarType type) const {
+  const Tensors factors = from.low_rank.defined() ? rounded_factors() : Tensors();
   const bool has_tokens = from.full.front().size(0) > 0;
   if (direction == Direction::kInward) {
     const Tensor to = empty_beside(from.full.front(), weights_.front().inner(), type);
-    if (from.thin.defined()) multiply_into(flat(to), false, flat(from.thin), factors.back());
+    if (from.low_rank.defined()) multiply_into(flat(to), false, flat(from.low_rank), factors.back());
     for (size_t index = 0; has_tokens && index < weights_.size(); ++index) {
-      multiply_into(by_head(to), from.thin.defined() || index > 0, by_head(from.full[index]), rounded_base(index));
+      multiply_into(by_head(to), from.low_rank.defined() || index > 0, by_head(from.full[index]), rounded_base(index));
     }
     return {to};
   }
@@ -97,15 +97,15 @@ Tensors DenseProduct::cross(const Side& from, Direction direction, at::ScalarTyp
     const Weight& weight = weights_[index];
     const Tensor out = by_head(to.emplace_back(empty_beside(from.full.front(), rows_[index].size(), type)));
     if (weight.adapted()) {
-      multiply_into(out, false, by_head(slice_of(from.thin, -1, ranks_[index])), used_rows(factors[index], index).mT(),
-                    weight.scale);
+      multiply_into(out, false, by_head(slice_of(from.low_rank, -1, ranks_[index])),
+                    used_rows(factors[index], index).mT(), weight.scale);
     }
     if (has_tokens) multiply_into(out, weight.adapted(), by_head(from.full.front()), rounded_base(index).mT());
   }
   return to;
 }
 
-void DenseProduct::add_gradients(const Side& inner, const Side& outer, const Wanted& wanted, Tensors& gradients) const {
+void DenseMatmul::add_gradients(const Side& inner, const Side& outer, const Wanted& wanted, Tensors& gradients) const {
   const Tensors tensors = tensors_of(weights_);
   gradients.resize(tensors.size());
   const auto add_to_rows = [&](size_t weight, Factor factor, const Tensor& right, double scale) {
@@ -120,35 +120,36 @@ void DenseProduct::add_gradients(const Side& inner, const Side& outer, const Wan
   for (size_t index = 0; index < weights_.size(); ++index) {
     const size_t first = index * kFactors;
     if (wanted[first + kBase]) add_to_rows(index, kBase, inner.full.front(), 1);
-    if (wanted[first + kB]) add_to_rows(index, kB, slice_of(inner.thin, -1, ranks_[index]), weights_[index].scale);
+    if (wanted[first + kB]) add_to_rows(index, kB, slice_of(inner.low_rank, -1, ranks_[index]), weights_[index].scale);
     if (!wanted[first + kA]) continue;
     if (!to_all_a.defined()) {
-      to_all_a = at::empty({ranks_.back().end, inner.full.front().size(-1)}, float32_like(outer.thin));
-      multiply_into(to_all_a, false, flat(outer.thin).t(), flat(inner.full.front()));
+      to_all_a = at::empty({ranks_.back().end, inner.full.front().size(-1)}, float32_like(outer.low_rank));
+      multiply_into(to_all_a, false, flat(outer.low_rank).t(), flat(inner.full.front()));
     }
     Tensor& gradient = gradients[first + kA];
     gradient = gradient.defined() ? gradient.add_(rows_of(to_all_a, ranks_[index])) : rows_of(to_all_a, ranks_[index]);
   }
 }
 
-Tensors DenseProduct::apply(const Tensor& x, Direction direction, at::ScalarType type) const {
+Tensors DenseMatmul::apply(const Tensor& x, Direction direction, at::ScalarType type) const {
   Tensors inputs = tensors_of(weights_);
   inputs.push_back(x);
   return differentiable_many(inputs, [&](const Wanted& wanted) {
-    const Side from = enter({x}, direction);
+    const Side from = with_low_rank({x}, direction);
     const auto backward = [*this, direction, wanted, input_type = x.scalar_type()](const Tensors& saved,
                                                                                    const Tensors& incoming) {
       const Side input{{saved[0]}, saved[1]};
-      const Side output = enter(incoming, reverse(direction));
+      const Side output = with_low_rank(incoming, reverse(direction));
       const bool outward = direction == Direction::kOutward;
       Tensors gradients;
       add_gradients(outward ? input : output, outward ? output : input, wanted, gradients);
-      gradients.push_back(wanted.back() ? cross(output, reverse(direction), input_type).front() : Tensor());
+      gradients.push_back(wanted.back() ? project(output, reverse(direction), input_type).front() : Tensor());
       return gradients;
     };
     // Frozen weights need nothing of the input, which can then be freed.
     const bool trains = std::find(wanted.begin(), wanted.end() - 1, true) != wanted.end() - 1;
-    return RecordedMany{cross(from, direction, type), {trains ? from.full.front() : Tensor(), from.thin}, backward};
+    return RecordedMany{
+        project(from, direction, type), {trains ? from.full.front() : Tensor(), from.low_rank}, backward};
   });
 }
 

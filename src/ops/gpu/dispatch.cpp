@@ -12,8 +12,10 @@ cuda::Slots slots_problem(const Tensor& by_token, const Tensor& by_slot, const T
 // Each of the two is the other's backward pass.
 bool has_slot_kernels(const Tensor& x) {
   const auto error = [&] {
-    const Dispatch dispatch(proof_noise({kProofRows, 8}, at::kFloat, 1).argsort(int64_t{1}).narrow(1, 0, 3));
-    return error_against_twin([&](const Tensors& in) { return dispatch.spread(in[0]); }, {rows_of_noise(x, 2)});
+    const Tensor experts = proof_noise({kProofRows, 8}, at::kFloat, 1).argsort(int64_t{1}).narrow(1, 0, 3);
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) { return Dispatch(backend, experts).spread(in[0]); },
+        {rows_of_noise(x, 2)});
   };
   return is_proven(cuda::CopyToSlots{{extent_of(x)}}, concat("dispatching tokens of ", x.size(1), " channels"), error);
 }

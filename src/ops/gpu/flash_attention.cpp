@@ -2,9 +2,9 @@
 #include <limits>
 
 #include "base/text.h"
-#include "ops/attention_reference.h"
 #include "ops/backend.h"
 #include "ops/gpu/attention.h"
+#include "ops/reference/attention.h"
 
 namespace gloam::ops {
 namespace {
@@ -53,8 +53,8 @@ Tensor flash_attention_on_gpu(const Tensor& queries, const Tensor& keys, const T
                               const Visibility& visibility, double scale, const Tensor& peaks) {
   const int64_t width = round_up(std::max(keys.size(2), values.size(2)), kWidthStep);
   if (width > kWidest || visibility.selection.defined()) {
-    note_twin(concat("expanded attention over ", width, " channels",
-                     visibility.selection.defined() ? " with a selection" : ""));
+    warn_of_reference(concat("expanded attention over ", width, " channels",
+                             visibility.selection.defined() ? " with a selection" : ""));
     return {};
   }
   const Runs& runs = visibility.runs;

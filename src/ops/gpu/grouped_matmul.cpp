@@ -8,12 +8,13 @@
 namespace gloam::ops {
 namespace {
 
-// Stacks that share their input. Their outputs lie side by side, so that one product serves them all.
-class GroupedProduct {
+// Stacks that share their input. Their outputs lie side by side, so that one matmul serves them all.
+class GroupedMatmul {
  public:
-  GroupedProduct(std::vector<Weight> stacks, std::shared_ptr<const Grouping> grouping,
-                 std::optional<int64_t> slab_bytes)
-      : stacks_(std::move(stacks)),
+  GroupedMatmul(const Backend& backend, std::vector<Weight> stacks, std::shared_ptr<const Grouping> grouping,
+                std::optional<int64_t> slab_bytes)
+      : factors_(backend.factors),
+        stacks_(std::move(stacks)),
         grouping_(std::move(grouping)),
         slab_bytes_(slab_bytes),
         count_(grouping_->all.count()),
@@ -32,16 +33,17 @@ class GroupedProduct {
     inputs.push_back(x);
     return differentiable_many(inputs, [&](const Wanted& wanted) {
       const Tensor inner = x.to(at::kBFloat16);
-      const Tensor thin = enter(inner, Direction::kOutward);
-      const Tensor outer = result == Result::kRead ? cross(inner, thin, Direction::kOutward)
+      const Tensor low_rank = with_low_rank(inner, Direction::kOutward);
+      const Tensor outer = result == Result::kRead ? project(inner, low_rank, Direction::kOutward)
                                                    : inner.new_empty({1, outer_}).expand({x.size(0), outer_});
       Tensors outputs;
       for (const Range columns : outputs_) outputs.push_back(slice_of(outer, 1, columns));
       const bool trains = std::find(wanted.begin(), wanted.end() - 1, true) != wanted.end() - 1;
-      return RecordedMany{
-          outputs, {trains ? inner : Tensor(), thin}, [*this, wanted](const Tensors& saved, const Tensors& incoming) {
-            return backward(saved[0], saved[1], side_by_side(incoming), wanted);
-          }};
+      return RecordedMany{outputs,
+                          {trains ? inner : Tensor(), low_rank},
+                          [*this, wanted](const Tensors& saved, const Tensors& incoming) {
+                            return backward(saved[0], saved[1], side_by_side(incoming), wanted);
+                          }};
     });
   }
 
@@ -50,7 +52,7 @@ class GroupedProduct {
 
   // A: [members, rank, inner]. B: [members, outer, rank], scaled, with a block on its diagonal for each stack.
   Tensors rounded_factors() const {
-    return FactorCache::recall(stacks_, [&] {
+    return FactorCache::recall(factors_, stacks_, [&] {
       const at::TensorOptions options = stacks_.front().base.values.options().dtype(at::kBFloat16);
       Tensors rounded{at::empty({count_, rank_, inner_}, options), at::empty({count_, outer_, rank_}, options)};
       if (std::ranges::any_of(ranks_, [](Range own) { return own.size() % kGroupAlignment != 0; })) rounded[0].zero_();
@@ -70,15 +72,15 @@ class GroupedProduct {
     return slice_of(slice_of(all_b, 1, outputs_[stack]), 2, ranks_[stack]);
   }
 
-  // Matrices that map the inner side to the outer, as the right operand of a product that goes in `direction`.
+  // Matrices that map the inner side to the outer, as the right operand of a matmul that goes in `direction`.
   static Tensor facing(const Tensor& matrices, Direction direction) {
     return direction == Direction::kOutward ? matrices.mT() : matrices;
   }
 
-  Tensor enter(const Tensor& full, Direction direction) const {
+  Tensor with_low_rank(const Tensor& full, Direction direction) const {
     if (rank_ == 0) return {};
-    return multiply_groups(full, facing(rounded_factors()[direction == Direction::kOutward ? 0 : 1], direction),
-                           grouping_->all);
+    return grouped_mm(full, facing(rounded_factors()[direction == Direction::kOutward ? 0 : 1], direction),
+                      grouping_->all);
   }
 
   std::vector<Slab> slabs() const {
@@ -88,7 +90,7 @@ class GroupedProduct {
     return grouping_->slabs(bytes / member_bytes);
   }
 
-  // A slab's matrices, each lengthened by the factor that follows `thin`: [W | B] outward, and W above A inward.
+  // A slab's matrices, each lengthened by the factor that follows `low_rank`: [W | B] outward, and W above A inward.
   Tensor rounded_slab(const Slab& slab, Direction direction) const {
     const bool outward = direction == Direction::kOutward;
     const Tensor matrices =
@@ -105,26 +107,26 @@ class GroupedProduct {
     return matrices;
   }
 
-  Tensor cross(const Tensor& full, const Tensor& thin, Direction direction) const {
+  Tensor project(const Tensor& full, const Tensor& low_rank, Direction direction) const {
     const bool outward = direction == Direction::kOutward;
     if (const Tensor& base = stacks_.front().base.values; stacks_.size() == 1 && base.scalar_type() == at::kBFloat16) {
-      Tensor product = multiply_groups(full, facing(by_member(base), direction), grouping_->all);
+      Tensor product = grouped_mm(full, facing(by_member(base), direction), grouping_->all);
       if (rank_ == 0) return product;
-      return product.add_(multiply_groups(thin, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
+      return product.add_(grouped_mm(low_rank, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
     }
-    // Where the base is copied anyway, one product takes it and the adapter, which spares three passes over the result.
+    // Where the base is copied anyway, one matmul takes it and the adapter, which spares three passes over the result.
     Tensors parts;
     for (const Slab& slab : slabs()) {
       const Tensor rows =
-          rank_ > 0 ? at::cat({rows_of(full, slab.rows), rows_of(thin, slab.rows)}, 1) : rows_of(full, slab.rows);
-      parts.push_back(multiply_groups(rows, facing(rounded_slab(slab, direction), direction), slab.groups));
+          rank_ > 0 ? at::cat({rows_of(full, slab.rows), rows_of(low_rank, slab.rows)}, 1) : rows_of(full, slab.rows);
+      parts.push_back(grouped_mm(rows, facing(rounded_slab(slab, direction), direction), slab.groups));
     }
     if (parts.empty()) return at::empty({0, outward ? outer_ : inner_}, full.options());
     return parts.size() == 1 ? parts.front() : at::cat(parts);
   }
 
-  Tensor scaled(const Tensor& thin) const {
-    const Tensor copy = thin.clone();
+  Tensor scaled(const Tensor& low_rank) const {
+    const Tensor copy = low_rank.clone();
     for (size_t index = 0; index < stacks_.size(); ++index) slice_of(copy, 1, ranks_[index]).mul_(stacks_[index].scale);
     return copy;
   }
@@ -150,7 +152,7 @@ class GroupedProduct {
     }
   }
 
-  Tensors backward(const Tensor& inner, const Tensor& inner_thin, const Tensor& outer, const Wanted& wanted) const {
+  Tensors backward(const Tensor& inner, const Tensor& inner_low_rank, const Tensor& outer, const Wanted& wanted) const {
     const Tensors tensors = tensors_of(stacks_);
     Tensors gradients(tensors.size());
     bool trains_base = false;
@@ -160,14 +162,15 @@ class GroupedProduct {
       gradients[index] = at::empty(tensors[index].sizes(), float32_like(outer));
       if (grouping_->busy.groups.count() < count_) gradients[index].zero_();
     }
-    const Tensor outer_thin = enter(outer, Direction::kInward);
+    const Tensor outer_low_rank = with_low_rank(outer, Direction::kInward);
     for (const Slab& slab : trains_base ? slabs() : std::vector<Slab>()) deal(gradients, kBase, slab, outer, inner);
-    deal(gradients, kA, grouping_->busy, outer_thin, inner);
-    if (rank_ > 0) deal(gradients, kB, grouping_->busy, outer, scaled(inner_thin));
-    gradients.push_back(wanted.back() ? cross(outer, outer_thin, Direction::kInward) : Tensor());
+    deal(gradients, kA, grouping_->busy, outer_low_rank, inner);
+    if (rank_ > 0) deal(gradients, kB, grouping_->busy, outer, scaled(inner_low_rank));
+    gradients.push_back(wanted.back() ? project(outer, outer_low_rank, Direction::kInward) : Tensor());
     return gradients;
   }
 
+  FactorCache* factors_;
   std::vector<Weight> stacks_;
   std::shared_ptr<const Grouping> grouping_;
   std::optional<int64_t> slab_bytes_;
@@ -181,11 +184,11 @@ class GroupedProduct {
 
 }  // namespace
 
-Tensors stacked_linear_on_gpu(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
-                              Result result, std::optional<int64_t> slab_bytes) {
+Tensors stacked_linear_on_gpu(const Backend& backend, const Tensor& x, const std::vector<Weight>& stacks,
+                              const std::vector<int64_t>& counts, Result result, std::optional<int64_t> slab_bytes) {
   const auto grouping = std::make_shared<const Grouping>(counts, x.device());
   const auto apply = [&](const std::vector<Weight>& together) {
-    return GroupedProduct(together, grouping, slab_bytes).apply(x, result);
+    return GroupedMatmul(backend, together, grouping, slab_bytes).apply(x, result);
   };
   // To lie side by side, stacks that are bfloat16 already would have to be copied.
   const auto is_read_in_place = [](const Weight& stack) { return stack.base.values.scalar_type() == at::kBFloat16; };

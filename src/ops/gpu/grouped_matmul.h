@@ -1,4 +1,4 @@
-// Products on tensor cores with stacks of weights, in which each group of rows meets a member of its own.
+// Matmuls on tensor cores with stacks of weights, in which each group of rows meets a member of its own.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,8 @@ namespace gloam::ops {
 inline constexpr int64_t kLeastSlabBytes = int64_t{2} << 30U;
 
 // As ops::stacked_linear. Results and gradients are rounded to bfloat16. Members without rows are never read.
-Tensors stacked_linear_on_gpu(const Tensor& x, const std::vector<Weight>& stacks, const std::vector<int64_t>& counts,
-                              Result result, std::optional<int64_t> slab_bytes = std::nullopt);
+Tensors stacked_linear_on_gpu(const Backend& backend, const Tensor& x, const std::vector<Weight>& stacks,
+                              const std::vector<int64_t>& counts, Result result,
+                              std::optional<int64_t> slab_bytes = std::nullopt);
 
 }  // namespace gloam::ops

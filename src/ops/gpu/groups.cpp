@@ -6,7 +6,7 @@
 namespace gloam::ops {
 namespace {
 
-constexpr int64_t kMostGroups = 1023;  // of LibTorch's grouped product
+constexpr int64_t kMostGroups = 1023;  // of LibTorch's grouped matmul
 
 // On other cards LibTorch would loop over the groups too, but only after reading their ends back from the device.
 bool takes_one_launch(const Groups& groups, int64_t width, int64_t other_width) {
@@ -35,7 +35,7 @@ void upload_tables(const std::vector<std::pair<const Shape*, Tensor*>>& tables, 
 
 }  // namespace
 
-Tensor multiply_groups(const Tensor& left, const Tensor& right, const Groups& groups) {
+Tensor grouped_mm(const Tensor& left, const Tensor& right, const Groups& groups) {
   if (left.size(0) > 0 && takes_one_launch(groups, right.size(1), right.size(2))) {
     return at::_grouped_mm(aligned_rows(left), right, groups.on_device);
   }

@@ -1,11 +1,11 @@
-// Rows that fall into consecutive groups, one for each member of a stack, and products that go group by group.
+// Rows that fall into consecutive groups, one for each member of a stack, and matmuls that go group by group.
 #pragma once
 
 #include "ops/gpu/operands.h"
 
 namespace gloam::ops {
 
-// The products are fastest if their widths are multiples of this.
+// The matmuls are fastest if their widths are multiples of this.
 inline constexpr int64_t kGroupAlignment = 8;
 
 struct Groups {
@@ -17,7 +17,7 @@ struct Groups {
 };
 
 // [rows, depth] x [groups, depth, width] to [rows, width], all in bfloat16
-Tensor multiply_groups(const Tensor& left, const Tensor& right, const Groups& groups);
+Tensor grouped_mm(const Tensor& left, const Tensor& right, const Groups& groups);
 
 // [rows, height] and [rows, width] to [groups, height, width], summed over each group's rows. No group is empty.
 Tensor correlate_groups(const Tensor& left, const Tensor& right, const Groups& groups);

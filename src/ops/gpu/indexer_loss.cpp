@@ -12,7 +12,7 @@ namespace {
 
 namespace cuda = kernels::cuda;
 
-// Tensor cores want the rows of a product to start at multiples of 16 bytes, so a block may score a few keys too many.
+// Tensor cores want the rows of a matmul to start at multiples of 16 bytes, so a block may score a few keys too many.
 constexpr int64_t kColumnStep = 8;
 
 Tensor with_spare_rows(const Tensor& keys) {
@@ -78,9 +78,9 @@ double proof_error(const Student& sizes, const Teacher& teacher_sizes) {
                         teacher_sizes.scale};
   const Visibility visibility{runs, selection.to(compute_device())};
   const auto& [queries, weights, student_keys] = sizes.inputs;
-  return error_against_twin(
-      [&](const Tensors& in) {
-        return indexer_loss({{in[0], in[1], in[2]}, size, kPools}, teacher, visibility, INT64_MAX);
+  return error_against_reference(
+      [&](const Backend& backend, const Tensors& in) {
+        return indexer_loss(backend, {{in[0], in[1], in[2]}, size, kPools}, teacher, visibility, INT64_MAX);
       },
       {noise(queries, early + 2, 3).to(at::kFloat),
        noise(weights, early + 2, 4).to(at::kFloat) / std::sqrt(queries.size(1) * queries.size(2)),
@@ -94,7 +94,7 @@ bool has_indexer_loss_kernel(const Student& student, const Teacher& teacher) {
   const std::string what = concat("the loss of an indexer with ", counted(student.inputs.queries.size(1), "head"),
                                   " and pools of ", student.pool_size, ", for attention with ", counted(heads, "head"));
   if (!gpu()->solves(cuda::IndexerLoss{.teacher_heads = static_cast<int32_t>(heads)})) {
-    note_twin(what);
+    warn_of_reference(what);
     return false;
   }
   return prove_once(what, [&] { return proof_error(student, teacher); });

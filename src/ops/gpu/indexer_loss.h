@@ -1,4 +1,4 @@
-// ops/indexer_loss.h as a few products on tensor cores, and one kernel between them, for each block of queries.
+// ops/indexer_loss.h as a few matmuls on tensor cores, and one kernel between them, for each block of queries.
 #pragma once
 
 #include "ops/indexer_loss.h"

@@ -11,13 +11,9 @@ namespace {
 
 namespace cuda = kernels::cuda;
 
-FactorCache* open_cache = nullptr;
-
 double dequantization_error() {
   const Stored whole = quantize(proof_noise({384, 520}, at::kFloat, 0).cpu(), {128, 128});
-  Stored moved = whole;
-  moved.values = whole.values.to(compute_device());
-  moved.scales = whole.scales.to(compute_device());
+  const Stored moved = whole.to(compute_device());
   const Tensor right = whole.to_float32().to(at::kBFloat16);
   const auto differs = [&](Range columns) {
     return !to_bfloat16(moved.slice(1, columns)).cpu().equal(slice_of(right, 1, columns));
@@ -45,15 +41,15 @@ cuda::Dequantize dequantization(const Stored& matrix, const Tensor& out) {
 }  // namespace
 
 Tensor to_bfloat16(const Stored& matrix) {
-  if (!matrix.scales.defined()) return matrix.values.to(at::kBFloat16);
+  if (matrix.is_plain()) return matrix.values.to(at::kBFloat16);
   if (!has_dequantizer()) return matrix.to_float32().to(at::kBFloat16);
-  const Tensor out = at::empty(matrix.values.sizes(), matrix.values.options().dtype(at::kBFloat16));
+  const Tensor out = at::empty(matrix.shape(), matrix.values.options().dtype(at::kBFloat16));
   gpu()->launch(dequantization(matrix, out));
   return out;
 }
 
 void to_bfloat16(const Stored& stack, int64_t count, const Members& members, const Tensor& out) {
-  if (!stack.scales.defined()) {
+  if (stack.is_plain()) {
     const Tensor all = stack.values.unflatten(0, {count, -1});
     out.copy_(members.are_consecutive() ? all.narrow(0, members.listed.front(), out.size(0))
                                         : all.index_select(0, members.on_device));
@@ -75,16 +71,13 @@ void to_bfloat16(const Stored& stack, int64_t count, const Members& members, con
   gpu()->launch(problem);
 }
 
-FactorCache::FactorCache() { open_cache = this; }
-
-FactorCache::~FactorCache() { open_cache = nullptr; }
-
-Tensors FactorCache::recall(const std::vector<Weight>& weights, const std::function<Tensors()>& round) {
-  if (open_cache == nullptr) return round();
+Tensors FactorCache::recall(FactorCache* cache, const std::vector<Weight>& weights,
+                            const std::function<Tensors()>& round) {
+  if (cache == nullptr) return round();
   std::vector<const void*> key;
   key.reserve(weights.size());
   for (const Weight& weight : weights) key.push_back(weight.b.unsafeGetTensorImpl());
-  Tensors& rounded = open_cache->rounded_[key];
+  Tensors& rounded = cache->rounded_[key];
   if (rounded.empty()) rounded = round();
   return rounded;
 }

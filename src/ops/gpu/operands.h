@@ -22,16 +22,13 @@ struct Members {
 // The same for members of a stack of `count` matrices. out: [members, rows, columns].
 void to_bfloat16(const Stored& stack, int64_t count, const Members& members, const Tensor& out);
 
-// While it lives no adapter changes, so its factors are rounded only once.
+// Adapters' factors, rounded once for as long as they do not change.
 class FactorCache {
  public:
-  FactorCache();
-  FactorCache(const FactorCache&) = delete;
-  FactorCache& operator=(const FactorCache&) = delete;
-  ~FactorCache();
-
   // What `round` makes of the factors of these weights, of which some are adapted. Without a cache it is made anew.
-  static Tensors recall(const std::vector<Weight>& weights, const std::function<Tensors()>& round);
+  static Tensors recall(FactorCache* cache, const std::vector<Weight>& weights, const std::function<Tensors()>& round);
+
+  void clear() { rounded_.clear(); }
 
  private:
   // Weights are known by their B, since NoRA makes a new A for each use.

@@ -7,18 +7,17 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "device/gpu.h"
-#include "ops/backend.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
 namespace {
 
-Tensors result_and_gradients(const std::function<Tensor(const Tensors&)>& operation, const Tensors& inputs) {
+Tensors result_and_gradients(const Backend& backend, const Operation& operation, const Tensors& inputs) {
   const at::AutoGradMode recording(true);
   Tensors leaves;
   leaves.reserve(inputs.size());
   for (const Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
-  const Tensor result = operation(leaves);
+  const Tensor result = operation(backend, leaves);
   Tensors all;
   if (result.requires_grad()) {
     all = gradients_of(result, proof_noise(result.sizes().vec(), result.scalar_type(), 0), leaves);
@@ -31,7 +30,7 @@ Tensors result_and_gradients(const std::function<Tensor(const Tensors&)>& operat
 std::string find_fault(const std::function<double()>& error, double tolerance) {
   try {
     const double found = error();
-    return found <= tolerance ? "" : concat("differs from its twin by ", found, ", and may differ by ", tolerance);
+    return found <= tolerance ? "" : concat("differs from its reference by ", found, ", and may differ by ", tolerance);
   } catch (const LaunchError& refusal) {
     return concat("does not start (", refusal.cause(), ")");
   }
@@ -49,7 +48,7 @@ bool prove_once(const std::string& what, const std::function<double()>& error, d
     if (fault.empty()) return true;
     const bool tries_again = gpu()->give_up_wgmma(launched);
     log::warning("the GPU kernel for ", what, " ", fault, " on ", gpu()->facts().name, ". The run goes on with ",
-                 tries_again ? "its mma version in place of wgmma" : "the slower twin",
+                 tries_again ? "its mma version in place of wgmma" : "the slower reference",
                  ". Please report this, with the output of scripts/gpu-report.");
     if (!tries_again) return verdict->second = false;
   }
@@ -59,10 +58,9 @@ Tensor proof_noise(const Shape& shape, at::ScalarType type, uint64_t seed) {
   return at::randn(shape, at::detail::createCPUGenerator(seed + 1)).to(type).to(compute_device());
 }
 
-double error_against_twin(const std::function<Tensor(const Tensors&)>& operation, const Tensors& inputs) {
-  const Tensors found = result_and_gradients(operation, inputs);
-  const KernelScope twins(Kernels::kReference);
-  const Tensors right = result_and_gradients(operation, inputs);
+double error_against_reference(const Operation& operation, const Tensors& inputs) {
+  const Tensors found = result_and_gradients(kBFloat16Kernels, operation, inputs);
+  const Tensors right = result_and_gradients(kReferenceKernels, operation, inputs);
   double worst = 0;
   for (size_t index = 0; index < right.size(); ++index) {
     if (!right[index].defined() || right[index].numel() == 0) continue;

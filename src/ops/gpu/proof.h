@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "tensor/tensor.h"
+#include "ops/backend.h"
 
 namespace gloam::ops {
 
@@ -13,7 +13,7 @@ inline constexpr double kProofTolerance = 0.02;
 
 // The first time that it is given `what` ("sparse attention with 64 heads"), measures the error. If that is too large,
 // or a kernel does not start, it warns and steps down: from Hopper's kernels to those for any card, and from those to
-// the twin. Returns false if it has come to that.
+// the reference. Returns false if it has come to that.
 //
 // The operation may call this itself: the calls that the measurement causes return true at once.
 [[nodiscard]] bool prove_once(const std::string& what, const std::function<double()>& error,
@@ -22,7 +22,9 @@ inline constexpr double kProofTolerance = 0.02;
 // Normal values on the GPU, the same every time for one shape and seed.
 Tensor proof_noise(const Shape& shape, at::ScalarType type, uint64_t seed);
 
-// The largest relative error, in the 2-norm, of an operation's result and of its gradients, against its twin's.
-double error_against_twin(const std::function<Tensor(const Tensors&)>& operation, const Tensors& inputs);
+using Operation = std::function<Tensor(const Backend& backend, const Tensors& inputs)>;
+
+// The largest relative error, in the 2-norm, of an operation's result and of its gradients, against its reference's.
+double error_against_reference(const Operation& operation, const Tensors& inputs);
 
 }  // namespace gloam::ops

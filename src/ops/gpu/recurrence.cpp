@@ -21,7 +21,7 @@ kda::Wide wide_view(const Tensor& tensor) { return device_heads<float>(tensor); 
 
 kda::Inputs inputs_view(const Tensors& inputs) {
   return {narrow_view(inputs[kQueries]), narrow_view(inputs[kKeys]), narrow_view(inputs[kValues]),
-          wide_view(inputs[kLogDecays]), wide_view(inputs[kStrengths])};
+          wide_view(inputs[kLogDecays]), wide_view(inputs[kBetas])};
 }
 
 kda::Sizes sizes_of(const Tensors& inputs) {
@@ -34,7 +34,7 @@ class Chunked {
   Chunked(const Tensors& inputs, const RecurrencePlan& plan)
       : inputs_{aligned_rows(inputs[kQueries].to(at::kBFloat16)), aligned_rows(inputs[kKeys].to(at::kBFloat16)),
                 aligned_rows(inputs[kValues].to(at::kBFloat16)), aligned_rows(inputs[kLogDecays].to(at::kFloat)),
-                inputs[kStrengths].to(at::kFloat)},
+                inputs[kBetas].to(at::kFloat)},
         initial_(plan.initial),
         sizes_(sizes_of(inputs)) {
     list_chunks(plan);
@@ -152,9 +152,9 @@ double proof_error(const kda::Sizes& sizes) {
   };
   const RecurrenceEnds ends{proof_noise({sizes.key_width, sizes.heads, sizes.value_width}, at::kFloat, 1), {0}};
   const Tensor rates = (proof_noise({sizes.heads, sizes.key_width}, at::kFloat, 2) * 2 - 4).exp();
-  return error_against_twin(
-      [&](const Tensors& in) {
-        const RecurrenceResult result = recurrence({in[0], in[1], in[2], in[3], in[4]}, runs, ends);
+  return error_against_reference(
+      [&](const Backend& backend, const Tensors& in) {
+        const RecurrenceResult result = recurrence(backend, {in[0], in[1], in[2], in[3], in[4]}, runs, ends);
         return at::cat({result.out, result.states[0]});
       },
       {noise(sizes.key_width, at::kBFloat16, 3), noise(sizes.key_width, at::kBFloat16, 4) / std::sqrt(sizes.key_width),
@@ -166,12 +166,12 @@ double proof_error(const kda::Sizes& sizes) {
 
 std::optional<RecurrenceMethod> gpu_recurrence(const Tensors& inputs) {
   const kda::Sizes sizes = sizes_of(inputs);
-  const bool is_kda = inputs[kStrengths].size(2) == 1 && inputs[kLogDecays].sizes() == inputs[kKeys].sizes();
+  const bool is_kda = inputs[kBetas].size(2) == 1 && inputs[kLogDecays].sizes() == inputs[kKeys].sizes();
   const std::string what = concat(is_kda ? "KDA" : "a recurrence other than KDA's", " with ",
                                   counted(sizes.heads, "head"), " of ", sizes.key_width, " x ", sizes.value_width);
   if (!is_kda || !gpu()->solves(kda::Prepare{sizes}) || !gpu()->solves(kda::Scan{sizes}) ||
       !gpu()->solves(kda::ScanBackward{sizes}) || !gpu()->solves(kda::Gradients{sizes})) {
-    note_twin(what);
+    warn_of_reference(what);
     return std::nullopt;
   }
   if (!prove_once(what, [&] { return proof_error(sizes); })) return std::nullopt;

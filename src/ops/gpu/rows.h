@@ -34,11 +34,11 @@ inline Tensor rows_of_noise(const Tensor& like, uint64_t seed) {
   return proof_noise(resized(like.sizes(), 0, kProofRows), like.scalar_type(), seed);
 }
 
-// Whether a kernel solves the problem. If so, it has been compared with the twin.
+// Whether a kernel solves the problem. If so, it has been compared with the reference.
 template <typename Problem>
 bool is_proven(const Problem& problem, const std::string& what, const std::function<double()>& error) {
   if (!gpu()->solves(problem)) {
-    note_twin(what);
+    warn_of_reference(what);
     return false;
   }
   return prove_once(what, error);

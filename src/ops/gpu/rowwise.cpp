@@ -46,8 +46,9 @@ Tensors gate_backward(const Tensors& saved, const Tensor& gradient, float factor
 
 std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double epsilon) {
   const auto error = [&] {
-    return error_against_twin([&](const Tensors& in) { return rms_norm(in[0], in[1], epsilon); },
-                              {rows_of_noise(x, 1), proof_noise({x.size(1)}, at::kFloat, 2)});
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) { return rms_norm(backend, in[0], in[1], epsilon); },
+        {rows_of_noise(x, 1), proof_noise({x.size(1)}, at::kFloat, 2)});
   };
   if (!is_proven(cuda::RmsNorm{extent_of(x)}, concat("an RMS norm over ", x.size(1), " channels"), error)) return {};
 
@@ -65,8 +66,9 @@ std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double
 
 std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
   const auto error = [&] {
-    return error_against_twin([&](const Tensors& in) { return swiglu(in[0], in[1], in[2], 2); },
-                              {rows_of_noise(gate, 1), rows_of_noise(up, 2), proof_noise({kProofRows}, at::kFloat, 3)});
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) { return swiglu(backend, in[0], in[1], in[2], 2); },
+        {rows_of_noise(gate, 1), rows_of_noise(up, 2), proof_noise({kProofRows}, at::kFloat, 3)});
   };
   if (!is_proven(cuda::SwiGlu{extent_of(gate)}, concat("SwiGLU over ", gate.size(1), " channels"), error)) return {};
 
@@ -77,7 +79,7 @@ std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Ten
     gpu()->launch(swiglu_problem(inputs, bound, out));
     return Recorded{out, inputs, [bound](const Tensors& saved, const Tensor& gradient) {
                       const Tensor incoming = aligned_rows(gradient);
-                      // Side by side, as a grouped product takes them.
+                      // Side by side, as a grouped matmul takes them.
                       Tensors to = at::empty({incoming.size(0), 2, incoming.size(1)}, saved[0].options()).unbind(1);
                       to.push_back(saved[2].defined() ? empty_rows_like(saved[2]) : Tensor());
                       gpu()->launch(cuda::SwiGluBackward{swiglu_problem(saved, bound, incoming), any_rows(to[0]),
@@ -90,9 +92,12 @@ std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Ten
 std::optional<Tensor> gpu_gate(const Gate& terms, at::ScalarType type) {
   const Tensor& x = terms.x;
   const auto error = [&] {
-    return error_against_twin([&](const Tensors& in) { return gate({in[0], in[1], in[2].exp(), -2, in[3]}, type); },
-                              {rows_of_noise(x, 1), proof_noise({x.size(1)}, at::kFloat, 2),
-                               proof_noise({x.size(1)}, at::kFloat, 3), rows_of_noise(x, 4)});
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) {
+          return gate(backend, {in[0], in[1], in[2].exp(), -2, in[3]}, type);
+        },
+        {rows_of_noise(x, 1), proof_noise({x.size(1)}, at::kFloat, 2), proof_noise({x.size(1)}, at::kFloat, 3),
+         rows_of_noise(x, 4)});
   };
   if (!is_proven(cuda::Gate{extent_of(x)}, concat("a gate over ", x.size(1), " channels"), error)) return {};
 
@@ -108,7 +113,7 @@ std::optional<Tensor> gpu_gate(const Gate& terms, at::ScalarType type) {
   });
 }
 
-std::optional<Tensor> gpu_rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
+std::optional<Tensor> gpu_rope(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
   const cuda::Rotate sizes{.tokens = x.size(0),
                            .heads = x.size(1),
                            .width = x.size(2),
@@ -118,8 +123,9 @@ std::optional<Tensor> gpu_rotate(const Tensor& x, const Angles& angles, int64_t 
   const auto error = [&] {
     const Tensor turns = rows_of_noise(angles.cosines, 1);
     const Angles own{turns.cos(), turns.sin()};
-    return error_against_twin([&](const Tensors& in) { return rotate(in[0], own, first_channel, pairing); },
-                              {rows_of_noise(x, 2)});
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) { return rope(backend, in[0], own, first_channel, pairing); },
+        {rows_of_noise(x, 2)});
   };
   const std::string what = concat("a rotation of ", sizes.pairs, sizes.interleaved ? " interleaved" : "",
                                   " pairs from channel ", first_channel, " of ", sizes.width);

@@ -14,7 +14,7 @@ std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Ten
 
 std::optional<Tensor> gpu_gate(const Gate& terms, at::ScalarType type);
 
-std::optional<Tensor> gpu_rotate(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing);
+std::optional<Tensor> gpu_rope(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing);
 
 // filter: [taps and then the bias, channels], float32, contiguous.
 std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, const Tensor& filter);

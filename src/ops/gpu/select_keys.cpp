@@ -14,7 +14,7 @@ namespace {
 
 namespace cuda = kernels::cuda;
 
-// On bfloat16 inputs, kernel and twin differ only in how they sum in float32.
+// On bfloat16 inputs, kernel and reference differ only in how they sum in float32.
 constexpr double kMostRegret = 1e-3;
 
 struct Batch {
@@ -98,7 +98,7 @@ Tensor select_keys_on_gpu(const IndexerInputs& inputs, const Runs& runs, int64_t
                                     .width = static_cast<int>(inputs.queries.size(2))};
   const std::string what = concat("the indexer with ", counted(problem.heads, "head"), " of ", problem.width);
   if (!gpu()->solves(problem)) {
-    note_twin(what);
+    warn_of_reference(what);
     return {};
   }
   const auto regret = [&] { return regret_on_noise(problem, slots); };

@@ -27,9 +27,9 @@ constexpr int64_t kWeightsPerKey = int64_t{2} * kMostHeads;  // see cuda::KeyWei
 constexpr int64_t kChunkBytes = int64_t{3} << 30;
 // and whose queries fill the multiprocessors at most so many times. More would add to the zeros in their weights.
 constexpr int64_t kMostChunkWaves = 16;
-constexpr int64_t kProductWaves = 4;
+constexpr int64_t kMatmulWaves = 4;
 
-// While a chunk's keys are at most this many times a query's slots, one product over all of them, mostly zeros, is
+// While a chunk's keys are at most this many times a query's slots, one matmul over all of them, mostly zeros, is
 // faster than a row of gradient for each slot, which must be written and read again.
 constexpr int64_t kMostKeysPerSlot = 3;
 
@@ -47,16 +47,16 @@ Tensor spans_of(const Runs& runs, const Tensor& queries) {
 
 // What both passes read, for some of the queries. Its members are in the order in which they are saved.
 struct Operands {
-  Tensor queries, tails, keys, selection, spans, out, statistics;
+  Tensor queries, rope_parts, keys, selection, spans, out, statistics;
 
   static Operands from(const Tensors& saved) {
     return {saved[0], saved[1], saved[2], saved[3], saved[4], saved[5], saved[6]};
   }
-  Tensors list() const { return {queries, tails, keys, selection, spans, out, statistics}; }
+  Tensors list() const { return {queries, rope_parts, keys, selection, spans, out, statistics}; }
 
   Operands part(Range rows) const {
     const auto cut = [rows](const Tensor& tensor) { return tensor.defined() ? rows_of(tensor, rows) : tensor; };
-    return {cut(queries), cut(tails), keys, cut(selection), cut(spans), cut(out), cut(statistics)};
+    return {cut(queries), cut(rope_parts), keys, cut(selection), cut(spans), cut(out), cut(statistics)};
   }
 
   int64_t slots() const { return selection.defined() ? selection.size(1) : 0; }
@@ -67,11 +67,11 @@ struct Operands {
             .selection = device_rows<const int32_t>(selection),
             .slots = static_cast<int32_t>(slots()),
             .latent = static_cast<int32_t>(queries.size(2)),
-            .tail = static_cast<int32_t>(tails.size(2))};
+            .rope_width = static_cast<int32_t>(rope_parts.size(2))};
   }
 
   cuda::SparseQueries queries_view(double scale) const {
-    return {device_heads<const BFloat16>(queries), device_heads<const BFloat16>(tails),
+    return {device_heads<const BFloat16>(queries), device_heads<const BFloat16>(rope_parts),
             static_cast<int32_t>(queries.size(0)), static_cast<int32_t>(queries.size(1)), static_cast<float>(scale)};
   }
 };
@@ -102,7 +102,7 @@ class SparseBackward {
         width_(all_.keys.size(1)),
         out_gradient_(aligned_rows(out_gradient)),
         to_queries_(owns_queries ? all_.queries : at::empty(all_.queries.sizes(), all_.queries.options())),
-        to_tails_(at::empty(all_.tails.sizes(), all_.tails.options())),
+        to_rope_parts_(at::empty(all_.rope_parts.sizes(), all_.rope_parts.options())),
         to_keys_(at::zeros(all_.keys.sizes(), float32_like(all_.keys))) {}
 
   Tensors run() {
@@ -111,7 +111,7 @@ class SparseBackward {
     const int64_t chunk = waves_within(kChunkBytes, 2 * most_keys * kWeightsPerKey);
     factors_ = at::zeros({std::min(chunk, queries), kWeightsPerKey, width_}, all_.keys.options());
     for (const Range rows : pieces({0, queries}, chunk)) take_chunk(rows);
-    return {to_queries_, to_tails_, to_keys_};
+    return {to_queries_, to_rope_parts_, to_keys_};
   }
 
  private:
@@ -120,7 +120,7 @@ class SparseBackward {
     const Tensor factors = factors_.narrow(0, 0, part.queries.size(0));
     const int64_t heads = part.queries.size(1);
     factors.narrow(1, 0, heads).narrow(2, 0, cuda::kLatent).copy_(part.queries);
-    factors.narrow(1, 0, heads).narrow(2, cuda::kLatent, part.tails.size(2)).copy_(part.tails);
+    factors.narrow(1, 0, heads).narrow(2, cuda::kLatent, part.rope_parts.size(2)).copy_(part.rope_parts);
     factors.narrow(1, kMostHeads, heads).narrow(2, 0, cuda::kLatent).copy_(out_gradient);
     return factors;
   }
@@ -142,10 +142,10 @@ class SparseBackward {
     const Tensor factors = factors_for(part, out_gradient);  // before the queries give way to their gradient
     gpu()->launch(cuda::SparseQueryGradients{part.keys_view(), weights_view, queries.count, queries.heads,
                                              device_heads<BFloat16>(rows_of(to_queries_, rows)),
-                                             device_heads<BFloat16>(rows_of(to_tails_, rows))});
+                                             device_heads<BFloat16>(rows_of(to_rope_parts_, rows))});
     if (by_key) {
       // Earlier queries see fewer keys.
-      for (const Range some : pieces({0, rows.size()}, kProductWaves * gpu()->facts().multiprocessors)) {
+      for (const Range some : pieces({0, rows.size()}, kMatmulWaves * gpu()->facts().multiprocessors)) {
         const Range seen = keys_seen(runs_, some.shifted(rows.begin));
         const Tensor own = slice_of(rows_of(weights, some), 1, seen.shifted(-keys.begin)).transpose(0, 1);
         Tensor sums = rows_of(to_keys_, seen);
@@ -167,16 +167,16 @@ class SparseBackward {
   double scale_;
   int64_t width_;
   Tensor out_gradient_;
-  Tensor to_queries_, to_tails_, to_keys_;
+  Tensor to_queries_, to_rope_parts_, to_keys_;
   Tensor factors_;
 };
 
 // For at most kMostHeads heads.
-Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, const Visibility& visibility,
+Tensor attend(const Tensor& queries, const Tensor& rope_parts, const Tensor& keys, const Visibility& visibility,
               double scale, const Tensor& peaks, const Savings& savings) {
-  return differentiable({queries, tails, keys}, [&](const Wanted&) {
+  return differentiable({queries, rope_parts, keys}, [&](const Wanted&) {
     Operands operands{aligned_rows(queries),
-                      aligned_rows(tails),
+                      aligned_rows(rope_parts),
                       aligned_rows(keys),
                       visibility.selection,
                       spans_of(visibility.runs, queries),
@@ -205,7 +205,7 @@ Tensor attend(const Tensor& queries, const Tensor& tails, const Tensor& keys, co
 }
 
 // The last queries of a sample of `length` tokens. With `slots`, each selects that many keys at random.
-double error_at(int64_t length, int64_t heads, int64_t tail, int64_t slots) {
+double error_at(int64_t length, int64_t heads, int64_t rope_width, int64_t slots) {
   constexpr int64_t kQueries = 2;
   Visibility visibility{{{{0, kQueries}, length - kQueries, 0}}};
   if (slots > 0) {
@@ -213,11 +213,13 @@ double error_at(int64_t length, int64_t heads, int64_t tail, int64_t slots) {
     visibility.selection =
         std::get<0>(order.narrow(1, 0, slots).sort(1)).to(at::kInt).to(compute_device()).contiguous();
   }
-  return error_against_twin(
-      [&](const Tensors& inputs) { return sparse_attention(inputs[0], inputs[1], inputs[2], visibility, 0.08); },
+  return error_against_reference(
+      [&](const Backend& backend, const Tensors& inputs) {
+        return sparse_attention(backend, inputs[0], inputs[1], inputs[2], visibility, 0.08);
+      },
       {proof_noise({kQueries, heads, cuda::kLatent}, at::kBFloat16, 1),
-       proof_noise({kQueries, heads, tail}, at::kBFloat16, 2),
-       proof_noise({length, cuda::kLatent + tail}, at::kBFloat16, 3)});
+       proof_noise({kQueries, heads, rope_width}, at::kBFloat16, 2),
+       proof_noise({length, cuda::kLatent + rope_width}, at::kBFloat16, 3)});
 }
 
 }  // namespace
@@ -230,32 +232,32 @@ double sparse_backward_bytes(int64_t length, int64_t slots, int64_t width) {
                              2 * queries * kWeightsPerKey * width);
 }
 
-Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& query_tails, const Tensor& keys,
+Tensor sparse_attention_on_gpu(const Tensor& queries, const Tensor& rope_queries, const Tensor& keys,
                                const Visibility& visibility, double scale, const Tensor& peaks,
                                const Savings& savings) {
   const int64_t heads = queries.size(1);
-  const int64_t tail = query_tails.size(2);
+  const int64_t rope_width = rope_queries.size(2);
   const int64_t slots = visibility.selection.defined() ? visibility.selection.size(1) : 0;
-  const std::string what = concat("absorbed attention with ", heads, " heads of ", queries.size(2), " + ", tail,
+  const std::string what = concat("absorbed attention with ", heads, " heads of ", queries.size(2), " + ", rope_width,
                                   " channels", slots > 0 ? concat(" and top-", slots) : "");
   cuda::SparseAttention sizes;
   sizes.keys.latent = static_cast<int32_t>(queries.size(2));
-  sizes.keys.tail = static_cast<int32_t>(tail);
+  sizes.keys.rope_width = static_cast<int32_t>(rope_width);
   if (!gpu()->solves(sizes) || scale <= 0 || slots > std::numeric_limits<int16_t>::max()) {
-    note_twin(what);
+    warn_of_reference(what);
     return {};
   }
   const auto error = [&] {
-    const double by_key = error_at(slots + 200, heads, tail, slots);
-    return slots > 0 && by_key <= kProofTolerance ? error_at(kMostKeysPerSlot * slots + 200, heads, tail, slots)
+    const double by_key = error_at(slots + 200, heads, rope_width, slots);
+    return slots > 0 && by_key <= kProofTolerance ? error_at(kMostKeysPerSlot * slots + 200, heads, rope_width, slots)
                                                   : by_key;
   };
   if (!prove_once(what, error)) return {};
 
-  if (heads <= kMostHeads) return attend(queries, query_tails, keys, visibility, scale, peaks, savings);
+  if (heads <= kMostHeads) return attend(queries, rope_queries, keys, visibility, scale, peaks, savings);
   Tensors parts;
   for (const Range group : pieces({0, heads}, kMostHeads)) {
-    parts.push_back(attend(slice_of(queries, 1, group), slice_of(query_tails, 1, group), keys, visibility, scale,
+    parts.push_back(attend(slice_of(queries, 1, group), slice_of(rope_queries, 1, group), keys, visibility, scale,
                            peaks.defined() ? rows_of(peaks, group) : peaks, {savings.memo}));
   }
   return at::cat(parts, 1);

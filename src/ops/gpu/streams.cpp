@@ -28,8 +28,11 @@ std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra
   const auto error = [&] {
     Tensors inputs{rows_of_noise(streams, 1), rows_of_noise(weights, 2)};
     if (extra.defined()) inputs.push_back(rows_of_noise(extra, 3));
-    return error_against_twin(
-        [](const Tensors& in) { return mix_streams(in[0], in.size() > 2 ? in[2] : Tensor(), in[1]); }, inputs);
+    return error_against_reference(
+        [](const Backend& backend, const Tensors& in) {
+          return mix_streams(backend, in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
+        },
+        inputs);
   };
   const std::string what =
       concat("a mix of ", weights.size(2), " streams of ", streams.size(2), " channels into ", weights.size(1));
@@ -56,8 +59,9 @@ std::optional<Tensor> gpu_sinkhorn(const Tensor& matrices, int64_t iterations, d
                              .normalisations = static_cast<int>(2 * iterations - 1),
                              .epsilon = static_cast<float>(epsilon)};
   const auto error = [&] {
-    return error_against_twin([&](const Tensors& in) { return sinkhorn(in[0], iterations, epsilon); },
-                              {proof_noise({streams, streams, kProofRows}, at::kFloat, 1).exp()});
+    return error_against_reference(
+        [&](const Backend& backend, const Tensors& in) { return sinkhorn(backend, in[0], iterations, epsilon); },
+        {proof_noise({streams, streams, kProofRows}, at::kFloat, 1).exp()});
   };
   if (!is_proven(sizes, concat("Sinkhorn's iterations on ", counted(streams, "stream")), error)) return {};
 

@@ -1,8 +1,8 @@
 // Tensors as the raw views that GPU kernels take. A view does not keep its tensor alive.
 #pragma once
 
-#include "tensor/tensor.h"
 #include "kernels/cuda/problem.h"
+#include "tensor/tensor.h"
 
 namespace gloam::ops {
 

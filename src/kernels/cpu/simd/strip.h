@@ -1,4 +1,4 @@
-// The register tile of every product.
+// The register tile of every matmul.
 #pragma once
 
 #ifdef __AVX512BF16__

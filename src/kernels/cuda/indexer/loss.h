@@ -1,11 +1,11 @@
-// All of ops/indexer_loss.h that lies between its products, for consecutive queries of one sample.
+// All of ops/indexer_loss.h that lies between its matmuls, for consecutive queries of one sample.
 #pragma once
 
 #include "kernels/cuda/problem.h"
 
 namespace gloam::kernels::cuda {
 
-// The columns of the products are the sample's tokens and pools, or if `gathered`, those in each query's slots.
+// The columns of the matmuls are the sample's tokens and pools, or if `gathered`, those in each query's slots.
 struct IndexerLoss {
   static constexpr std::string_view kName = "the indexer's loss";
   static constexpr int kMostHeads = 128;

@@ -26,7 +26,7 @@ struct ScoredGroups {
 struct IndexerScores {
   static constexpr std::string_view kName = "indexer_scores";
 
-  // The heads of a group's queries fill the 256 columns of one product.
+  // The heads of a group's queries fill the 256 columns of one matmul.
   static constexpr int group_size_for(int64_t heads) { return heads <= 32 ? 8 : 4; }
 
   int heads = 0;

@@ -1,5 +1,5 @@
 // A block is one warpgroup. It keeps all heads of a group of queries in shared memory, and streams a segment of the
-// keys past them. The keys are the rows of each product, so the sum over heads runs along a thread's own columns.
+// keys past them. The keys are the rows of each matmul, so the sum over heads runs along a thread's own columns.
 // Where two blocks fit a multiprocessor, one sums while the other multiplies.
 #include "kernels/cuda/indexer/problems.h"
 #include "kernels/cuda/kernel.h"
@@ -124,12 +124,12 @@ struct Scores {
       sync_block();  // these keys are in, and all warps are done with those before
       if (first + kKeys < end) fetch_keys(first + kKeys);
 
-      begin_products(dots);
+      begin_matmuls(dots);
       GLOAM_UNROLL
       for (int step = 0; step < kWidth / kStep; ++step) {
         multiply_by_rows(dots, ColumnsOf{shared.keys[first / kKeys % 2], step}, shared.queries, step);
       }
-      finish_products(dots);
+      finish_matmuls(dots);
       store_scores(dots, shared.weights, scores + first, batch.scores.stride);
     }
   }

@@ -1,4 +1,4 @@
-// The gradients of a chunk's queries, keys, decays and strengths. A block takes one head of one chunk, and each of its
+// The gradients of a chunk's queries, keys, decays and betas. A block takes one head of one chunk, and each of its
 // warps 16 channels of all tokens. With Z the gradient of the writes, it first sums over the value columns:
 //
 //   dQ = dout S'    dK = -b Z S'    dW = b E dS'    dP = dout E' b    dA = -b Z E' b    db = the diagonal of Z E'
@@ -31,7 +31,7 @@ struct GradientsKernel {
     SharedRows<kKeyWidth> keys;
     SharedRows<kChunkTokens> to_query_pairs;  // dP
     SharedRows<kChunkTokens> to_key_pairs;    // dA
-    float strengths[kChunkTokens];
+    float betas[kChunkTokens];
   };
 
   struct Place {
@@ -124,18 +124,18 @@ struct GradientsKernel {
 
   // Takes the warp's row of dout E' or of Z E'.
   GLOAM_DEVICE static void write_pairs(const Tile (&pairs)[kTokenTiles], Shared& shared,
-                                       const ChunkRows<float>& to_strengths) {
+                                       const ChunkRows<float>& to_betas) {
     const int pair_row = warp_index() % kTokenTiles;
     const bool of_keys = warp_index() >= kTokenTiles;
-    const Tile factors = of_keys ? -by_row(shared.strengths, pair_row) : filled(1);
+    const Tile factors = of_keys ? -by_row(shared.betas, pair_row) : filled(1);
     GLOAM_UNROLL
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      Tile scaled = pairs[tile] * factors * by_column(shared.strengths, tile);
+      Tile scaled = pairs[tile] * factors * by_column(shared.betas, tile);
       GLOAM_UNROLL
       for (int slot = 0; slot < kSlots; ++slot) {
         const int row = pair_row * kTile + row_of_slot(slot);
         const int column = tile * kTile + column_of_slot(slot);
-        if (of_keys && column == row && row < to_strengths.tokens) *to_strengths[row] = pairs[tile][slot];
+        if (of_keys && column == row && row < to_betas.tokens) *to_betas[row] = pairs[tile][slot];
         if (column > row || (of_keys && column == row)) scaled[slot] = 0;
       }
       (of_keys ? shared.to_key_pairs : shared.to_query_pairs).write(pair_row, tile, rounded(scaled));
@@ -154,11 +154,11 @@ struct GradientsKernel {
       if (step + 1 < steps) next = request(problem, shared, place, step + 1);
       add_step(shared.steps[step % 2], states, sums, pairs);
     }
-    write_pairs(pairs, shared, place.rows(problem.gradients.strengths));
+    write_pairs(pairs, shared, place.rows(problem.gradients.betas));
     GLOAM_UNROLL
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      sums.to_keys[tile] = -sums.to_keys[tile] * by_row(shared.strengths, tile);
-      sums.to_writers[tile] = sums.to_writers[tile] * by_row(shared.strengths, tile);
+      sums.to_keys[tile] = -sums.to_keys[tile] * by_row(shared.betas, tile);
+      sums.to_writers[tile] = sums.to_writers[tile] * by_row(shared.betas, tile);
     }
   }
 
@@ -266,7 +266,7 @@ struct GradientsKernel {
     shared.queries.request<kThreads>(place.rows(problem.inputs.queries));
     shared.keys.request<kThreads>(place.rows(problem.inputs.keys));
     if (const int token = thread_index(); token < kChunkTokens) {
-      shared.strengths[token] = token < place.chunk.tokens ? *place.rows(problem.inputs.strengths)[token] : 0;
+      shared.betas[token] = token < place.chunk.tokens ? *place.rows(problem.inputs.betas)[token] : 0;
     }
     Sums sums{};
     sum_over_values(problem, shared, place, sums);

@@ -19,7 +19,7 @@ struct PrepareKernel {
     // Two buffers in turn. In each, every warp's [queries' or keys'][half of the tile][lane][4].
     alignas(16) float parts[2][kKeyTiles][2 * kThreads];
     alignas(16) float key_pairs[kChunkTokens][kChunkTokens + 4];  // A, below its diagonal
-    float strengths[kChunkTokens];
+    float betas[kChunkTokens];
   };
 
   struct PairTiles {
@@ -86,7 +86,7 @@ struct PrepareKernel {
     }
     GLOAM_UNROLL
     for (int known = kChunkTokens - 1; known > 0; --known) {
-      const float weight = solved[known] * shared.strengths[known];
+      const float weight = solved[known] * shared.betas[known];
       GLOAM_UNROLL
       for (int first = 0; first < known; first += 4) {
         const auto four = load<Four>(&shared.key_pairs[known][first]);
@@ -117,9 +117,9 @@ struct PrepareKernel {
     commit_copies();
     Tile log_decays = load_tile(own_channels(problem.inputs.log_decays), 0);
     if (thread < kChunkTokens) {
-      const float strength = thread < chunk.tokens ? *rows_of(problem.inputs.strengths, chunk, head)[thread] : 0;
-      shared.strengths[thread] = strength;
-      scales.strengths[thread] = strength;
+      const float beta = thread < chunk.tokens ? *rows_of(problem.inputs.betas, chunk, head)[thread] : 0;
+      shared.betas[thread] = beta;
+      scales.betas[thread] = beta;
     }
     wait_for_copies<0>();
     sync_block();

@@ -1,5 +1,5 @@
 // KDA's recurrence, as kernels/cpu/recurrence.h defines it, a chunk of tokens at a time. With S the state before a
-// chunk, b the strengths, and D(s, t) the decay of the tokens after s up to and including t:
+// chunk, b the betas, and D(s, t) the decay of the tokens after s up to and including t:
 //
 //   Q = q D(start, t)    K = k D(start, t)    W = k D(t, end)
 //   P[t, s] = q_t . k_s D(s, t) for s <= t    A[t, s] = k_t . k_s D(s, t) for s < t    Y = A (I + b A)^-1
@@ -51,13 +51,13 @@ struct Inputs {
   Narrow keys;
   Narrow values;
   Wide log_decays;
-  Wide strengths;
+  Wide betas;
 };
 
 // NOLINTBEGIN(*-c-arrays): device code has no std::array
 struct Scales {
   float decays[kKeyWidth];  // D(start, end)
-  float strengths[kChunkTokens];
+  float betas[kChunkTokens];
 };
 // NOLINTEND(*-c-arrays)
 

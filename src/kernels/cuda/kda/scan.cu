@@ -14,7 +14,7 @@ struct ScanKernel {
     SharedRows<kKeyWidth> keys;
     SharedRows<kScanColumns> values;
     SharedRows<kChunkTokens> corrections;
-    alignas(16) float strengths[kChunkTokens];
+    alignas(16) float betas[kChunkTokens];
   };
   struct Reading {
     SharedRows<kKeyWidth> queries;
@@ -38,7 +38,7 @@ struct ScanKernel {
     to.keys.request<kThreads>(place.rows(problem.prepared.keys, chunk));
     to.values.request<kThreads>(place.rows(problem.values, chunk, place.block_column));
     to.corrections.request<kThreads>(place.rows(problem.prepared.corrections, chunk));
-    request_floats(to.strengths, place.scales(problem.prepared, problem.sizes, chunk).strengths);
+    request_floats(to.betas, place.scales(problem.prepared, problem.sizes, chunk).betas);
   }
   GLOAM_DEVICE static void request(Reading& to, const Problem& problem, const ScanPlace& place, int chunk) {
     if (chunk >= place.chunks() || problem.out.data == nullptr) return;
@@ -63,7 +63,7 @@ struct ScanKernel {
     GLOAM_UNROLL
     for (int tile = kTokenTiles - 1; tile >= 0; --tile) {
       errors[tile] = widened(shared.values.transposed_left(tile, warp_index())) - reads[tile];
-      const Left taken = rounded(-errors[tile] * by_column(shared.strengths, tile));
+      const Left taken = rounded(-errors[tile] * by_column(shared.betas, tile));
       GLOAM_UNROLL
       for (int later = tile; later < kTokenTiles; ++later) {
         add_product(errors[later], taken, shared.corrections.transposed_right(later, tile));
@@ -119,7 +119,7 @@ struct ScanKernel {
     Left writes[kTokenTiles];
     GLOAM_UNROLL
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      writes[tile] = rounded(errors[tile] * by_column(shared.solving.strengths, tile));
+      writes[tile] = rounded(errors[tile] * by_column(shared.solving.betas, tile));
     }
 
     begin_phase([&] { request(shared.solving, problem, place, chunk + 1); });

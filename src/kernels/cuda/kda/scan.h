@@ -1,5 +1,5 @@
 // What the forward and the backward scan share. A block follows one run for some columns of one head's state. Each of
-// its warps keeps 16 of them in registers, transposed, so that they are the left operand of every product.
+// its warps keeps 16 of them in registers, transposed, so that they are the left operand of every matmul.
 //
 // A chunk takes three phases, each with its own shared memory. While one computes, the next two are being copied.
 #pragma once

@@ -25,7 +25,7 @@ struct ScanBackwardKernel {
   struct Solving {
     SharedRows<kKeyWidth> keys;
     SharedRows<kChunkTokens> corrections;
-    alignas(16) float strengths[kChunkTokens];
+    alignas(16) float betas[kChunkTokens];
   };
   struct Shared {
     Writing writing;
@@ -50,7 +50,7 @@ struct ScanBackwardKernel {
   GLOAM_DEVICE static void request(Solving& to, const Problem& problem, const ScanPlace& place, int chunk) {
     to.keys.request<kThreads>(place.rows(problem.prepared.keys, chunk));
     to.corrections.request<kThreads>(place.rows(problem.prepared.corrections, chunk));
-    request_floats(to.strengths, place.scales(problem.prepared, problem.sizes, chunk).strengths);
+    request_floats(to.betas, place.scales(problem.prepared, problem.sizes, chunk).betas);
   }
 
   // sums += left x a matrix of tokens by key channels
@@ -97,12 +97,12 @@ struct ScanBackwardKernel {
     const Solving& solving = shared.solving;
     GLOAM_UNROLL
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const Left taken = rounded(-to_writes[tile] * by_column(solving.strengths, tile));
+      const Left taken = rounded(-to_writes[tile] * by_column(solving.betas, tile));
       add_to_earlier(to_writes, taken, solving.corrections, tile);
     }
     GLOAM_UNROLL
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      const Tile to_values = to_writes[tile] * by_column(solving.strengths, tile);
+      const Tile to_values = to_writes[tile] * by_column(solving.betas, tile);
       add_to_state(to_state, rounded(-to_values), solving.keys, tile);
       store_tile(place.rows(problem.value_gradients, chunk, place.warp_column), tile, transposed(rounded(to_values)));
       store_tile(place.rows(problem.write_gradients, chunk, place.warp_column), tile,

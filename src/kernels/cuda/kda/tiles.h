@@ -15,7 +15,7 @@ inline constexpr int kKeyTiles = kKeyWidth / kTile;
 GLOAM_DEVICE int row_of_slot(int slot) { return lane_index() / 4 + slot / 2 % 2 * 8; }
 GLOAM_DEVICE int column_of_slot(int slot) { return slot / 4 * 8 + lane_index() % 4 * 2 + slot % 2; }
 
-// The sums of two neighbouring tensor-core products.
+// The sums of two neighbouring tensor-core matmuls.
 struct Tile {
   float halves[2][4];
 
@@ -23,7 +23,7 @@ struct Tile {
   GLOAM_DEVICE float operator[](int slot) const { return halves[slot / 4][slot % 4]; }
 };
 
-// A tile in bfloat16, as the left operand of a product. Pair p has the slots 2p and 2p + 1.
+// A tile in bfloat16, as the left operand of a matmul. Pair p has the slots 2p and 2p + 1.
 struct alignas(16) Left {
   Pair pairs[4];
 };

@@ -7,11 +7,11 @@
 namespace gloam::kernels::cuda {
 
 inline constexpr int kLatentTiles = kLatent / kTileColumns;
-inline constexpr int kKeyTiles = kLatentTiles + 1;  // the last is the tail's
+inline constexpr int kKeyTiles = kLatentTiles + 1;  // the last is the RoPE part's
 inline constexpr int kHalfTiles = kLatentTiles / 2;
 
-inline bool has_widths(const SparseKeys& keys, bool with_tail) {
-  return keys.latent == kLatent && keys.tail == (with_tail ? kTail : 0);
+inline bool has_widths(const SparseKeys& keys, bool with_rope) {
+  return keys.latent == kLatent && keys.rope_width == (with_rope ? kRope : 0);
 }
 
 class ChosenKeys {
@@ -58,7 +58,7 @@ class ChosenKeys {
   int count_;
 };
 
-// A product always has kMostHeads rows. The spare ones read the last head, and write nowhere.
+// A matmul always has kMostHeads rows. The spare ones read the last head, and write nowhere.
 GLOAM_DEVICE const BFloat16* head_or_last(const HeadsOf<const BFloat16>& rows, int head, int heads) {
   return row_of(rows, block_index(), smaller(head, heads - 1));
 }

@@ -1,21 +1,21 @@
 // One warpgroup, the scorer, turns each stage of keys into softmax weights. Two mixers each add up half of the
 // weighted latents, and then gather a later stage into the memory that they are done with.
-#include "kernels/cuda/sparse_attention/chosen_keys.h"
 #include "kernels/cuda/kernel.h"
+#include "kernels/cuda/sparse_attention/chosen_keys.h"
 
 namespace gloam::kernels::cuda {
 namespace {
 
 // On Hopper the scorer borrows registers from the mixers to hold the query's latents, which leaves room for four
 // stages. With 64 keys in a stage, and not 48, its scores would not fit beside them.
-template <bool kHopper, bool kWithTail>
+template <bool kHopper, bool kWithRope>
 struct Forward {
   using Problem = SparseAttention;
   static constexpr int kThreads = 3 * kWarpgroup;
   static constexpr int kKeys = kHopper ? 48 : 32;
   static constexpr int kStages = kHopper ? 4 : 2;
   static constexpr int kHeldTiles = kHopper ? kLatentTiles : 0;
-  static constexpr int kUsedTiles = kWithTail ? kKeyTiles : kLatentTiles;
+  static constexpr int kUsedTiles = kWithRope ? kKeyTiles : kLatentTiles;
   static constexpr int kRowsAtOnce = kWarpgroup / kTilePieces;
   enum Barrier : uint8_t { kAmongScorers = 1, kAmongMixers, kTotalsReady, kWeightsReady };  // the last for each stage
 
@@ -26,12 +26,12 @@ struct Forward {
     float inverse_totals[kMostHeads];
     Arrivals gathered[kStages];
 
-    // [keys, heads]. They take the place of the keys' tails, which only the scores need.
+    // [keys, heads]. They take the place of the keys' RoPE parts, which only the scores need.
     GLOAM_DEVICE Tile<kKeys>& weights(int stage) { return keys[stage][kLatentTiles]; }
   };
 
   static bool fits(const Problem& problem, const Card& card) {
-    return kHopper == (card.capability == 90) && has_widths(problem.keys, kWithTail) &&
+    return kHopper == (card.capability == 90) && has_widths(problem.keys, kWithRope) &&
            problem.queries.heads <= kMostHeads;
   }
   static int64_t blocks(const Problem& problem) { return problem.queries.count; }
@@ -59,7 +59,7 @@ struct Forward {
       for (int tile = kHeldTiles; tile < kUsedTiles; ++tile) {
         const BFloat16* from = tile < kLatentTiles
                                    ? head_or_last(queries.latents, head, queries.heads) + tile * kTileColumns
-                                   : head_or_last(queries.tails, head, queries.heads);
+                                   : head_or_last(queries.rope_parts, head, queries.heads);
         copy_async(shared.queries[tile - kHeldTiles].piece(head, piece), from + piece * kPieceColumns);
       }
     }
@@ -99,7 +99,7 @@ struct Forward {
   }
 
   GLOAM_DEVICE static void multiply_scores(Sums<kKeys>& scores, const Fragment* held, Shared& shared, int stage) {
-    begin_products(scores);
+    begin_matmuls(scores);
     GLOAM_UNROLL
     for (int index = 0; index < kHeldTiles * kTileSteps; ++index) {
       multiply_by_rows(scores, held[index], shared.keys[stage], index);
@@ -108,7 +108,7 @@ struct Forward {
     for (int index = kHeldTiles * kTileSteps; index < kUsedTiles * kTileSteps; ++index) {
       multiply_by_rows(scores, ColumnsOf{shared.queries, index - kHeldTiles * kTileSteps}, shared.keys[stage], index);
     }
-    finish_products(scores);
+    finish_matmuls(scores);
   }
 
   GLOAM_DEVICE static void score(const Problem& problem, Shared& shared) {
@@ -137,7 +137,7 @@ struct Forward {
         const float decay = softmax.advance(scores, half, queries.scale * kLog2E);
         if (first_column() == 0) shared.decays[stage][head + 8 * half] = decay;
       }
-      if constexpr (kWithTail) sync_barrier(kAmongScorers, kWarpgroup);  // all have read the tails
+      if constexpr (kWithRope) sync_barrier(kAmongScorers, kWarpgroup);  // all have read the RoPE parts
       GLOAM_UNROLL
       for (int index = 0; index < kKeys / 4; ++index) {
         const float* pair = &scores.values[index / 2][index % 2 * 2];
@@ -180,14 +180,14 @@ struct Forward {
     return positions;
   }
 
-  // A mixer takes its own half of the latents, and the tails of every other row.
+  // A mixer takes its own half of the latents, and the RoPE parts of every other row.
   GLOAM_DEVICE static void gather(const ChosenKeys& chosen, const Positions& positions, Shared& shared, int stage,
                                   int mixer) {
     GLOAM_UNROLL
     for (int index = 0; index < kKeys / kRowsAtOnce; ++index) {
       const int row = index * kRowsAtOnce + thread_in_warpgroup() / kTilePieces;
       chosen.copy<kHalfTiles>(positions.of_row[index], shared.keys[stage], mixer * kHalfTiles, row);
-      if (kWithTail && index % 2 == mixer) {
+      if (kWithRope && index % 2 == mixer) {
         chosen.copy<1>(positions.of_row[index], shared.keys[stage], kLatentTiles, row);
       }
     }
@@ -219,13 +219,13 @@ struct Forward {
       const Positions later = positions_for(chosen, round + kStages);
       sync_barrier(kWeightsReady + stage, kThreads);
       shrink(sums, shared.decays[stage][upper_row()], shared.decays[stage][upper_row() + 8]);
-      begin_products(sums);
+      begin_matmuls(sums);
       GLOAM_UNROLL_ON_HOPPER
       for (int step = 0; step < kKeys / kStep; ++step) {
         add_weighted_rows(sums, TransposedRowsOf<kKeys>{shared.weights(stage), step},
                           &shared.keys[stage][mixer * kHalfTiles], step);
       }
-      finish_products(sums);
+      finish_matmuls(sums);
       if (round + kStages >= rounds) continue;
       sync_barrier(kAmongMixers, 2 * kWarpgroup);
       gather(chosen, later, shared, stage, mixer);
@@ -236,10 +236,10 @@ struct Forward {
   }
 };
 
-const Registration<Forward<true, true>> kHopperWithTail;
-const Registration<Forward<true, false>> kHopperWithoutTail;
-const Registration<Forward<false, true>> kOthersWithTail;
-const Registration<Forward<false, false>> kOthersWithoutTail;
+const Registration<Forward<true, true>> kHopperWithRope;
+const Registration<Forward<true, false>> kHopperWithoutRope;
+const Registration<Forward<false, true>> kOthersWithRope;
+const Registration<Forward<false, false>> kOthersWithoutRope;
 
 }  // namespace
 }  // namespace gloam::kernels::cuda

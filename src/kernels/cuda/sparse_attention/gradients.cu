@@ -1,12 +1,12 @@
 // From the weights of a query's keys to the gradients of the queries, and of the keys.
-#include "kernels/cuda/sparse_attention/chosen_keys.h"
 #include "kernels/cuda/kernel.h"
+#include "kernels/cuda/sparse_attention/chosen_keys.h"
 
 namespace gloam::kernels::cuda {
 namespace {
 
-// Each warpgroup adds up half of the weighted latents, and the first one the tails too.
-template <bool kWithTail>
+// Each warpgroup adds up half of the weighted latents, and the first one the RoPE parts too.
+template <bool kWithRope>
 struct QueryGradients {
   using Problem = SparseQueryGradients;
   static constexpr int kThreads = 2 * kWarpgroup;
@@ -22,13 +22,13 @@ struct QueryGradients {
   };
 
   static bool fits(const Problem& problem, const Card& /*card*/) {
-    return has_widths(problem.keys, kWithTail) && problem.heads <= kMostHeads;
+    return has_widths(problem.keys, kWithRope) && problem.heads <= kMostHeads;
   }
   static int64_t blocks(const Problem& problem) { return problem.queries; }
 
   GLOAM_DEVICE static void run(const Problem& problem, Shared& shared) {
     const int warpgroup = warpgroup_index();
-    if (kWithTail && warpgroup == 0) {
+    if (kWithRope && warpgroup == 0) {
       add_up<true>(problem, shared, warpgroup);
     } else {
       add_up<false>(problem, shared, warpgroup);
@@ -45,12 +45,12 @@ struct QueryGradients {
       const int row = weights.by_key ? chosen.key(position) - weights.first_key : slot_in(round);
       copy_async(stage.weights.piece(slot_in(0), piece),
                  row_of(weights.rows, block_index(), position < 0 ? 0 : row) + piece * kPieceColumns, position >= 0);
-      chosen.copy<kWithTail ? kKeyTiles : kLatentTiles>(position, stage.keys, 0, slot_in(0));
+      chosen.copy<kWithRope ? kKeyTiles : kLatentTiles>(position, stage.keys, 0, slot_in(0));
     }
     commit_copies();
   }
 
-  template <bool kTakesTails>
+  template <bool kTakesRope>
   GLOAM_DEVICE static void add_up(const Problem& problem, Shared& shared, int warpgroup) {
     const ChosenKeys chosen(problem.keys, block_index());
     GLOAM_UNROLL
@@ -60,27 +60,27 @@ struct QueryGradients {
     int position = chosen.position(slot_in(kStages - 1));
 
     Sums<kLatent / 2> latents{};
-    Sums<kTail> tails{};
+    Sums<kRope> rope_parts{};
     GLOAM_NO_UNROLL
     for (int round = 0; round < chosen.stages(kKeys); ++round) {
       wait_for_copies<kStages - 2>();
       publish_tiles();
       sync_barrier(1, kThreads);
       const Stage& stage = shared.stages[round % kStages];
-      begin_products(latents, tails);
+      begin_matmuls(latents, rope_parts);
       GLOAM_UNROLL
       for (int step = 0; step < kKeys / kStep; ++step) {
         const TransposedRowsOf<kKeys> weights{stage.weights, step};
         add_weighted_rows(latents, weights, &stage.keys[warpgroup * kHalfTiles], step);
-        if constexpr (kTakesTails) add_weighted_rows(tails, weights, &stage.keys[kLatentTiles], step);
+        if constexpr (kTakesRope) add_weighted_rows(rope_parts, weights, &stage.keys[kLatentTiles], step);
       }
-      end_products();
+      end_matmuls();
       gather(problem.weights, chosen, round + kStages - 1, position, shared);
       position = chosen.position(slot_in(round + kStages));
-      await_products(latents, tails);
+      await_matmuls(latents, rope_parts);
     }
     store_heads(latents, problem.latents, warpgroup * kLatent / 2, problem.heads, {1, 1});
-    if constexpr (kTakesTails) store_heads(tails, problem.tails, 0, problem.heads, {1, 1});
+    if constexpr (kTakesRope) store_heads(rope_parts, problem.rope_parts, 0, problem.heads, {1, 1});
   }
 };
 
@@ -127,10 +127,10 @@ struct KeyGradients {
   }
 };
 
-const Registration<QueryGradients<true>> kQueriesWithTail;
-const Registration<QueryGradients<false>> kQueriesWithoutTail;
-const Registration<KeyGradients<kLatent + kTail>> kKeysWithTail;
-const Registration<KeyGradients<kLatent>> kKeysWithoutTail;
+const Registration<QueryGradients<true>> kQueriesWithRope;
+const Registration<QueryGradients<false>> kQueriesWithoutRope;
+const Registration<KeyGradients<kLatent + kRope>> kKeysWithRope;
+const Registration<KeyGradients<kLatent>> kKeysWithoutRope;
 
 }  // namespace
 }  // namespace gloam::kernels::cuda

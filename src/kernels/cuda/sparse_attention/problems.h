@@ -1,9 +1,9 @@
 // MLA in its absorbed form, as kernels/cpu/sparse_attention.h defines it. A block takes one query: its heads are the
-// rows of every product, and its keys are gathered a stage at a time.
+// rows of every matmul, and its keys are gathered a stage at a time.
 //
 // The backward pass has four steps, none with atomics: the weights of each query's keys (SparseWeights), the queries'
-// gradients from those (SparseQueryGradients), a plain product of the weights with the queries and the output's
-// gradient, and, where that product has a row for each slot, the sum of those rows by key (SumByKey).
+// gradients from those (SparseQueryGradients), a plain matmul of the weights with the queries and the output's
+// gradient, and, where that matmul has a row for each slot, the sum of those rows by key (SumByKey).
 #pragma once
 
 #include "kernels/cuda/problem.h"
@@ -11,22 +11,22 @@
 namespace gloam::kernels::cuda {
 
 inline constexpr int kLatent = 512;
-inline constexpr int kTail = 64;
+inline constexpr int kRope = 64;
 inline constexpr int kMostHeads = 64;
 
 // All rows, here and below, start at multiples of 16 bytes.
 struct SparseKeys {
-  RowsOf<const BFloat16> rows;      // [keys, latent + tail]
+  RowsOf<const BFloat16> rows;      // [keys, latent + rope]
   const KeySpan* spans = nullptr;   // [queries]
   RowsOf<const int32_t> selection;  // [queries, slots], as kernels::Selection; with no data, all of the span
   int32_t slots = 0;
   int32_t latent = 0;
-  int32_t tail = 0;
+  int32_t rope_width = 0;
 };
 
 struct SparseQueries {
   HeadsOf<const BFloat16> latents;
-  HeadsOf<const BFloat16> tails;
+  HeadsOf<const BFloat16> rope_parts;
   int32_t count = 0;
   int32_t heads = 0;
   float scale = 1;  // positive
@@ -66,7 +66,7 @@ struct SparseQueryGradients {
   int32_t queries = 0;
   int32_t heads = 0;
   HeadsOf<BFloat16> latents;
-  HeadsOf<BFloat16> tails;
+  HeadsOf<BFloat16> rope_parts;
 };
 
 // sums[key] += the sum of rows[query, slot_of[key, query]], in the order of the queries, where that slot is not -1

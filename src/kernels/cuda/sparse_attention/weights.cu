@@ -1,18 +1,18 @@
 // One warpgroup holds the query in its registers, and finds the probabilities again. The other holds the output's
 // gradient, and turns them into the scores' gradients.
-#include "kernels/cuda/sparse_attention/chosen_keys.h"
 #include "kernels/cuda/kernel.h"
+#include "kernels/cuda/sparse_attention/chosen_keys.h"
 
 namespace gloam::kernels::cuda {
 namespace {
 
-template <bool kHopper, bool kWithTail>
+template <bool kHopper, bool kWithRope>
 struct Weights {
   using Problem = SparseWeights;
   static constexpr int kThreads = 2 * kWarpgroup;
   static constexpr int kKeys = kHopper ? 64 : 32;
   static constexpr int kStages = kHopper ? 3 : 4;
-  static constexpr int kUsedTiles = kWithTail ? kKeyTiles : kLatentTiles;
+  static constexpr int kUsedTiles = kWithRope ? kKeyTiles : kLatentTiles;
   static constexpr int kRowsAtOnce = kThreads / kTilePieces;
   static constexpr int kLatentSteps = kLatentTiles * kTileSteps;
   enum Barrier : uint8_t { kStageReady = 1, kProbabilitiesReady };
@@ -26,7 +26,7 @@ struct Weights {
   };
 
   static bool fits(const Problem& problem, const Card& card) {
-    return kHopper == (card.capability == 90) && has_widths(problem.keys, kWithTail) &&
+    return kHopper == (card.capability == 90) && has_widths(problem.keys, kWithRope) &&
            problem.queries.heads <= kMostHeads;
   }
   static int64_t blocks(const Problem& problem) { return problem.queries.count; }
@@ -89,7 +89,7 @@ struct Weights {
     int positions_[kKeys / kRowsAtOnce]{};
   };
 
-  // Heads are dealt to the product's rows so that, transposed, each lane has four neighbouring heads of one key.
+  // Heads are dealt to the matmul's rows so that, transposed, each lane has four neighbouring heads of one key.
   GLOAM_DEVICE static int head_of(int half) {
     const int row = lane_index() / 4;
     return first_row_of_warp() + row / 2 * 4 + row % 2 + 2 * half;
@@ -102,13 +102,13 @@ struct Weights {
 
   template <int kSteps>
   GLOAM_DEVICE static void multiply(Sums<kKeys>& sums, const Fragment (&left)[kSteps], const Tile<kKeys>* keys) {
-    begin_products(sums);
+    begin_matmuls(sums);
     GLOAM_UNROLL
     for (int index = 0; index < kSteps; ++index) multiply_by_rows(sums, left[index], keys, index);
-    finish_products(sums);
+    finish_matmuls(sums);
   }
 
-  // Where a thread's results of one round go. The positions are asked for before the product, and used after it.
+  // Where a thread's results of one round go. The positions are asked for before the matmul, and used after it.
   class Destinations {
    public:
     GLOAM_DEVICE Destinations(const ChosenKeys& chosen, int round)
@@ -145,7 +145,7 @@ struct Weights {
     const SparseQueries& queries = problem.queries;
     Fragment query[kUsedTiles * kTileSteps];
     load_heads<kLatentSteps>(query, queries.latents, queries.heads);
-    if constexpr (kWithTail) load_heads<kTileSteps>(query + kLatentSteps, queries.tails, queries.heads);
+    if constexpr (kWithRope) load_heads<kTileSteps>(query + kLatentSteps, queries.rope_parts, queries.heads);
     float offsets[2];
     GLOAM_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -198,7 +198,7 @@ struct Weights {
     return {{sum_over_lanes<4>(means.values[0]), sum_over_lanes<4>(means.values[1])}};
   }
 
-  // It gathers before its product, and the other warpgroup after its own, so they take turns at the tensor cores.
+  // It gathers before its matmul, and the other warpgroup after its own, so they take turns at the tensor cores.
   GLOAM_DEVICE static void find_score_gradients(const Problem& problem, Shared& shared, Gatherer& gatherer) {
     Fragment gradient[kLatentSteps];
     load_heads<kLatentSteps>(gradient, problem.out_gradient, problem.queries.heads);
@@ -228,10 +228,10 @@ struct Weights {
   }
 };
 
-const Registration<Weights<true, true>> kHopperWithTail;
-const Registration<Weights<true, false>> kHopperWithoutTail;
-const Registration<Weights<false, true>> kOthersWithTail;
-const Registration<Weights<false, false>> kOthersWithoutTail;
+const Registration<Weights<true, true>> kHopperWithRope;
+const Registration<Weights<true, false>> kHopperWithoutRope;
+const Registration<Weights<false, true>> kOthersWithRope;
+const Registration<Weights<false, false>> kOthersWithoutRope;
 
 }  // namespace
 }  // namespace gloam::kernels::cuda

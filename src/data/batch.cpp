@@ -1,0 +1,46 @@
+#include "data/batch.h"
+
+#include "base/error.h"
+
+namespace gloam {
+
+Sample Sample::part(int64_t start, int64_t count) const {
+  Sample piece{ids.subspan(start, count), labels.subspan(start, count), columns};
+  for (Column& column : piece.columns) column.values = column.values.narrow(0, start, count);
+  return piece;
+}
+
+int64_t Sample::labelled() const {
+  return std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label != kNoLabel; });
+}
+
+Batch::Batch(std::vector<Sample> samples) : samples_(std::move(samples)) {
+  for (const Sample& sample : samples_) {
+    lengths_.push_back(sample.size());
+    starts_.push_back(starts_.back() + sample.size());
+    labelled_ += sample.labelled();
+  }
+}
+
+int64_t Batch::labelled_two_ahead() const {
+  int64_t count = labelled_;
+  for (const Sample& sample : samples_) count -= sample.size() > 1 && sample.labels[1] != kNoLabel ? 1 : 0;
+  return count;
+}
+
+Tensor Batch::column(std::string_view name) const {
+  Tensors parts;
+  for (size_t index = 0; index < samples_.size(); ++index) {
+    const std::vector<Column>& columns = samples_[index].columns;
+    const auto found = std::ranges::find(columns, name, &Column::name);
+    if (found == columns.end()) continue;
+    require(found->values.size(0) == lengths_[index], "sample ", index + 1, " of the batch has ",
+            counted(lengths_[index], "token"), ", but its column ", name, " has ", found->values.size(0), ".");
+    parts.push_back(found->values);
+  }
+  require(parts.empty() || parts.size() == samples_.size(), "only ", parts.size(), " of the batch's ", samples_.size(),
+          " samples have the column ", name, ". Give it to all of them or to none.");
+  return parts.empty() ? Tensor() : at::cat(parts);
+}
+
+}  // namespace gloam

@@ -1,0 +1,159 @@
+#include "engine/engine.h"
+
+#include "device/gpu.h"
+#include "ops/timed_scope.h"
+#include "optim/router_balance.h"
+#include "plan/micro_batch_size.h"
+
+namespace gloam {
+namespace {
+
+Tensor zeros_on_device(int64_t size, at::ScalarType type = at::kFloat) {
+  return at::zeros({size}, at::device(compute_device()).dtype(type));
+}
+
+}  // namespace
+
+Engine::Engine(Folders folders, const EngineSettings& settings, World& world, const Settle& settle)
+    : settings_(settings),
+      world_(world),
+      mesh_(settings.mesh, world),
+      loaded_(std::move(folders), settings.model, settings.tuning, mesh_, settings.execution.offload.base,
+              [&](const LoadedModel& declared) { settle_execution(declared, settle); }),
+      executor_(loaded_, settings_.execution) {
+  if (settings.tuning.tuner == Tuner::kNone) return;
+  loaded_.require_one_pattern();
+  optimizer_.emplace(settings.optimizer, model().trained_parameters(), mesh_, execution().offload.optimizer);
+}
+
+void Engine::settle_execution(const LoadedModel& declared, const Settle& settle) {
+  ExecutionSettings& chosen = settings_.execution;
+  check_attention_form(declared.model(), chosen.attention);
+  if (settle) chosen = settle(declared);
+  if (chosen.recompute == Recompute::kAuto) chosen.recompute = Recompute::kLayer;
+}
+
+Optimizer& Engine::optimizer() {
+  if (!optimizer_) fail("this engine trains nothing. Give it a tuner.");
+  return *optimizer_;
+}
+
+int64_t Engine::micro_batch_tokens() const { return gloam::micro_batch_tokens(execution(), model()); }
+
+std::string Engine::describe_execution() const {
+  const Recompute recompute = execution().recompute;
+  return concat("in ", dtype_name(execution().type),
+                recompute == Recompute::kPartial ? " with partial recomputation" : "",
+                recompute == Recompute::kLayer ? " with recomputation" : "",
+                recompute == Recompute::kNested ? " with nested recomputation" : "", " on ", mesh_.describe(), " [",
+                backend().describe(), "]");
+}
+
+// One rank writes each row, and the others leave it 0, so a sum over the ranks is exact.
+Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training,
+                     const Tensor& logprobs, const Weigh& weigh) const {
+  require(!batch.samples().empty(), "the batch has no samples.");
+  require(options.temperature > 0, "the temperature of a log-probability must be above 0, and is ", options.temperature,
+          ".");
+  const std::vector<MicroBatchMembers> members =
+      pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()).at(mesh_.data.rank());
+  const auto pack_one = [=, this, &batch](int64_t index) {
+    return pack_micro_batch(batch, members[index], model(), execution(), options.predict, training);
+  };
+  const auto head = [=, this](const LabelledMicroBatch& packed, const Tensor& features, int64_t /*variant*/) {
+    const Tensor rows = packed.batch_rows.index_select(0, packed.targets.rows);
+    ops::HeadTargets targets{packed.targets.ids, options.temperature};
+    if (weigh) targets.weigh = [&](const Tensor& some, Range chunk) { return weigh(some, rows_of(rows, chunk)); };
+    const ops::HeadLoss result = model().decoder().head.loss(features, packed.inputs, packed.targets.rows, targets);
+    if (mesh_.tensor.rank() == 0) logprobs.index_copy_(0, rows, result.logprobs);
+    return result.loss;
+  };
+  return {
+      .micro_batches = std::ssize(members), .pack = pack_one, .head = head, .starting_values = options.starting_values};
+}
+
+Tensor Engine::logprobs(const Batch& batch, const LogprobsOptions& options) {
+  const Tensor own = zeros_on_device(batch.tokens());
+  executor_.run(work_on(batch, options, nullptr, own));
+  return mesh_.all.all_reduce(own.cpu());
+}
+
+std::vector<double> Engine::losses_under(std::span<const std::string> index_patterns, const Batch& batch) {
+  const Tensor sums = zeros_on_device(std::ssize(index_patterns), at::kDouble);
+  Work work = work_on(batch, {}, nullptr, {});
+  work.index_patterns = index_patterns;
+  work.head = [&](const LabelledMicroBatch& packed, const Tensor& features, int64_t variant) {
+    const auto& [rows, ids] = packed.targets;
+    const Tensor scores = model().decoder().head.loss(features, packed.inputs, rows, {ids}).logprobs;
+    if (mesh_.tensor.rank() == 0) sums[variant].sub_(scores.sum(at::kDouble));
+    return Tensor();
+  };
+  executor_.run(work);
+  const Tensor losses = mesh_.all.all_reduce(sums.cpu()) / batch.labelled();
+  return {losses.const_data_ptr<double>(), losses.const_data_ptr<double>() + losses.numel()};
+}
+
+BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, const BackwardOptions& options) {
+  optimizer();
+  const LossTerms& terms = settings_.tuning.losses;
+  const LogprobsOptions scoring{.temperature = objective.temperature()};
+  Weigh weigh = std::bind_front(&Objective::weights, &objective);
+  if (terms.language && !objective.is_per_token()) {
+    const Tensor all_rows = at::arange(batch.tokens(), at::device(compute_device()).dtype(at::kLong));
+    weigh = [weights = weigh(upload(logprobs(batch, scoring), compute_device()), all_rows)](const Tensor&,
+                                                                                            const Tensor& rows) {
+      return weights.defined() ? weights.index_select(0, rows) : weights;
+    };
+  }
+
+  BatchMetrics metrics(model(), terms, batch);
+  const Tensor own = zeros_on_device(batch.tokens());
+  Work work = work_on(batch, scoring, &terms, own, weigh);
+  if (!terms.language) work.head = nullptr;
+  work.metrics = &metrics;
+  work.loss_scale = objective.scale();
+  work.last_before_update = options.last_before_step;
+  work.observer = options.observer;
+  executor_.run(work);
+  has_gradients_ = true;
+  gradient_norm_.reset();
+
+  const ops::TimedScope timed("reduce");
+  options.last_before_step ? executor_.replicas().finish_reducing() : executor_.replicas().finish_transfers();
+  metrics.finish(objective.loss(mesh_.all.all_reduce(own.cpu())));
+  peak_logits_ = peak_logits_.defined() ? at::maximum(peak_logits_, metrics.peak_logits()) : metrics.peak_logits();
+  expert_loads_ = expert_loads_.defined() ? expert_loads_ + metrics.expert_loads() : metrics.expert_loads();
+  return metrics;
+}
+
+double Engine::gradient_norm() {
+  require(has_gradients_, "there is no gradient yet. Call `backward` first.");
+  if (gradient_norm_) return *gradient_norm_;
+  executor_.replicas().finish_reducing();
+  return gradient_norm_.emplace(gloam::gradient_norm(model().trained_parameters(), mesh_.all));
+}
+
+void Engine::discard_gradients() {
+  executor_.replicas().finish_reducing();
+  for (Parameter* parameter : as_stacked(model().trained_parameters())) parameter->gradient.reset();
+  has_gradients_ = false;
+  peak_logits_.reset();
+  expert_loads_.reset();
+}
+
+StepMetrics Engine::step(double learning_rate) {
+  StepMetrics metrics{gradient_norm()};
+  require<SharedError>(std::isfinite(metrics.gradient_norm), "the gradient's norm is ", metrics.gradient_norm,
+                       ", so no step can be taken. Discard the gradients to go on.");
+  const ops::TimedScope timed("optimizer");
+  const TuningSettings& tuning = settings_.tuning;
+  optimizer().step(backend(), ++updates_, learning_rate,
+                   clip_factor(metrics.gradient_norm, settings_.max_gradient_norm));
+  if (tuning.qk_clip) metrics.clipped_heads = clip_logits(model(), peak_logits_, *tuning.qk_clip);
+  if (tuning.router_bias_rate > 0) balance_routers(model(), expert_loads_, tuning.router_bias_rate);
+  share_updates();
+  discard_gradients();
+  return metrics;
+}
+
+}  // namespace gloam

@@ -1,0 +1,122 @@
+// A model on its ranks. Training, evaluation, `verify`, `index-search` and generation are all clients of this class.
+//
+// Every rank makes the same calls with the same arguments, whole batches included, and gets the same results.
+#pragma once
+
+#include "engine/executor.h"
+#include "engine/sampling.h"
+#include "objectives/objective.h"
+#include "optim/optimizer.h"
+
+namespace gloam {
+
+struct EngineSettings {
+  ModelSettings model;
+  MeshSettings mesh;
+  ExecutionSettings execution;
+  TuningSettings tuning{};  // by default nothing trains
+  OptimizerSettings optimizer{};
+  double max_gradient_norm = 0;  // 0 turns clipping off
+};
+
+struct LogprobsOptions {
+  Predict predict = Predict::kLabels;
+  double temperature = 1;
+  bool starting_values = false;  // computes with the weights of the input files, as a reference model would
+};
+
+struct BackwardOptions {
+  // Lets the gradients travel between ranks while the backward pass still runs. The result does not depend on it.
+  bool last_before_step = false;
+  ChoiceObserver* observer = nullptr;
+};
+
+struct StepMetrics {
+  double gradient_norm;                    // before clipping
+  std::optional<int64_t> clipped_heads{};  // under QK-Clip
+};
+
+class Engine {
+ public:
+  // It sees a model whose shapes have been checked, and whose base takes no memory yet. It may refuse the model, and
+  // returns the execution settings with what they leave open settled. If recomputation stays open, it is by layer.
+  using Settle = std::function<ExecutionSettings(const LoadedModel& declared)>;
+
+  Engine(Folders folders, const EngineSettings& settings, World& world, const Settle& settle = nullptr);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() = default;
+
+  // [the batch's rows], float32, on the host: the log-probability of what each row predicts, or 0 if that is nothing.
+  Tensor logprobs(const Batch& batch, const LogprobsOptions& options = {});
+
+  // Adds the gradient of the objective, and of the auxiliary losses, to that of all calls since the last step.
+  BatchMetrics backward(const Batch& batch, const Objective& objective, const BackwardOptions& options = {});
+
+  // Of the gradient so far. Each trained parameter then has its part of it, summed over the ranks.
+  double gradient_norm();
+  void discard_gradients();
+
+  // Clips the gradient, updates the weights, and discards the gradient. It refuses one that is not finite.
+  StepMetrics step(double learning_rate);
+  int64_t updates() const { return updates_; }
+
+  // Returns the answer, which `on_token` sees as it grows.
+  using TokenListener = std::function<void(const std::vector<int64_t>& answer)>;
+  std::vector<int64_t> generate(std::vector<int64_t> prompt, const Sampling& sampling,
+                                const TokenListener& on_token = nullptr);
+
+  // The batch's mean loss under each IndexShare pattern. Each shares the layers of the first, up to where they differ.
+  std::vector<double> losses_under(std::span<const std::string> index_patterns, const Batch& batch);
+
+  // Writes what trains, as a PEFT adapter or a Hugging Face checkpoint.
+  void save(const fs::path& folder, std::optional<at::ScalarType> type = std::nullopt);
+  // The same in float32, with the optimizer's state under trainer/. Every tensor is whole, so any layout can load it.
+  void save_state(const fs::path& folder);
+  void load_state(const fs::path& folder, int64_t updates);
+
+  LoadedModel& loaded() { return loaded_; }
+  const LoadedModel& loaded() const { return loaded_; }
+  Model& model() { return loaded_.model(); }
+  const Model& model() const { return loaded_.model(); }
+  const ExecutionSettings& execution() const { return settings_.execution; }
+  int64_t micro_batch_tokens() const;
+
+  // "in float32 on 2 ranks (data 2, zero 1) [1 thread, avx2]"
+  std::string describe_execution() const;
+
+  // The rest is for `verify`, which compares engines by changing one's values.
+  void set_precision(at::ScalarType type) { settings_.execution.type = type; }
+  // [layers in use, heads]: the largest since the last step, which QK-Clip goes by.
+  const Tensor& peak_logits() const { return peak_logits_; }
+  // Brings changes to the parameters' shards to all their replicas.
+  void share_updates() { executor_.replicas().share_updates(); }
+
+ private:
+  ops::Backend backend() const { return {execution().kernels, execution().type}; }
+  void settle_execution(const LoadedModel& declared, const Settle& settle);
+  Optimizer& optimizer();
+
+  // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `logprobs`.
+  using Weigh = std::function<Tensor(const Tensor& logprobs, const Tensor& rows)>;
+  Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training, const Tensor& logprobs,
+               const Weigh& weigh = nullptr) const;
+  Tensor next_logits(const std::vector<int64_t>& ids, Range positions, KvCache& cache);
+  void prepare_folder(const fs::path& folder);
+
+  EngineSettings settings_;
+  World& world_;
+  Mesh mesh_;
+  LoadedModel loaded_;
+  Executor executor_;
+  std::optional<Optimizer> optimizer_;  // if anything trains
+  int64_t updates_ = 0;
+
+  // Since the last step.
+  bool has_gradients_ = false;
+  std::optional<double> gradient_norm_;
+  Tensor peak_logits_;
+  Tensor expert_loads_;
+};
+
+}  // namespace gloam

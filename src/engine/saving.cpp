@@ -1,0 +1,62 @@
+// Engine::save, save_state and load_state. Making a folder appear whole or not at all is left to run/checkpoints.h.
+#include "engine/engine.h"
+
+namespace gloam {
+namespace {
+
+constexpr const char* kOptimizerStem = "optimizer";
+
+// Calls visit(name, parameter, this rank's shard) for each tensor of the optimizer's state, held here or not. That
+// includes NoRA's A as it trains, since the adapter holds it as it is used.
+template <typename Visit>
+void for_each_state(const Model& model, const Optimizer& optimizer, const Visit& visit) {
+  for (const Parameter& parameter : model.registry().parameters) {
+    if (!parameter.trainable) continue;
+    if (parameter.unit_columns) visit(parameter.name + ".unnormalised", parameter, parameter.shard);
+    const std::vector<std::string> kinds = state_names(optimizer.settings(), parameter);
+    for (size_t kind = 0; kind < kinds.size(); ++kind) {
+      visit(concat(parameter.name, ".", kinds[kind]), parameter, optimizer.state(parameter, kind));
+    }
+  }
+}
+
+}  // namespace
+
+void Engine::prepare_folder(const fs::path& folder) {
+  world_.together([&] {
+    if (!world_.leads()) return;
+    fs::create_directories(folder);
+    if (!loaded_.has_text()) loaded_.set_text(read_text_files(loaded_.folders()));
+  });
+}
+
+void Engine::save(const fs::path& folder, std::optional<at::ScalarType> type) {
+  prepare_folder(folder);
+  loaded_.save(folder, type, /*exact=*/false, world_);
+}
+
+void Engine::save_state(const fs::path& folder) {
+  std::vector<Outgoing> tensors;
+  for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+    tensors.push_back(sharded_tensor({name, at::kFloat, parameter.shape}, parameter, shard));
+  });
+  prepare_folder(folder / "trainer");
+  loaded_.save(folder, std::nullopt, /*exact=*/true, world_);
+  write_tensors(folder / "trainer", kOptimizerStem, tensors, world_, kDefaultShardBytes);
+}
+
+void Engine::load_state(const fs::path& folder, int64_t updates) {
+  discard_gradients();
+  loaded_.restore(folder);
+  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
+  for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+    saved.check(name, parameter.shape);
+    if (!shard.defined()) return;
+    shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
+    saved.release(name);
+  });
+  share_updates();
+  updates_ = updates;
+}
+
+}  // namespace gloam

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "data/batch.h"
+#include "objectives/objective.h"
+
+namespace gloam {
+
+// Supervised fine-tuning: the mean cross-entropy of the batch's labels. If the samples have a column `weights`, each
+// label's term is multiplied by its entry there.
+class Sft final : public Objective {
+ public:
+  explicit Sft(const Batch& batch);
+
+  double loss(const Tensor& logprobs) const override;
+  Tensor weights(const Tensor& logprobs, const Tensor& rows) const override;
+  double scale() const override { return 1 / labels_; }
+
+ private:
+  double labels_;
+  Tensor weights_;  // by the row that predicts the label, on the device
+};
+
+}  // namespace gloam

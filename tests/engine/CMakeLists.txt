@@ -1,0 +1,4 @@
+add_executable(gloam_engine_client client.cpp)
+target_link_libraries(gloam_engine_client PRIVATE gloam_engine)
+target_precompile_headers(gloam_engine_client REUSE_FROM gloam_engine)
+set_target_properties(gloam_engine_client PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
