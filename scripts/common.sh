@@ -66,6 +66,8 @@ install_python_packages() (
   fi
   "$venv/bin/pip" install --disable-pip-version-check --no-compile -r requirements.txt -c requirements-lock.txt |
     sed '/^Requirement already satisfied/d'
+  # pip would compile on one core. A few files of the packages are not valid for this Python, and are never imported.
+  "$venv/bin/python" -m compileall -qq -j0 "$venv/lib" || true
   echo "$wanted" >"$venv/installed"
 )
 
@@ -151,7 +153,7 @@ run_ctest() { ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-o
 # A process for each core, so each keeps to one thread unless a test asks for more. With the spin count set, gloam
 # need not start itself again: see src/main.cpp.
 run_pytest() {
-  OMP_NUM_THREADS=1 GOMP_SPINCOUNT=3000 GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
+  OMP_NUM_THREADS=1 GOMP_SPINCOUNT=3000 PYTHONDONTWRITEBYTECODE='' GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
     "$venv/bin/pytest" -o testpaths=tests -ra --numprocesses "$(job_count)" --dist worksteal "$@"
 }
 

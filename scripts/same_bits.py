@@ -16,10 +16,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import transformers
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests/acceptance/support"))
 
 import tiny  # noqa: E402
+
+transformers.logging.disable_progress_bar()
 
 DATA = "--dataset data.jsonl --micro-batch-tokens 60"
 TRAIN = f"train {DATA} --batch-size 4 --max-steps 3 --save-steps 2 --learning-rate 0.01 --output-dir OUT"

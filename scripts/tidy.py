@@ -1,7 +1,7 @@
 """Runs clang-tidy in parallel, on the sources that it has not already found clean. scripts/lint calls this.
 
 Most of its time on a source goes into walking torch's headers. So sources that are compiled alike are first tried as
-one file. If that has a finding, its halves are tried, and only what is found in a single source is reported.
+one file. A source with a finding there is then checked alone, and only that result is reported.
 """
 
 import argparse
@@ -23,10 +23,9 @@ SCAN_DEPS = "clang-scan-deps-22"
 # clang-tidy sees the other kernels as the emulator compiles them. These two have no version for the host.
 NVCC_ONLY = {ROOT / "src/device/cuda/capability.cu", ROOT / "src/kernels/cuda/wgmma.h"}
 START_OF_FINDING = re.compile(r"^(?=\S+:\d+:\d+: (?:error|warning): )", re.MULTILINE)
-INCLUDE = re.compile(r"^#include .*\n", re.MULTILINE)
 # The name that a line at the left margin declares, unless it is a member's definition or a test's.
 DECLARED = re.compile(
-    r"^(?!#|namespace|template|TEST|\s|//)[^(={;\n]*?(?<![:\w])(\w+)(?: final)?(?: : | ?[(={;])", re.MULTILINE
+    r"^(?!#|namespace \S* ?\{|template|TEST|\s|//)[^(={;\n]*?(?<![:\w])(\w+)(?: final)?(?: : | ?[(={;])", re.MULTILINE
 )
 MOST_IN_A_GROUP = 16
 
@@ -106,36 +105,45 @@ def form_groups(sources: list[Source]) -> list[list[Source]]:
     return sorted((members for *_, members in groups), key=len, reverse=True)
 
 
-def joined(group: list[Source]) -> str:
-    """End to end and not by #include, since some checks look only at the main file."""
-    text = ""
+def joined(group: list[Source]) -> list[tuple[Source, str]]:
+    """Their lines end to end. They are not joined by #include, since some checks look only at the main file."""
+    lines: list[tuple[Source, str]] = []
     for source in group:
-        earlier = set(INCLUDE.findall(text))
-        text += "".join(line for line in source.path.read_text().splitlines(keepends=True) if line not in earlier)
-    return text
+        earlier = {line for _, line in lines if line.startswith("#include ")}
+        lines += [(source, line) for line in source.path.read_text().splitlines() if line not in earlier]
+    return lines
 
 
-def run_tidy(group: list[Source], build: Path) -> subprocess.CompletedProcess[str]:
-    run = functools.partial(subprocess.run, capture_output=True, text=True, check=False)
-    if len(group) == 1:
-        return run([CLANG_TIDY, "--quiet", "-p", build, group[0].path])
+def run_tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([CLANG_TIDY, "--quiet", *arguments], capture_output=True, text=True, check=False)
+
+
+def find_suspects(group: list[Source]) -> list[Source]:
+    """Those with a finding when they are one file. A finding in a header makes suspects of all."""
+    lines = joined(group)
     with tempfile.NamedTemporaryFile("w", suffix=".cpp") as file:
-        file.write(joined(group))
+        file.write("".join(f"{line}\n" for _, line in lines))
         file.flush()
         flags = [*shared_flags(group[0]), *{f"-iquote{source.path.parent}" for source in group}]
-        return run([CLANG_TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", file.name, "--", *flags])
+        result = run_tidy(f"--config-file={ROOT / '.clang-tidy'}", file.name, "--", *flags)
+    if result.returncode == 0:
+        return []
+    numbers = re.findall(rf"^{re.escape(file.name)}:(\d+):\d+: error: ", result.stdout, re.MULTILINE)
+    return [source for source in group if any(lines[int(number) - 1][0] is source for number in numbers)] or group
 
 
 def lint(group: list[Source], build: Path, cache: Path) -> list[str]:
     """Returns the findings, and remembers the sources that have none."""
     keys = [fingerprint(source, build) for source in group]
     print(*(source.path.relative_to(ROOT) for source in group), flush=True)
-    result = run_tidy(group, build)
-    if result.returncode != 0 and len(group) == 1:
-        return START_OF_FINDING.split(result.stdout or result.stderr)
-    if result.returncode != 0:
-        print("  not clean together:", (result.stdout or result.stderr).partition("\n")[0], flush=True)
-        return [*lint(group[: len(group) // 2], build, cache), *lint(group[len(group) // 2 :], build, cache)]
+    if len(group) == 1:
+        result = run_tidy("-p", build, group[0].path)
+        if result.returncode != 0:
+            return START_OF_FINDING.split(result.stdout or result.stderr)
+    elif suspects := find_suspects(group):
+        # An error may have hidden the findings of the others.
+        parts = [*([suspect] for suspect in suspects), [source for source in group if source not in suspects]]
+        return [finding for part in parts if part for finding in lint(part, build, cache)]
     for source, key in zip(group, keys, strict=True):
         if fingerprint(source, build) == key:  # or else it was edited meanwhile
             (cache / key).touch()
