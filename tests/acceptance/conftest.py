@@ -1,5 +1,4 @@
 import functools
-import shutil
 
 import pytest
 import transformers
@@ -8,6 +7,12 @@ import files
 import tiny
 
 pytest.register_assert_rewrite("checks", "product")
+
+# These import the modules named above, and so must follow that call.
+import chats  # noqa: E402
+import layouts  # noqa: E402
+import product  # noqa: E402
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -42,7 +47,30 @@ def chat_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     config = tiny.read_config(files.TINY_GLM)
     tiny.write_model("glm_moe_dsa", folder, **{key: config[key] for key in ("vocab_size", "eos_token_id")})
-    return shutil.copytree(files.TINY_GLM, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    return files.add_example_tokenizer(folder)
+
+
+@pytest.fixture(scope="session")
+def chat(tmp_path_factory):
+    """A tiny GLM's folder, and its tokenizer, which is the one of chats.py. Tests must change neither."""
+    return chats.chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    """one_rank(model, dataset, options) is the folder of a run of TWO_STEPS on one rank. Tests must not write into it.
+
+    A module's tests share the run for the same model, rows and options. It has the environment of the first to ask.
+    """
+
+    @functools.cache
+    def train(model, rows: str, options: str):
+        work = tmp_path_factory.mktemp("one-rank")
+        (work / "rows.jsonl").write_text(rows)
+        product.train(model, work / "rows.jsonl", work / "out", layouts.TWO_STEPS, options)
+        return work / "out"
+
+    return lambda model, dataset, options="": train(model, dataset.read_text(), options)
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_fresh_a_is_drawn_as_in_peft_from_the_seed(tmp_path, llama, dataset):
     first, second = (tiny.read_weights(fresh_adapter(llama, dataset, tmp_path / seed, "--seed", seed)) for seed in "12")
     names = [a for _, a, _ in reference.factor_names(first)]
     assert not any(first[name].equal(second[name]) for name in names)
-    scaled = torch.cat([first[name].flatten() * first[name].shape[1] ** 0.5 for name in names])  # uniform on ±1
+    scaled = torch.cat([first[name].flatten() * first[name].shape[1] ** 0.5 for name in names])  # It is uniform on ±1.
     assert scaled.abs().max() <= 1
     assert scaled.std().item() == pytest.approx(3**-0.5, rel=0.05)
 

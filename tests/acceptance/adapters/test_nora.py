@@ -34,7 +34,7 @@ def two_steps(model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", ["", "--nproc 3 --zero 3 --recompute layer", f"--nproc 4 {TP} 2"])
-def test_steps_through_the_absorbed_matmuls(tmp_path, model, two_steps, layout):
+def test_steps_through_the_absorbed_matmuls_equal_the_reference(tmp_path, model, two_steps, layout):
     adapter, samples, expected = two_steps
     dataset = tiny.write_dataset(samples, tmp_path / "data.jsonl")
     options = f"--nora on --attention absorbed --optimizer sgd --learning-rate {RATE} --max-steps 2"

@@ -83,7 +83,7 @@ def test_all_linear_adapter_gives_pefts_logprobs(tmp_path, model, make_adapter, 
 
 
 @pytest.mark.parametrize("targets", [["gate_proj", "up_proj"], r".*\.(1|3)\.mlp\.shared_experts\.down_proj"])
-def test_names_that_peft_extends_to_the_routed_experts(tmp_path, glm, dataset, make_adapter, targets):
+def test_names_that_peft_extends_to_the_routed_experts_give_its_logprobs(tmp_path, glm, dataset, make_adapter, targets):
     adapter = make_adapter(glm, target_modules=targets)
     product.train(glm, dataset, tmp_path / "out", "--learning-rate 0 --adapter", adapter)
     checks.logprobs_match(tmp_path, glm, reference.adapted(glm, adapter), "--adapter", tmp_path / "out/final")

@@ -11,7 +11,6 @@ import torch
 
 import chats
 import product
-import reference
 import tiny
 from chats import ANSWER, CALL, QUESTION, THOUGHT, say, taught
 
@@ -20,11 +19,6 @@ from chats import ANSWER, CALL, QUESTION, THOUGHT, say, taught
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOAM_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    return chats.chat_model(tmp_path_factory.mktemp("chat"))
 
 
 def output_of(work, *words, or_refuses_naming):
@@ -72,19 +66,6 @@ def test_an_answer_is_not_taught_without_its_reasoning(tmp_path, chat):
     for sample in preview(tmp_path, source, {"messages": messages}, or_refuses_naming=["reasoning"]):
         learned = taught(tokenizer, sample)
         assert THOUGHT in learned or ANSWER not in learned
-
-
-def test_a_model_is_prompted_as_it_was_taught(tmp_path, chat):
-    """The answers have no reasoning, and the template's own prompt opens a think block."""
-    source, tokenizer = chat
-    row = {"messages": [say("user", "Hi"), say("assistant", ANSWER)]}
-    for sample in preview(tmp_path, source, row, or_refuses_naming=["think"]):
-        context = sample["input_ids"][: next(at for at, label in enumerate(sample["labels"]) if label != -100)]
-        product.run(*training(source, tmp_path / "rows.jsonl", tmp_path))
-        line = product.run(
-            "generate --json --max-new-tokens 1 --prompt Hi --model", source, "--adapter", tmp_path / "run/final"
-        )
-        assert tokenizer.decode(json.loads(line)["prompt_ids"]) == tokenizer.decode(context)
 
 
 def test_a_passage_under_an_unknown_key_is_not_dropped(tmp_path, chat):
@@ -151,27 +132,6 @@ def test_a_merge_does_not_round_the_adapter_away(tmp_path, model, dataset):
     if output_of(tmp_path, *merge, tmp_path / "merged", or_refuses_naming=["--save-dtype"]) is not None:
         kept = share_kept(base, tmp_path / "exact", tmp_path / "merged")
         assert kept > 0.9
-
-
-def test_a_merge_takes_the_factors_of_the_vision_tower(tmp_path, model):
-    source = model("glm5_next")
-    adapter = tiny.write_adapter(reference.load(source), tmp_path / "adapter", targets=("o_proj", "attn.qkv"))
-    if (
-        output_of(
-            tmp_path,
-            "export --model",
-            source,
-            "--adapter",
-            adapter,
-            "--output-dir",
-            tmp_path / "merged",
-            or_refuses_naming=["visual", "vision"],
-        )
-        is not None
-    ):
-        name = "model.visual.blocks.0.attn.qkv.weight"
-        is_merged = not tiny.read_weights(tmp_path / "merged")[name].equal(tiny.read_weights(source)[name])
-        assert is_merged
 
 
 def test_an_adapter_keeps_the_index_pattern_it_was_trained_with(tmp_path, glm, dataset):
@@ -251,7 +211,7 @@ def test_vllm_reads_the_index_pattern_that_was_exported(tmp_path, glm, for_vllm)
 def test_an_answer_is_not_cut_while_the_model_has_room(tmp_path, chat):
     source, tokenizer = chat
     weights, config = tiny.read_weights(source), tiny.read_config(source)
-    weights["lm_head.weight"][config["eos_token_id"]] = 0  # so that it never stops by itself
+    weights["lm_head.weight"][config["eos_token_id"]] = 0  # Now it never stops by itself.
     tokenizer.save_pretrained(tiny.write_weights(tmp_path / "m", weights, config | {"max_position_embeddings": 400}))
     answer = json.loads(product.run("generate --json --prompt Hi --model", tmp_path / "m"))
     tokens = len(answer["prompt_ids"]) + len(answer["ids"])

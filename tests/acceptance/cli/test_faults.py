@@ -19,37 +19,37 @@ def refuses_model(folder, dataset, naming):
     product.refuses("eval --model", folder, "--dataset", dataset, naming=naming)
 
 
-def test_missing_tensor(tmp_path, glm, dataset):
+def test_a_missing_tensor_is_named(tmp_path, glm, dataset):
     weights = {name: tensor for name, tensor in tiny.read_weights(glm).items() if name != KV_UP}
     refuses_model(tiny.write_weights(tmp_path / "m", weights, tiny.read_config(glm)), dataset, [KV_UP])
 
 
-def test_wrong_shape(tmp_path, glm, dataset):
+def test_a_tensor_of_the_wrong_shape_is_named(tmp_path, glm, dataset):
     weights = tiny.read_weights(glm)
     weights[KV_UP] = weights[KV_UP][:-3].clone()
     refuses_model(tiny.write_weights(tmp_path / "m", weights, tiny.read_config(glm)), dataset, [KV_UP])
 
 
-def test_truncated_file(tmp_path, glm, dataset):
+def test_a_truncated_file_is_named(tmp_path, glm, dataset):
     file = shutil.copytree(glm, tmp_path / "m") / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-1000])
     refuses_model(file.parent, dataset, ["model.safetensors"])
 
 
-def test_unknown_model_type(tmp_path, glm, dataset):
+def test_an_unknown_model_type_is_named(tmp_path, glm, dataset):
     config = tiny.read_config(glm) | {"model_type": "glm_9"}
     refuses_model(tiny.write_weights(tmp_path / "m", tiny.read_weights(glm), config), dataset, ["glm_9"])
 
 
 @pytest.mark.parametrize("row", ['{"input_ids": [5, 6', '{"input_ids": [5, VOCAB]}'])
-def test_bad_row(tmp_path, glm, dataset, row):
+def test_a_bad_row_is_named_by_its_line(tmp_path, glm, dataset, row):
     row = row.replace("VOCAB", str(tiny.read_config(glm)["vocab_size"]))
     line = len(dataset.read_text().splitlines()) + 1
     dataset.write_text(dataset.read_text() + row + "\n")
     product.refuses(*product.training(glm, dataset, tmp_path / "out"), naming=[f"{dataset.name}:{line}"])
 
 
-def test_target_that_matches_nothing(tmp_path, glm, dataset):
+def test_a_target_that_matches_nothing_is_named(tmp_path, glm, dataset):
     options = "--tuner lora --target-modules o_proj,kv_up_proj"
     product.refuses(*product.training(glm, dataset, tmp_path / "out", options), naming=["kv_up_proj"])
 
@@ -68,7 +68,7 @@ def test_killed_run_resumes_to_the_same_bits(tmp_path, glm, dataset):
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    try:  # kill it after a checkpoint, with a later step already logged
+    try:  # Kill it after a checkpoint, with a later step already logged.
         deadline = time.monotonic() + product.TIMEOUT
         while not (has_checkpoint(output) and len(logged := product.steps(output)) > 3):
             assert process.poll() is None and time.monotonic() < deadline, "no checkpoint, or no steps logged"

@@ -29,7 +29,7 @@ def on_a_terminal(words, columns: int) -> str:
     shown = b""
     with subprocess.Popen(product.command(*words), stdout=subprocess.DEVNULL, stderr=terminal) as process:
         os.close(terminal)
-        with contextlib.suppress(OSError):  # how Linux says that the other end has closed
+        with contextlib.suppress(OSError):  # This is how Linux says that the other end has closed.
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)

@@ -7,7 +7,6 @@ GLOAM_JOURNEYS=FIRST-LAST chooses the seeds of the journeys that draw their opti
 import json
 import os
 import random
-import shutil
 import signal
 from pathlib import Path
 
@@ -24,7 +23,6 @@ import product
 import reference
 import tiny
 
-STOPPED = 75
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("GLOAM_JOURNEYS", "0-2").split("-"))
 FAMILIES = ["glm_moe_dsa", "glm5_next", "glm4_moe_lite"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,7 +47,7 @@ def write_published(work, family, precision):
     keys = {key: tiny.read_config(files.TINY_GLM)[key] for key in ("vocab_size", "eos_token_id")}
     keys |= {key: value for key, value in tiny.NO_CHOICE.items() if key in tiny.FAMILIES[family]}
     source = tiny.write_model(family, work / "float32", max_position_embeddings=64, **keys)
-    shutil.copytree(files.TINY_GLM, source, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    files.add_example_tokenizer(source)
     product.run("export --model", source, "--output-dir", work / "base", "--save-dtype", precision)
     return work / "base"
 
@@ -58,7 +56,7 @@ def train_with_a_stop(work, *words):
     with launching.start(work, [product.command(*words)]) as run:
         launching.wait_for(lambda: product.steps(work / "run") or run.processes[0].poll() is not None, "a step")
         run.processes[0].send_signal(signal.SIGTERM)
-        assert run.statuses() == [STOPPED], run.log.read_text()
+        assert run.statuses() == [product.STOPPED], run.log.read_text()
     assert not (work / "run/final").exists()
     product.run(*words, "--resume")
     return work / "run/final"
@@ -117,13 +115,13 @@ def travel(work, base, rows, options=""):
 
 
 @pytest.mark.parametrize(("family", "precision"), [("glm_moe_dsa", "fp8"), ("glm5_next", "bfloat16")])
-def test_tiny_glm_with_no_options(tmp_path, family, precision):
+def test_tiny_glm_completes_the_journey_with_no_options(tmp_path, family, precision):
     base = write_published(tmp_path, family, precision)
     travel(tmp_path, base, rows=160)
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
-def test_tiny_glm_with_drawn_options(tmp_path, seed):
+def test_tiny_glm_completes_the_journey_with_drawn_options(tmp_path, seed):
     draw = random.Random(seed)
     base = write_published(tmp_path, draw.choice(FAMILIES), draw.choice(["bfloat16", "fp8"]))
     travel(tmp_path, base, rows=160, options=" ".join(map(draw.choice, CHOICES)))
@@ -141,7 +139,7 @@ def smollm2():
 
 
 @pytest.mark.slow
-def test_smollm2_with_no_options(tmp_path, smollm2):
+def test_smollm2_completes_the_journey_with_no_options(tmp_path, smollm2):
     assert travel(tmp_path, smollm2, rows=64)["finish_reason"] == "stop"
 
 

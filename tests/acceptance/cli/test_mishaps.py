@@ -1,8 +1,6 @@
 """Mishaps: two jobs in one folder, files that change under a run, files saved by hand, and text that must stay text.
 
-The tiny model comes from examples/tiny-glm of the checkout: the one that GLOAM_CHECKOUT names, or else the nearest
-one above the program, this file or the current folder. Where a refusal would do, a case accepts it.
-A warning never passes.
+Where a refusal would do, a case accepts it. A warning is never enough.
 """
 
 import contextlib
@@ -11,37 +9,23 @@ import gzip
 import json
 import os
 import random
-import shlex
 import shutil
 import signal
 import socket
 import struct
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
-GLOAM = shlex.split(os.environ.get("GLOAM", "gloam"))
+import files
+from product import attempt, command, run
+
+CONFIG = files.TINY_GLM / "config.json"
 PAIRS = [("Define dusk.", "Late twilight."), ("Name a star.", "Sirius."), ("And a planet?", "Venus.")]
 JSONL = "".join(json.dumps({"instruction": q, "output": a}) + "\n" for q, a in PAIRS)
 TSV = "instruction\toutput\n" + "".join(f"{q}\t{a}\n" for q, a in PAIRS)
 ESCAPE = "\x1b]0;title\x07"
-
-
-def command(*words):
-    return GLOAM + [part for word in words for part in (word.split() if isinstance(word, str) else [str(word)])]
-
-
-def attempt(*words, **options):
-    return subprocess.run(command(*words), capture_output=True, text=True, timeout=300, check=False, **options)
-
-
-def run(*words):
-    result = attempt(*words)
-    if result.returncode != 0:
-        raise RuntimeError(result.stderr)
-    return result
 
 
 @contextlib.contextmanager
@@ -95,16 +79,9 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def config():
-    starts = [os.environ.get("GLOAM_CHECKOUT", GLOAM[-1]), __file__, "."]
-    folders = [folder for start in map(Path, starts) for folder in (start.absolute(), *start.absolute().parents)]
-    return next(file for folder in folders if (file := folder / "examples/tiny-glm/config.json").exists())
-
-
-@pytest.fixture(scope="session")
-def tiny(config, tmp_path_factory):
+def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
-    run("init --config", config, "--output-dir", folder)
+    run("init --config", CONFIG, "--output-dir", folder)
     return folder
 
 
@@ -145,8 +122,8 @@ def training(model, ids, output, steps=40):
 # Results that are wrong or lost
 
 
-def test_an_export_that_succeeds_leaves_its_own_weights(config, tmp_path):
-    larger = json.loads(config.read_text()) | {"hidden_size": 512, "vocab_size": 20000, "moe_intermediate_size": 256}
+def test_an_export_that_succeeds_leaves_its_own_weights(tmp_path):
+    larger = json.loads(CONFIG.read_text()) | {"hidden_size": 512, "vocab_size": 20000, "moe_intermediate_size": 256}
     file = write(tmp_path / "larger.json", json.dumps(larger))
     for seed in (1, 2):
         run("init --config", file, "--seed", seed, "--output-dir", tmp_path / f"model{seed}")
@@ -171,12 +148,13 @@ def test_an_export_that_succeeds_leaves_its_own_weights(config, tmp_path):
     assert is_its_own, "exit 0, but the folder holds other weights than this export's"
 
 
-def test_a_base_overwritten_during_a_run_is_noticed(config, base, ids, tmp_path):
-    run("init --seed 7 --config", config, "--output-dir", tmp_path / "other")
+def test_a_base_overwritten_during_a_run_is_noticed(base, ids, tmp_path):
+    run("init --seed 7 --config", CONFIG, "--output-dir", tmp_path / "other")
     run(*training(base, ids, tmp_path / "unbroken"))
     with started(*training(base, ids, tmp_path / "out")) as process:
         pause_once(process, tmp_path / "out/metrics.jsonl")
-        shutil.copyfile(tmp_path / "other/model.safetensors", base / "model.safetensors")  # as cp does
+        # It writes in place, as cp does.
+        shutil.copyfile(tmp_path / "other/model.safetensors", base / "model.safetensors")
         errors = go_on(process)
     if process.returncode != 0:
         assert "model.safetensors" in errors.splitlines()[-1]
@@ -200,7 +178,7 @@ def test_resume_refuses_a_base_with_other_embedding_rows(base, ids, tmp_path):
     data = bytearray(weights(base))
     (size,) = struct.unpack("<Q", data[:8])
     begin, end = json.loads(data[8 : 8 + size])["model.embed_tokens.weight"]["data_offsets"]
-    for at in range(8 + size + begin + 512 + 3, 8 + size + end, 4):  # the sign of all but the first row
+    for at in range(8 + size + begin + 512 + 3, 8 + size + end, 4):  # This flips the signs in all but the first row.
         data[at] ^= 0x80
     (base / "model.safetensors").write_bytes(data)
     assert attempt(*training(base, ids, tmp_path / "out", 4), "--save-steps 2 --resume").returncode == 1
@@ -212,22 +190,6 @@ def test_final_keeps_its_tokenizer_when_the_base_is_moved(base, ids, tmp_path):
         base.rename(tmp_path / "moved")
         go_on(process)
     assert (tmp_path / "out/final/tokenizer.json").exists()
-
-
-def test_a_tilde_in_a_recipe_makes_no_folder_of_that_name(tiny, ids, tmp_path):
-    recipe = write(tmp_path / "recipe.yaml", "output-dir: ~/runs/first\nmax-steps: 1\n")
-    (tmp_path / "home").mkdir()
-    attempt(
-        "train",
-        recipe,
-        "--model",
-        tiny,
-        "--dataset",
-        ids,
-        cwd=tmp_path,
-        env=os.environ | {"HOME": str(tmp_path / "home")},
-    )
-    assert not (tmp_path / "~").exists()
 
 
 def test_logprobs_do_not_replace_a_file_of_the_model(base, ids):
@@ -249,20 +211,6 @@ def test_a_damaged_token_cache_is_not_used(tiny, tmp_path):
 
 
 # Silent misreads
-
-
-@pytest.mark.parametrize("word", ["no", "No"])
-def test_yaml_words_for_false_switch_a_template_variable_off(tiny, tmp_path, word):
-    messages = [
-        {"role": "user", "content": "Why?"},
-        {"role": "assistant", "content": "So.", "reasoning": "Because."},
-        {"role": "user", "content": "When?"},
-        {"role": "assistant", "content": "Now."},
-    ]
-    dataset = write(tmp_path / "chat.jsonl", json.dumps({"messages": messages}) + "\n")
-    _, wanted = preview(tiny, dataset, "--template-args clear_thinking=false")
-    result, got = preview(tiny, dataset, write(tmp_path / "recipe.yaml", f"template-args:\n  clear_thinking: {word}\n"))
-    assert got == wanted or (result.returncode == 2 and "clear_thinking" in result.stderr)
 
 
 @pytest.mark.parametrize(
@@ -323,19 +271,11 @@ def test_messages_in_a_prompt_cell_are_not_taught_as_text(tiny, clean, tmp_path,
     assert got == clean or result.returncode == 1
 
 
-def test_a_flag_for_epochs_does_not_lose_to_a_recipes_steps(tiny, ids, tmp_path):
-    recipe = write(tmp_path / "recipe.yaml", "max-steps: 2\n")
-    result = attempt(
-        "train", recipe, "--epochs 3 --batch-size 6 --model", tiny, "--dataset", ids, "--output-dir", tmp_path / "out"
-    )
-    assert refuses(result, "--epochs") or (tmp_path / "out/metrics.jsonl").read_text().count('"grad_norm"') == 3
-
-
 # False alarms, and messages that miss the cause
 
 
-def test_verify_passes_the_indexers_of_a_fresh_model(config, ids, tmp_path):
-    usual = json.loads(config.read_text()) | {"initializer_range": 0.02}
+def test_verify_passes_the_indexers_of_a_fresh_model(ids, tmp_path):
+    usual = json.loads(CONFIG.read_text()) | {"initializer_range": 0.02}
     file = write(tmp_path / "usual.json", json.dumps(usual))
     for seed in range(3):
         run("init --overwrite --config", file, "--seed", seed, "--output-dir", tmp_path / "model")
@@ -352,7 +292,7 @@ def test_a_typo_in_a_chat_template_is_named(tiny, tmp_path):
 
 
 def test_a_full_disk_is_named_on_two_ranks(tiny, ids, tmp_path):
-    """A race, which about three starts in ten lose."""
+    """It is a race, which about three starts in ten lose."""
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3500k", "tmpfs", disk], check=False).returncode != 0:

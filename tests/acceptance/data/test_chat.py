@@ -6,7 +6,7 @@ import pytest
 
 import product
 import tiny
-from chats import ROLES, TEXTS, THINK, make_tokenizer, read_template, say
+from chats import ROLES, TEXTS, THINK, chat_model, say
 
 TOOLS = [
     {
@@ -45,11 +45,8 @@ ROWS = [
 
 
 @pytest.mark.parametrize("template", ["tiny-glm", "GLM-5", "GLM-5.2", "GLM-5.3-Flash"])
-def test_preview(tmp_path, template):
-    tokenizer = make_tokenizer(read_template(template))
-    stops = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|user|>", "<|observation|>"])
-    model = tiny.write_model("glm_moe_dsa", tmp_path / "model", vocab_size=len(tokenizer), eos_token_id=stops)
-    tokenizer.save_pretrained(model)
+def test_preview_has_transformers_tokens_and_labels_only_the_assistant(tmp_path, template):
+    model, tokenizer = chat_model(tmp_path / "model", template)
     dataset = tiny.write_dataset(ROWS, tmp_path / "chat.jsonl")
     options = "--json --earlier-reasoning template"
     lines = product.run("preview", options, "--model", model, "--dataset", dataset).rstrip().split("\n")

@@ -48,10 +48,11 @@ def test_tilde_is_the_home_folder_in_a_recipe_and_after_an_equals_sign(tmp_path,
     monkeypatch.chdir(tmp_path)
     product.run("train recipe.yaml --dataset=~/*.jsonl --model", llama)
     assert (tmp_path / "home/run/final").is_dir()
+    assert not (tmp_path / "~").exists()
     assert "nobody's home" in product.error("train recipe.yaml --output-dir=~no-such-user/run", status=2)
 
 
-@pytest.mark.parametrize("word", ["no", "Off", "yes", "None"])
+@pytest.mark.parametrize("word", ["no", "No", "Off", "yes", "None"])
 def test_word_that_may_be_a_truth_value_is_refused_unless_it_is_quoted(tmp_path, word):
     (tmp_path / "recipe.yaml").write_text(f"template-args:\n  mood: {word}\n")
     assert f"recipe.yaml:2: mood is {word}," in product.error("preview", tmp_path / "recipe.yaml", status=2)
@@ -84,7 +85,7 @@ def test_weights_give_each_dataset_its_share_and_each_sample_its_turn(tmp_path, 
 
 
 @pytest.mark.parametrize("weights", ["1,1", "0", "most"])
-def test_wrong_weights(tmp_path, llama, dataset, weights):
+def test_wrong_dataset_weights_are_refused(tmp_path, llama, dataset, weights):
     training = product.training(llama, dataset, tmp_path / "out", "--dataset-weights", weights)
     assert "--dataset-weights" in product.error(*training, status=2)
 
@@ -117,7 +118,7 @@ def test_prepare_fills_the_cache_from_a_recipe_and_reports_lengths(tmp_path, cha
 def test_edit_of_a_settled_file_that_keeps_its_size_and_time_is_followed(tmp_path, chat_model):
     dataset = tiny.write_dataset([{"text": "dusk"}], tmp_path / "d.jsonl")
     before = product.preview(chat_model, dataset)
-    time.sleep(3.1)  # until its times vouch for its content
+    time.sleep(3.1)  # After this wait, its times vouch for its content.
     assert product.preview(chat_model, dataset) == before
     edit_unnoticed(dataset, "dusk", "dark")
     assert product.preview(chat_model, dataset) != before

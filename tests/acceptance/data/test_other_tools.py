@@ -22,17 +22,11 @@ from chats import (
     TOOLS,
     agent_trace,
     base_model,
-    chat_model,
     preview,
     say,
     taught,
     tuned_with_chatml,
 )
-
-
-@pytest.fixture(scope="module")
-def chat(tmp_path_factory):
-    return chat_model(tmp_path_factory.mktemp("chat"))
 
 
 def assert_rendered(tokenizer, sample, messages, tools=None):
@@ -45,7 +39,7 @@ def assert_rendered(tokenizer, sample, messages, tools=None):
 
 
 @pytest.mark.parametrize("key", ["assistant_masks", "completion_mask"])
-def test_token_rows_with_a_mask_instead_of_labels(tmp_path, glm, key):
+def test_a_mask_in_place_of_labels_is_honoured_or_refused(tmp_path, glm, key):
     row = {"input_ids": [11, 12, 13, 14, 15], key: [0, 0, 0, 1, 1]}
     for sample in preview(tmp_path, glm, [row], or_refuses_naming=[key]):
         assert sample["labels"][1:] == [-100, -100, 14, 15]
@@ -78,7 +72,7 @@ def test_an_adapter_keeps_the_template_it_was_trained_with(tmp_path, use):
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
-def test_a_checkpoint_under_the_names_that_transformers_has_in_memory(tmp_path, model, family):
+def test_a_checkpoint_under_transformers_names_in_memory_gives_its_logprobs(tmp_path, model, family):
     reference.load(model(family)).save_pretrained(tmp_path / "m", save_original_format=False)
     assert any(name.endswith("experts.gate_up_proj") for name in tiny.read_weights(tmp_path / "m"))
     truth = reference.load(tmp_path / "m")
@@ -91,7 +85,7 @@ def sharegpt(call):
     return {"conversations": [{"from": role, "value": text} for role, text in turns], "tools": json.dumps([TIDES])}
 
 
-def test_reasoning_before_the_call_in_a_function_call_turn(tmp_path, chat):
+def test_reasoning_before_the_call_in_a_function_call_turn_is_kept(tmp_path, chat):
     source, tokenizer = chat
     [sample] = preview(tmp_path, source, [sharegpt(f"<think>{THOUGHT}</think>{json.dumps(CALL)}")])
     assert_rendered(tokenizer, sample, agent_trace(reasoning_content=THOUGHT), TOOLS)
@@ -101,7 +95,7 @@ def parts(**typed):
     return [{"type": kind, "value": value} for kind, value in typed.items()]
 
 
-def test_typed_parts_with_a_loss_weight(tmp_path, chat):
+def test_typed_parts_with_a_loss_weight_render_as_plain_messages(tmp_path, chat):
     source, tokenizer = chat
     messages = [
         say("user", parts(text=QUESTION), loss_weight=0.0),
@@ -111,7 +105,7 @@ def test_typed_parts_with_a_loss_weight(tmp_path, chat):
     assert_rendered(tokenizer, sample, [say("user", QUESTION), say("assistant", ANSWER)])
 
 
-def test_typed_parts_with_reasoning_and_calls(tmp_path, chat):
+def test_typed_parts_with_reasoning_and_calls_render_as_plain_messages(tmp_path, chat):
     source, tokenizer = chat
     messages = [
         say("user", parts(text=QUESTION)),
@@ -123,7 +117,7 @@ def test_typed_parts_with_reasoning_and_calls(tmp_path, chat):
     assert_rendered(tokenizer, sample, agent_trace(reasoning_content=THOUGHT), TOOLS)
 
 
-def test_typed_parts_for_a_call_and_its_result(tmp_path, chat):
+def test_typed_parts_for_a_call_and_its_result_render_as_plain_messages(tmp_path, chat):
     source, tokenizer = chat
     use = {"type": "tool_use", "id": "c1", "name": CALL["name"], "input": CALL["arguments"]}
     result = {"type": "tool_result", "tool_use_id": "c1", "content": RESULT}
@@ -142,7 +136,7 @@ def test_an_answer_marked_as_bad_is_not_taught(tmp_path, chat):
         assert "somebody" not in taught(tokenizer, sample)
 
 
-def test_a_part_of_an_answer_that_is_switched_off(tmp_path, chat):
+def test_a_part_of_an_answer_that_is_switched_off_is_not_taught(tmp_path, chat):
     source, tokenizer = chat
     answer = [
         {"type": "text", "text": "At noon.", "train": False},

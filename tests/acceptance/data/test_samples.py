@@ -64,7 +64,7 @@ def test_changing_a_packed_sample_leaves_its_neighbours_alone(tmp_path, model, f
         product.logprobs(model(family), tiny.write_dataset([left, between, right], tmp_path / "data.jsonl"))
         for between in (middle, other)
     )
-    torch.testing.assert_close(after[::2], before[::2], atol=2e-5, rtol=0)  # rows move, so tiles may round otherwise
+    torch.testing.assert_close(after[::2], before[::2], atol=2e-5, rtol=0)  # Rows move, so tiles may round otherwise.
 
 
 @pytest.mark.parametrize("packing", ["--micro-batch-tokens 1", "--micro-batch-tokens 4096"])

@@ -1,5 +1,6 @@
 """The tokenizer, the template and the end tokens that a model was taught with go wherever it goes."""
 
+import functools
 import json
 import shutil
 
@@ -52,23 +53,34 @@ def end_tokens(folder):
     return [ends if isinstance(ends, list) else [ends] for ends in listed]
 
 
+@pytest.fixture(scope="module")
+def taught_without_reasoning(tmp_path_factory):
+    """For a template, it gives a model and what `teach` returns for an answer with no reasoning."""
+
+    @functools.cache
+    def run(template):
+        work = tmp_path_factory.mktemp("direct")
+        source, _ = chats.chat_model(work / "m", template)
+        return source, *teach(work, source, [exchange()])
+
+    return run
+
+
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_a_model_taught_without_reasoning_is_prompted_so_unless_asked(tmp_path, template):
-    source, _ = chats.chat_model(tmp_path / "m", template)
-    final, context = teach(tmp_path, source, [exchange()])
+def test_a_model_taught_without_reasoning_is_prompted_so_unless_asked(tmp_path, taught_without_reasoning, template):
+    source, final, context = taught_without_reasoning(template)
     exported = export(tmp_path, "--model", source, "--adapter", final)
     assert served_prompt(exported) == context != served_prompt(source)
     assert served_prompt(exported, enable_thinking=True) == served_prompt(source)
     whole = [transformers.AutoTokenizer.from_pretrained(each) for each in (source, exported)]
     assert len({each.apply_chat_template(exchange()["messages"], tokenize=False) for each in whole}) == 1 or (
-        template == "GLM-5.1"  # which writes an empty think block only with thinking on
+        template == "GLM-5.1"  # It writes an empty think block only with thinking on.
     )
 
 
 @pytest.mark.parametrize("template", ["tiny-glm", "GLM-5.2"])
-def test_teaching_it_to_reason_again_brings_the_thinking_back(tmp_path, template):
-    chat_model, _ = chats.chat_model(tmp_path / "m", template)
-    first, direct = teach(tmp_path / "first", chat_model, [exchange()])
+def test_teaching_it_to_reason_again_brings_the_thinking_back(tmp_path, taught_without_reasoning, template):
+    chat_model, first, direct = taught_without_reasoning(template)
     assert prompt_of("--model", chat_model, "--adapter", first) == direct
     assert prompt_of("--model", chat_model, "--adapter", first, "--thinking") == served_prompt(chat_model)
     second, _ = teach(tmp_path / "second", chat_model, [exchange(reasoning_content=THOUGHT)], "--adapter", first)

@@ -70,7 +70,7 @@ def test_each_change_to_data_template_tokenizer_or_options_is_followed(folder, c
     edit_unnoticed(folder / "chat_template.jinja", "Tools:", "Means:")
     assert "Means:" in text_of(folder, chats)
     edit_unnoticed(folder / "tokenizer.json", '"<sop>"', '"<sup>"')
-    assert text_of(folder, chats).startswith("[gMASK]<sop>")  # a stale id would now read as <sup>
+    assert text_of(folder, chats).startswith("[gMASK]<sop>")  # A stale id would now read as <sup>.
     assert "Easy." in text_of(folder, chats, "--earlier-reasoning keep")
 
 

@@ -32,7 +32,7 @@ def chat_llama(tmp_path_factory, chat_model):
     source = tiny.write_model("llama", work / "source", tie_word_embeddings=False, **keys)
     head = tiny.read_weights(source)["lm_head.weight"].index_fill(0, torch.tensor(config["eos_token_id"]), 0)
     folder = tiny.write_variant(source, work / "model", {"lm_head.weight": head})
-    return shutil.copytree(files.TINY_GLM, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    return files.add_example_tokenizer(folder)
 
 
 def chat(tokenizer, prompt: str, *before: dict, **switches) -> list[int]:

@@ -1,7 +1,6 @@
 """What a run on a GPU chooses by itself, and what it fetches ahead. On the mock, whose memory can be set."""
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -15,17 +14,18 @@ import layouts
 import product
 import tiny
 from files import RELEASED
+from gpus import use_mock
 from layouts import PP
 from product import Word
 
-CUDA_ITSELF = 1536 << 20  # what an estimate allows for it. The mock takes none of that.
+CUDA_ITSELF = 1536 << 20  # An estimate allows this much for it. The mock takes none of that.
 LENGTHS = [60, 45, 50, 55] * 4
 
 
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     """After card(size), the mock has so many bytes for tensors. It returns the card's whole size."""
-    monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
+    use_mock(monkeypatch)
 
     def resize(size: float) -> int:
         monkeypatch.setenv("GLOAM_MOCK_BYTES", str(whole := CUDA_ITSELF + int(size)))
@@ -120,7 +120,7 @@ def test_verify_proves_the_layout_in_float32_too(llama, few):
     assert max(fine) < 1e-3 < min(coarse)
 
 
-def test_a_step_far_above_the_mean_goes_in_one_pass(tmp_path, llama):
+def test_a_step_far_above_the_mean_goes_in_one_micro_batch(tmp_path, llama):
     dataset = layouts.write_samples(tmp_path / "uneven.jsonl", [300] * 16 + [3] * 400)
     options = "--dtype float32 --batch-size 16"
     assert "recomputation" not in product.messages(*training(llama, dataset, tmp_path / "out", options))
@@ -134,8 +134,8 @@ def test_published_layers_take_sixteen_thousand_tokens_at_once():
     assert (plan["micro_batch_tokens"], plan["flags"]) == (16384, "--recompute none")
 
 
-def test_recomputation_is_chosen_where_it_buys_a_longer_pass():
-    """Every pass reads all the experts, which short ones cannot make up for."""
+def test_recomputation_is_chosen_where_it_buys_a_longer_micro_batch():
+    """Every micro-batch reads all the experts, which short ones cannot make up for."""
     config = files.published("configs/GLM-5.2-FP8.json")
     options = "plan --layers 10 --batch-size 256 --max-length 256 --device-memory 80GB --model", config
     chosen, kept = product.report(*options), product.report(*options, "--recompute none")
@@ -144,7 +144,7 @@ def test_recomputation_is_chosen_where_it_buys_a_longer_pass():
     assert chosen["micro_batch_tokens"] > 2 * kept["micro_batch_tokens"]
 
 
-def test_a_small_card_gets_shorter_passes_as_planned(tmp_path, llama, samples, card):
+def test_a_small_card_gets_shorter_micro_batches_as_planned(tmp_path, llama, samples, card):
     options = "--dtype float32 --batch-size 16"
     [whole] = product.train(llama, samples, tmp_path / "large", options)
     size = card(room := whole["peak_device_memory_bytes"] * 0.7)
@@ -173,7 +173,7 @@ def test_a_resume_keeps_the_micro_batch_on_another_card(tmp_path, llama, samples
     assert resumed("spread", "--nproc 2") > sum(LENGTHS)
 
 
-def test_each_stage_of_a_pipeline_is_left_two_passes(tmp_path, llama, samples):
+def test_each_stage_of_a_pipeline_is_left_two_micro_batches(tmp_path, llama, samples):
     layout = f"--dtype float32 --batch-size 16 --nproc 2 {PP} 2"
     product.train(llama, samples, tmp_path / "out", layout)
     assert max(LENGTHS) < micro_batch(tmp_path / "out") < sum(LENGTHS) / 3
@@ -200,8 +200,10 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize("layout", ["--nproc 2 --zero 1", "--nproc 3 --zero 3 --micro-batch-tokens 10"])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_large_and_small_weights_are_gathered(tmp_path, wide, samples, device, layout):
-    layouts.trains_as_one_rank(tmp_path, wide, samples, layout, f"--device {device} --batch-size 4")
+def test_large_and_small_weights_are_gathered(tmp_path, one_rank, wide, samples, device, layout):
+    options = f"--device {device} --batch-size 4"
+    product.train(wide, samples, tmp_path / "many", layouts.TWO_STEPS, options, layout)
+    layouts.assert_same_run(tmp_path / "many", one_rank(wide, samples, options), wide)
 
 
 def test_zero_3_holds_the_next_layer_too_and_plans_for_it(tmp_path, wide, few):

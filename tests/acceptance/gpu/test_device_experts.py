@@ -1,6 +1,5 @@
 """On a GPU a layer's experts are stacked. Here the stacks meet adapters, ranks, offloading and the optimizers."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -14,11 +13,10 @@ import product
 import reference
 import tiny
 from files import RELEASED
+from gpus import CUDA, HAS_GPU, use_mock
 from layouts import EP
 
-CUDA = "--device cuda"
 ADAPTED = "--tuner lora --target-modules all-linear,experts --lora-rank 5"
-HAS_GPU = torch.cuda.is_available()
 
 # Three replicas share eight experts, so some of their borders cut through a matrix.
 LAYOUTS = {
@@ -32,7 +30,7 @@ LAYOUTS = {
 @pytest.fixture(autouse=True)
 def device(monkeypatch):
     if not HAS_GPU:
-        monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
+        use_mock(monkeypatch)
 
 
 @pytest.fixture(scope="module")
@@ -84,16 +82,16 @@ def test_muon_in_bfloat16_stays_close_to_float32(tmp_path):
     assert torch.cosine_similarity(rounded, exact, dim=0) > 0.95
 
 
-@pytest.mark.parametrize("recompute", ["partial", "layer"])
-def test_recomputation_changes_no_bit(tmp_path, model, few, recompute):
+def test_recomputation_changes_no_bit(tmp_path, model, few):
     options = (
         CUDA,
         ADAPTED,
         f"--dtype bfloat16 --max-steps 2 --learning-rate 0.01 --threads 1 --nproc 2 {EP} 2 --recompute",
     )
-    for level in ("none", recompute):
+    for level in ("none", "partial", "layer"):
         product.train(model("glm5_next"), few, tmp_path / level, *options, level)
-    checks.assert_same_bits(tmp_path / recompute / "final", tmp_path / "none/final")
+    checks.assert_same_bits(tmp_path / "partial/final", tmp_path / "none/final")
+    checks.assert_same_bits(tmp_path / "layer/final", tmp_path / "none/final")
 
 
 def test_a_run_resumes_to_the_same_bits(tmp_path, fp8, few):

@@ -31,23 +31,23 @@ def with_layers(count):
 
 
 @pytest.mark.parametrize(("targets", "most"), [("all-linear", 250), ("all-linear,experts", 350)])
-def test_launches_of_a_layer_with_256_experts(targets, most):
-    def of_both_passes(layers):
+def test_a_layer_with_256_experts_takes_few_launches(targets, most):
+    def forward_and_backward(layers):
         work = trace(with_layers(layers), f"--target-modules {targets}")
         return launches(within(work, "forward")) + launches(within(work, "backward"))
 
-    assert 100 < of_both_passes(2) - of_both_passes(1) <= most
+    assert 100 < forward_and_backward(2) - forward_and_backward(1) <= most
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
 def test_the_optimizers_launches_do_not_grow_with_the_experts(optimizer):
-    def outside_the_passes(experts):
+    def outside_forward_and_backward(experts):
         narrow = changed(with_layers(1), n_routed_experts=experts, hidden_size=1024, moe_intermediate_size=512)
         work = trace(narrow, f"--target-modules all-linear,experts --optimizer {optimizer}")
         assert within(work, "optimizer")
         return launches(work) - launches(within(work, "forward")) - launches(within(work, "backward"))
 
-    assert outside_the_passes(256) == outside_the_passes(8)
+    assert outside_forward_and_backward(256) == outside_forward_and_backward(8)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_the_optimizers_launches_do_not_grow_with_the_experts(optimizer):
     [
         ("--recompute none", 8192, 1),
         ("--recompute partial", 8192, 1),
-        ("--recompute layer", 70000, 1),  # which the experts take in three parts
+        ("--recompute layer", 70000, 1),  # The experts take these in three parts.
         ("--recompute nested --expert-parallel 2", 8192, 2),
     ],
 )
@@ -96,7 +96,7 @@ def test_the_indexers_loss_and_sinkhorns_iterations_take_few_launches():
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_estimate_reaches_its_share_of_the_limit(name):
     work, needed = trace(WORKLOADS[name]), needed_flops(WORKLOADS[name])
-    assert sum(piece.flops for piece in work) > 0.95 * needed  # the first layer's input needs no gradient
+    assert sum(piece.flops for piece in work) > 0.95 * needed  # The first layer's input needs no gradient.
     assert needed / FLOPS["library"] / seconds(work) >= TARGETS[name]
 
 
@@ -108,4 +108,5 @@ def test_a_rank_of_eight_widens_an_eighth_of_the_experts():
     assert widened(spread) < widened(alone) / 6
     routed_bytes = 8192 * 8 * 6144 * 2
     sent = sum(piece.bytes for piece in spread if piece.kind == "link")
-    assert sent == approx(2 * 4 * routed_bytes * 7 / 8, rel=0.01)  # in each layer there and back, in both passes
+    # In each layer the rows go there and back, in the forward and in the backward pass.
+    assert sent == approx(2 * 4 * routed_bytes * 7 / 8, rel=0.01)

@@ -1,8 +1,6 @@
 """Runs on a GPU. Without one they run on the mock, a second kind of device that refuses tensors on the wrong side."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,22 +10,21 @@ import layouts
 import product
 import reference
 import tiny
+from gpus import CUDA, HAS_GPU, use_mock
 from layouts import CP, EP, PP, TP
 
-CUDA = "--device cuda"
 OFFLOAD = "--offload base,activations,optimizer"
 LAYOUTS = {
     "dp2-zero3": "--nproc 2 --zero 3",
     "tp2-ep2": f"--nproc 2 {TP} 2 {EP} 2",
     "cp2-pp2": f"--nproc 4 {CP} 2 {PP} 2 --micro-batch-tokens 50",
 }
-HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture(autouse=True)
 def device(monkeypatch):
     if not HAS_GPU:
-        monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
+        use_mock(monkeypatch)
 
 
 @pytest.fixture(params=["float32", "bfloat16"])
@@ -56,25 +53,25 @@ def on_layouts(**more):
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "deepseek_v32", "llama", "granitemoehybrid"])
-def test_full_step(tmp_path, model, family, dtype):
+def test_a_full_step_has_the_reference_gradients(tmp_path, model, family, dtype):
     step_is_right(tmp_path, dtype, "full", model(family))
 
 
-def test_lora_step_on_fp8(tmp_path, glm, dtype):
+def test_a_lora_step_on_fp8_has_the_reference_gradients(tmp_path, glm, dtype):
     fp8 = tiny.write_fp8(glm, tmp_path / "fp8", block=32)
     truth = tiny.write_weights(tmp_path / "truth", tiny.dequantize(tiny.read_weights(fp8), 32), tiny.read_config(glm))
     step_is_right(tmp_path, dtype, "lora", fp8, OFFLOAD, "--micro-batch-tokens 50", truth=truth)
 
 
-def test_nested_recomputation_from_the_host(tmp_path, model, dtype):
+def test_nested_recomputation_from_the_host_has_the_reference_gradients(tmp_path, model, dtype):
     step_is_right(tmp_path, dtype, "lora", model("glm5_next"), OFFLOAD, "--recompute nested --micro-batch-tokens 50")
 
 
-def test_logprobs(tmp_path, glm):
+def test_logprobs_are_those_of_transformers(tmp_path, glm):
     checks.logprobs_match(tmp_path, glm, reference.load(glm), CUDA, "--offload base --micro-batch-tokens 50")
 
 
-def test_logprobs_in_bfloat16(tmp_path, dataset):
+def test_logprobs_in_bfloat16_stay_close_to_float32(tmp_path, dataset):
     """With no top-k choice to turn. Rounding to 8 bits at each of some 100 operations comes to a few percent."""
     model = tiny.write_model("glm_moe_dsa", tmp_path / "model", **tiny.NO_CHOICE)
     exact = torch.cat(product.logprobs(model, dataset, "--device cpu"))
@@ -92,7 +89,7 @@ def test_generate_gives_the_tokens_of_the_cpu(chat_model):
 
 
 @on_layouts()
-def test_layout(tmp_path, model, layout, dtype):
+def test_each_layout_has_the_reference_gradients(tmp_path, model, layout, dtype):
     step_is_right(tmp_path, dtype, "full", model("glm5_next"), layout)
 
 
@@ -114,7 +111,7 @@ def test_offloading_keeps_the_base_off_the_device(tmp_path, dataset):
     assert resident - offloaded > 0.8 * base_bytes
 
 
-def test_adamw_with_its_state_on_the_host(tmp_path, glm):
+def test_adamw_with_its_state_on_the_host_steps_as_in_torch(tmp_path, glm):
     checks.adamw_steps(tmp_path, glm, CUDA, "--offload optimizer,activations")
 
 
@@ -126,7 +123,7 @@ def test_offloaded_state_is_saved_whole(tmp_path, glm, dataset, dtype):
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
-def test_verify_at_the_published_head_sizes(tmp_path, family):
+def test_the_kernels_run_and_pass_verify_at_the_published_head_sizes(tmp_path, family):
     """The emulator is slow, so without a GPU there are few heads and tokens."""
     heads, slots, lengths = (64, 2048, [7000, 2500, 90]) if HAS_GPU else (2, 8, [40, 5])
     sizes = dict(num_attention_heads=heads, num_key_value_heads=heads, kv_lora_rank=512, v_head_dim=256)
@@ -179,7 +176,7 @@ def test_plan_counts_what_sinkhorn_iterations_keep(tmp_path):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="only the mock's memory can be set")
-def test_verify_on_a_card_too_small_for_the_plain_activations(tmp_path, glm, monkeypatch):
+def test_verify_recomputes_on_a_card_too_small_for_the_plain_activations(tmp_path, glm, monkeypatch):
     samples = layouts.write_samples(tmp_path / "samples.jsonl", [400])
     options = CUDA, "--dtype float32 --tuner lora --attention expanded --batch-size 1"
     assert not any("recomputation" in gap for gap in layouts.verifies(glm, samples, *options)["not_exercised"])
@@ -224,7 +221,7 @@ def test_the_host_waits_once_in_a_layer_with_experts(tmp_path, glm, dataset, mon
     def waits(layers):
         monkeypatch.setenv("GLOAM_MOCK_WAITS", str(file := tmp_path / f"waits-{layers}"))
         counts = []
-        for steps in (4, 5):  # the first steps also look for dead gradients
+        for steps in (4, 5):  # The first steps also look for dead gradients.
             file.write_text("")
             options = CUDA, "--dtype bfloat16 --tuner lora --recompute none --layers", layers, "--max-steps", steps
             product.train(glm, dataset, tmp_path / f"out-{layers}-{steps}", *options)

@@ -49,7 +49,7 @@ def test_a_hollow_model_has_the_form_that_init_writes(tmp_path: Path, described:
     gpu_hollow.write_hollow_model(small, tmp_path / "hollow")
     assert header(tmp_path / "hollow") == header(initial) == gpu_hollow.tensor_shapes(small)
     hollow, written = (tiny.text_config(folder) for folder in (tmp_path / "hollow", initial))
-    assert hollow.items() <= written.items()  # init adds the keys that servers read
+    assert hollow.items() <= written.items()  # `init` adds the keys that servers read.
     assert quantization(tmp_path / "hollow") == quantization(initial)
 
 
@@ -66,7 +66,7 @@ def test_a_hollow_model_trains(tmp_path: Path) -> None:
     gpu_hollow.write_hollow_model(workload.model, tmp_path / "hollow")
     product.run(*map(product.Word, prepare_training(workload, tmp_path / "hollow", tmp_path)), "--max-steps 1")
     [step] = product.steps(tmp_path / "run")
-    assert step["loss"] == pytest.approx(math.log(workload.model.text["vocab_size"]))  # every logit is zero
+    assert step["loss"] == pytest.approx(math.log(workload.model.text["vocab_size"]))  # Every logit is zero.
 
 
 def test_a_random_model_repeats_its_experts_but_not_their_routers(tmp_path: Path) -> None:

@@ -26,7 +26,7 @@ def limit_memory():
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "fp8"])
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "llama"])
-def test_train_and_merge_with_no_options(tmp_path, model, dataset, family, precision):
+def test_a_merge_with_no_options_keeps_what_was_trained(tmp_path, model, dataset, family, precision):
     base = tiny.as_published(model(family), tmp_path / "base", precision)
     product.run(
         "train --max-steps 3 --learning-rate 0.01 --model", base, "--dataset", dataset, "--output-dir", tmp_path / "run"
@@ -57,11 +57,11 @@ def test_peft_applies_the_experts_factors(tmp_path, model, dataset, family):
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next"])
-def test_a_checkpoint_that_this_transformers_saved(tmp_path, model, family):
+def test_a_checkpoint_that_this_transformers_saved_gives_its_logprobs(tmp_path, model, family):
     checks.logprobs_match(tmp_path, model(family), reference.load(model(family)))
 
 
-def test_accelerate_under_this_transformers(glm):
+def test_accelerate_keeps_the_logprobs_of_this_transformers(glm):
     import gloam
 
     with torch.no_grad():
@@ -78,7 +78,7 @@ def test_a_converted_config_has_the_keys_that_servers_read(tmp_path, model):
     assert (config.get("scoring_func"), config.get("topk_method")) == ("sigmoid", "noaux_tc")
 
 
-def test_parquet_whose_arguments_are_of_arrows_json_type(tmp_path):
+def test_parquet_columns_of_arrows_json_type_read_as_json_lines_do(tmp_path):
     """The datasets library writes objects of uneven shape in this way."""
     source, _ = chats.chat_model(tmp_path / "m")
     row = {"messages": chats.agent_trace(), "tools": chats.TOOLS}

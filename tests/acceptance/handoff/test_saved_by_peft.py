@@ -40,7 +40,7 @@ def test_peft_applies_the_factors_of_any_choice_of_experts(tmp_path, model, data
 
 
 @pytest.mark.parametrize("whole", [[], ["embed_tokens", "lm_head"]], ids=["frozen", "trained"])
-def test_an_adapter_with_added_tokens(tmp_path, glm, dataset, whole):
+def test_an_adapter_with_added_tokens_applies_and_merges(tmp_path, glm, dataset, whole):
     grown = reference.load(glm)
     grown.resize_token_embeddings(tiny.VOCAB + 3, mean_resizing=False)
     adapter = tiny.write_peft_adapter(grown, tmp_path / "a", target_modules=["o_proj"], modules_to_save=whole)

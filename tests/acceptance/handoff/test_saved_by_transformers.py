@@ -49,12 +49,12 @@ def test_the_names_in_memory_are_saved_as_published(tmp_path, model, dataset, fa
     reference.load_strictly(tmp_path / "stacked/final")
 
 
-def test_a_tied_model_that_was_saved_without_its_head(tmp_path, llama):
+def test_a_tied_model_that_was_saved_without_its_head_computes_the_same(tmp_path, llama):
     reference.load(llama).model.save_pretrained(tmp_path / "m")
     checks.logprobs_match(tmp_path, tmp_path / "m", reference.load(llama))
 
 
-def test_a_tied_model_that_kept_only_its_head(tmp_path, llama):
+def test_a_tied_model_that_kept_only_its_head_computes_the_same(tmp_path, llama):
     name = "model.embed_tokens.weight"
     source = tiny.write_variant(llama, tmp_path / "m", {"lm_head.weight": tiny.read_weights(llama)[name]}, (name,))
     checks.logprobs_match(tmp_path, source, reference.load(llama))

@@ -17,7 +17,7 @@ ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 SERVED = {
     "glm_moe_dsa": MLA | MLP,
     "glm5_next": MLA | ATTENTION | MLP,
-    "deepseek_v3": {"o_proj"} | MLP,  # the tiny one has no query latent
+    "deepseek_v3": {"o_proj"} | MLP,  # The tiny one has no query latent.
     "llama": ATTENTION | MLP,
     "granitemoehybrid": ATTENTION,
 }

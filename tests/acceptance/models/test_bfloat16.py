@@ -58,7 +58,7 @@ def test_adapter_updates_are_kept_in_float32(tmp_path, glm, dataset):
 
 @pytest.mark.parametrize("attention", ["absorbed", "expanded"])
 def test_adapter_is_not_rounded_into_the_base(tmp_path, attention):
-    """The value rows are +128 and -128 on twin latent channels, which cancel exactly.
+    """The value rows are +128 and -128 on pairs of equal latent channels, which cancel exactly.
 
     So all that attention passes on comes from the adapter, and W + BA in bfloat16 would lose it.
     """
@@ -77,7 +77,7 @@ def test_adapter_is_not_rounded_into_the_base(tmp_path, attention):
         [sample, *_], (without, adapted) = reference.without_ties(
             lambda ss: [reference.logprobs(truth, ss[0]) for truth in truths]
         )
-    helped = adapted > without  # only these tokens carry loss, so that the adapter's effect does not average out
+    helped = adapted > without  # Only these tokens carry loss, so that the adapter's effect does not average out.
     sample["labels"] = [-100, *torch.tensor(sample["input_ids"][1:]).masked_fill(~helped, -100).tolist()]
     [step] = product.train(
         model,

@@ -26,7 +26,7 @@ ARCHITECTURES = {
         "llama",
         dict(hidden_size=54, intermediate_size=37, num_attention_heads=3, num_key_value_heads=3, vocab_size=259),
     ),
-    "llama3 rope": ("llama", dict(rope_parameters=LLAMA3 | dict(rope_theta=500.0))),
+    "llama3 RoPE": ("llama", dict(rope_parameters=LLAMA3 | dict(rope_theta=500.0))),
 }
 # The keys of today that an older config lacks, and those that it has in their place.
 OLD_SPELLINGS = {

@@ -1,7 +1,6 @@
 """Recurrent layers: nothing crosses between samples, and everything crosses the cuts of ranks and of generation."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -49,7 +48,7 @@ def test_every_gradient_equals_the_plain_step(model, family, samples, layout):
 
 
 @hybrids
-def test_context_ranks_with_no_token_at_all(tmp_path, model, family):
+def test_context_ranks_with_no_token_at_all_train_as_one_rank(tmp_path, model, family):
     dataset = layouts.write_samples(tmp_path / "short.jsonl", [3])
     layouts.trains_as_one_rank(tmp_path, model(family), dataset, f"--nproc 4 {CP} 4", "--max-steps 1")
 
@@ -101,7 +100,7 @@ def test_generation_keeps_its_states(tmp_path, family):
     """Each token is the likeliest when transformers reads the whole text afresh."""
     keys = {key: tiny.read_config(files.TINY_GLM)[key] for key in ("vocab_size", "eos_token_id")}
     folder = tiny.write_model(family, tmp_path / "model", **keys)
-    shutil.copytree(files.TINY_GLM, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    files.add_example_tokenizer(folder)
     # One letter is within the convolution's reach, and a full answer goes well past the top-k.
     answers = (
         product.report("generate --no-chat --max-new-tokens 40 --model", folder, "--prompt", p) for p in "bcdefg"
@@ -113,7 +112,7 @@ def test_generation_keeps_its_states(tmp_path, family):
     assert logits.gather(1, torch.tensor(found["ids"])[:, None])[:, 0] == approx(logits.amax(1), abs=1e-3)
 
 
-def test_the_set_up_in_which_others_bypassed_the_adapter(tmp_path, model, samples):
+def test_the_adapter_learns_in_the_set_up_in_which_others_bypassed_it(tmp_path, model, samples):
     base = tiny.write_weights(
         tmp_path / "base",
         {name: t.bfloat16() if t.ndim > 1 else t for name, t in tiny.read_weights(model("glm5_next")).items()},

@@ -78,6 +78,6 @@ def test_export_prunes_the_indexers_of_shared_layers(tmp_path, glm):
     kept = {name: t for name, t in tiny.read_weights(glm).items() if ".indexer." not in name or ".layers.0." in name}
     torch.testing.assert_close(tiny.read_weights(tmp_path / "out"), kept, atol=0, rtol=0)
     config = tiny.read_config(tmp_path / "out")
-    assert config["indexer_types"] == ["full"] + ["shared"] * (layers - 1)  # what transformers reads
-    assert config["index_topk_pattern"] == "F" + "S" * (layers - 1)  # what vLLM reads
+    assert config["indexer_types"] == ["full"] + ["shared"] * (layers - 1)  # transformers reads this.
+    assert config["index_topk_pattern"] == "F" + "S" * (layers - 1)  # vLLM reads this.
     checks.logprobs_match(tmp_path, tmp_path / "out", reference.load(tmp_path / "out"))

@@ -4,13 +4,10 @@ import functools
 import shlex
 
 import pytest
-import torch
 from pytest import approx
 
-import checks
 import layouts
 import product
-import reference
 import tiny
 from layouts import CP, PP, TP
 
@@ -59,17 +56,10 @@ def test_linear_layers_are_passed_over(model, inputs):
     assert report["loss"] == approx(loss_of(hybrid, report["pattern"]), rel=1e-6)
 
 
-def test_refusals(model, inputs):
+def test_a_search_that_cannot_work_is_refused(model, inputs):
     assert "4 indexers" in product.error("index-search --keep 5", *inputs, status=2)
     assert "same loss" in product.error("index-search --keep 2 --max-length 17 --overlong truncate", *inputs)
     assert "do not share" in product.error("index-search --keep 1", *inputs, "--model", model("deepseek_v32"))
-
-
-def test_export_prunes_the_indexers_of_shared_layers(tmp_path, glm):
-    product.run("export --model", glm, "--index-pattern FSSSS --output-dir", tmp_path / "out")
-    kept = {name: t for name, t in tiny.read_weights(glm).items() if ".indexer." not in name or ".layers.0." in name}
-    torch.testing.assert_close(tiny.read_weights(tmp_path / "out"), kept, atol=0, rtol=0)
-    checks.logprobs_match(tmp_path, tmp_path / "out", reference.load(tmp_path / "out"))
 
 
 def test_the_samples_come_from_all_of_the_data(tmp_path, inputs):

@@ -15,7 +15,7 @@ from layouts import CP, PP, TP
 
 @pytest.mark.parametrize("options", ["--recompute none", "--recompute layer --micro-batch-tokens 150"])
 @pytest.mark.parametrize("dense", [False, True])
-def test_step(tmp_path, glm, dense, options):
+def test_an_indexer_step_has_the_reference_gradients(tmp_path, glm, dense, options):
     checks.indexer_step(tmp_path, glm, options, dense=dense)
 
 
@@ -23,7 +23,7 @@ def test_step(tmp_path, glm, dense, options):
     ("dense", "layout"),
     [(False, ""), (True, ""), (False, f"--nproc 4 {TP} 2 {CP} 2 --recompute layer"), (True, f"--nproc 3 {TP} 3")],
 )
-def test_pooled_step(tmp_path, model, dense, layout):
+def test_a_pooled_indexer_step_has_the_reference_gradients(tmp_path, model, dense, layout):
     folder = model("glm5_next")
     checks.sgd_step(
         tmp_path,
@@ -33,7 +33,7 @@ def test_pooled_step(tmp_path, model, dense, layout):
         "--tuner indexer",
         "--dense-warmup" if dense else "",
         layout,
-        tolerance=3e-2,  # as in checks.indexer_step
+        tolerance=3e-2,  # See checks.indexer_step.
         lengths=[131, 3, 22],
     )
 
@@ -55,10 +55,10 @@ def test_beside_the_language_loss_neither_reaches_the_other(tmp_path, glm):
     ("lengths", "options"),
     [
         ([70, 30, 21], f"--tuner full --indexer-loss-coef 1 --nproc 4 {PP} 2 {TP} 2 --no-sequence-parallel"),
-        ([45], "--tuner indexer --nproc 2 --zero 3"),  # one rank has no rows
+        ([45], "--tuner indexer --nproc 2 --zero 3"),  # One rank has no rows.
     ],
 )
-def test_verify_agrees(tmp_path, glm, lengths, options):
+def test_the_indexers_training_passes_verify(tmp_path, glm, lengths, options):
     layouts.verifies(glm, layouts.write_samples(tmp_path / "data.jsonl", lengths), options)
 
 
@@ -71,7 +71,7 @@ def test_samples_need_no_labels(tmp_path, glm):
 
 
 @pytest.mark.parametrize(("family", "layout"), [("glm_moe_dsa", f"--nproc 4 {TP} 2 {CP} 2"), ("glm5_next", "")])
-def test_recall(tmp_path, model, family, layout):
+def test_the_logged_recall_equals_the_reference(tmp_path, model, family, layout):
     samples, recalls = reference.without_ties(lambda ss: recipe_reference.dense_recalls(model(family), ss))
     dataset = tiny.write_dataset(samples, tmp_path / "data.jsonl")
     [step] = product.train(model(family), dataset, tmp_path / "out", "--tuner indexer --dense-warmup", layout)
@@ -88,7 +88,7 @@ def test_recall(tmp_path, model, family, layout):
         ("glm_moe_dsa", "--tuner indexer --indexer-loss-coef 0", "nothing"),
     ],
 )
-def test_refusals(tmp_path, model, dataset, family, options, cause):
+def test_options_that_cannot_train_an_indexer_are_refused(tmp_path, model, dataset, family, options, cause):
     assert cause in product.error(*product.training(model(family), dataset, tmp_path / "out", options), status=2)
 
 

@@ -50,7 +50,7 @@ def assert_step(work, folder, options, *, indexers=False):
     sgd = f"--optimizer sgd --learning-rate {checks.RATE} --router-bias-rate 0.01"
     [step] = product.train(folder, dataset, work / "out", TRAINING, sgd, options)
     assert {key: step[key] for key in metrics} == approx(metrics, rel=1e-4)
-    tolerance = 3e-2 if indexers else 2e-3  # see checks.indexer_step
+    tolerance = 3e-2 if indexers else 2e-3  # See checks.indexer_step.
     checks.assert_moved(tiny.read_weights(folder), tiny.read_weights(work / "out/final"), updates, tolerance)
 
 
@@ -67,7 +67,7 @@ def assert_step(work, folder, options, *, indexers=False):
         ("deepseek_v3", ""),
     ],
 )
-def test_step(tmp_path, with_mtp, family, options):
+def test_a_step_has_the_reference_losses_and_updates(tmp_path, with_mtp, family, options):
     assert_step(tmp_path, with_mtp(family), options)
 
 
@@ -82,7 +82,7 @@ def test_verify_has_no_alarm_for_samples_too_short_to_teach_the_block(tmp_path, 
     layouts.verifies(with_mtp("glm_moe_dsa"), dataset, "--tuner full --mtp-loss-coef 0.3")
 
 
-def test_verify_agrees(tmp_path, with_mtp):
+def test_the_blocks_training_passes_verify(tmp_path, with_mtp):
     dataset = layouts.write_samples(tmp_path / "data.jsonl", [50, 21])
     layouts.verifies(with_mtp("glm_moe_dsa"), dataset, TRAINING, f"--optimizer muon --qk-clip 2 --nproc 2 {PP} 2")
 
@@ -103,7 +103,7 @@ def test_copies_of_the_embedding_and_head_follow_their_originals(tmp_path, with_
         torch.testing.assert_close(saved[copy], saved[name] if refreshed else copies[copy], atol=0, rtol=0)
 
 
-def test_refusals(tmp_path, glm, with_mtp, dataset):
+def test_training_the_block_is_refused_without_one_or_under_lora(tmp_path, glm, with_mtp, dataset):
     def error(model, options, status):
         return product.error(*product.training(model, dataset, tmp_path / "out", options), status=status)
 

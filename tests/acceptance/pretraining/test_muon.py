@@ -12,7 +12,7 @@ from layouts import CP, EP, PP, TP
 
 
 @pytest.mark.parametrize("split", [False, True])
-def test_three_steps(tmp_path, glm, split):
+def test_three_steps_equal_the_reference(tmp_path, glm, split):
     checks.muon_steps(tmp_path, glm, split=split)
 
 
@@ -29,10 +29,11 @@ def test_each_lora_factor_is_one_matrix(tmp_path, glm):
 
 
 @pytest.mark.parametrize("layout", [f"--nproc 4 {TP} 2 {CP} 2 {EP} 2 --zero 0", f"--nproc 4 {PP} 2 --zero 3"])
-def test_a_hybrid_trains_as_on_one_rank(tmp_path, model, layout):
+def test_a_hybrid_trains_as_on_one_rank(tmp_path, one_rank, model, layout):
     dataset = layouts.write_samples(tmp_path / "data.jsonl", [40, 33, 25, 9])
     options = "--optimizer muon --learning-rate 0.01 --adam-epsilon 1e-4 --max-steps 1"
-    layouts.trains_as_one_rank(tmp_path, model("glm5_next"), dataset, layout, options)
+    product.train(model("glm5_next"), dataset, tmp_path / "many", layouts.TWO_STEPS, options, layout)
+    layouts.assert_same_run(tmp_path / "many", one_rank(model("glm5_next"), dataset, options), model("glm5_next"))
 
 
 def test_momentum_is_saved_and_resumed(tmp_path, glm, dataset):

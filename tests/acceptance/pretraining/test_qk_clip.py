@@ -17,7 +17,7 @@ def test_heads_come_back_to_the_threshold(tmp_path, model, family, check):
     check(tmp_path, model(family))
 
 
-def test_reaches_the_master_weights(tmp_path, model):
+def test_the_clip_reaches_the_master_weights(tmp_path, model):
     checks.qk_clip_lasts(tmp_path, model("deepseek_v3"), "--dtype bfloat16", tolerance=0.04)
 
 
@@ -57,7 +57,7 @@ def test_a_threshold_that_is_never_reached_changes_no_bit(tmp_path, model, datas
 
 
 def test_peaks_are_logged_under_lora_and_belong_to_one_step(tmp_path, llama):
-    samples = tiny.make_samples(0)[:2]  # a long one, and then a short one with lower peaks
+    samples = tiny.make_samples(0)[:2]  # The first is long, and the second is short and has lower peaks.
     dataset = tiny.write_dataset(samples, tmp_path / "data.jsonl")
     options = "--log-max-logit --learning-rate 0 --batch-size 1 --max-steps 2"
     steps = product.train(llama, dataset, tmp_path / "out", options)

@@ -38,7 +38,7 @@ def two_steps(model):
     "options",
     [
         "--micro-batch-tokens 30 --recompute layer",
-        "--nproc 4 --zero 3",  # one rank has no rows
+        "--nproc 4 --zero 3",  # One rank has no rows.
         f"--nproc 4 {TP} 2 {CP} 2 {EP} 4 --no-sequence-parallel",
         f"--nproc 4 {PP} 2",
     ],
@@ -47,7 +47,7 @@ def test_each_token_counts_once(tmp_path, glm, two_steps, options):
     samples, (history, biases) = two_steps
     dataset = tiny.write_dataset(samples, tmp_path / "data.jsonl")
     other = tiny.write_dataset([{"input_ids": [5] * 60}], tmp_path / "other.jsonl")
-    evaluating = f"--eval-steps 1 --eval-dataset {other}"  # whose tokens must not count
+    evaluating = f"--eval-steps 1 --eval-dataset {other}"  # Its tokens must not count.
     steps = product.train(glm, dataset, tmp_path / "out", BALANCING, "--max-steps 2", evaluating, options)
     assert [step["max_expert_load"] for step in steps] == approx(
         [(x.amax(1) / x.mean(1)).max().item() for x in history]
@@ -77,7 +77,7 @@ def test_a_rate_of_0_only_logs_the_loads(tmp_path, glm, llama, dataset):
 
 
 @pytest.mark.parametrize(("family", "tuner", "cause"), [("llama", "full", "no experts"), ("glm5_next", "lora", "full")])
-def test_refusals(tmp_path, model, dataset, family, tuner, cause):
+def test_balancing_is_refused_without_experts_or_under_lora(tmp_path, model, dataset, family, tuner, cause):
     words = product.training(model(family), dataset, tmp_path / "out", "--router-bias-rate 0.1 --tuner", tuner)
     assert cause in product.error(*words, status=2)
 

@@ -18,7 +18,7 @@ import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::gloam.FallbackWarning")
 
-LENGTH = 37  # past index_topk, and not whole pools
+LENGTH = 37  # This is past index_topk, and is no whole number of pools.
 ABSORBING = {"sparse_attention", "select_keys"}
 EXPANDING = {"expanded_attention", "select_keys"}
 
@@ -83,7 +83,7 @@ def gloam_operations() -> Iterator[set[str]]:
 def outcome(model: Model, ids: torch.Tensor, **options) -> dict[str, torch.Tensor]:
     """The logits of all but the padding, and the gradient of every parameter, frozen ones too."""
     model.requires_grad_().zero_grad()
-    torch.manual_seed(0)  # for dropout
+    torch.manual_seed(0)  # Dropout draws from it.
     logits = model(input_ids=ids, **options).logits
     mask = options.get("attention_mask")
     real = mask.bool() if mask is not None and mask.ndim == 2 else torch.ones_like(ids, dtype=torch.bool)
@@ -131,13 +131,13 @@ def accelerated(plain: Model) -> Model:
 
 
 @pytest.mark.parametrize(("length", "operations"), [(LENGTH, ABSORBING), (3, EXPANDING), (12, EXPANDING)])
-def test_logits_and_all_gradients(plain, length, operations):
+def test_logits_and_all_gradients_are_those_of_transformers(plain, length, operations):
     compare(accelerated(plain), plain, operations, length)
 
 
 @pytest.mark.parametrize("state", ["active", "disabled", "merged", "unloaded"])
 @pytest.mark.parametrize("order", ["peft first", "gloam first"])
-def test_lora(plain, order, state):
+def test_lora_acts_as_in_peft_in_every_state_and_order(plain, order, state):
     fast = gloam.accelerate(with_lora(copy.deepcopy(plain))) if order == "peft first" else with_lora(accelerated(plain))
     models = [fast, with_lora(plain)]
     with contextlib.ExitStack() as stack:
@@ -154,7 +154,7 @@ def test_lora(plain, order, state):
     assert moved == factors | {"weight" if state == "unloaded" else "base_layer.weight"}
 
 
-def test_two_adapters_at_once(plain):
+def test_two_adapters_at_once_act_as_in_peft(plain):
     plain = with_lora(with_lora(plain), "second", use_rslora=True)
     plain.base_model.set_adapter(["default", "second"])
     compare(accelerated(plain), plain, ABSORBING)
@@ -190,7 +190,7 @@ def test_an_up_projection_that_cannot_be_absorbed_is_called(plain, change):
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa"])
-def test_a_merged_adapter_that_is_then_disabled(plain):
+def test_a_merged_adapter_that_is_then_disabled_takes_the_expanded_form(plain):
     fast, plain = with_lora(accelerated(plain)), with_lora(plain)
     fast.merge_adapter()
     with fast.disable_adapter(), plain.disable_adapter(), pytest.warns(gloam.FallbackWarning, match="expanded form"):
@@ -202,8 +202,8 @@ def padding(*stretches: tuple[int, int]) -> torch.Tensor:
 
 
 @pytest.mark.parametrize("stretches", [[(0, 30), (6, LENGTH)], [(2, 35), (0, 0)]], ids=["either side", "an empty row"])
-def test_padding(plain, stretches):
-    plain.set_attn_implementation("sdpa")  # whose masks leave no scores of padding that could look like ties
+def test_padded_rows_compute_what_transformers_does(plain, stretches):
+    plain.set_attn_implementation("sdpa")  # Its masks leave no scores of padding that could look like ties.
     compare(accelerated(plain), plain, ABSORBING, attention_mask=padding(*stretches))
 
 
@@ -214,7 +214,7 @@ def test_positions_that_start_again_mean_what_they_mean_to_transformers(plain, u
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_with_an_adapter_and_packing(plain, reentrant):
+def test_recomputation_with_an_adapter_and_packing_keeps_the_gradients(plain, reentrant):
     plain = with_lora(plain).train()
     plain.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
     positions = torch.cat([torch.arange(30), torch.arange(LENGTH - 30)])[None]
@@ -278,13 +278,13 @@ def test_other_precisions_go_to_transformers(plain):
 
 
 def test_attention_dropout_goes_to_transformers_only_in_training(glm):
-    plain = reference.load(glm, attention_dropout=0.2)  # which has experts, too
+    plain = reference.load(glm, attention_dropout=0.2)  # This model has experts, too.
     compare(accelerated(plain), plain, ABSORBING)
     assert_handed_over(plain.train(), "attention dropout")
 
 
 @pytest.mark.parametrize("order", ["hooks first", "gloam first"])
-def test_offloaded_weights(plain, order):
+def test_offloaded_weights_take_the_expanded_form_and_keep_the_logits(plain, order):
     with torch.no_grad():
         ids, expected = without_ties(lambda ids: plain(input_ids=ids).logits)
         offload = lambda model: accelerate.cpu_offload(model, "cpu")  # noqa: E731

@@ -111,7 +111,7 @@ def installed(request, environments) -> Environment:
 
 
 @pytest.mark.parametrize(("way", "ranks"), [("wheel", 1), ("git", 2)])
-def test_training_on_conversations(environments, way, ranks, tmp_path):
+def test_the_installed_command_learns_from_conversations(environments, way, ranks, tmp_path):
     installed = environments[way]
     examples = shutil.copytree(ROOT / "examples", tmp_path / "examples")
     installed.run("gloam", "init", "--config", examples / "tiny-glm/config.json", "--output-dir", tmp_path / "model")

@@ -106,12 +106,12 @@ FORMS = {"sparse_attention": plain_sparse_attention, "expanded_attention": plain
 @TYPES
 @pytest.mark.parametrize("selects", [True, False], ids=["selected", "causal"])
 @pytest.mark.parametrize("name", FORMS)
-def test_attention_and_its_gradients(name, selects, dtype):
+def test_attention_and_its_gradients_are_as_defined(name, selects, dtype):
     assert_as_defined(getattr(ops, name), FORMS[name], attention_arguments(name, dtype, selects))
 
 
 @TYPES
-def test_kda_its_last_states_and_their_gradients(dtype):
+def test_kda_its_last_states_and_their_gradients_are_as_defined(dtype):
     assert_as_defined(ops.kda, plain_kda, kda_arguments(dtype))
 
 
@@ -136,12 +136,12 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_opcheck(name):
+def test_each_operation_passes_opcheck(name):
     assert set(torch.library.opcheck(getattr(ops, name).default, CALLS[name]()).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", ["sparse_attention", "expanded_attention", "kda"])
-def test_opcheck_of_the_backward_operation(name):
+def test_each_backward_operation_passes_opcheck(name):
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in CALLS[name]()]
     results = getattr(ops, name)(*arguments)
     arguments = [*(results if isinstance(results, tuple) else [results]), *arguments]

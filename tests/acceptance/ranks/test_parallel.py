@@ -12,7 +12,7 @@ LAYOUTS = {
     "tp4-sp": f"--nproc 4 {TP} 4 --sequence-parallel",
     "cp3": f"--nproc 3 {CP} 3",
     "ep4": f"--nproc 4 {EP} 4",
-    "pp2": f"--nproc 2 {PP} 2 --micro-batch-tokens 50",  # in FFSSF the second stage starts on a shared layer
+    "pp2": f"--nproc 2 {PP} 2 --micro-batch-tokens 50",  # In FFSSF the second stage starts on a shared layer.
     "tp4-sp-ep4": f"--nproc 4 {TP} 4 --sequence-parallel {EP} 4 --recompute layer",
     "tp2-cp2-pp2-ep2": f"--nproc 8 {TP} 2 --sequence-parallel {CP} 2 {PP} 2 {EP} 2 --recompute layer",
 }
@@ -27,34 +27,34 @@ def on_layouts(*names):
 
 @on_layouts()
 @both_glms
-def test_lora_step(tmp_path, model, family, layout):
+def test_a_lora_step_has_transformers_gradients(tmp_path, model, family, layout):
     checks.lora_step(tmp_path, model(family), layout, "--attention absorbed")
 
 
 @on_layouts()
 @both_glms
-def test_full_step(tmp_path, model, family, layout):
+def test_a_full_step_has_transformers_gradients(tmp_path, model, family, layout):
     checks.full_step(tmp_path, model(family), layout)
 
 
 @on_layouts("dp3", "dp2-zero3", "tp2-cp2-pp2-ep2")
-def test_adamw_steps(tmp_path, glm, layout):
+def test_adamw_steps_as_in_torch(tmp_path, glm, layout):
     checks.adamw_steps(tmp_path, glm, layout)
 
 
 @on_layouts("dp3", "dp2-zero3", "tp2", "ep4")
-def test_muon_steps(tmp_path, glm, layout):
+def test_muon_steps_equal_the_reference(tmp_path, glm, layout):
     checks.muon_steps(tmp_path, glm, layout, split=True)
 
 
 @on_layouts("tp2", "cp3", "pp2")
-def test_indexer_step(tmp_path, glm, layout):
+def test_an_indexer_step_has_the_reference_gradients(tmp_path, glm, layout):
     checks.indexer_step(tmp_path, glm, layout)
 
 
 @on_layouts("dp3", "tp2", "cp3", "pp2")
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "llama", "granitemoehybrid"])
-def test_qk_clip(tmp_path, model, family, layout):
+def test_qk_clip_scales_only_the_heads_above_the_threshold(tmp_path, model, family, layout):
     checks.qk_clip_step(tmp_path, model(family), layout)
 
 

@@ -10,7 +10,7 @@ from layouts import CP, EP, PP, TP
 CASES = {
     "fewer-samples-than-ranks": ([25], (), f"--nproc 3 {EP} 3 --zero 3"),
     "a-pipeline-without-samples": ([25], (), f"--nproc 4 {PP} 2 {EP} 2 --recompute layer"),
-    "unequal-passes": ([60, 9, 9, 9, 9, 9], (), f"--nproc 2 {EP} 2 --zero 3 --micro-batch-tokens 10"),
+    "unequal-micro-batches": ([60, 9, 9, 9, 9, 9], (), f"--nproc 2 {EP} 2 --zero 3 --micro-batch-tokens 10"),
     "shorter-than-the-context-ranks": ([2, 21, 1, 3], (), f"--nproc 4 {CP} 4 --micro-batch-tokens 1"),
     "shorter-than-the-tensor-ranks": ([2, 21, 1], (), f"--nproc 4 {TP} 2 {CP} 2 {EP} 4 --micro-batch-tokens 1"),
     "a-rank-without-labels": ([30, 30], (1,), f"--nproc 4 {TP} 2 --no-sequence-parallel --zero 0"),
@@ -40,7 +40,7 @@ def starved(tmp_path, glm):
     return tiny.write_weights(tmp_path / "starved", weights, tiny.read_config(glm))
 
 
-def test_a_rank_whose_experts_starve(tmp_path, starved):
+def test_a_rank_whose_experts_starve_changes_no_result(tmp_path, starved):
     dataset = layouts.write_samples(tmp_path / "data.jsonl", [30, 7, 19])
     layout = f"--nproc 4 {EP} 2 --zero 3"
     layouts.trains_as_one_rank(tmp_path, starved, dataset, layout)
@@ -53,4 +53,5 @@ def test_verify_counts_starved_experts_and_does_not_fail_on_them(tmp_path, starv
     dataset = layouts.write_samples(tmp_path / "data.jsonl", [30, 7, 19])
     report = layouts.verifies(starved, dataset, f"--nproc 2 {EP} 2 --target-modules experts --kernels reference")
     [gap] = report["not_exercised"]
-    assert "experts" in gap and int(gap.split()[0]) >= 4 * 4 * 3 * 2  # layers, experts, projections, factors
+    # The bound is layers times experts times projections times factors.
+    assert "experts" in gap and int(gap.split()[0]) >= 4 * 4 * 3 * 2

@@ -20,16 +20,18 @@ def samples(tmp_path):
 
 
 @pytest.mark.parametrize("zero", [0, 1, 3])
-def test_each_zero_level_sums_several_passes_and_clips_by_one_norm(tmp_path, glm, samples, zero):
+def test_each_zero_level_sums_micro_batches_and_clips_by_one_norm(tmp_path, one_rank, glm, samples, zero):
     layout = f"--nproc 4 {TP} 2 {EP} 2 --zero {zero} --micro-batch-tokens 30"
-    layouts.trains_as_one_rank(tmp_path, glm, samples, layout, "--max-grad-norm 0.5 --learning-rate 0.5")
+    options = "--max-grad-norm 0.5 --learning-rate 0.5"
+    product.train(glm, samples, tmp_path / "many", TWO_STEPS, options, layout)
+    layouts.assert_same_run(tmp_path / "many", one_rank(glm, samples, options), glm)
     assert all(step["grad_norm"] > 1 for step in product.steps(tmp_path / "many")), "the clip did not bite"
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param(f"--nproc 3 {PP} 3 --recompute layer --micro-batch-tokens 24", id="equal-passes-in-flight"),
+        pytest.param(f"--nproc 3 {PP} 3 --recompute layer --micro-batch-tokens 24", id="equal-micro-batches-in-flight"),
         pytest.param(f"--nproc 4 {TP} 2 {CP} 2 --kernels reference --attention absorbed", id="reference-kernels"),
         pytest.param(f"--nproc 4 {TP} 2 {PP} 2 {EP} 2 --dtype bfloat16 --tuner full", id="bfloat16"),
         pytest.param(f"--nproc 4 {TP} 2 {EP} 2 --zero 3 --target-modules all-linear,experts", id="adapted-experts"),

@@ -43,8 +43,9 @@ def samples(tmp_path):
         pytest.param(f"--nproc 5 {PP} 5 --micro-batch-tokens 30 --recompute layer", id="a-layer-a-stage"),
     ],
 )
-def test_sizes_that_do_not_divide(tmp_path, prime_glm, samples, layout):
-    layouts.trains_as_one_rank(tmp_path, prime_glm, samples, layout)
+def test_sizes_that_do_not_divide_train_as_on_one_rank(tmp_path, one_rank, prime_glm, samples, layout):
+    product.train(prime_glm, samples, tmp_path / "many", layouts.TWO_STEPS, layout)
+    layouts.assert_same_run(tmp_path / "many", one_rank(prime_glm, samples), prime_glm)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +57,12 @@ def test_sizes_that_do_not_divide(tmp_path, prime_glm, samples, layout):
         pytest.param(f"--nproc 3 {TP} 3 --no-sequence-parallel", id="tp3"),
     ],
 )
-def test_tied_embeddings_and_biases(tmp_path, biased_llama, samples, layout):
-    layouts.trains_as_one_rank(tmp_path, biased_llama, samples, layout)
+def test_tied_embeddings_and_biases_train_as_on_one_rank(tmp_path, one_rank, biased_llama, samples, layout):
+    product.train(biased_llama, samples, tmp_path / "many", layouts.TWO_STEPS, layout)
+    layouts.assert_same_run(tmp_path / "many", one_rank(biased_llama, samples), biased_llama)
 
 
-def test_an_adapter_on_a_tied_head_across_stages(biased_llama, samples):
+def test_an_adapter_on_a_tied_head_across_stages_passes_verify(biased_llama, samples):
     report = layouts.verifies(biased_llama, samples, f"--nproc 4 {PP} 2 {TP} 2 --target-modules all-linear,lm_head")
     assert any("lm_head.lora_A" in row["name"] for row in report["checks"])
 

@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+import files
 import launching
 import layouts
 import product
@@ -43,10 +44,6 @@ def mid_save(output):
     return (output / "checkpoint-2").exists() and any(folder.exists() for folder in begun)
 
 
-def contents(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-
-
 def names(folder):
     return sorted(entry.name for entry in folder.iterdir())
 
@@ -58,7 +55,7 @@ def names(folder):
         ("nproc", mid_save, 0),
         ("by-hand", mid_step, 2),
         ("by-hand", mid_save, 1),
-        ("by-hand", mid_step, 0),  # which takes the store with it
+        ("by-hand", mid_step, 0),  # Rank 0 takes the store with it.
     ],
 )
 def test_a_killed_rank_is_named_and_the_run_resumes_to_the_same_bits(
@@ -77,7 +74,7 @@ def test_a_killed_rank_is_named_and_the_run_resumes_to_the_same_bits(
         error = run.only_error()
     assert [rank for rank in range(RANKS) if f"rank {rank}" in error] == [victim], error
     assert whole and sorted(output.glob("checkpoint-*")) == whole
-    assert all(contents(folder) == contents(unbroken / folder.name) for folder in whole)
+    assert all(files.contents(folder) == files.contents(unbroken / folder.name) for folder in whole)
 
     before = product.steps(output)
     with start_ranks(tmp_path, launcher, RANKS, [*training(output), "--resume"]) as run:
@@ -85,7 +82,7 @@ def test_a_killed_rank_is_named_and_the_run_resumes_to_the_same_bits(
     after = product.steps(output)
     assert after[:2] == before[:2], "the run started over, as its step_seconds show"
     assert [(s["step"], s["loss"]) for s in after] == [(s["step"], s["loss"]) for s in product.steps(unbroken)]
-    assert contents(output / "final") == contents(unbroken / "final")
+    assert files.contents(output / "final") == files.contents(unbroken / "final")
     assert names(output) == names(unbroken), "the remains of the broken save are still there"
 
 

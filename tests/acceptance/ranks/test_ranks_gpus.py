@@ -1,7 +1,6 @@
 """How tensors travel between ranks on GPUs. These tests always use the mock, whose stand-in for NCCL keeps a log."""
 
 import os
-from pathlib import Path
 
 import pytest
 
@@ -10,9 +9,9 @@ import launching
 import layouts
 import product
 import tiny
+from gpus import CUDA, use_mock
 from layouts import PP
 
-CUDA = "--device cuda"
 SHARING = "some ranks share a GPU"
 
 
@@ -21,7 +20,7 @@ def exchanges(tmp_path, monkeypatch):
     """exchanges() is what the ranks have asked of their communicators, as lines such as "1 all-gather of 8 bytes"."""
     log = tmp_path / "exchanges.txt"
     log.touch()
-    monkeypatch.setenv("GLOAM_GPU_MODULE", str(Path(os.environ["GLOAM_BUILD"], "gloam_mock_gpu.so")))
+    use_mock(monkeypatch)
     monkeypatch.setenv("GLOAM_MOCK_EXCHANGES", str(log))
     return lambda: log.read_text().splitlines()
 
@@ -34,17 +33,19 @@ def test_equal_shards_are_gathered_natively(tmp_path, llama, exchanges):
 
 def test_uneven_shards_are_gathered_too(tmp_path, llama, exchanges):
     checks.full_step(tmp_path, llama, CUDA, "--zero 3 --nproc 3")
-    assert exchanges().count("0 exchange of 3 sent and 3 received") > 10  # a few come with setting up the groups
+    assert exchanges().count("0 exchange of 3 sent and 3 received") > 10  # A few come with setting up the groups.
 
 
 @pytest.mark.parametrize("options", [f"--nproc 2 {PP} 2", f"--nproc 3 {PP} 3", f"--nproc 3 {PP} 3 --offload base"])
-def test_a_pipeline_of_many_passes(tmp_path, glm, exchanges, options):
+def test_a_pipeline_of_many_micro_batches_has_transformers_gradients(tmp_path, glm, exchanges, options):
     checks.lora_step(tmp_path, glm, CUDA, options, "--micro-batch-tokens 50")
     assert exchanges().count("0 exchange of 0 sent and 1 received") > 2
 
 
 @pytest.mark.parametrize(("cards", "shared"), [("35", False), ("33", True)], ids=["own", "shared"])
-def test_ranks_that_each_see_one_card_as_number_0(tmp_path, glm, dataset, exchanges, cards, shared):
+def test_ranks_that_each_see_one_card_as_number_0_know_if_they_share_it(
+    tmp_path, glm, dataset, exchanges, cards, shared
+):
     """As under `srun --gpus-per-task=1`."""
     ranks = [
         variables | dict(CUDA_VISIBLE_DEVICES=0, GLOAM_MOCK_VISIBLE=card)

@@ -16,19 +16,18 @@ import layouts
 import product
 from layouts import EP, PP, TP, TWO_STEPS
 
-ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # exist only inside the two namespaces
+ADDRESSES = ["192.0.2.1", "192.0.2.2"]  # They exist only inside the two namespaces.
 
 
 @pytest.fixture
-def trains_as_one_rank(tmp_path, glm, dataset):
+def trains_as_one_rank(tmp_path, glm, dataset, one_rank):
     """Takes the words that go before gloam's own in each process, and perhaps each one's variables."""
 
     def check(prefixes, layout, environments=None):
         command = product.command(*product.training(glm, dataset, tmp_path / "many", TWO_STEPS, layout))
         with launching.start(tmp_path, [prefix + command for prefix in prefixes], environments) as run:
             run.succeeds()
-        product.train(glm, dataset, tmp_path / "one", TWO_STEPS)
-        layouts.assert_same_run(tmp_path / "many", tmp_path / "one", glm)
+        layouts.assert_same_run(tmp_path / "many", one_rank(glm, dataset), glm)
         return run.log.read_text()
 
     return check
@@ -57,7 +56,7 @@ def machines():
         yield names
 
 
-def test_torchrun_across_two_machines(machines, trains_as_one_rank):
+def test_torchrun_across_two_machines_trains_as_one_rank(machines, trains_as_one_rank):
     def torchrun(node):
         options = f"--nnodes 2 --node-rank {node} --nproc-per-node 2 --master-addr {ADDRESSES[0]} --no-python"
         return ["ip", "netns", "exec", machines[node], sys.executable, "-m", "torch.distributed.run", *options.split()]
@@ -80,7 +79,7 @@ def test_both_machines_end_and_name_the_other_when_the_cable_is_cut(tmp_path, ma
     assert all("cut off from the network" in error for error in errors)
 
 
-def test_torchrun_of_a_script_with_two_commands(trains_as_one_rank):
+def test_torchrun_serves_both_commands_of_a_script(trains_as_one_rank):
     """The second command meets at the same store as the first, whose keys are still there."""
     options = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {launching.free_port()} --no-python"
     script = ["sh", "-c", '"$@" --seed 1 --max-steps 1 && "$@" --overwrite', "script"]
@@ -104,7 +103,7 @@ def two_agents(rendezvous, script):
 
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
-def test_torchruns_that_count_restarts_differently(trains_as_one_rank, rendezvous):
+def test_torchruns_that_count_restarts_differently_still_meet(trains_as_one_rank, rendezvous):
     """An agent counts only the failures of its own ranks. The second one's first rank fails before it has joined."""
     script = 'echo "agent $0 counts $TORCHELASTIC_RESTART_COUNT"; [ $0$TORCHELASTIC_RESTART_COUNT != 10 ] && exec "$@"'
     log = trains_as_one_rank(two_agents(rendezvous, script), "")
@@ -145,7 +144,7 @@ def test_ranks_meet_where_others_have_waited_in_vain(tmp_path, glm, dataset, age
     assert "3 ranks" in trains_as_one_rank([[] if rank == absent else late for rank in range(3)], "", agents_store)
 
 
-def test_mpirun(trains_as_one_rank):
+def test_ranks_of_mpirun_train_as_one_rank(trains_as_one_rank):
     if not shutil.which("mpirun.openmpi"):
         pytest.skip("Open MPI is not installed (Debian's openmpi-bin)")
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
@@ -155,7 +154,7 @@ def test_mpirun(trains_as_one_rank):
 
 @pytest.mark.parametrize("numbers", [["SLURM_PROCID"], ["SLURM_PROCID", "PMI_RANK"]], ids=["plain", "pmi2"])
 @pytest.mark.parametrize(("tasks_per_node", "nodes"), [("2", "localhost"), ("1(x2)", "127.0.0.[1-2]")])
-def test_the_variables_of_srun(trains_as_one_rank, tasks_per_node, nodes, numbers):
+def test_ranks_meet_by_the_variables_of_srun(trains_as_one_rank, tasks_per_node, nodes, numbers):
     step = dict(
         SLURM_STEP_NUM_TASKS=2,
         SLURM_STEP_TASKS_PER_NODE=tasks_per_node,
@@ -167,7 +166,7 @@ def test_the_variables_of_srun(trains_as_one_rank, tasks_per_node, nodes, number
     assert "2 ranks (data 2" in log
 
 
-def test_the_variables_of_mpich_inside_a_slurm_step(trains_as_one_rank):
+def test_the_variables_of_mpich_win_inside_a_slurm_step(trains_as_one_rank):
     """Its mpirun starts one proxy a machine through srun, and the ranks inherit that task's variables."""
     proxy = dict(SLURM_PROCID=0, SLURM_STEP_NUM_TASKS=1, SLURM_STEP_TASKS_PER_NODE=1, SLURM_STEP_NODELIST="localhost")
     shared = proxy | dict(PMI_SIZE=2, MPI_LOCALNRANKS=2, MASTER_PORT=launching.free_port())

@@ -19,7 +19,6 @@ import product
 import tiny
 
 OPTIONS = "--threads 1 --tuner full --learning-rate 0.03 --batch-size 3 --shuffle --max-steps 12"
-STOPPED = 75
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +103,7 @@ def test_unclear_option_is_refused(tmp_path, training, option):
 def test_time_limit_stops_after_a_save_and_one_line_serves_every_start(tmp_path, careful, unbroken):
     line = careful(tmp_path, "--resume --json --max-steps 3 --time-limit 0.001s")
     starts = [product.attempt(*line) for _ in range(4)]
-    assert [start.returncode for start in starts] == [STOPPED, STOPPED, 0, 0]
+    assert [start.returncode for start in starts] == [product.STOPPED, product.STOPPED, 0, 0]
     assert [json.loads(start.stdout)["finished"] for start in starts] == [False, False, True, True]
     assert json.loads(starts[0].stdout)["output"] == str(tmp_path / "checkpoint-1")
     assert [step["loss"] for step in product.steps(tmp_path)] == [step["loss"] for step in product.steps(unbroken)[:3]]
@@ -119,7 +118,7 @@ def test_a_signal_to_any_process_starts_one_agreed_save(tmp_path, careful, unbro
     with launching.start(tmp_path, [product.command(*endless)]) as run:
         launching.wait_for(lambda: len(product.steps(output)) >= 2, "two steps")
         os.kill(run.processes[0].pid if victim is None else run.ranks()[victim], number)
-        assert run.statuses() == [STOPPED], run.log.read_text()
+        assert run.statuses() == [product.STOPPED], run.log.read_text()
     step = len(product.steps(output))
     assert f"Stopping on {number.name}, after step {step}." in run.log.read_text()
     assert {name for name in names(output) if "checkpoint" in name or name == "final"} == {f"checkpoint-{step}"}

@@ -13,7 +13,6 @@ import launching
 import product
 import tiny
 
-STOPPED = 75
 ENDLESS = "--max-steps 1000000"
 
 
@@ -64,7 +63,7 @@ def test_a_signal_saves(tmp_path, training, number, ranks):
     with launching.start(tmp_path, [command]) as run:
         launching.wait_for(lambda: product.steps(tmp_path / "out"), "a step")
         run.processes[0].send_signal(number)
-        assert run.statuses() == [STOPPED], run.log.read_text()
+        assert run.statuses() == [product.STOPPED], run.log.read_text()
     assert saved_steps(tmp_path / "out") == [len(product.steps(tmp_path / "out"))]
 
 

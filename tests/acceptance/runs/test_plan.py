@@ -48,7 +48,7 @@ def test_base_that_no_card_holds_is_offloaded_once_for_the_machine():
     assert not report["fits"]
     for layout in report["layouts"]:
         assert "--offload base" in layout["flags"]
-        assert layout["host_memory"]["frozen"] == approx(report["bytes"], rel=0.02)  # the MTP block is not in use
+        assert layout["host_memory"]["frozen"] == approx(report["bytes"], rel=0.02)  # The MTP block is not in use.
     assert not plan(config, EIGHT_CARDS, "--max-length 32768 --host-memory 10GB")["layouts"]
 
 
@@ -89,9 +89,9 @@ def test_state_and_traffic_follow_from_what_trains(tmp_path, glm, dataset):
     for options in (["--target-modules vllm,experts"], ["--adapter", adapter]):
         report = plan(glm, "--nproc 2", *options)
         assert 4 * report["trained_parameters"] == report["memory"]["trained"] == size
-        assert report["memory"]["optimizer"] == size  # two moments, shared by two ranks
+        assert report["memory"]["optimizer"] == size  # Two ranks share two moments.
         assert report["memory"]["frozen"] == sum(tensor.nbytes for tensor in tiny.read_weights(glm).values())
-        assert report["traffic"]["replicas"] == size  # half of the gradients, then half of the weights
+        assert report["traffic"]["replicas"] == size  # A rank sends half of the gradients, then half of the weights.
 
 
 def test_run_that_fits_nowhere_shows_the_smallest_layout(glm):

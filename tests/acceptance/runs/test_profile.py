@@ -1,4 +1,4 @@
-"""--profile."""
+"""--profile writes a trace of the chosen steps, and changes no result."""
 
 import json
 

@@ -24,7 +24,7 @@ def stored(tmp_path, monkeypatch):
 def test_stored_run_resumes_to_the_steps_that_it_took(stored, run):
     product.run("train --resume", stored / f"{run}.yaml")
     found, recorded = product.steps(stored / run), product.steps(RELEASED / run)
-    assert found[:2] == recorded[:2]  # times and all, so they were not taken again
+    assert found[:2] == recorded[:2]  # Even the times agree, so the steps were not taken again.
     assert len(found) == len(recorded) == 4
     assert (stored / run / "final").is_dir()
     for new, old in zip(found[2:], recorded[2:], strict=True):

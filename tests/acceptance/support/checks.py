@@ -12,7 +12,7 @@ import reference
 import tiny
 from tiny import Sample, Tensors
 
-RATE = 10.0  # large, so that an SGD update stands clear of the weight's own rounding
+RATE = 10.0  # It is large, so that an SGD update stands clear of the weight's own rounding.
 
 
 def assert_moved(before: Tensors, after: Tensors, updates: Tensors, tolerance: float) -> None:
@@ -111,8 +111,8 @@ def adamw_steps(work: Path, model: Path, *options: object) -> None:
 
 def muon_steps(work: Path, model: Path, *options: object, split: bool) -> None:
     config = tiny.text_config(model)
-    content, rotary, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
-    head = {"q_b_proj": [content + rotary], "kv_b_proj": [content, value]} if split else {}
+    content, rope, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
+    head = {"q_b_proj": [content + rope], "kv_b_proj": [content, value]} if split else {}
     muon = {
         name: head.get(name.split(".")[-2], []) * config["num_attention_heads"] or [len(weight)]
         for name, weight in tiny.read_weights(model).items()

@@ -1,6 +1,7 @@
 """The files that the tests do not make themselves, and a record of what a folder holds."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ def published(name: str) -> Path:
     if not PUBLISHED.is_dir():
         pytest.skip(f"the published configs and templates are not in {PUBLISHED}")
     return PUBLISHED / name
+
+
+def add_example_tokenizer(folder: Path) -> Path:
+    """Copies every file of the example GLM but its config."""
+    return shutil.copytree(TINY_GLM, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
 
 
 def contents(folder: Path) -> dict[str, bytes]:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import product
 
-PATIENCE = 90  # seconds: against hangs, and far below the 1800 of --timeout
+PATIENCE = 90  # These seconds guard against hangs, and are far below the 1800 of --timeout.
 
 Environment = dict[str, object]
 
@@ -108,7 +108,7 @@ def start(work: Path, commands: list[list[str]], environments: list[Environment]
         yield run
     finally:
         for process in run.processes:
-            process.terminate()  # which lets a launcher end its own ranks
+            process.terminate()  # This lets a launcher end its own ranks.
             process.send_signal(signal.SIGCONT)
             process.wait(PATIENCE)
 
@@ -134,6 +134,6 @@ def leased(path: Path, kind: int = fcntl.F_WRLCK) -> Iterator[Callable]:
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     with path.open() as file:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the test
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGURG is ignored, where SIGIO would end the test.
         fcntl.fcntl(file, fcntl.F_SETLEASE, kind)
         yield opened

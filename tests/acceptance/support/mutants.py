@@ -13,7 +13,7 @@ import pytest
 
 @dataclass(frozen=True)
 class Patch:
-    file: str  # under src/
+    file: str  # The path is relative to src/.
     old: str
     new: str
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 TIMEOUT = 300
+STOPPED = 75  # A run that has saved and stopped before its end exits with this status.
 
 
 class Word(UserString):

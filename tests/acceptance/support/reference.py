@@ -23,7 +23,7 @@ class NearTieError(Exception):
 class Ties(TorchFunctionMode):
     """Refuses near ties, and keeps the scores of the last top-k call."""
 
-    MARGIN = 3e-5  # over ten times the RMS rounding error of these scores in float32
+    MARGIN = 3e-5  # This is over ten times the RMS rounding error of these scores in float32.
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -60,9 +60,11 @@ def load(folder: Path, **overrides) -> torch.nn.Module:
     plain = dict(attn_implementation="eager", experts_implementation="eager", dtype=torch.float32)
     model = loader.from_pretrained(folder, **plain, **overrides).eval()
     for name, module in model.named_modules():
-        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):  # as the servers do; transformers fixes 1e-6
+        # The servers take the config's epsilon here, while transformers fixes 1e-6.
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = tiny.text_config(folder)["rms_norm_eps"]
-        elif name.endswith(".mamba.norm"):  # over all channels, as in transformers 5.17; 5.27 norms each group
+        # The norm is over all channels, as in transformers 5.17. Release 5.27 norms each group.
+        elif name.endswith(".mamba.norm"):
             module.group_size = len(module.weight)
     return model
 
@@ -177,7 +179,7 @@ def indexer_gradients(folder: Path, samples: list[Sample], dense: bool) -> tuple
     def compare(attention, inputs, output):
         scores, terms = groups[-1]
         target = output[1][0].detach().mean(0)
-        selected = (output[2][0, :, :, None] == torch.arange(len(target))).any(1).tril()  # an unused slot may be -1
+        selected = (output[2][0, :, :, None] == torch.arange(len(target))).any(1).tril()  # An unused slot may be -1.
         guess = scores.masked_fill(~selected, -torch.inf).log_softmax(-1)
         terms.append(torch.nn.functional.kl_div(guess[selected], target[selected], reduction="sum"))
 
@@ -219,7 +221,7 @@ def max_logits(folder: Path, samples: list[Sample]) -> Tensors:
 
 def qk_clipped(folder: Path, peaks: Tensors, threshold: float) -> Tensors:
     weights = {name: tensor.clone() for name, tensor in tiny.read_weights(folder).items()}
-    content = tiny.text_config(folder).get("qk_nope_head_dim", 0)  # under GQA no row has a key row of its own
+    content = tiny.text_config(folder).get("qk_nope_head_dim", 0)  # Under GQA no row has a key row of its own.
     for attention, peak in peaks.items():
         eta = (threshold / peak).clamp(max=1)[:, None, None]
         for projection in ("q_proj", "q_b_proj", "kv_b_proj"):

@@ -167,7 +167,7 @@ def write_fp8(source: Path, folder: Path, block: int = 128) -> Path:
     for name in [n for n, t in weights.items() if t.ndim == 2 and "_proj" in n and "weights_proj" not in n]:
         tensor = weights[name]
         peaks = torch.nn.functional.max_pool2d(tensor.abs()[None], block, ceil_mode=True)[0]
-        scales = peaks / 448 * (1 + 3 * torch.rand_like(peaks))  # unequal, so that a wrong block shows
+        scales = peaks / 448 * (1 + 3 * torch.rand_like(peaks))  # The scales are unequal, so that a wrong block shows.
         rows, columns = (torch.arange(size) // block for size in tensor.shape)
         weights[name] = (tensor / scales[rows][:, columns]).to(torch.float8_e4m3fn)
         weights[name + "_scale_inv"] = scales

@@ -23,18 +23,19 @@ EXECUTION = [
 ]
 
 
-@pytest.mark.parametrize("options", ["", "--micro-batch-tokens 1", "--kernels reference"])
-def test_logprobs(tmp_path, glm, options):
+@pytest.mark.parametrize("options", ["--micro-batch-tokens 1", "--kernels reference"])
+def test_logprobs_are_those_of_transformers(tmp_path, glm, options):
+    """handoff/test_handoff.py has the case with no option."""
     checks.logprobs_match(tmp_path, glm, reference.load(glm), options)
 
 
 @pytest.mark.parametrize("options", EXECUTION)
-def test_lora_step(tmp_path, glm, options):
+def test_a_lora_step_has_transformers_gradients(tmp_path, glm, options):
     checks.lora_step(tmp_path, glm, options)
 
 
 @pytest.mark.parametrize("options", EXECUTION)
-def test_full_step(tmp_path, glm, options):
+def test_a_full_step_has_transformers_gradients(tmp_path, glm, options):
     checks.full_step(tmp_path, glm, options)
 
 
@@ -43,7 +44,7 @@ def test_latent_norms_take_the_configs_epsilon(tmp_path):
     checks.logprobs_match(tmp_path, model, reference.load(model))
 
 
-def test_adamw_steps(tmp_path, glm):
+def test_adamw_steps_as_in_torch(tmp_path, glm):
     checks.adamw_steps(tmp_path, glm)
 
 
@@ -84,7 +85,7 @@ def test_the_same_run_gives_the_same_bits(tmp_path, glm, dataset):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
-def test_experts_take_a_long_pass_in_parts(tmp_path, glm):
+def test_experts_take_a_long_micro_batch_in_parts(tmp_path, glm):
     dataset = layouts.write_samples(tmp_path / "samples.jsonl", [15] * 2200)
     for tokens in (4096, 40_000):
         options = layouts.TWO_STEPS, "--max-steps 1 --layers 2 --micro-batch-tokens", tokens

@@ -34,7 +34,7 @@ def resized(tmp_path, glm):
     return write
 
 
-def test_no_square_of_scores_and_no_whole_logits(tmp_path, resized):
+def test_a_step_holds_no_square_of_scores_and_no_whole_logits(tmp_path, resized):
     """Both would grow by three quarters of `length` squared floats."""
     length = 2**14
     narrow = dict(hidden_size=16, intermediate_size=16, num_attention_heads=1, num_key_value_heads=1, index_n_heads=2)

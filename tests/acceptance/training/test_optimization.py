@@ -33,7 +33,7 @@ SCHEDULES = {
     ),
 }
 GOOD, ALSO_GOOD = {"input_ids": [5, 6, 7, 8]}, {"input_ids": [9, 10, 11]}
-UNLABELLED = {"input_ids": [5, 6, 7], "labels": [5, -100, -100]}  # nothing predicts a first token
+UNLABELLED = {"input_ids": [5, 6, 7], "labels": [5, -100, -100]}  # Nothing predicts a first token.
 POISON = 200
 POISONED = {"input_ids": [5, POISON, 7]}
 ONE_BY_ONE = "--learning-rate 0.01 --batch-size 1"

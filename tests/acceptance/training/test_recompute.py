@@ -48,7 +48,7 @@ def test_nested_recomputation_gives_the_reference_gradients(tmp_path, model, fam
         f"--nproc 6 {CP} 3 {PP} 2 {EP} 3 --micro-batch-tokens 1",
     ],
 )
-def test_nested_recomputation_with_side_losses_frozen_layers_and_idle_ranks(tmp_path, model, options):
+def test_nested_recomputation_agrees_under_side_losses_frozen_layers_and_idle_ranks(tmp_path, model, options):
     hybrid = model("glm5_next")
     dataset = layouts.write_samples(tmp_path / "samples.jsonl", [60, 2, 33])
     for level in ("none", "nested"):
@@ -56,7 +56,7 @@ def test_nested_recomputation_with_side_losses_frozen_layers_and_idle_ranks(tmp_
     layouts.assert_same_run(tmp_path / "nested", tmp_path / "none", hybrid)
 
 
-def test_what_each_level_repeats(tmp_path, glm, dataset):
+def test_each_level_repeats_only_its_own_parts(tmp_path, glm, dataset):
     def calls(level):
         product.train(glm, dataset, tmp_path / level, "--profile 1 --recompute", level)
         events = json.loads((tmp_path / level / "profile/step-1.rank-0.json").read_text())["traceEvents"]
@@ -69,4 +69,4 @@ def test_what_each_level_repeats(tmp_path, glm, dataset):
     assert calls("layer") == (indexer, 2 * attention, 2 * experts)
     nested_indexer, nested_attention, nested_experts = calls("nested")
     assert (nested_indexer, nested_experts) == (indexer, 2 * experts)
-    assert 3 * attention <= nested_attention <= 6 * attention  # each time in two halves
+    assert 3 * attention <= nested_attention <= 6 * attention  # Each time it runs in two halves.

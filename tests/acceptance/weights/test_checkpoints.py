@@ -22,12 +22,12 @@ def fp8(tmp_path):
     return packed, tiny.write_weights(tmp_path / "plain", plain, tiny.read_config(source))
 
 
-def test_fp8_logprobs(tmp_path, fp8):
+def test_fp8_gives_the_logprobs_of_its_dequantized_weights(tmp_path, fp8):
     checks.logprobs_match(tmp_path, fp8[0], reference.load(fp8[1]))
 
 
 @pytest.mark.parametrize("options", ["--attention absorbed", "--attention expanded"])
-def test_lora_step_on_a_frozen_fp8_base(tmp_path, fp8, options):
+def test_a_lora_step_on_a_frozen_fp8_base_has_transformers_gradients(tmp_path, fp8, options):
     checks.lora_step(tmp_path, fp8[0], options, truth=fp8[1])
 
 
@@ -59,14 +59,14 @@ def test_fp8_export_stays_within_its_rounding(tmp_path, fp8):
         assert (restored[name].float() - tensor).norm() <= 0.04 * tensor.norm(), name
 
 
-def test_head_dim_does_not_override_the_rotary_width(tmp_path, glm):
+def test_head_dim_does_not_override_the_rope_width(tmp_path, glm):
     config = tiny.read_config(glm)
-    config["head_dim"] = config["qk_nope_head_dim"]  # as GLM-5.2 publishes it
+    config["head_dim"] = config["qk_nope_head_dim"]  # GLM-5.2 is published so.
     published = tiny.write_weights(tmp_path / "published", tiny.read_weights(glm), config)
     checks.logprobs_match(tmp_path, published, reference.load(glm))
 
 
-def test_sharded_bfloat16_checkpoint(tmp_path, glm):
+def test_a_sharded_bfloat16_checkpoint_gives_transformers_logprobs(tmp_path, glm):
     reference.load(glm).bfloat16().save_pretrained(tmp_path / "sharded", max_shard_size="200KB")
     checks.logprobs_match(tmp_path, tmp_path / "sharded", reference.load(tmp_path / "sharded"))
 

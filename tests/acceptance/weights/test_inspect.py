@@ -76,5 +76,5 @@ def test_adapter_for_more_layers_has_its_other_tensors_named(tmp_path, glm):
 
 def test_glm_5_2_has_its_22_indexers():
     report = product.report("inspect --model", files.published("configs/GLM-5.2.json"))
-    assert report["parts"]["indexers"]["tensors"] == 21 * 5  # the last is in the MTP block
+    assert report["parts"]["indexers"]["tensors"] == 21 * 5  # The last is in the MTP block.
     assert report["index_pattern"] == "FFF" + "SSSF" * 18 + "SSS"

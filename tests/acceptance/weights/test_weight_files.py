@@ -79,7 +79,7 @@ def test_tensors_need_not_be_aligned(tmp_path, llama, file):
     checks.logprobs_match(tmp_path, file.parent, reference.load(llama))
 
 
-def test_old_checkpoint_may_hold_a_copy_of_the_tied_head_and_rotary_frequencies(tmp_path, llama, dataset):
+def test_old_checkpoint_may_hold_a_copy_of_the_tied_head_and_rope_frequencies(tmp_path, llama, dataset):
     frequencies = "model.layers.0.self_attn.rotary_emb.inv_freq"
     extra = {"lm_head.weight": tiny.read_weights(llama)[TABLE].clone(), frequencies: torch.rand(12)}
     old = tiny.write_variant(llama, tmp_path / "old", extra)
