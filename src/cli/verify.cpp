@@ -130,7 +130,7 @@ void run_verify(const Options& options, World& world) {
     text += concat("\n... and ", failures.size() - kMostFailuresListed, " more, which --json lists");
   }
   for (const std::string& gap : gaps) text += concat("\nNot exercised: ", gap);
-  Json launches = Json::object();  // all by the step as asked, since the plain one runs on references
+  Json launches = Json::object();  // all by the step as asked, since the plain one runs on the ATen references
   for (const auto& [kernel, count] : gpu() != nullptr ? gpu()->launches() : Gpu::Launches()) {
     launches[kernel] = count;
     text += concat("\nRan on the GPU: ", kernel, ", ", counted(count, "time"));

@@ -16,9 +16,25 @@ int64_t Sample::labelled() const {
 
 Batch::Batch(std::vector<Sample> samples) : samples_(std::move(samples)) {
   for (const Sample& sample : samples_) {
+    require(sample.size() > 0 && sample.labels.size() == sample.ids.size(), "sample ", lengths_.size() + 1,
+            " of the batch has ", counted(sample.size(), "token"), " and ", counted(std::ssize(sample.labels), "label"),
+            ". It needs at least one token, and a label for each.");
     lengths_.push_back(sample.size());
     starts_.push_back(starts_.back() + sample.size());
     labelled_ += sample.labelled();
+  }
+}
+
+void Batch::require_within(int64_t vocabulary) const {
+  for (size_t index = 0; index < samples_.size(); ++index) {
+    const auto check = [&](int32_t id) {
+      require(0 <= id && id < vocabulary, "sample ", index + 1, " of the batch has the id ", id,
+              ", but the model's vocab_size is ", vocabulary, ".");
+    };
+    std::ranges::for_each(samples_[index].ids, check);
+    for (const int32_t label : samples_[index].labels) {
+      if (label != kNoLabel) check(label);
+    }
   }
 }
 

@@ -42,6 +42,9 @@ class Batch {
   int64_t labelled() const { return labelled_; }
   int64_t labelled_two_ahead() const;  // the MTP block's targets
 
+  // Refuses an id or a label that a vocabulary of this size does not have.
+  void require_within(int64_t vocabulary) const;
+
   // The rows of one sample.
   Range tokens_of(int64_t sample) const { return {starts_[sample], starts_[sample + 1]}; }
 

@@ -56,8 +56,7 @@ void BatchMetrics::add_layer(int64_t layer, const LabelledMicroBatch& packed, co
   if (mtp_loss.defined() && model_->mesh().tensor.rank() == 0) mtp_loss_.add_(mtp_loss.detach());
 }
 
-void BatchMetrics::finish(double language_loss) {
-  language_loss_ = language_loss;
+void BatchMetrics::finish() {
   const Group& ranks = model_->mesh().all;
   if (peaks_.defined()) peaks_ = ranks.all_reduce(peaks_.cpu(), Reduction::kMax);
   for (Tensor* sums : {&loads_, &indexer_losses_, &recalls_, &mtp_loss_}) {

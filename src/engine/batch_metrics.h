@@ -19,7 +19,8 @@ class BatchMetrics {
                  const Tensor& mtp_loss);
 
   // Joins the counts of all ranks. What follows is for afterwards, and is the same on all of them.
-  void finish(double language_loss);
+  void finish();
+  void set_language_loss(double loss) { language_loss_ = loss; }
 
   // The language loss, or the indexers' if they train alone.
   double loss() const { return terms_.language ? language_loss_ : indexer_loss(); }

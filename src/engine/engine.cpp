@@ -12,30 +12,51 @@ Tensor zeros_on_device(int64_t size, at::ScalarType type = at::kFloat) {
   return at::zeros({size}, at::device(compute_device()).dtype(type));
 }
 
+// Adds what one setting needs of the others, and refuses what cannot work.
+EngineSettings completed(EngineSettings settings) {
+  TuningSettings& tuning = settings.tuning;
+  tuning.losses.peak_logits |= tuning.qk_clip.has_value();
+  tuning.losses.expert_loads |= tuning.router_bias_rate > 0;
+  settings.model.mtp = tuning.losses.mtp_coefficient > 0;
+  const auto& [base, activations, optimizer] = settings.execution.offload;
+  require<UsageError>(gpu() != nullptr || !(base || activations || optimizer),
+                      "--offload has nothing to act on: this run computes on the CPU.");
+  const Recompute recompute = settings.execution.recompute;
+  require<UsageError>(
+      !activations || tuning.tuner == Tuner::kNone || recompute == Recompute::kAuto || recompute >= Recompute::kLayer,
+      "--offload activations keeps only each layer's input, and so needs --recompute layer, nested or auto.");
+  return settings;
+}
+
 }  // namespace
 
 Engine::Engine(Folders folders, const EngineSettings& settings, World& world, const Settle& settle)
-    : settings_(settings),
+    : settings_(completed(settings)),
       world_(world),
       mesh_(settings.mesh, world),
-      loaded_(std::move(folders), settings.model, settings.tuning, mesh_, settings.execution.offload.base,
+      loaded_(std::move(folders), settings_.model, settings_.tuning, mesh_, settings.execution.offload.base,
               [&](const LoadedModel& declared) { settle_execution(declared, settle); }),
       executor_(loaded_, settings_.execution) {
-  if (settings.tuning.tuner == Tuner::kNone) return;
-  loaded_.require_one_pattern();
-  optimizer_.emplace(settings.optimizer, model().trained_parameters(), mesh_, execution().offload.optimizer);
+  if (settings.tuning.tuner != Tuner::kNone) loaded_.require_one_pattern();
 }
 
 void Engine::settle_execution(const LoadedModel& declared, const Settle& settle) {
   ExecutionSettings& chosen = settings_.execution;
   check_attention_form(declared.model(), chosen.attention);
-  if (settle) chosen = settle(declared);
+  const ExecutionSettings settled = settle ? settle(declared) : chosen;
+  chosen.recompute = settled.recompute;
+  chosen.micro_batch_tokens = settled.micro_batch_tokens;
   if (chosen.recompute == Recompute::kAuto) chosen.recompute = Recompute::kLayer;
 }
 
+void Engine::require_tuner() const {
+  require(settings_.tuning.tuner != Tuner::kNone, "this engine trains nothing. Give it a tuner.");
+}
+
 Optimizer& Engine::optimizer() {
-  if (!optimizer_) fail("this engine trains nothing. Give it a tuner.");
-  return *optimizer_;
+  require_tuner();
+  if (optimizer_) return *optimizer_;
+  return optimizer_.emplace(settings_.optimizer, model().trained_parameters(), mesh_, execution().offload.optimizer);
 }
 
 int64_t Engine::micro_batch_tokens() const { return gloam::micro_batch_tokens(execution(), model()); }
@@ -53,6 +74,7 @@ std::string Engine::describe_execution() const {
 Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training,
                      const Tensor& logprobs, const Weigh& weigh) const {
   require(!batch.samples().empty(), "the batch has no samples.");
+  batch.require_within(model().config().size("vocab_size"));
   require(options.temperature > 0, "the temperature of a log-probability must be above 0, and is ", options.temperature,
           ".");
   const std::vector<MicroBatchMembers> members =
@@ -79,6 +101,18 @@ Tensor Engine::logprobs(const Batch& batch, const LogprobsOptions& options) {
 }
 
 std::vector<double> Engine::losses_under(std::span<const std::string> index_patterns, const Batch& batch) {
+  require(!index_patterns.empty() && batch.labelled() > 0,
+          "patterns are compared by a loss, and need a pattern and a label.");
+  require(model().can_share_selections(), "this model has no IndexShare pattern.");
+  int64_t first_indexer = 0;
+  while (first_indexer < model().layers() && model().layer(first_indexer).mixer().selector() == Selector::kNone)
+    ++first_indexer;
+  for (const std::string& pattern : index_patterns) {
+    const auto drops_or_keeps = [](char letter, char own) { return letter == own || letter == 'S'; };
+    require(std::ranges::equal(pattern, model().index_pattern(), drops_or_keeps) && pattern[first_indexer] == 'F',
+            "the pattern ", pattern, " is not the model's ", model().index_pattern(),
+            " with some indexers after the first left out.");
+  }
   const Tensor sums = zeros_on_device(std::ssize(index_patterns), at::kDouble);
   Work work = work_on(batch, {}, nullptr, {});
   work.index_patterns = index_patterns;
@@ -94,7 +128,7 @@ std::vector<double> Engine::losses_under(std::span<const std::string> index_patt
 }
 
 BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, const BackwardOptions& options) {
-  optimizer();
+  require_tuner();
   const LossTerms& terms = settings_.tuning.losses;
   const LogprobsOptions scoring{.temperature = objective.temperature()};
   Weigh weigh = std::bind_front(&Objective::weights, &objective);
@@ -113,6 +147,7 @@ BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, co
   work.metrics = &metrics;
   work.loss_scale = objective.scale();
   work.last_before_update = options.last_before_step;
+  work.one_at_a_time = options.one_at_a_time;
   work.observer = options.observer;
   executor_.run(work);
   has_gradients_ = true;
@@ -120,9 +155,11 @@ BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, co
 
   const ops::TimedScope timed("reduce");
   options.last_before_step ? executor_.replicas().finish_reducing() : executor_.replicas().finish_transfers();
-  metrics.finish(objective.loss(mesh_.all.all_reduce(own.cpu())));
+  const Tensor scores = mesh_.all.all_reduce(own.cpu());
+  metrics.finish();
   peak_logits_ = peak_logits_.defined() ? at::maximum(peak_logits_, metrics.peak_logits()) : metrics.peak_logits();
   expert_loads_ = expert_loads_.defined() ? expert_loads_ + metrics.expert_loads() : metrics.expert_loads();
+  metrics.set_language_loss(objective.loss(scores));
   return metrics;
 }
 

@@ -1,6 +1,7 @@
 // A model on its ranks. Training, evaluation, `verify`, `index-search` and generation are all clients of this class.
 //
-// Every rank makes the same calls with the same arguments, whole batches included, and gets the same results.
+// Every rank makes the same calls with the same arguments, whole batches included, and gets the same results. A program
+// should call ops::prepare_cpu first, and World::open_gpus to compute on GPUs.
 #pragma once
 
 #include "engine/executor.h"
@@ -28,6 +29,7 @@ struct LogprobsOptions {
 struct BackwardOptions {
   // Lets the gradients travel between ranks while the backward pass still runs. The result does not depend on it.
   bool last_before_step = false;
+  bool one_at_a_time = false;  // finishes a micro-batch before the next, even if offloaded weights then travel for each
   ChoiceObserver* observer = nullptr;
 };
 
@@ -39,7 +41,8 @@ struct StepMetrics {
 class Engine {
  public:
   // It sees a model whose shapes have been checked, and whose base takes no memory yet. It may refuse the model, and
-  // returns the execution settings with what they leave open settled. If recomputation stays open, it is by layer.
+  // returns the execution settings with recomputation and the size of a micro-batch settled. Without it, kAuto is
+  // kLayer.
   using Settle = std::function<ExecutionSettings(const LoadedModel& declared)>;
 
   Engine(Folders folders, const EngineSettings& settings, World& world, const Settle& settle = nullptr);
@@ -59,6 +62,8 @@ class Engine {
 
   // Clips the gradient, updates the weights, and discards the gradient. It refuses one that is not finite.
   StepMetrics step(double learning_rate);
+  // The first step would do this. Doing it early makes the first backward pass as large as all later ones.
+  void allocate_optimizer_state() { optimizer(); }
   int64_t updates() const { return updates_; }
 
   // Returns the answer, which `on_token` sees as it grows.
@@ -69,7 +74,7 @@ class Engine {
   // The batch's mean loss under each IndexShare pattern. Each shares the layers of the first, up to where they differ.
   std::vector<double> losses_under(std::span<const std::string> index_patterns, const Batch& batch);
 
-  // Writes what trains, as a PEFT adapter or a Hugging Face checkpoint.
+  // Writes what trains, as a PEFT adapter or a Hugging Face checkpoint, into a folder that is new or empty.
   void save(const fs::path& folder, std::optional<at::ScalarType> type = std::nullopt);
   // The same in float32, with the optimizer's state under trainer/. Every tensor is whole, so any layout can load it.
   void save_state(const fs::path& folder);
@@ -95,6 +100,7 @@ class Engine {
  private:
   ops::Backend backend() const { return {execution().kernels, execution().type}; }
   void settle_execution(const LoadedModel& declared, const Settle& settle);
+  void require_tuner() const;
   Optimizer& optimizer();
 
   // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `logprobs`.
@@ -109,7 +115,7 @@ class Engine {
   Mesh mesh_;
   LoadedModel loaded_;
   Executor executor_;
-  std::optional<Optimizer> optimizer_;  // if anything trains
+  std::optional<Optimizer> optimizer_;  // from its first use
   int64_t updates_ = 0;
 
   // Since the last step.

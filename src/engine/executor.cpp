@@ -122,7 +122,8 @@ class Executor::Run {
     const int64_t count = work_.micro_batches;
     const int64_t later_stages = pipeline.size() - 1 - pipeline.rank();
     if (has_variants()) return variants_schedule(count, units_, first_units_);
-    if (settings_.offload.base) return schedule_by_unit(count, units_, training_, later_stages == 0);
+    const bool fetches_weights = settings_.offload.base || work_.starting_values;
+    if (fetches_weights && !work_.one_at_a_time) return schedule_by_unit(count, units_, training_, later_stages == 0);
     return training_ ? training_schedule(count, units_, later_stages) : inference_schedule(count, units_);
   }
 
@@ -305,13 +306,26 @@ Executor::Executor(LoadedModel& loaded, const ExecutionSettings& settings)
       weight_stream_(loaded.model()),
       parking_(settings.offload.activations ? std::make_unique<Parking>(compute_device()) : nullptr) {}
 
+void Executor::require_uninterrupted() const {
+  require(!interrupted_,
+          "an error ended an earlier call of this engine halfway. It can still be saved, but not compute.");
+}
+
+Replicas& Executor::replicas() {
+  require_uninterrupted();
+  return replicas_;
+}
+
 void Executor::run(const Work& work) {
+  require_uninterrupted();
   Model& model = loaded_.model();
   // The cache would hold whole what --zero 3 shards, and it knows factors by their address, which must last.
   const bool caches_factors = model.mesh().settings.zero < 3 && !work.starting_values;
   model.set_backend({settings_.kernels, settings_.type, caches_factors ? &factors_ : nullptr});
   weight_stream_.set_read_ahead(!work.decodes);
+  interrupted_ = true;
   Run(*this, work).execute();
+  interrupted_ = false;
   factors_.clear();
 }
 

@@ -37,6 +37,7 @@ struct Work {
   BatchMetrics* metrics = nullptr;
   double loss_scale = 1;
   bool last_before_update = false;
+  bool one_at_a_time = false;
   ChoiceObserver* observer = nullptr;
 
   // For a forward pass alone.
@@ -50,12 +51,14 @@ class Executor {
   // It follows changes to the type in `settings`, whose `recompute` is not kAuto.
   Executor(LoadedModel& loaded, const ExecutionSettings& settings);
 
+  // After an exception inside a run, gradients are partial and other ranks may be waiting. Both then refuse.
   void run(const Work& work);
-
-  Replicas& replicas() { return replicas_; }
+  Replicas& replicas();
 
  private:
   class Run;
+
+  void require_uninterrupted() const;
 
   LoadedModel& loaded_;
   const ExecutionSettings& settings_;
@@ -64,6 +67,7 @@ class Executor {
   WeightStream weight_stream_;
   std::unique_ptr<Parking> parking_;  // under --offload activations
   ops::FactorCache factors_;
+  bool interrupted_ = false;
 };
 
 }  // namespace gloam

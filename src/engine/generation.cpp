@@ -1,5 +1,4 @@
-// Engine::generate. Every data-parallel and context-parallel rank decodes the same sequence, with a KV cache of its
-// own.
+// Engine::generate. Every data-parallel and context-parallel rank decodes the same sequence, in its own KV cache.
 #include "engine/engine.h"
 
 namespace gloam {
@@ -10,6 +9,7 @@ std::vector<int64_t> Engine::generate(std::vector<int64_t> prompt, const Samplin
   const int64_t vocabulary = model().config().size("vocab_size");
   require(std::ranges::max(prompt) < vocabulary, "the tokenizer gave the id ", std::ranges::max(prompt),
           ", but the model's vocab_size is ", vocabulary, ". They do not belong together.");
+  require(std::ranges::min(prompt) >= 0, "the prompt has the negative id ", std::ranges::min(prompt), ".");
   Sampler sampler(sampling);
   KvCache cache;
   Range positions;

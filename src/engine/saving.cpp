@@ -26,6 +26,7 @@ void Engine::prepare_folder(const fs::path& folder) {
   world_.together([&] {
     if (!world_.leads()) return;
     fs::create_directories(folder);
+    require(fs::is_empty(folder), folder.string(), " already holds files. Name a new folder.");
     if (!loaded_.has_text()) loaded_.set_text(read_text_files(loaded_.folders()));
   });
 }
@@ -40,17 +41,20 @@ void Engine::save_state(const fs::path& folder) {
   for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
     tensors.push_back(sharded_tensor({name, at::kFloat, parameter.shape}, parameter, shard));
   });
-  prepare_folder(folder / "trainer");
+  prepare_folder(folder);
   loaded_.save(folder, std::nullopt, /*exact=*/true, world_);
+  world_.together([&] { fs::create_directories(folder / "trainer"); });
   write_tensors(folder / "trainer", kOptimizerStem, tensors, world_, kDefaultShardBytes);
 }
 
 void Engine::load_state(const fs::path& folder, int64_t updates) {
+  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
+  for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor&) {
+    saved.check(name, parameter.shape);
+  });
   discard_gradients();
   loaded_.restore(folder);
-  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
   for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
-    saved.check(name, parameter.shape);
     if (!shard.defined()) return;
     shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
     saved.release(name);

@@ -51,7 +51,7 @@ Footprint DecoderLayer::footprint(const MicroBatchShape& micro_batch) const {
   const double streams =
       blocks_.around_mixer->kept_bytes(micro_batch, hidden_) + blocks_.around_mlp->kept_bytes(micro_batch, hidden_);
   return {.kept = mixer.kept + mlp.kept + streams,
-          .entered = mixer.entered + mlp.entered,
+          .kept_whole = mixer.kept_whole + mlp.kept_whole,
           .passing = std::max(mlp.passing, mixer.passing - mlp.kept),  // the MLP's come later, and go sooner
           .choices = mixer.choices + mlp.choices,
           .summed = mixer.summed + mlp.summed,

@@ -1,5 +1,4 @@
-// What a block costs in a training micro-batch, known before any tensor exists. `gloam plan` and `--recompute auto` go
-// by it.
+// What a block costs in a training micro-batch, known before any tensor exists. The estimates of plan/ go by it.
 #pragma once
 
 #include "model/micro_batch.h"
@@ -24,10 +23,10 @@ struct MicroBatchShape {
 
 // Bytes for each token, summed over the tensor-parallel ranks unless it says otherwise.
 struct Footprint {
-  double kept = 0;     // until the backward pass
-  double entered = 0;  // the same, but whole on every tensor-parallel rank
-  double passing = 0;  // the most that its temporaries add at one time
-  double choices = 0;  // what later layers or the backward pass need even under recomputation, such as top-k choices
+  double kept = 0;        // until the backward pass
+  double kept_whole = 0;  // the same, but whole on every tensor-parallel rank
+  double passing = 0;     // the most that its temporaries add at one time
+  double choices = 0;     // what later layers or the backward pass need even under recomputation, such as top-k choices
 
   double summed = 0;  // what goes into and out of its split part, and so between tensor-parallel ranks
   double keys = 0;    // what each context-parallel rank holds of every token of the micro-batch

@@ -90,8 +90,8 @@ struct SideResults {
 
 // All that passes from one layer to the next.
 struct State {
-  Tensor hidden;     // [resident rows, hidden size], or between layers with hyper-connections [resident rows, streams,
-                     // hidden size]
+  // [resident rows, hidden size], or between layers with hyper-connections [resident rows, streams, hidden size]
+  Tensor hidden;
   Tensor selection;  // for layers that share an earlier one's; undefined if every query attends to all that it sees
   ops::IndexerInputs scoring{};  // while the indexers train: what made that selection, as ops::Student has it
   SideResults side{};            // of the layer that returned this state

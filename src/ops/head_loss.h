@@ -27,8 +27,9 @@ struct HeadTargets {
 
 struct HeadLoss {
   Tensor logprobs;  // [rows], float32: log p(target), with no gradient
-  Tensor
-      loss;  // the scalar -sum(weights * logprobs). Each rank's backward pass gives its shard's part of the gradients.
+
+  // The scalar -sum(weights * logprobs). Each rank's backward pass gives its shard's part of the gradients.
+  Tensor loss;
 };
 
 // A GPU's matmuls need thousands of rows to be worth reading the head for.

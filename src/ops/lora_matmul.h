@@ -20,8 +20,7 @@ struct Piece {
 // Activations on one side of the weights.
 struct Side {
   Tensor full;      // [tokens, heads, width]
-  Tensor low_rank;  // [tokens, heads, rank], float32: `full` through the nearer factor, scaled. Undefined without
-                    // adapters.
+  Tensor low_rank;  // [tokens, heads, rank], float32: `full` through the nearer factor, scaled, if there is one
 };
 
 class LoraMatmul {

@@ -9,11 +9,11 @@ namespace gloam {
 enum class Algorithm : uint8_t { kAdamW, kSgd, kMuon };
 
 struct OptimizerSettings {
-  Algorithm algorithm;
-  double beta1;
-  double beta2;
-  double epsilon;
-  double weight_decay;  // for tensors of two or more dimensions
+  Algorithm algorithm = Algorithm::kAdamW;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0;  // for tensors of two or more dimensions
   bool muon_split = true;
 };
 

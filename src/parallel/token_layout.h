@@ -1,5 +1,4 @@
-// Which sample and position each row of a packed micro-batch has, and how rows move between the ranks that share the
-// micro-batch.
+// Which sample and position each row of a packed micro-batch has, and how rows move between the ranks that share it.
 //
 // Three sets of rows appear, each inside the last:
 //   the *micro-batch*  all its samples, one after another. Keys are in this order.
@@ -73,8 +72,7 @@ class TokenLayout {
   int64_t longest_sample_ = 0;
   std::vector<Cut> cuts_;
   Counts context_counts_;
-  Tensor gathered_row_of_;  // [micro-batch]: where each row lands when the context-parallel ranks' rows are laid end to
-                            // end
+  Tensor gathered_row_of_;  // [micro-batch]: where each row lands when all context-parallel ranks' rows are gathered
 };
 
 }  // namespace gloam

@@ -171,7 +171,8 @@ class Estimator::Stage {
 
   // Of one pass through a unit: all that its backward pass reads, and what recomputation starts from.
   double graph_bytes(const Footprint& layer) const {
-    return rows_ * (layer.kept * split_ + layer.entered) + (mesh_.context > 1 ? micro_batch_tokens_ * layer.keys : 0);
+    return rows_ * (layer.kept * split_ + layer.kept_whole) +
+           (mesh_.context > 1 ? micro_batch_tokens_ * layer.keys : 0);
   }
   double input_bytes(const Footprint& layer) const { return rows_ * (stream_bytes() * resident_ + layer.choices); }
 
@@ -351,8 +352,7 @@ class Estimator::Stage {
     work += sent.tensor * price(mesh_.tensor) + sent.context * price(mesh_.tensor * mesh_.context) +
             sent.expert * price(mesh_.expert) + sent.replicas * price(layout_.stage_ranks()) +
             sent.pipeline * price(layout_.ranks);
-    // Copies hide behind the arithmetic, though never quite. Stages that take all micro-batches at once work one by
-    // one.
+    // Copies hide behind the arithmetic, though never quite. Stages that take all micro-batches at once work in turn.
     const double busy = std::hypot(work, sent.host * balance.host);
     return busy * (offload_.base ? real(mesh_.pipeline) : (micro_batches_ + real(mesh_.pipeline - 1)) / micro_batches_);
   }

@@ -21,10 +21,10 @@ inline const char* dtype_name(at::ScalarType type) { return type == at::kFloat ?
 
 // How a result is computed. Only `type` changes it by more than rounding.
 struct ExecutionSettings {
-  at::ScalarType type;
-  AttentionForm attention;
-  ops::Kernels kernels;
-  std::optional<int64_t> micro_batch_tokens;  // see plan/micro_batch_size.h
+  at::ScalarType type = at::kFloat;
+  AttentionForm attention = AttentionForm::kAuto;
+  ops::Kernels kernels = ops::Kernels::kFast;
+  std::optional<int64_t> micro_batch_tokens{};  // see plan/micro_batch_size.h
   Recompute recompute = Recompute::kNone;
   Offload offload{};
 };

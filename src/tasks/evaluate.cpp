@@ -9,8 +9,7 @@ namespace gloam {
 namespace {
 
 constexpr int64_t kMicroBatchesPerStage = 2;  // in one batch, so that a pipeline is busy for most of it
-// For each context rank. A step bounds the micro-batches of training, but here one could otherwise take the whole
-// dataset.
+// For each context rank. A step bounds the micro-batches of training, but here nothing else would.
 constexpr int64_t kMostMicroBatchTokens = 65536;
 
 // The summed loss, from the log-probabilities of the next tokens. Nothing, if some label is not the next token.

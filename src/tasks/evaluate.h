@@ -16,8 +16,7 @@ struct Evaluation {
 // Quietly, on a model in training. The loss may not be finite.
 Evaluation measure_loss(const Dataset& dataset, Engine& engine);
 
-// The same for the whole training loss, as a mean over the tokens. It is for between steps, since it discards
-// gradients.
+// The same for the whole training loss, as a mean over the tokens. It discards the engine's gradients.
 double measure_objective(const Dataset& dataset, bool needs_labels, Engine& engine);
 
 // `logprobs` gets a JSON line for each sample, and appears only when it is whole.

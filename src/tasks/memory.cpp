@@ -101,14 +101,11 @@ ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& 
   return layout.execution;
 }
 
-bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, const Batch& batch) {
+bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, int64_t tokens) {
   const Model& model = declared.model();
   ExecutionSettings execution = settings.execution;
   execution.recompute = Recompute::kAuto;
-  // While the base is offloaded, all samples are under way at once.
-  const int64_t samples = execution.offload.base ? std::ssize(batch.samples()) : 1;
-  const Workload workload{samples, std::ranges::max(batch.lengths()), batch.tokens() / std::ssize(batch.samples())};
-  const Estimator estimator(model, declared.weights().list(), settings.optimizer, workload);
+  const Estimator estimator(model, declared.weights().list(), settings.optimizer, Workload{1, tokens, tokens});
   const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
   const Capacity at_hand = capacity_at_hand(model, estimator(layout), 1);
   return settled_for_training(estimator, layout, at_hand).recompute == Recompute::kNone;

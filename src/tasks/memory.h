@@ -22,7 +22,7 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
 ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
-// Whether this rank alone can take the batch, a sample at a time, without recomputation.
-bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, const Batch& batch);
+// Whether this rank alone can take a sample of so many tokens without recomputation.
+bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, int64_t tokens);
 
 }  // namespace gloam

@@ -5,17 +5,18 @@ namespace {
 
 constexpr int64_t kUnrecorded = -1;  // no choice is below it, so a maximum over ranks keeps what any rank recorded
 
-void record(Tensor& page, int64_t tokens, const Tensor& batch_rows, const Tensor& choice) {
+void record(Tensor& recorded, int64_t tokens, const Tensor& batch_rows, const Tensor& choice) {
   if (!choice.defined()) return;
-  if (!page.defined()) page = at::full({tokens, choice.size(1)}, kUnrecorded, choice.scalar_type());
-  page.index_copy_(0, batch_rows.cpu(), choice.cpu());
+  if (!recorded.defined()) recorded = at::full({tokens, choice.size(1)}, kUnrecorded, choice.scalar_type());
+  recorded.index_copy_(0, batch_rows.cpu(), choice.cpu());
 }
 
-void join_ranks(Tensor& page, int64_t tokens, at::ScalarType type, const Group& ranks) {
+void join_ranks(Tensor& recorded, int64_t tokens, at::ScalarType type, const Group& ranks) {
   const auto width =
-      ranks.all_reduce(index_tensor({page.defined() ? page.size(1) : 0}), Reduction::kMax).item<int64_t>();
+      ranks.all_reduce(index_tensor({recorded.defined() ? recorded.size(1) : 0}), Reduction::kMax).item<int64_t>();
   if (width > 0) {
-    page = ranks.all_reduce(page.defined() ? page : at::full({tokens, width}, kUnrecorded, type), Reduction::kMax);
+    recorded =
+        ranks.all_reduce(recorded.defined() ? recorded : at::full({tokens, width}, kUnrecorded, type), Reduction::kMax);
   }
 }
 
@@ -30,23 +31,23 @@ void ChoiceRecorder::after(int64_t layer, const LabelledMicroBatch& packed, cons
 }
 
 RecordedChoices ChoiceRecorder::finish(const Group& all_ranks) {
-  for (Choices& page : choices_) {
-    join_ranks(page.selection, tokens_, at::kInt, all_ranks);
-    join_ranks(page.experts, tokens_, at::kLong, all_ranks);
+  for (Choices& recorded : choices_) {
+    join_ranks(recorded.selection, tokens_, at::kInt, all_ranks);
+    join_ranks(recorded.experts, tokens_, at::kLong, all_ranks);
   }
   return choices_;
 }
 
 Choices ChoiceReplayer::before(int64_t layer, const LabelledMicroBatch& packed) {
-  const Choices& page = (*choices_)[layer];
+  const Choices& recorded = (*choices_)[layer];
   Choices choices{.selection = {}, .experts = {}, .audit = true};
   const at::Device device = packed.batch_rows.device();
   const auto rows_of_micro_batch = [&](const Tensor& all) {
     return all.index_select(0, packed.batch_rows.cpu()).to(device);
   };
-  if (page.experts.defined()) choices.experts = rows_of_micro_batch(page.experts);
-  if (page.selection.defined() && packed.inputs.layout.longest_sample() > page.selection.size(1)) {
-    choices.selection = rows_of_micro_batch(page.selection);
+  if (recorded.experts.defined()) choices.experts = rows_of_micro_batch(recorded.experts);
+  if (recorded.selection.defined() && packed.inputs.layout.longest_sample() > recorded.selection.size(1)) {
+    choices.selection = rows_of_micro_batch(recorded.selection);
     // A selection that looks ahead cannot be attended to. Those slots are dropped, which the audit then counts.
     const Tensor ahead =
         choices.selection > index_tensor(positions_of(packed.inputs.layout.runs()), device).unsqueeze(1);

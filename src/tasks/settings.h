@@ -27,8 +27,7 @@ struct TrainSettings {
   OptimizerSettings optimizer;
   RateSchedule schedule;
   double max_gradient_norm;
-  Json earlier_micro_batches{};  // what the run that is being resumed recorded of its micro-batches: see
-                                 // plan/micro_batch_size.h
+  Json earlier_micro_batches{};  // of the run that is being resumed: see plan/micro_batch_size.h
 
   EngineSettings engine() const { return {job.model, job.mesh, job.execution, tuning, optimizer, max_gradient_norm}; }
 };

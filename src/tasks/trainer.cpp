@@ -61,6 +61,7 @@ class Trainer {
     require(
         settings.tuning.losses.language || exercises_an_indexer(job_),
         "no sample can teach the indexers: no token has two different keys or pools before it. Use longer samples.");
+    engine().allocate_optimizer_state();
     record_.identity.update(job_.identity());
     warn_about_serving(engine().model(), !engine().loaded().whole_tensors().empty());
   }
@@ -128,8 +129,8 @@ class Trainer {
     while (state_.step < steps) {
       const Batch batch = job_.batch(order_.batch(++state_.step));
       const bool last = state_.step == steps;
-      const Stopwatch clock;
       profiler_.before(state_.step);
+      const Stopwatch clock;
       if (settings_.tuning.losses.language && batch.labelled() == 0) {
         skip("none of its tokens carries loss");
       } else if (const BatchMetrics metrics = engine().backward(batch, Sft(batch), {.last_before_step = true});

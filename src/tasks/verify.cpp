@@ -105,9 +105,10 @@ double update(Engine& engine, const TrainSettings& settings) {
 }
 
 // Leaves the parameters with this batch's gradient alone.
-Totals differentiate(Engine& engine, const Batch& batch, ChoiceObserver& observer) {
+Totals differentiate(Engine& engine, const Batch& batch, ChoiceObserver& observer, bool plainly) {
   engine.discard_gradients();
-  const BatchMetrics metrics = engine.backward(batch, Sft(batch), {.last_before_step = true, .observer = &observer});
+  const BatchMetrics metrics =
+      engine.backward(batch, Sft(batch), {.last_before_step = true, .one_at_a_time = plainly, .observer = &observer});
   return {metrics.loss(), metrics.metrics()};
 }
 
@@ -117,7 +118,7 @@ Outcome run_as_asked(Engine& engine, const TrainSettings& settings, const Batch&
   engine.share_updates();
   ChoiceRecorder recorder(model.layers_in_use(), batch.tokens());
   Outcome outcome;
-  outcome.totals = differentiate(engine, batch, recorder);
+  outcome.totals = differentiate(engine, batch, recorder, /*plainly=*/false);
   outcome.recomputed = engine.execution().recompute != Recompute::kNone;
   outcome.peak_logits = engine.peak_logits();
   choices = recorder.finish(model.mesh().all);
@@ -228,7 +229,7 @@ std::vector<std::string> list_unexercised(const Model& model, const TrainSetting
     }
   }
   if (!model.index_pattern().empty() && !settings.job.model.dense &&
-      std::ranges::none_of(choices, [](const Choices& page) { return page.selection.defined(); })) {
+      std::ranges::none_of(choices, [](const Choices& record) { return record.selection.defined(); })) {
     gaps.push_back(concat("the selection of keys: the step's longest sample has ", std::ranges::max(batch.lengths()),
                           " tokens, and index_topk is ", model.config().size("index_topk")));
   }
@@ -247,7 +248,8 @@ Engine plain_engine(const Folders& folders, const TrainSettings& settings, const
   plainly.execution.offload.optimizer = settings.job.execution.offload.optimizer;
   return Engine(folders, plainly, alone, [&](const LoadedModel& declared) {
     ExecutionSettings execution = plainly.execution;
-    if (!has_room_for_activations(plainly, declared, batch)) execution.recompute = Recompute::kLayer;
+    if (!has_room_for_activations(plainly, declared, std::ranges::max(batch.lengths())))
+      execution.recompute = Recompute::kLayer;
     return execution;
   });
 }
@@ -267,7 +269,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
   result.loss = asked.totals.loss;
   ChoiceReplayer audit(choices);
   const LossTerms& losses = settings.tuning.losses;
-  const Totals plain = differentiate(engine, batch, audit);
+  const Totals plain = differentiate(engine, batch, audit, /*plainly=*/true);
   result.plain_loss = plain.loss;
   const NamedTensors right = gather_trained(model, &Parameter::shard_gradient);
 
@@ -295,7 +297,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     nudge(start, settings.job.execution.type == at::kFloat ? kLastBit : kNudgeForBfloat16,
           derive(derive(settings.tuning.seed, "rounding"), draw));
     ChoiceReplayer replay(choices);
-    const Totals noisy = differentiate(engine, batch, replay);
+    const Totals noisy = differentiate(engine, batch, replay, /*plainly=*/true);
     allow_for_noise(result.gradients, against_right(gather_trained(model, &Parameter::shard_gradient)));
     allow_for_noise(result.totals, compare_totals(model, batch, losses, noisy, plain));
     noise = median_noise(result.gradients);

@@ -20,10 +20,15 @@ class SummedProbability final : public Objective {
   double loss(const Tensor& logprobs) const override {
     return -(logprobs.exp() * (logprobs != 0)).sum().item<double>();
   }
-  Tensor weights(const Tensor& logprobs, const Tensor& /*rows*/) const override { return logprobs.exp(); }
+  Tensor weights(const Tensor& logprobs, const Tensor& /*rows*/) const override {
+    require(temperature_ < kFailingTemperature, "the objective has failed.");
+    return logprobs.exp();
+  }
   double temperature() const override { return temperature_; }
 
  private:
+  static constexpr double kFailingTemperature = 100;
+
   double temperature_;
 };
 
@@ -65,6 +70,8 @@ class Client {
           engine_.logprobs(batch_of(call), {Predict::kEveryToken, 1, call.value("starting_values", false)});
       return std::vector(all.const_data_ptr<float>(), all.const_data_ptr<float>() + all.numel());
     }
+    if (name == "losses_under")
+      return engine_.losses_under(call.at("patterns").get<std::vector<std::string>>(), batch_of(call));
     const fs::path folder = call.at("folder").get<std::string>();
     if (name == "save") engine_.save(folder);
     if (name == "save_state") engine_.save_state(folder);
@@ -102,6 +109,7 @@ void run(const Json& calls, const cli::Options& options) {
   const std::optional<Launch> launch = detect_launch();
   const auto world =
       launch ? std::make_unique<World>(*launch, options.get<double>("timeout")) : std::make_unique<World>();
+  ops::prepare_cpu(1);
   if (options.get<std::string>("device") == "cuda") world->open_gpus();
   const TrainSettings settings = cli::train_settings(options, *world);
   TextWorker worker;

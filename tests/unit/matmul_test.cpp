@@ -18,25 +18,25 @@ Stored operand(int64_t rows, int64_t columns, at::ScalarType type, bool transpos
   return transposed ? stored.transposed() : stored;
 }
 
-Tensor product_of(const Stored& left, const Stored& right, at::ScalarType type = at::kFloat,
-                  const ops::Backend& backend = kFloat32Kernels) {
+Tensor matmul_of(const Stored& left, const Stored& right, at::ScalarType type = at::kFloat,
+                 const ops::Backend& backend = kFloat32Kernels) {
   const Tensor out = at::empty({left.values.size(0), right.values.size(1)}, type);
   ops::run_matmuls(backend, {{out, {{left, right}}}});
   return out;
 }
 
-void expect_matmul_matches_reference(const ops::Matmul& product) {
-  ops::Matmul reference = product;
-  reference.out = product.out.clone();
-  ops::run_matmuls(kFloat32Kernels, {product});
+void expect_matmul_matches_reference(const ops::Matmul& matmul) {
+  ops::Matmul reference = matmul;
+  reference.out = matmul.out.clone();
+  ops::run_matmuls(kFloat32Kernels, {matmul});
   ops::run_matmuls(kReferenceKernels, {reference});
-  EXPECT_TRUE(is_close(product.out, reference.out, rounded_once(reference.out.scalar_type())));
+  EXPECT_TRUE(is_close(matmul.out, reference.out, rounded_once(reference.out.scalar_type())));
 }
 
 // A matmul with the identity shows what the kernel reads: on either side, as it is stored and transposed.
 void expect_read_exactly(const Stored& matrix, const Tensor& values, const ops::Backend& backend = kFloat32Kernels) {
   const auto times = [&](const Stored& left, const Stored& right) {
-    return product_of(left, right, at::kFloat, backend);
+    return matmul_of(left, right, at::kFloat, backend);
   };
   const Tensor rows = at::eye(values.size(0));
   const Tensor columns = at::eye(values.size(1));
@@ -113,7 +113,7 @@ TEST_P(MatmulKernel, GivesTheSameBitsOnAnyThreads) {
     for (const bool transposed : {false, true}) {
       const Stored left = operand(rows, 530, type(), transposed);
       const Stored right = operand(530, 270, type(), !transposed);
-      expect_same_bits_on_any_threads([&] { return Tensors{product_of(left, right, type())}; });
+      expect_same_bits_on_any_threads([&] { return Tensors{matmul_of(left, right, type())}; });
     }
   }
 }
@@ -124,7 +124,7 @@ Tensor as_multiplied(const Stored& operand) {
 }
 
 Tensor bfloat16_matmul(const Stored& left, const Stored& right) {
-  return product_of(left, right, at::kFloat, kBFloat16Kernels);
+  return matmul_of(left, right, at::kFloat, kBFloat16Kernels);
 }
 
 TEST(BFloat16RunKernel, RoundsEachOperandOnceOrNotAtAll) {
@@ -188,13 +188,13 @@ TEST(ElementKernel, ReadsFloat8AsCodeTimesScale) {
 TEST(ElementKernel, ReadsTheOtherTwoFloat8CodesAsNaN) {
   const Stored matrix = Stored::float8_blocks(
       index_tensor({0x7f, 0xff}).to(at::kByte).view(at::kFloat8_e4m3fn).view({1, 2}), at::ones({1, 2}), {1, 1});
-  EXPECT_TRUE(product_of(at::ones({1, 1}), matrix).isnan().all().item<bool>());
+  EXPECT_TRUE(matmul_of(at::ones({1, 1}), matrix).isnan().all().item<bool>());
 }
 
 TEST(ElementKernel, ReadsEverySixteenBitValue) {
   for (const at::ScalarType type : {at::kHalf, at::kBFloat16}) {
     const Tensor codes = at::arange(-32768, 32768, at::kShort).view(type).view({1, -1});
-    const Tensor read = product_of(at::ones({1, 1}), codes);
+    const Tensor read = matmul_of(at::ones({1, 1}), codes);
     EXPECT_TRUE(read.allclose(codes.to(at::kFloat), 0, 0, /*equal_nan=*/true)) << type;
   }
 }
@@ -203,7 +203,7 @@ TEST(ElementKernel, RoundsToTheNearestEvenBFloat16) {
   const Tensor upper_halves = at::arange(-32768, 32768, at::kInt) * 65536;
   for (const int lower_half : {0x0001, 0x7fff, 0x8000, 0x8001, 0xffff}) {
     const Tensor values = (upper_halves + lower_half).view(at::kFloat).view({1, -1});
-    const Tensor rounded = product_of(at::ones({1, 1}), values, at::kBFloat16);
+    const Tensor rounded = matmul_of(at::ones({1, 1}), values, at::kBFloat16);
     EXPECT_TRUE(rounded.allclose(values.to(at::kBFloat16), 0, 0, /*equal_nan=*/true)) << lower_half;
   }
 }
@@ -239,7 +239,7 @@ TEST(Matmul, RefusesShapesThatDoNotFit) {
 }
 
 TEST(Matmul, RefusesAnOutputTypeThatIsReadOnly) {
-  EXPECT_THROW(product_of(at::ones({2, 4}), at::ones({4, 3}), at::kHalf), Error);
+  EXPECT_THROW(matmul_of(at::ones({2, 4}), at::ones({4, 3}), at::kHalf), Error);
 }
 
 }  // namespace

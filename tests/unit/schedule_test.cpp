@@ -74,7 +74,8 @@ TEST_P(PipelineOrder, DeliversEveryMessage) {
   const int64_t stages = GetParam();
   for (const int64_t layers_each : {1, 3}) {
     for (int64_t micro_batches = 0; micro_batches <= 2 * stages + 2; ++micro_batches) {
-      SCOPED_TRACE(testing::Message() << micro_batches << " passes through " << layers_each << " layers a stage");
+      SCOPED_TRACE(testing::Message() << micro_batches << " micro-batches through " << layers_each
+                                      << " layers a stage");
       const auto count = [&](const Schedule& schedule) { return count_transfers(schedule, stages, layers_each); };
       const int64_t one_way = micro_batches * (stages - 1);
       EXPECT_EQ(count([&](Range units, int64_t) { return inference_schedule(micro_batches, units); }), one_way);

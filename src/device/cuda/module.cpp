@@ -54,7 +54,7 @@ class WaitCounter final : public c10::WarningHandler {
 
 class CudaModule final : public GpuModule {
  public:
-  // Defaults that the libraries read when they start. Expandable segments keep passes of changing length from
+  // Defaults that the libraries read when they start. Expandable segments keep micro-batches of changing length from
   // fragmenting the memory.
   CudaModule() {
     // NOLINTBEGIN(concurrency-mt-unsafe): no other thread reads the environment yet

@@ -1,4 +1,4 @@
-// Matrix matmuls: dense, grouped by expert or batched over heads, in any mix of element types.
+// Matmuls: dense, grouped by expert or batched over heads, in any mix of element types.
 #pragma once
 
 #include <span>

@@ -14,7 +14,7 @@
 namespace gloam::kernels {
 namespace {
 
-// Matmuls of decays pass through the subnormal numbers on their way to 0, and x86 takes a slow path for those.
+// Products of decays pass through the subnormal numbers on their way to 0, and x86 takes a slow path for those.
 class FlushSubnormals {
  public:
   FlushSubnormals(const FlushSubnormals&) = delete;

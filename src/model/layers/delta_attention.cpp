@@ -88,7 +88,7 @@ State DeltaAttention::forward(const State& input, const MicroBatch& micro_batch,
 Footprint DeltaAttention::footprint(const MicroBatchShape& micro_batch) const {
   const int64_t channels = shape_.heads * shape_.width;
   return {.kept = micro_batch.bytes_of(8 * channels + output_->kept_input()) + float_bytes(5 * channels),
-          .entered = micro_batch.bytes_of(gate_down_->kept_input()),
+          .kept_whole = micro_batch.bytes_of(gate_down_->kept_input()),
           .passing = float_bytes(3 * channels),
           .summed = micro_batch.bytes_of(2 * shape_.hidden),
           .multiply_adds = static_cast<double>(3 * channels * shape_.width),

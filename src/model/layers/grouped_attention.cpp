@@ -58,7 +58,7 @@ Footprint GroupedAttention::footprint(const MicroBatchShape& micro_batch) const 
   const double all_heads = micro_batch.bytes_of(2 * (heads_ + key_heads_) * width_);
   const auto multiply_adds = static_cast<double>(heads_ * width_ * micro_batch.length);
   return {.kept = all_heads,
-          .entered = micro_batch.bytes_of(query_->kept_input()),
+          .kept_whole = micro_batch.bytes_of(query_->kept_input()),
           .passing = 2 * all_heads,
           .summed = micro_batch.bytes_of(2 * output_->outer()),
           .keys = micro_batch.bytes_of(2 * key_heads_ * width_),

@@ -244,7 +244,7 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   return {
       .kept = micro_batch.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
                                    query_up_->inner()),
-      .entered = micro_batch.bytes_of(query_up_->kept_input() + keys),
+      .kept_whole = micro_batch.bytes_of(query_up_->kept_input() + keys),
       .passing = micro_batch.bytes_of(mean(2 * (query + value_), 2 * latent_ + rope_)),
       .choices = indexer_ ? float_bytes(slots + indexer_->kept_width()) : 0,
       .summed = micro_batch.bytes_of(query_up_->inner() + keys + hidden),

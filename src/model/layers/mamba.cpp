@@ -95,7 +95,7 @@ Tensor Mamba::recur(const Tensor& x, const MicroBatch& micro_batch) const {
 
 Footprint Mamba::footprint(const MicroBatchShape& micro_batch) const {
   return {.kept = micro_batch.bytes_of(3 * channels_ + output_->kept_input()) + float_bytes(3 * channels_),
-          .entered = micro_batch.bytes_of(input_->kept_input()),
+          .kept_whole = micro_batch.bytes_of(input_->kept_input()),
           .passing = float_bytes(3 * channels_ + 2 * heads_ * state_width_),
           .summed = micro_batch.bytes_of(2 * output_->outer()),
           .multiply_adds = static_cast<double>(2 * channels_ * state_width_)};

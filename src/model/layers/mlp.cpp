@@ -6,7 +6,7 @@ namespace {
 Footprint gated_footprint(const MicroBatchShape& micro_batch, int64_t hidden, int64_t width, const Projection& gate,
                           const Projection& down) {
   return {.kept = micro_batch.bytes_of(2 * width + down.kept_input()),
-          .entered = micro_batch.bytes_of(gate.kept_input()),
+          .kept_whole = micro_batch.bytes_of(gate.kept_input()),
           .passing = micro_batch.bytes_of(3 * width - down.kept_input()),
           .summed = micro_batch.bytes_of(2 * hidden)};
 }

@@ -1,4 +1,4 @@
-// Rope position embeddings.
+// Rotary position embeddings (RoPE).
 #pragma once
 
 #include "formats/config.h"

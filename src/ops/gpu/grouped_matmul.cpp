@@ -110,9 +110,9 @@ class GroupedMatmul {
   Tensor project(const Tensor& full, const Tensor& low_rank, Direction direction) const {
     const bool outward = direction == Direction::kOutward;
     if (const Tensor& base = stacks_.front().base.values; stacks_.size() == 1 && base.scalar_type() == at::kBFloat16) {
-      Tensor product = grouped_mm(full, facing(by_member(base), direction), grouping_->all);
-      if (rank_ == 0) return product;
-      return product.add_(grouped_mm(low_rank, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
+      Tensor result = grouped_mm(full, facing(by_member(base), direction), grouping_->all);
+      if (rank_ == 0) return result;
+      return result.add_(grouped_mm(low_rank, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
     }
     // Where the base is copied anyway, one matmul takes it and the adapter, which spares three passes over the result.
     Tensors parts;

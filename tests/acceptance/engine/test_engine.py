@@ -228,6 +228,12 @@ def test_wrong_calls_are_refused_and_leave_the_engine_usable(drive, llama):
         "has no samples": dict(call="logprobs", samples=[]),
         "only 1 of the batch's 2 samples": dict(call="backward", samples=[one | {"weights": [1] * 12}, other]),
         "12 tokens, but its column weights has 2": dict(call="backward", samples=[one | {"weights": [1, 1]}]),
+        "has the id 256, but": dict(call="backward", samples=[one | {"labels": [256] * 12}]),
+        "has the id -1, but": dict(call="logprobs", samples=[one | {"input_ids": [-1] * 12}]),
+        "12 tokens and 2 labels": dict(call="logprobs", samples=[one | {"labels": [5, 5]}]),
+        "0 tokens and 0 labels": dict(call="logprobs", samples=[dict(input_ids=[], labels=[])]),
+        "negative id -3": dict(call="generate", prompt=[5, -3], tokens=1),
+        "already holds files": dict(call="save", folder=llama),
         "must be above 0": dict(call="backward", samples=[one], objective="probability", temperature=0),
     }
     train = [dict(call="backward", samples=[one]), dict(call="step", rate=0.1)]
@@ -235,3 +241,33 @@ def test_wrong_calls_are_refused_and_leave_the_engine_usable(drive, llama):
     for cause, refusal in zip([*calls, "Call `backward` first"], [*refusals, again], strict=True):
         assert cause in refusal["error"]
     assert [loss, norm] == drive(llama, train)
+
+
+def test_a_pattern_that_the_model_cannot_run_is_refused(drive, glm):
+    patterns = ["FFSSF", "FFSSFF", "FFS", "FFFSF", "SFSSF"]
+    calls = [dict(call="losses_under", patterns=[pattern], samples=tiny.make_samples(0)) for pattern in patterns]
+    [loss], *refusals = drive(glm, calls)
+    assert loss > 0
+    assert all("is not the model's FFSSF" in refusal["error"] for refusal in refusals)
+
+
+def test_a_partial_gradient_is_never_applied_and_the_weights_can_still_be_saved(tmp_path, drive, llama):
+    good = dict(call="backward", samples=tiny.make_samples(0, longest=12))
+    failing = good | dict(objective="probability", temperature=100)
+    calls = [good, failing, dict(call="step", rate=1), good, dict(call="save", folder=tmp_path / "saved")]
+    _, failure, *refusals, _ = drive(llama, calls, "--tuner full")
+    assert failure == {"error": "the objective has failed."}
+    assert all("halfway" in refusal["error"] for refusal in refusals)
+    checks.assert_same_bits(tmp_path / "saved", llama)
+
+
+def test_a_state_of_another_optimizer_is_refused_before_any_weight_changes(tmp_path, drive, llama):
+    train = [dict(call="backward", samples=tiny.make_samples(0, longest=12)), dict(call="step", rate=1)]
+    drive(llama, [*train, dict(call="save_state", folder=tmp_path / "state")], "--tuner full")
+    calls = [
+        dict(call="load_state", folder=tmp_path / "state", updates=1),
+        dict(call="save", folder=tmp_path / "saved"),
+    ]
+    refusal, _ = drive(llama, calls, "--tuner full --optimizer adamw")
+    assert "exp_avg" in refusal["error"]
+    checks.assert_same_bits(tmp_path / "saved", llama)

@@ -1,4 +1,4 @@
-// Matmuls of the pairs of tokens in a chunk of a recurrence, under a decay for each channel.
+// Dot products of the pairs of tokens in a chunk of a recurrence, under a decay for each channel.
 //
 // The decay between two tokens is built up as a product of factors that are at most 1. The usual quotient of two
 // cumulative decays would overflow when they are strong.

@@ -2,7 +2,7 @@
 //
 // At level l the tokens fall into blocks of 2^l. Any two tokens lie in the two halves of a block of the next level for
 // just one l. The decay between them is that from the earlier one to the middle, times that from there to the later
-// one. So each token has one factor a level, and all pairs of a level are one product on the tensor cores.
+// one. So each token has one factor a level, and all pairs of a level are one matmul on the tensor cores.
 #pragma once
 
 #include "kernels/cuda/kda/tiles.h"
