@@ -1,4 +1,9 @@
 import functools
+import os
+import shlex
+import socket
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -22,6 +27,36 @@ def private_cache(tmp_path_factory):
     """Keeps the tests' tokens out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOAM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def warm_python(tmp_path_factory):
+    """A program for $GLOAM_PYTHON whose text workers start at once. See warm_worker.py."""
+    folder = tmp_path_factory.mktemp("warm")
+    script, address = str(files.REPO / "tests/acceptance/support/warm_worker.py"), str(folder / "socket")
+    python = folder / "python"
+    python.write_text(f"#!/bin/sh\nexec {shlex.join([sys.executable, '-IS', script, 'connect', address])}\n")
+    python.chmod(0o755)
+    path = os.pathsep.join(filter(None, [str(files.REPO / "python"), os.environ.get("PYTHONPATH")]))
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        with subprocess.Popen(
+            [sys.executable, "-P", script, "serve", str(listener.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            env=os.environ | {"PYTHONPATH": path},
+        ) as server:
+            listener.close()  # If the server dies, a connection is then refused, and does not wait.
+            yield python
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def warm_worker(warm_python):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOAM_PYTHON", str(warm_python))
         yield
 
 

@@ -12,6 +12,8 @@ import checks
 import product
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 COMMANDS = ["train", "eval", "generate", "preview", "prepare", "verify", "export", "init"]
 
 

@@ -14,6 +14,8 @@ import product
 import tiny
 from chats import ANSWER, CALL, QUESTION, THOUGHT, say, taught
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):

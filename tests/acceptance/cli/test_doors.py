@@ -13,6 +13,8 @@ import launching
 import product
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 CODES = "\x1b]0;title\x07 \x9b2J \r \u202e"
 
 

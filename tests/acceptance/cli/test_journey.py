@@ -23,6 +23,8 @@ import product
 import reference
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("GLOAM_JOURNEYS", "0-2").split("-"))
 FAMILIES = ["glm_moe_dsa", "glm5_next", "glm4_moe_lite"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,6 +9,8 @@ import files
 import product
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 
 @pytest.fixture
 def recipe(tmp_path, llama, monkeypatch):

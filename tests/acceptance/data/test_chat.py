@@ -8,6 +8,8 @@ import product
 import tiny
 from chats import ROLES, TEXTS, THINK, chat_model, say
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 TOOLS = [
     {
         "type": "function",

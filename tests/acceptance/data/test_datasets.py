@@ -7,6 +7,8 @@ import pytest
 import product
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 GOOD = {"input_ids": [5, 6, 7]}
 BAD_ROWS = {
     "not an object": [5, 6],

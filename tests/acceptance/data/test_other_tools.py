@@ -28,6 +28,8 @@ from chats import (
     tuned_with_chatml,
 )
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 
 def assert_rendered(tokenizer, sample, messages, tools=None):
     closing = "<|observation|>" if "tool_calls" in messages[-1] else "<|user|>"

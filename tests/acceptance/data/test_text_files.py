@@ -14,6 +14,8 @@ import reference
 import tiny
 from chats import ANSWER, CHATML, QUESTION, THOUGHT, base_model, say, tuned_with_chatml
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 TEMPLATES = ["tiny-glm", "GLM-4.7-Flash", "GLM-5.1", "GLM-5.2", "GLM-5.3-Flash"]
 
 

@@ -12,6 +12,8 @@ import product
 import reference
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 TOKENS = 24
 PROMPTS = [
     f"{opening} What is the gloaming, and why is the sky red then?"

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
 import transformers
 
 import files
 import product
 import tiny
+
+pytestmark = pytest.mark.usefixtures("warm_worker")
 
 
 def continued(model, dataset, *options) -> list[dict]:

@@ -11,6 +11,8 @@ import reference
 import servers
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 MLP = {"gate_proj", "up_proj", "down_proj"}
 MLA = {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"}
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}

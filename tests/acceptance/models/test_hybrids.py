@@ -14,6 +14,8 @@ import reference
 import tiny
 from layouts import CP, EP, PP, TP
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 hybrids = pytest.mark.parametrize("family", ["glm5_next", "granitemoehybrid"])
 
 

@@ -12,6 +12,8 @@ import product
 import tiny
 from product import Word
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 HOSTILE = "<img src=x onerror='alert(1)'>&amp;\""
 
 

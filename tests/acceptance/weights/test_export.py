@@ -13,6 +13,8 @@ import product
 import reference
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 
 @pytest.fixture(params=["export", "train"])
 def save(request, tmp_path, dataset):

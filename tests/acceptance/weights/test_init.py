@@ -12,6 +12,8 @@ import product
 import reference
 import tiny
 
+pytestmark = pytest.mark.usefixtures("warm_worker")
+
 NARROW = dict(
     vocab_size=tiny.VOCAB,
     hidden_size=96,
