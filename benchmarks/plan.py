@@ -25,7 +25,8 @@ RUNS = {
     "GLM-5.2, LoRA, 2,048 tokens": (SMALL, [2048], "--recompute none"),
     "GLM-5.2, LoRA with experts, 3,072 tokens, bfloat16, partly recomputed": (
         SMALL, [3072], "--target-modules all-linear,experts --dtype bfloat16 --recompute partial"),
-    "GLM-5.2, full, chats in two micro-batches": (SMALL, CHAT, "--tuner full --micro-batch-tokens 1024 --recompute none"),
+    "GLM-5.2, full, chats in two micro-batches": (
+        SMALL, CHAT, "--tuner full --micro-batch-tokens 1024 --recompute none"),
     "GLM-5.2, full, tensor and expert parallel": (
         SMALL, CHAT, "--tuner full --nproc 2 --tensor-parallel 2 --expert-parallel 2 --recompute none"),
     "GLM-5.2, full, two replicas, zero 3": (SMALL, CHAT, "--tuner full --nproc 2 --zero 3 --recompute layer"),

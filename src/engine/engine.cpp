@@ -105,8 +105,9 @@ std::vector<double> Engine::losses_under(std::span<const std::string> index_patt
           "patterns are compared by a loss, and need a pattern and a label.");
   require(model().can_share_selections(), "this model has no IndexShare pattern.");
   int64_t first_indexer = 0;
-  while (first_indexer < model().layers() && model().layer(first_indexer).mixer().selector() == Selector::kNone)
+  while (first_indexer < model().layers() && model().layer(first_indexer).mixer().selector() == Selector::kNone) {
     ++first_indexer;
+  }
   for (const std::string& pattern : index_patterns) {
     const auto drops_or_keeps = [](char letter, char own) { return letter == own || letter == 'S'; };
     require(std::ranges::equal(pattern, model().index_pattern(), drops_or_keeps) && pattern[first_indexer] == 'F',

@@ -248,8 +248,9 @@ Engine plain_engine(const Folders& folders, const TrainSettings& settings, const
   plainly.execution.offload.optimizer = settings.job.execution.offload.optimizer;
   return Engine(folders, plainly, alone, [&](const LoadedModel& declared) {
     ExecutionSettings execution = plainly.execution;
-    if (!has_room_for_activations(plainly, declared, std::ranges::max(batch.lengths())))
+    if (!has_room_for_activations(plainly, declared, std::ranges::max(batch.lengths()))) {
       execution.recompute = Recompute::kLayer;
+    }
     return execution;
   });
 }

@@ -70,8 +70,9 @@ class Client {
           engine_.logprobs(batch_of(call), {Predict::kEveryToken, 1, call.value("starting_values", false)});
       return std::vector(all.const_data_ptr<float>(), all.const_data_ptr<float>() + all.numel());
     }
-    if (name == "losses_under")
+    if (name == "losses_under") {
       return engine_.losses_under(call.at("patterns").get<std::vector<std::string>>(), batch_of(call));
+    }
     const fs::path folder = call.at("folder").get<std::string>();
     if (name == "save") engine_.save(folder);
     if (name == "save_state") engine_.save_state(folder);
