@@ -1,4 +1,4 @@
-"""gloam's kernels for PyTorch. Importing this package registers them as `torch.ops.gloam`."""
+"""gloam from Python: `train` and `Engine`, and its kernels, which importing this registers as `torch.ops.gloam`."""
 
 import warnings
 from typing import TypeVar
@@ -6,9 +6,12 @@ from typing import TypeVar
 import torch
 
 from gloam import ops
+from gloam.engine import Answer, Engine
+from gloam.errors import Error, UsageError
 from gloam.fallback import FallbackWarning
+from gloam.training import Summary, train
 
-__all__ = ["FallbackWarning", "accelerate", "ops"]
+__all__ = ["Answer", "Engine", "Error", "FallbackWarning", "Summary", "UsageError", "accelerate", "ops", "train"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

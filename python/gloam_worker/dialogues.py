@@ -32,13 +32,16 @@ def take_text(fields: dict[str, Any], key: str) -> str:
     return text
 
 
-def take_conversation(fields: dict[str, Any], layout: str) -> Conversation:
-    """Removes from `fields` what it uses. `layout` is the key of the messages, or of the answer."""
+def take_conversation(fields: dict[str, Any], layout: str, *, needs_answer: bool = True) -> Conversation:
+    """Removes from `fields` what it uses. `layout` is the key of the messages or the answer, or empty."""
     if layout in DIALOGUES:
         messages = parse_messages(fields.pop(layout), layout)
     else:
-        messages = _take_history(fields) + _take_question(fields, layout) + _take_answer(fields, layout)
-    if not any(message.role == "assistant" for message in messages):
+        messages = _take_history(fields) + _take_question(fields, layout)
+        messages += _take_answer(fields, layout) if layout else []
+    if not (needs_answer or messages):
+        raise WorkerError("the conversation has no messages")
+    if needs_answer and not any(message.role == "assistant" for message in messages):
         raise WorkerError("the conversation has no assistant turn, so it has nothing to teach")
     tools = _take_tools(fields, messages)
     if any("tools" in message.extras for message in messages):

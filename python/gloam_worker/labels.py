@@ -3,16 +3,17 @@
 import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from gloam_worker import keys
 from gloam_worker.conversation import Conversation, Message
-from gloam_worker.errors import WorkerError
+from gloam_worker.errors import SetupError, WorkerError
 from gloam_worker.markers import Markers
 from gloam_worker.notes import Note, Notes
 from gloam_worker.options import LossOn, Options, ReasoningPolicy, SpelledMarkers
 from gloam_worker.template import ChatTemplate
 from gloam_worker.token_fields import NO_LOSS
-from gloam_worker.tokenizer import Ranges, Tokenizer
+from gloam_worker.tokenizer import Ranges, Tokenizer, load_tokenizer
 from gloam_worker.turn_ends import learn_turn_ends
 from gloam_worker.turns import Transcript, transcribe
 
@@ -63,13 +64,13 @@ class Labeler:
             "clear_thinking=false, so --earlier-reasoning keep cannot work; choose split, mask or template"
         )
 
-    def prompt_for(self, conversation: Conversation, message: int, notes: Notes) -> list[int]:
-        """What a server would give the model, to have it write message number `message`."""
+    def prompts(self, conversation: Conversation, places: list[int], notes: Notes) -> Iterator[list[int]]:
+        """What a server would give the model, to have it write the message at each of these places."""
         self._review(conversation, notes)
         transcribe(conversation, self._template, self._ends)  # Refuses what the template would drop.
-        context = conversation.first(message)
-        text = self._template.render_prompt(context)
-        return self._tokenizer.encode_chat(text, self._plain_places(context, text, is_prompt=True))[0]
+        for context in map(conversation.first, places):
+            text = self._template.render_prompt(context)
+            yield self._tokenizer.encode_chat(text, self._plain_places(context, text, is_prompt=True))[0]
 
     def _review(self, conversation: Conversation, notes: Notes) -> None:
         policy = self._options.spelled_markers
@@ -150,6 +151,14 @@ class Labeler:
                 labels[muted] = [NO_LOSS] * len(labels[muted])
             notes.add(Note.LOST_REASONING, count=turn.lost_reasoning)
         return Sample(ids, labels)
+
+
+def load_labeler(model: Path, options: Options) -> Labeler:
+    """For a row that is the first to need one. To skip that row would not help."""
+    try:
+        return Labeler(load_tokenizer(model), options)
+    except WorkerError as error:
+        raise SetupError(str(error)) from error
 
 
 def _tokens_touching(ranges: Ranges, start: int, end: int) -> slice:

@@ -63,12 +63,7 @@ class Layouts:
         return _is_exchange(found) or not found.isdisjoint((*DIALOGUES, "text", "input_ids"))
 
     def read(self, row: object, notes: Notes) -> Example:
-        if not isinstance(row, dict):
-            raise WorkerError('a row must be one JSON object, such as {"messages": […]}')
-        fields = plain_fields(row, self._new_names)
-        for key in keys.MEDIA:
-            if fields.pop(key, None):
-                raise WorkerError(f'the row has "{key}", and gloam trains on text only; --columns {key}= leaves it out')
+        row, fields = self._open(row)
         layout = _layout_of(fields)
         if layout in ANSWERS and not any(fields.get(key) for key in QUESTIONS) and fields.get("input"):
             notes.add(Note.NO_QUESTION)
@@ -88,6 +83,16 @@ class Layouts:
         for oddity in found:
             notes.add(Note.ODDITIES, oddity)
         return example
+
+    def _open(self, row: object) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The row as it is, and with its keys as gloam knows them."""
+        if not isinstance(row, dict):
+            raise WorkerError('a row must be one JSON object, such as {"messages": […]}')
+        fields = plain_fields(row, self._new_names)
+        for key in keys.MEDIA:
+            if fields.pop(key, None):
+                raise WorkerError(f'the row has "{key}", and gloam trains on text only; --columns {key}= leaves it out')
+        return row, fields
 
     def _new_name(self, key: str) -> str:
         return self._new_names.get(plain(key), plain(key))

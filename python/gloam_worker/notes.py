@@ -39,6 +39,11 @@ class Note(enum.Enum):
             "through the chat template"
         ),
     )
+    PLAIN_PROMPTS = (
+        "row",
+        'read "prompt" as plain text in {count}; --columns prompt=question puts it through the chat template',
+    )
+    UNSEEN_COLUMNS = "row", "kept these columns beside the answers, but the model does not see them: {details}"
     NO_QUESTION = "row", 'took "input" for the whole question in {count}'
     ODDITIES = "row", "kept what may be slips of pasting or saving, and changes the tokens: {details}"
     UNKNOWN_ROW_KEYS = "row", "passed over keys that hold metadata or repeat the sample: {details}"

@@ -1,11 +1,14 @@
 """The tokens that start a generation, and those that stop it."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from gloam_worker.conversation import Conversation, Message
 from gloam_worker.errors import WorkerError
 from gloam_worker.marks import Trace
 from gloam_worker.options import Options
 from gloam_worker.template import ChatTemplate
-from gloam_worker.tokenizer import Tokenizer
+from gloam_worker.tokenizer import Tokenizer, configured_end_ids, has_tokenizer, load_tokenizer
 from gloam_worker.turn_ends import learn_turn_ends
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # GLM and Qwen know the first, and DeepSeek the second.
@@ -48,8 +51,20 @@ def encode_plain(tokenizer: Tokenizer, text: str, system: str | None, thinking: 
     return ids
 
 
-def stop_ids(tokenizer: Tokenizer, options: Options) -> list[int]:
+def stop_ids(model: Path, options: Options, extra: Sequence[str | int]) -> list[int]:
+    """The model's end tokens, those that end a turn of its template, and the `extra` spellings and ids."""
+    ids = {token if isinstance(token, int) else _id_of(token, load_tokenizer(model)) for token in extra}
+    if not has_tokenizer(model):
+        return sorted(ids.union(token for _, token in configured_end_ids(model)))
+    tokenizer = load_tokenizer(model)
     has_template = options.chat_template or tokenizer.chat_templates
     ends = learn_turn_ends(ChatTemplate.chosen(tokenizer, options), tokenizer) if has_template else None
     turn_ends = (ends.after_answer, ends.after_calls) if ends else ()
-    return sorted({*tokenizer.end_ids, *(tokenizer.control_tokens[token] for token in turn_ends)})
+    return sorted(ids.union(tokenizer.end_ids, (tokenizer.control_tokens[token] for token in turn_ends)))
+
+
+def _id_of(spelling: str, tokenizer: Tokenizer) -> int:
+    ids, _ = tokenizer.encode_chat(spelling)
+    if len(ids) != 1:
+        raise WorkerError(f"the stop token {spelling!r} is {len(ids)} tokens of this model; give one, or its id")
+    return ids[0]

@@ -8,23 +8,30 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
     split     source, choice, defaults, names                 files
     unmixed   source, files                                   nothing
     tokenize  model, dataset, options, processes              libraries, manner; input_ids, labels
-    prompts   model, dataset, options, thinking, lots, limit  stop_ids; ids, context, reference
-    prompt    model, text, system, chat, thinking, options    ids, stop_ids
+    prompts   model, dataset, name, options, and `Wanted`     stop_ids; ids, context, columns, reference
+    prompt    model, text, system, chat, thinking, options,   ids, stop_ids
+              stop_tokens
+    answer    model, options, ids, after, tools, reference    text, message, matching_calls
     habits    model, options, manners                         end_ids, before, after, drop_from
     decode    model, ids                                      texts
+    probe     those of `Probe`                                server, model, base, adapted
+
+A `dataset` is a file's path, or a list of rows.
 """
 
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from gloam_worker import dataset, hub, mixing, prompt, replies, splits, strict_json
+from gloam_worker import answers, dataset, hub, mixing, prompt, prompt_rows, replies, splits, strict_json
 from gloam_worker.errors import WorkerError, located, summarize
 from gloam_worker.habits import learn_habits
 from gloam_worker.manner import Manner
 from gloam_worker.options import Options
 from gloam_worker.replies import Replies
+from gloam_worker.row_stream import Source
 from gloam_worker.tokenizer import load_tokenizer
 
 
@@ -57,6 +64,11 @@ def _options(fields: Mapping[object, object]) -> Options:
     return Options.read(values if isinstance(values, dict) else {})
 
 
+def _wanted(fields: Mapping[Any, Any]) -> prompt_rows.Wanted:
+    names = (field.name for field in dataclasses.fields(prompt_rows.Wanted))
+    return prompt_rows.Wanted(**{name: fields[name] for name in names if name in fields})
+
+
 def _dispatch(request: object) -> Replies:
     match request:
         case {"op": "resolve", "id": str(name), "kind": "model", "shards": list(shards), **rest}:
@@ -71,18 +83,17 @@ def _dispatch(request: object) -> Replies:
         case {"op": "unmixed", "source": str(source), "files": list(files)}:
             mixing.refuse_mixture(source, files)
             yield replies.result()
-        case {"op": "tokenize", "model": str(model), "dataset": str(path), "processes": int(processes), **rest}:
-            yield from dataset.tokenize(path, Path(model), _options(rest), processes)
         case {
-            "op": "prompts",
+            "op": "tokenize",
             "model": str(model),
-            "dataset": str(path),
-            "thinking": bool() | None as thinking,
-            "lots": list() | None as lots,
-            "limit": int(limit),
+            "dataset": str() | list() as rows,
+            "processes": int(count),
             **rest,
         }:
-            yield from dataset.prompts(path, Path(model), _options(rest), thinking, lots, limit)
+            yield from dataset.tokenize(Source(rows), Path(model), _options(rest), count)
+        case {"op": "prompts", "model": str(model), "dataset": str() | list() as rows, **rest}:
+            source = Source(rows, str(rest.get("name", "")))
+            yield from prompt_rows.prompts(source, Path(model), _options(rest), _wanted(rest))
         case {
             "op": "prompt",
             "model": str(model),
@@ -97,7 +108,23 @@ def _dispatch(request: object) -> Replies:
                 ids = prompt.encode_chat(tokenizer, options, text, system, thinking)
             else:
                 ids = prompt.encode_plain(tokenizer, text, system, thinking)
-            yield replies.result(ids=ids, stop_ids=prompt.stop_ids(tokenizer, options))
+            yield replies.result(ids=ids, stop_ids=prompt.stop_ids(Path(model), options, _wanted(rest).stop_tokens))
+        case {
+            "op": "answer",
+            "model": str(model),
+            "options": dict(values),
+            "ids": list(ids),
+            "after": list(after),
+            "tools": list(tools),
+            "reference": dict() | None as reference,
+        }:
+            yield from answers.read_turn(Path(model), values, ids, after, tools, reference)
+        case {"op": "answer", "model": str(model), "ids": list(ids)}:
+            yield from answers.read_text(Path(model), ids)
+        case {"op": "probe", **rest}:
+            from gloam_worker.probe import Probe  # No other request needs an HTTP client.
+
+            yield from Probe(**{str(name): value for name, value in rest.items()}).run()
         case {"op": "habits", "model": str(model), "manners": list(manners), **rest}:
             learned = learn_habits(load_tokenizer(Path(model)), _options(rest), [Manner(**each) for each in manners])
             yield replies.result(**vars(learned))

@@ -30,7 +30,7 @@ class Tokenizer:
         self.folder = folder
         self._backend = _load_backend(folder)
         own_end = [] if self._backend.eos_token_id is None else [self._backend.eos_token_id]
-        configured = _configured_end_ids(folder)
+        configured = configured_end_ids(folder)
         _require_same_ends(self._backend, configured)
         # Every id that the checkpoint declares as an end. The first is the one that closes a plain text.
         self.end_ids: list[int] = list(dict.fromkeys(own_end + [token for _, token in configured]))
@@ -120,6 +120,10 @@ class Tokenizer:
         return text
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
 @functools.lru_cache(maxsize=1)
 def load_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(folder)
@@ -135,7 +139,7 @@ def _templating() -> Any:
 
 
 def _load_backend(folder: Path) -> Any:
-    if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+    if not has_tokenizer(folder):
         raise SetupError(
             f"{folder} has no tokenizer, and text needs one: copy the model's tokenizer.json and "
             "tokenizer_config.json there"
@@ -162,7 +166,7 @@ def _without_repeats(ids: list[int], is_added: list[int]) -> slice:
     return slice(start if text[:start] == opening else 0, end if text[-len(closing) :] == closing else None)
 
 
-def _configured_end_ids(folder: Path) -> list[tuple[Path, int]]:
+def configured_end_ids(folder: Path) -> list[tuple[Path, int]]:
     """Each with the file that names it."""
     ids: list[tuple[Path, int]] = []
     for path in (folder / "config.json", folder / "generation_config.json"):

@@ -5,6 +5,7 @@
 
 #include <iostream>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "base/printable.h"
@@ -52,6 +53,14 @@ void write_line(std::string_view text) {
 void relay(std::string_view line) {
   const std::scoped_lock lock(mutex);
   replace_status(concat(line, "\n"));
+}
+
+void warning_once(const std::string& text) {
+  static std::set<std::string> given;
+  std::unique_lock lock(mutex);
+  if (!given.insert(text).second) return;
+  lock.unlock();
+  warning(text);
 }
 
 void error(std::string_view text) { relay(concat("gloam: error: ", text)); }

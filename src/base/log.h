@@ -32,4 +32,7 @@ void warning(const Parts&... parts) {
   write_line(concat("warning: ", parts...));
 }
 
+// For what a loop would say each time round.
+void warning_once(const std::string& text);
+
 }  // namespace gloam::log

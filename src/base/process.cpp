@@ -73,7 +73,7 @@ LineProcess::LineProcess(const std::vector<std::string>& command, const Environm
   require_system(
       socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0 && pipe2(errors.data(), O_CLOEXEC) == 0,
       "cannot start ", command.front());
-  socket_ = ends[0];
+  socket_ = LineSocket(ends[0]);
   errors_ = errors[0];
   child_ = spawn(command, additions, ends[1], errors[1]);
   close(ends[1]);
@@ -85,23 +85,14 @@ LineProcess::~LineProcess() {
     kill(child_, SIGKILL);
     waitpid(child_, nullptr, 0);
   }
-  close(socket_);
+  close(socket_.descriptor());
   if (errors_ >= 0) close(errors_);
-}
-
-void LineProcess::write_line(const std::string& line) const {
-  const std::string text = line + "\n";
-  for (std::string_view rest = text; !rest.empty();) {
-    const ssize_t sent = send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL);
-    if (sent < 0 && errno != EINTR) return;
-    if (sent > 0) rest.remove_prefix(sent);
-  }
 }
 
 // Returns once the socket can be read, and all that the child has written to stderr by then is relayed.
 void LineProcess::await_output() {
   while (errors_ >= 0) {
-    std::array<pollfd, 2> ends{{{socket_, POLLIN, 0}, {errors_, POLLIN, 0}}};
+    std::array<pollfd, 2> ends{{{socket_.descriptor(), POLLIN, 0}, {errors_, POLLIN, 0}}};
     if (poll(ends.data(), ends.size(), -1) < 0 && errno == EINTR) continue;
     if (ends[1].revents == 0) break;
     std::array<char, 1U << 12U> chunk{};
@@ -112,24 +103,6 @@ void LineProcess::await_output() {
     }
   }
   if (!unfinished_error_.empty()) log::relay(std::exchange(unfinished_error_, {}));
-}
-
-std::optional<std::string> LineProcess::read_line() {
-  size_t end = buffer_.find('\n', consumed_);
-  while (end == std::string::npos) {
-    buffer_.erase(0, consumed_);
-    consumed_ = 0;
-    await_output();
-    std::array<char, 1U << 16U> chunk{};
-    const ssize_t count = read(socket_, chunk.data(), chunk.size());
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) return std::nullopt;
-    buffer_.append(chunk.data(), count);
-    end = buffer_.find('\n', buffer_.size() - count);
-  }
-  std::string line = buffer_.substr(consumed_, end - consumed_);
-  consumed_ = end + 1;
-  return line;
 }
 
 std::string LineProcess::wait() {

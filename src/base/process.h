@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "base/line_socket.h"
+
 namespace gloam {
 
 using Environment = std::map<std::string, std::string>;
@@ -27,11 +29,10 @@ class LineProcess {
   LineProcess& operator=(const LineProcess&) = delete;
   ~LineProcess();
 
-  // A child that has gone takes nothing, which the next `read_line` shows.
-  void write_line(const std::string& line) const;
-
-  // Nothing, once the child has closed its output.
-  std::optional<std::string> read_line();
+  void write_line(const std::string& line) const { socket_.write_line(line); }
+  std::optional<std::string> read_line() {
+    return socket_.read_line([this] { await_output(); });
+  }
 
   // Waits for the child and describes its end.
   std::string wait();
@@ -40,11 +41,9 @@ class LineProcess {
   void await_output();
 
   pid_t child_ = -1;
-  int socket_ = -1;
+  LineSocket socket_;
   int errors_ = -1;
   std::string unfinished_error_;
-  std::string buffer_;
-  size_t consumed_ = 0;
 };
 
 }  // namespace gloam

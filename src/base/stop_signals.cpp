@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ctime>
 #include <initializer_list>
+#include <memory>
 
 namespace gloam {
 namespace {
@@ -26,19 +27,37 @@ void record(int number) {
   (void)std::raise(SIGINT);
 }
 
-}  // namespace
-
-void catch_stop_signals() {
+void catch_signal(int number) {
   struct sigaction action{};
   action.sa_handler = record;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGTERM, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU}) {
-    sigaction(number, &action, nullptr);
-  }
+  sigaction(number, &action, nullptr);
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  for (const int number : {SIGTERM, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU}) catch_signal(number);
   // Under nohup the run is meant to outlive its terminal.
   struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, nullptr);
+  if (hangup.sa_handler != SIG_IGN) catch_signal(SIGHUP);
+}
+
+void catch_next_interrupt() {
+  first_interrupt = 0;
+  catch_signal(SIGINT);
+}
+
+void with_interrupts_held(const std::function<void()>& work) {
+  sigset_t interrupt;
+  sigemptyset(&interrupt);
+  sigaddset(&interrupt, SIGINT);
+  sigset_t before;
+  pthread_sigmask(SIG_BLOCK, &interrupt, &before);
+  const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
+  const std::unique_ptr<sigset_t, decltype(restore)> restoring(&before);
+  work();
 }
 
 int take_stop_signal() { return received.exchange(0); }

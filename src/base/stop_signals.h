@@ -3,6 +3,7 @@
 #pragma once
 
 #include <csignal>
+#include <functional>
 
 namespace gloam {
 
@@ -11,6 +12,12 @@ inline constexpr int kStoppedStatus = 75;
 
 // From now on they are only recorded. But a second Ctrl-C ends the process at once.
 void catch_stop_signals();
+
+// The same for Ctrl-C alone, which a conversation takes as the end of an answer. The next one counts as a first.
+void catch_next_interrupt();
+
+// A Ctrl-C waits for `work` to end. A child that `work` starts never gets one, though a terminal signals it too.
+void with_interrupts_held(const std::function<void()>& work);
 
 // The one that has come since the last call, or 0.
 int take_stop_signal();

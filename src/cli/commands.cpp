@@ -12,6 +12,7 @@
 #include "base/printable.h"
 #include "base/stop_signals.h"
 #include "base/version.h"
+#include "cli/caller.h"
 #include "cli/help.h"
 #include "cli/settings.h"
 #include "device/gpu.h"
@@ -104,6 +105,8 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
                         " started ", launch->size, ".");
     require<UsageError>(processes == 1 || launch->launcher == "--nproc", "--nproc starts ranks, but ", launch->launcher,
                         " has done that. Leave it out.");
+    require<UsageError>(command.id != kEngine || launch->launcher == "--nproc", "an Engine starts its own ranks, but ",
+                        launch->launcher, " has started ", launch->size, ". Run one Python process, and pass nproc.");
     log::set_quiet(launch->rank != 0);
     world = std::make_unique<World>(*launch, options.get<double>("timeout"));
   } else if (processes > 1) {
@@ -141,6 +144,7 @@ void print_result(const Options& options, const World& world, const Json& data, 
 
 int run(const std::vector<std::string>& arguments) {
   (void)std::signal(SIGXFSZ, SIG_IGN);  // a file that outgrows its limit is then an error like a full disk
+  end_with_caller();
   std::unique_ptr<World> world;
   try {
     return dispatch(arguments, world);

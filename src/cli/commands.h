@@ -13,8 +13,8 @@ class Unfinished : public std::exception {};
 
 using Action = void(const Options& options, World& world);
 
-Action run_train, run_eval, run_generate, run_preview, run_prepare, run_init, run_export, run_inspect, run_plan,
-    run_verify, run_index_search;
+Action run_train, run_eval, run_generate, run_chat, run_preview, run_prepare, run_init, run_export, run_inspect,
+    run_plan, run_verify, run_verify_server, run_index_search, run_engine;
 
 struct Command {
   std::string_view name;
@@ -30,13 +30,14 @@ inline constexpr auto kCommands = std::to_array<Command>({
     {"eval", kEval, run_eval, "--model M [--adapter A] --dataset D",
      "Measure loss, perplexity and per-token log-probabilities"},
     {"generate", kGenerate, run_generate, "--model M [--adapter A] --prompt TEXT | --dataset D",
-     "Try a model on a prompt, or on the conversations of a dataset"},
+     "Answer a prompt, or the rows of a dataset in batches"},
+    {"chat", kChat, run_chat, "--model M [--adapter A]", "Talk to a model in the terminal"},
     {"preview", kPreview, run_preview, "--model M --dataset D",
      "Show samples as the model sees them, and which tokens carry loss"},
     {"prepare", kPrepare, run_prepare, "[RECIPE.yaml] --model M --dataset D",
      "Fill the token cache ahead of a job, and report the samples' lengths"},
     {"verify", kVerify, run_verify, "[RECIPE.yaml] --model M --dataset D",
-     "Prove a training set-up against the plain one, gradient by gradient"},
+     "Prove a training set-up against the plain one, gradient by gradient, or prove a server"},
     {"index-search", kIndexSearch, run_index_search, "--model M --dataset D --keep N",
      "Find the IndexShare pattern that costs least loss"},
     {"inspect", kInspect, run_inspect, "--model M [--adapter A]",
@@ -46,6 +47,7 @@ inline constexpr auto kCommands = std::to_array<Command>({
     {"export", kExport, run_export, "--model M [--adapter A] --output-dir O",
      "Merge an adapter, change precision, prune indexers or reshard"},
     {"init", kInit, run_init, "--config FILE --output-dir O", "Write a randomly initialised checkpoint"},
+    {"engine", kEngine, run_engine, "--model M", "Hold a model for Python's gloam.Engine, which starts this command"},
 });
 
 // Writes to stdout at once, made printable. What cannot be written is an error.

@@ -22,11 +22,15 @@ enum Commands : uint16_t {
   kPlan = 1U << 8U,
   kIndexSearch = 1U << 9U,
   kPrepare = 1U << 10U,
+  kChat = 1U << 11U,
+  kEngine = 1U << 12U,
 };
 
 inline constexpr unsigned kTraining = kTrain | kVerify | kPlan;
 inline constexpr unsigned kJobs = kTraining | kEval | kIndexSearch;
-inline constexpr unsigned kComputing = kJobs | kGenerate;
+inline constexpr unsigned kUpdating = kTraining | kEngine;
+inline constexpr unsigned kAnswering = kGenerate | kChat;
+inline constexpr unsigned kComputing = kJobs | kAnswering | kEngine;
 inline constexpr unsigned kReadingData = kJobs | kPreview | kPrepare;
 inline constexpr unsigned kConverting = kInit | kExport;
 inline constexpr unsigned kAll = kComputing | kReadingData | kConverting | kInspect;
@@ -65,13 +69,13 @@ struct Section {
 
 extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kRecipeSection, kLengthSection,
     kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection, kRanksSection,
-    kHardwareSection;
+    kHardwareSection, kServerSection;
 
 // In the order of the help.
 inline auto option_sections() {
   return std::array{kInputsSection,    kModelSection,    kDataSection,       kTuningSection,   kRecipeSection,
                     kLengthSection,    kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection,
-                    kExecutionSection, kRanksSection,    kHardwareSection};
+                    kExecutionSection, kRanksSection,    kHardwareSection,   kServerSection};
 }
 
 }  // namespace gloam::cli

@@ -38,8 +38,9 @@ std::string with_hyphens(std::string name) {
 
 const Option* find_option(const std::string& name, Commands command) {
   for (const Section& section : option_sections()) {
-    const auto found = std::ranges::find(section.options, name, &Option::name);
-    if (found != section.options.end() && (found->commands & command) != 0) return &*found;
+    for (const Option& option : section.options) {
+      if (option.name == name && (option.commands & command) != 0) return &option;
+    }
   }
   return nullptr;
 }
@@ -169,7 +170,7 @@ void Options::read_recipe(const fs::path& file) {
     require<UsageError>(!recipe_.contains(name), where, " is set twice.");
     for (const std::string& text : as_flag_values(*option, entry.second, where)) store(recipe_, *option, text, where);
     const bool leads_to_result =
-        (command_ & (kEval | kGenerate)) != 0 && (name == "output-dir" || name == "eval-dataset");
+        (command_ & (kEval | kAnswering)) != 0 && (name == "output-dir" || name == "eval-dataset");
     if (own != nullptr) {
       given_[name] = recipe_[name];
     } else if (!leads_to_result) {

@@ -3,6 +3,8 @@
 
 #include "cli/options.h"
 #include "tasks/export.h"
+#include "tasks/prompter.h"
+#include "tasks/server_check.h"
 #include "tasks/settings.h"
 
 namespace gloam::cli {
@@ -19,9 +21,16 @@ ExecutionSettings execution_settings(const Options& options);
 JobSettings job_settings(const Options& options);
 void read_recipe_settings(const Options& options, TuningSettings& tuning);
 void keep_from_resumed_run(const Options& options, World& world, TrainSettings& settings);
+double learning_rate(const Options& options, Tuner tuner);
+// For a command that has no dataset to train on.
+EngineSettings engine_settings(const Options& options);
 TrainSettings train_settings(const Options& options, World& world);
+std::optional<at::ScalarType> saved_type(const Options& options);
 OutputSettings output_settings(const Options& options, const TrainSettings& settings);
 std::optional<NewIndexers> new_indexers(const Options& options);
 ExportSettings export_settings(const Options& options);
+Sampling sampling_settings(const Options& options);
+PromptSettings prompt_settings(const Options& options);
+ServerSettings server_settings(const Options& options);
 
 }  // namespace gloam::cli

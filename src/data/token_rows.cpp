@@ -10,11 +10,11 @@ namespace {
 constexpr size_t kLongestRow = size_t{1} << 24U;  // as in python/gloam_worker/files/rows.py
 constexpr size_t kReleasedAtOnce = size_t{1} << 24U;
 
-std::vector<int32_t> read_tokens(const Json& row, const std::string& key, int64_t vocabulary, const fs::path& file,
-                                 int64_t line) {
+std::vector<int32_t> read_tokens(const Json& row, const std::string& key, int64_t vocabulary,
+                                 const std::string& where) {
   const Json& list = row.at(key);
   if (!list.is_array() || list.empty()) {
-    fail(file.string(), ":", line, ": ", key, " is ", excerpt(list), ", but must be a list of token ids.");
+    fail(where, ": ", key, " is ", excerpt(list), ", but must be a list of token ids.");
   }
   std::vector<int32_t> tokens;
   tokens.reserve(list.size());
@@ -22,7 +22,7 @@ std::vector<int32_t> read_tokens(const Json& row, const std::string& key, int64_
   for (const Json& token : list) {
     const bool in_vocabulary = token.is_number_unsigned() && token.get<uint64_t>() < static_cast<uint64_t>(vocabulary);
     if (!in_vocabulary && (!are_labels || token.is_number_unsigned() || token != kNoLabel)) {
-      fail(file.string(), ":", line, ": ", key, "[", tokens.size(), "] is ", excerpt(token),
+      fail(where, ": ", key, "[", tokens.size(), "] is ", excerpt(token),
            ", but the model's ids are whole numbers from 0 to ", vocabulary - 1,
            are_labels ? ", and -100 carries no loss." : ".");
     }
@@ -38,6 +38,14 @@ bool masks_nothing(const Json& mask, const Json& ids) {
          std::ranges::all_of(mask, [](const Json& entry) { return entry == 1; });
 }
 
+// One character more than the limit, if the line is longer.
+std::string_view first_line(std::string_view content) {
+  content = content.substr(0, kLongestRow + 1);
+  return content.substr(0, content.find('\n'));
+}
+
+}  // namespace
+
 // Any other key may say what not to teach. The worker alone knows those, and the other layouts and spellings.
 bool needs_worker(const Json& row) {
   const auto is_plain = [&](const auto& item) {
@@ -47,21 +55,16 @@ bool needs_worker(const Json& row) {
   return !has(row, "input_ids") || !std::ranges::all_of(row.items(), is_plain);
 }
 
-// One character more than the limit, if the line is longer.
-std::string_view first_line(std::string_view content) {
-  content = content.substr(0, kLongestRow + 1);
-  return content.substr(0, content.find('\n'));
+TokenRow read_token_row(const Json& row, const std::string& where, int64_t vocabulary) {
+  TokenRow tokens{read_tokens(row, "input_ids", vocabulary, where), {}};
+  tokens.labels = has(row, "labels") ? read_tokens(row, "labels", vocabulary, where) : tokens.ids;
+  require(tokens.labels.size() == tokens.ids.size(), where, ": there are ", tokens.ids.size(), " input_ids but ",
+          tokens.labels.size(), " labels. They must line up, as in transformers.");
+  return tokens;
 }
 
-}  // namespace
-
 void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& file, RowPlace place, int64_t vocabulary) {
-  const std::vector<int32_t> ids = read_tokens(row, "input_ids", vocabulary, file, place.line);
-  const std::vector<int32_t> labels =
-      has(row, "labels") ? read_tokens(row, "labels", vocabulary, file, place.line) : ids;
-  require(labels.size() == ids.size(), file.native(), ":", place.line, ": there are ", ids.size(), " input_ids but ",
-          labels.size(), " labels. They must line up, as in transformers.");
-  store.add({ids, labels}, place);
+  store.add(read_token_row(row, concat(file.native(), ":", place.line), vocabulary).sample(), place);
 }
 
 bool starts_with_token_row(const fs::path& file) {

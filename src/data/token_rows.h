@@ -6,6 +6,17 @@
 
 namespace gloam {
 
+struct TokenRow {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> labels;
+
+  Sample sample() const { return {ids, labels}; }
+};
+
+// Whether the row has anything but `input_ids` and `labels`.
+bool needs_worker(const Json& row);
+
+TokenRow read_token_row(const Json& row, const std::string& where, int64_t vocabulary);
 void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& file, RowPlace place, int64_t vocabulary);
 
 // Whether a file starts as JSON Lines of token rows, which need no worker.

@@ -41,16 +41,17 @@ Engine::Engine(Folders folders, const EngineSettings& settings, World& world, co
 }
 
 void Engine::settle_execution(const LoadedModel& declared, const Settle& settle) {
-  ExecutionSettings& chosen = settings_.execution;
-  check_attention_form(declared.model(), chosen.attention);
-  const ExecutionSettings settled = settle ? settle(declared) : chosen;
-  chosen.recompute = settled.recompute;
-  chosen.micro_batch_tokens = settled.micro_batch_tokens;
-  if (chosen.recompute == Recompute::kAuto) chosen.recompute = Recompute::kLayer;
+  check_attention_form(declared.model(), execution().attention);
+  set_micro_batching(settle ? settle(declared) : execution());
+}
+
+void Engine::set_micro_batching(const ExecutionSettings& settled) {
+  settings_.execution.recompute = settled.recompute == Recompute::kAuto ? Recompute::kLayer : settled.recompute;
+  settings_.execution.micro_batch_tokens = settled.micro_batch_tokens;
 }
 
 void Engine::require_tuner() const {
-  require(settings_.tuning.tuner != Tuner::kNone, "this engine trains nothing. Give it a tuner.");
+  require<SharedError>(settings_.tuning.tuner != Tuner::kNone, "this engine trains nothing. Give it a tuner.");
 }
 
 Optimizer& Engine::optimizer() {
@@ -73,10 +74,10 @@ std::string Engine::describe_execution() const {
 // One rank writes each row, and the others leave it 0, so a sum over the ranks is exact.
 Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training,
                      const Tensor& logprobs, const Weigh& weigh) const {
-  require(!batch.samples().empty(), "the batch has no samples.");
+  require<SharedError>(!batch.samples().empty(), "the batch has no samples.");
   batch.require_within(model().config().size("vocab_size"));
-  require(options.temperature > 0, "the temperature of a log-probability must be above 0, and is ", options.temperature,
-          ".");
+  require<SharedError>(options.temperature > 0, "the temperature of a log-probability must be above 0, and is ",
+                       options.temperature, ".");
   const std::vector<MicroBatchMembers> members =
       pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()).at(mesh_.data.rank());
   const auto pack_one = [=, this, &batch](int64_t index) {
@@ -165,7 +166,7 @@ BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, co
 }
 
 double Engine::gradient_norm() {
-  require(has_gradients_, "there is no gradient yet. Call `backward` first.");
+  require<SharedError>(has_gradients_, "there is no gradient yet. Call `backward` first.");
   if (gradient_norm_) return *gradient_norm_;
   executor_.replicas().finish_reducing();
   return gradient_norm_.emplace(gloam::gradient_norm(model().trained_parameters(), mesh_.all));

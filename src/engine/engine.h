@@ -66,10 +66,11 @@ class Engine {
   void allocate_optimizer_state() { optimizer(); }
   int64_t updates() const { return updates_; }
 
-  // Returns the answer, which `on_token` sees as it grows.
-  using TokenListener = std::function<void(const std::vector<int64_t>& answer)>;
-  std::vector<int64_t> generate(std::vector<int64_t> prompt, const Sampling& sampling,
-                                const TokenListener& on_token = nullptr);
+  // Returns the first prompt's answers, then the second's, and so on.
+  std::vector<Answer> generate(const std::vector<Prompt>& prompts, const Sampling& sampling,
+                               const GenerationHooks& hooks = {});
+  // The most tokens of an answer. It refuses a prompt that the model cannot take.
+  int64_t room_after(const Prompt& prompt, const Sampling& sampling) const;
 
   // The batch's mean loss under each IndexShare pattern. Each shares the layers of the first, up to where they differ.
   std::vector<double> losses_under(std::span<const std::string> index_patterns, const Batch& batch);
@@ -86,6 +87,8 @@ class Engine {
   const Model& model() const { return loaded_.model(); }
   const ExecutionSettings& execution() const { return settings_.execution; }
   int64_t micro_batch_tokens() const;
+  // For a caller whose batches differ so much that it settles these for each.
+  void set_micro_batching(const ExecutionSettings& settled);
 
   // "in float32 on 2 ranks (data 2, zero 1) [1 thread, avx2]"
   std::string describe_execution() const;
@@ -107,7 +110,6 @@ class Engine {
   using Weigh = std::function<Tensor(const Tensor& logprobs, const Tensor& rows)>;
   Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training, const Tensor& logprobs,
                const Weigh& weigh = nullptr) const;
-  Tensor next_logits(const std::vector<int64_t>& ids, Range positions, KvCache& cache);
   void prepare_folder(const fs::path& folder);
 
   EngineSettings settings_;

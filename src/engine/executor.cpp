@@ -122,7 +122,7 @@ class Executor::Run {
     const int64_t count = work_.micro_batches;
     const int64_t later_stages = pipeline.size() - 1 - pipeline.rank();
     if (has_variants()) return variants_schedule(count, units_, first_units_);
-    const bool fetches_weights = settings_.offload.base || work_.starting_values;
+    const bool fetches_weights = settings_.offload.base || work_.starting_values || work_.by_unit;
     if (fetches_weights && !work_.one_at_a_time) return schedule_by_unit(count, units_, training_, later_stages == 0);
     return training_ ? training_schedule(count, units_, later_stages) : inference_schedule(count, units_);
   }
@@ -322,7 +322,7 @@ void Executor::run(const Work& work) {
   // The cache would hold whole what --zero 3 shards, and it knows factors by their address, which must last.
   const bool caches_factors = model.mesh().settings.zero < 3 && !work.starting_values;
   model.set_backend({settings_.kernels, settings_.type, caches_factors ? &factors_ : nullptr});
-  weight_stream_.set_read_ahead(!work.decodes);
+  weight_stream_.set_read_ahead(!work.few_tokens);
   interrupted_ = true;
   Run(*this, work).execute();
   interrupted_ = false;

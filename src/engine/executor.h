@@ -43,7 +43,8 @@ struct Work {
   // For a forward pass alone.
   std::span<const std::string> index_patterns{};  // one for each variant: see engine/schedule.h
   bool starting_values = false;
-  bool decodes = false;
+  bool by_unit = false;     // all micro-batches share one fetch of a unit's weights
+  bool few_tokens = false;  // see WeightStream::set_read_ahead
 };
 
 class Executor {

@@ -48,16 +48,25 @@ void Engine::save_state(const fs::path& folder) {
 }
 
 void Engine::load_state(const fs::path& folder, int64_t updates) {
-  const Weights saved(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
-  for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor&) {
-    saved.check(name, parameter.shape);
+  const Optimizer& own = optimizer();
+  std::optional<Weights> saved;
+  world_.together([&] {
+    loaded_.check_restorable(folder);
+    saved.emplace(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
+    size_t count = 0;
+    for_each_state(model(), own, [&](const std::string& name, const Parameter& parameter, const Tensor&) {
+      saved->check(name, parameter.shape);
+      ++count;
+    });
+    require(count == saved->list().size(), folder.string(), " has the state of another optimizer, or of more tensors ",
+            "than train here. Use the options that it was saved with.");
   });
   discard_gradients();
   loaded_.restore(folder);
   for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
     if (!shard.defined()) return;
-    shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
-    saved.release(name);
+    shard.copy_(parameter.placement.shard().cut(saved->view(name)).values);
+    saved->release(name);
   });
   share_updates();
   updates_ = updates;

@@ -77,7 +77,7 @@ ops::Weight Bank::stacked_weight(const std::vector<int64_t>& counts) const {
   if (!first.adapted()) return {base.working};
   const Tensor& a = first.a_->stack->working.values;
   return {base.working, first.a_->unit_columns ? with_unit_columns(a.unflatten(0, {size(), -1})).flatten(0, 1) : a,
-          first.b_->stack->working.values, first.scale_};
+          first.b_->stack->working.values, first.scale()};
 }
 
 Tensor Bank::apply(const Tensor& x, const std::vector<int64_t>& counts, ops::Result result) const {

@@ -82,8 +82,8 @@ ops::HeadLoss Head::loss(const Tensor& features, const MicroBatch& micro_batch, 
   return projection_->loss(micro_batch.layout.to_tensor_parallel(features).index_select(0, rows), targets);
 }
 
-Tensor Head::last_logits(const Tensor& features, const MicroBatch& micro_batch) const {
-  return projection_->apply(micro_batch.layout.to_tensor_parallel(features).narrow(0, -1, 1), at::kFloat).squeeze(0);
+Tensor Head::logits(const Tensor& features, const MicroBatch& micro_batch, const Tensor& rows) const {
+  return projection_->logits(micro_batch.layout.to_tensor_parallel(features).index_select(0, rows));
 }
 
 MtpBlock::MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon)

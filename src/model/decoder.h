@@ -68,8 +68,8 @@ class Head {
   ops::HeadLoss loss(const Tensor& features, const MicroBatch& micro_batch, const Tensor& rows,
                      const ops::HeadTargets& targets) const;
 
-  // Of the last row: [this tensor-parallel rank's share of the vocabulary], float32.
-  Tensor last_logits(const Tensor& features, const MicroBatch& micro_batch) const;
+  // [rows, vocabulary], float32, on every tensor-parallel rank.
+  Tensor logits(const Tensor& features, const MicroBatch& micro_batch, const Tensor& rows) const;
 
   const std::string& weight_name() const { return projection_->weight_name(); }
   bool is_tied() const { return projection_->is_tied(); }

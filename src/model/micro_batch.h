@@ -2,9 +2,9 @@
 #pragma once
 
 #include <limits>
-#include <map>
 #include <optional>
 
+#include "model/kv_cache.h"
 #include "ops/memo.h"
 #include "ops/rowwise.h"
 #include "ops/top_k.h"
@@ -15,24 +15,6 @@ namespace gloam {
 
 enum class AttentionForm : uint8_t { kAuto, kAbsorbed, kExpanded };
 
-// What layers keep of the tokens generated so far.
-class KvCache {
- public:
-  // Appends rows to those kept for `owner`, and returns them all.
-  Tensor extend(const void* owner, const Tensor& rows);
-
-  // A recurrence's state or a convolution's last inputs. It is undefined at first.
-  Tensor& state(const void* owner) { return states_[owner]; }
-
- private:
-  struct Entry {
-    Tensor storage;
-    int64_t rows = 0;
-  };
-  std::map<const void*, Entry> entries_;
-  std::map<const void*, Tensor> states_;
-};
-
 // More would leave a GPU idle, since a recurrence has few heads and is serial in each.
 inline constexpr int64_t kNestedParts = 2;
 
@@ -41,13 +23,15 @@ struct MicroBatch {
   Tensor ids;          // [rows], int64
   ops::Angles angles;  // for the rows
   AttentionForm attention = AttentionForm::kAuto;
-  KvCache* cache = nullptr;
-  bool nested = false;       // --recompute nested
-  bool dense = false;        // sparse attention takes every earlier token
-  bool wants_peaks = false;  // see SideResults
+  std::optional<CachedRuns> cache{};  // in generation
+  bool nested = false;                // --recompute nested
+  bool dense = false;                 // sparse attention takes every earlier token
+  bool wants_peaks = false;           // see SideResults
 
   // While the indexers train: the queries that teach them, as runs of the own rows.
   std::optional<ops::Runs> indexer_loss_runs{};
+
+  bool decodes() const { return cache && cache->decodes(); }
 
   // What the attention operations raise to their heads' largest logits. It is undefined if those are not wanted.
   Tensor new_peaks(int64_t heads) const {
@@ -66,7 +50,7 @@ struct MicroBatch {
 
   // From a layer's keys for this rank's rows, to all the keys that the layout's runs refer to.
   Tensor all_keys(const void* layer, const Tensor& keys) const {
-    return cache != nullptr ? cache->extend(layer, keys) : layout.rows_to_micro_batch(keys);
+    return cache ? cache->all_keys(layer, keys) : layout.rows_to_micro_batch(keys);
   }
 };
 

@@ -23,7 +23,7 @@ void Projection::mark_as_head() {
 ops::Weight Projection::weight() const {
   if (a_ == nullptr) return {weight_->working};
   const Tensor& a = a_->working.values;
-  return {weight_->working, a_->unit_columns ? with_unit_columns(a) : a, b_->working.values, scale_};
+  return {weight_->working, a_->unit_columns ? with_unit_columns(a) : a, b_->working.values, scale()};
 }
 
 void Projection::mark_as_scaling_logits() {
@@ -89,6 +89,17 @@ Tensors Projection::apply_together(const std::vector<const Projection*>& project
 ops::HeadLoss Projection::loss(const Tensor& x, const ops::HeadTargets& targets) const {
   return ops::head_loss(scope_.backend(), x, weight(), targets,
                         {weight_->placement.slice.ranges[0].begin, scope_.mesh().tensor});
+}
+
+Tensor Projection::logits(const Tensor& x) const {
+  Tensor own = apply(x, at::kFloat);
+  const Group& tensor = scope_.mesh().tensor;
+  if (tensor.alone()) return own;
+  Counts counts = even_counts(outer(), tensor.size());
+  for (int64_t& count : counts) count *= x.size(0);
+  Tensors parts = tensor.all_gather(own.flatten(), counts).split_with_sizes(counts);
+  for (Tensor& part : parts) part = part.view({x.size(0), -1});
+  return at::cat(parts, 1);
 }
 
 // The factor on the split side is split like the weight, and the other is whole on every rank.

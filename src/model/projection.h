@@ -24,6 +24,7 @@ class Projection {
 
   // As the language-model head.
   ops::HeadLoss loss(const Tensor& x, const ops::HeadTargets& targets) const;
+  Tensor logits(const Tensor& x) const;  // float32, with those of all tensor-parallel ranks
 
   // The module's path, by which PEFT knows it.
   const std::string& name() const { return scope_.path(); }
@@ -56,11 +57,14 @@ class Projection {
 
   // Declares the factors A and B. A starts as PEFT's does, and B at zero.
   void add_adapter(int64_t rank, double scale);
+  // Switches the adapter off, or on again.
+  void mute_adapter(bool muted) { muted_ = muted; }
 
  private:
   friend class Bank;
 
   ops::Weight weight() const;
+  double scale() const { return muted_ ? 0 : scale_; }
 
   Scope scope_;
   Split split_;
@@ -69,6 +73,7 @@ class Projection {
   Parameter* a_ = nullptr;
   Parameter* b_ = nullptr;
   double scale_ = 0;
+  bool muted_ = false;
   bool closed_ = false;
   bool is_head_ = false;
 };

@@ -1,7 +1,7 @@
 #include "ops/attention.h"
 
 #include "base/error.h"
-#include "kernels/cpu/flash_attention.h"
+#include "kernels/cpu/decode_attention.h"
 #include "kernels/cpu/sparse_attention.h"
 #include "ops/gpu/attention.h"
 #include "ops/reference/attention.h"
@@ -28,6 +28,8 @@ void check_positions(const char* operation, const Runs& runs, kernels::Selection
 
 void check_visibility(const char* operation, const Visibility& visibility, int64_t queries, int64_t keys) {
   check_runs(operation, visibility.runs, queries, keys);
+  require(!visibility.decoding || std::ssize(visibility.runs) == queries, operation, ": in decoding, ",
+          visibility.runs.size(), " runs cannot have ", queries, " queries");
   const Tensor& selection = visibility.selection;
   if (!selection.defined()) return;
   require(selection.dim() == 2 && selection.size(0) == queries && selection.scalar_type() == at::kInt &&
@@ -75,6 +77,13 @@ kernels::FlashAttention flash_problem(const Tensors& saved, const Runs& runs, do
           .scale = static_cast<float>(scale),
           .out = heads_view(saved[kOut]),
           .statistics = heads_view(saved[kStatistics])};
+}
+
+Tensor decode(const Tensors& inputs, const Visibility& visibility, double scale) {
+  const auto kernel = [&](const Tensors& all) {
+    kernels::decode_attention(flash_problem(all, visibility.runs, scale));
+  };
+  return run_forward(inputs, visibility.selection, inputs[kThird].size(2), nullptr, kernel)[kOut];
 }
 
 Tensors flash_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
@@ -154,6 +163,7 @@ Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tens
   if (!backend.uses_cpu_kernel(queries)) {
     return flash_attention_reference(queries, keys, values, visibility, scale, peaks);
   }
+  if (visibility.decoding) return decode({queries, keys, values}, visibility, scale);
 
   return differentiable({queries, keys, values}, [&](const Wanted&) {
     const Tensors tensors =
@@ -181,6 +191,10 @@ Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Ten
   }
   if (!backend.uses_cpu_kernel(queries)) {
     return sparse_attention_reference(queries, rope_queries, keys, visibility, scale, peaks);
+  }
+  if (visibility.decoding) {
+    const Tensor head = keys.unsqueeze(1);
+    return decode({at::cat({queries, rope_queries}, 2), head, head.narrow(2, 0, queries.size(2))}, visibility, scale);
   }
 
   return differentiable({queries, rope_queries, keys}, [&](const Wanted&) {

@@ -12,8 +12,9 @@ using kernels::Run;
 using Runs = std::vector<Run>;
 
 struct Visibility {
-  Runs runs;           // as kernels::Visibility describes them
-  Tensor selection{};  // [queries, slots], int32, as in kernels::Selection; undefined for plain causal attention
+  Runs runs;              // as kernels::Visibility describes them
+  Tensor selection{};     // [queries, slots], int32, as in kernels::Selection; undefined for plain causal attention
+  bool decoding = false;  // each run is one query, and no gradient is wanted
 };
 
 // Trades between time and memory, which change no bit. The references and LibTorch's flash attention make none.

@@ -40,7 +40,7 @@ Side LoraMatmul::with_low_rank(const Tensor& full, Direction direction) const {
   std::vector<double> scales;
   for (const Piece& piece : pieces_) {
     const Weight& weight = weights_[piece.weight];
-    if (!weight.adapted()) continue;
+    if (!weight.adapted() || piece.tokens.empty()) continue;
     matmuls.push_back({low_rank_part(side.low_rank, piece, weight),
                        {{part(side.full, piece), facing(first_factor(weight, piece, direction), direction)}}});
     scales.push_back(weight.scale);

@@ -4,6 +4,7 @@
 #include "kernels/cpu/recurrence.h"
 #include "ops/gpu/recurrence.h"
 #include "ops/reference/recurrence.h"
+#include "ops/scatter.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
@@ -50,7 +51,30 @@ RecurrenceMethod choose_method(const Backend& backend, const Tensors& inputs) {
                                          : reference_by_chunks();
 }
 
-void check(const Tensors& inputs, const RecurrencePlan& plan) {
+Tensors in_order(const RecurrenceInputs& inputs) {
+  const Tensor& values = inputs.values;
+  require(inputs.keys.dim() == 3 && values.dim() == 3, "recurrence: keys and values must be [tokens, heads, width]");
+  Tensors tensors{
+      inputs.queries, inputs.keys, values, inputs.log_decays,
+      inputs.betas.defined() ? inputs.betas : at::empty(resized(values.sizes(), 2, 0), float32_like(values))};
+  std::ranges::transform(tensors, tensors.begin(), with_contiguous_rows);
+  return tensors;
+}
+
+Tensor step_reference(const RecurrenceInputs& inputs, const Tensor& states, const Tensor& slots) {
+  const auto by_head = [&](const Tensor& shared) {  // [tokens, heads, 1, key width]
+    const int64_t group = states.size(1) / shared.size(1);
+    return shared.to(at::kFloat).unsqueeze(2).expand({-1, -1, group, -1}).flatten(1, 2).unsqueeze(2);
+  };
+  const Tensor keys = by_head(inputs.keys);
+  const Tensor state = states.index_select(0, slots).mul_(inputs.log_decays.exp().unsqueeze(3));
+  Tensor update = inputs.values.to(at::kFloat).unsqueeze(2);
+  if (inputs.betas.defined()) update = (update - keys.matmul(state)) * inputs.betas.unsqueeze(3);
+  scatter_rows(states, slots, state.addcmul_(keys.mT(), update));
+  return by_head(inputs.queries).matmul(state).squeeze(2);
+}
+
+void check(const Tensors& inputs, const Tensor& state) {
   const Tensor& keys = inputs[kKeys];
   const Tensor& values = inputs[kValues];
   const auto has_width = [&](const Tensor& tensor, int64_t one, int64_t other) {
@@ -59,11 +83,10 @@ void check(const Tensors& inputs, const RecurrencePlan& plan) {
   };
   require(inputs[kQueries].sizes() == keys.sizes() && keys.size(0) == values.size(0) &&
               values.size(1) % keys.size(1) == 0 && has_width(inputs[kLogDecays], 1, keys.size(2)) &&
-              has_width(inputs[kBetas], 0, 1) && plan.initial.sizes().equals(resized(values.sizes(), 0, keys.size(2))),
+              has_width(inputs[kBetas], 0, 1) && state.sizes().equals(resized(values.sizes(), 0, keys.size(2))),
           "recurrence: queries ", inputs[kQueries].sizes(), ", keys ", keys.sizes(), ", values ", values.sizes(),
           ", log decays ", inputs[kLogDecays].sizes(), ", betas ", inputs[kBetas].sizes(), " and a state ",
-          plan.initial.sizes(), " do not fit");
-  check_runs("recurrence", plan.runs, values.size(0), INT64_MAX);
+          state.sizes(), " do not fit");
 }
 
 }  // namespace
@@ -71,7 +94,7 @@ void check(const Tensors& inputs, const RecurrencePlan& plan) {
 RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inputs, const Runs& runs,
                             const RecurrenceEnds& ends) {
   const Tensor& values = inputs.values;
-  require(inputs.keys.dim() == 3 && values.dim() == 3, "recurrence: keys and values must be [tokens, heads, width]");
+  const Tensors tensors = in_order(inputs);
   const int64_t tokens = values.size(0);
   const int64_t key_width = inputs.keys.size(2);
   const int64_t kept = std::ssize(ends.kept_runs);
@@ -82,11 +105,8 @@ RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inpu
                       std::vector<int64_t>(runs.size(), -1), resized(values.sizes(), 0, tokens + kept * key_width)};
   for (int64_t slot = 0; slot < kept; ++slot) plan.state_rows.at(ends.kept_runs[slot]) = tokens + slot * key_width;
 
-  Tensors tensors{
-      inputs.queries, inputs.keys, values, inputs.log_decays,
-      inputs.betas.defined() ? inputs.betas : at::empty(resized(values.sizes(), 2, 0), float32_like(values))};
-  std::ranges::transform(tensors, tensors.begin(), with_contiguous_rows);
-  check(tensors, plan);
+  check(tensors, plan.initial);
+  check_runs("recurrence", runs, tokens, INT64_MAX);
   const RecurrenceMethod method = choose_method(backend, tensors);
   const Tensor rows = differentiable(tensors, [&](const Wanted&) {
     return Recorded{method.forward(tensors, plan), tensors,
@@ -96,6 +116,20 @@ RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inpu
   });
   const Tensors parts = rows.split_with_sizes({tokens, kept * key_width});
   return {kept == 0 ? rows : parts[0], parts[1].unflatten(0, {kept, key_width})};
+}
+
+Tensor recurrence_step(const Backend& backend, const RecurrenceInputs& inputs, const Tensor& states,
+                       const std::vector<int64_t>& slots) {
+  const Tensors tensors = in_order(inputs);
+  check(tensors, states[0].transpose(0, 1));
+  const auto is_slot = [&](int64_t slot) { return 0 <= slot && slot < states.size(0); };
+  require(states.is_contiguous() && std::ssize(slots) == inputs.values.size(0) && std::ranges::all_of(slots, is_slot),
+          "recurrence: each token needs a slot among the ", states.size(0), " contiguous states");
+  const Tensor out = at::empty(inputs.values.sizes(), states.options());
+  if (slots.empty()) return out;
+  if (!backend.uses_cpu_kernel(states)) return step_reference(inputs, states, index_tensor(slots, states.device()));
+  kernels::recur_one_token(inputs_view(tensors), states.data_ptr<float>(), slots, heads_view(out));
+  return out;
 }
 
 }  // namespace gloam::ops

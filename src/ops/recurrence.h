@@ -27,4 +27,9 @@ struct RecurrenceResult {
 RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inputs, const Runs& runs,
                             const RecurrenceEnds& ends = {});
 
+// In decoding: token i advances states[slots[i]] in place, with no gradient. `states` is contiguous, float32, and
+// [slots, heads, key width, value width]. Returns the output.
+Tensor recurrence_step(const Backend& backend, const RecurrenceInputs& inputs, const Tensor& states,
+                       const std::vector<int64_t>& slots);
+
 }  // namespace gloam::ops

@@ -16,6 +16,14 @@ Tensor scatter_distinct(const Tensor& into, int64_t dimension, const Tensor& pla
   return into.scatter_(dimension, places, values);
 }
 
+void scatter_rows(const Tensor& into, const Tensor& rows, const Tensor& values) {
+  if (into.is_cpu()) {
+    into.index_copy_(0, rows, values);
+  } else if (values.numel() > 0) {
+    scatter_distinct(into, 0, rows.view(resized(Shape(values.dim(), 1), 0, -1)).expand_as(values), values);
+  }
+}
+
 Tensor gather_distinct(const Tensor& matrix, const Tensor& columns) {
   return with_adjoint(
       matrix, [&](const Tensor& all) { return all.gather(1, columns); },

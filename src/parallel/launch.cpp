@@ -106,7 +106,10 @@ int watch(std::map<pid_t, int> ranks) {
   while (!ranks.empty()) {
     int status = 0;
     const auto ended = ranks.extract(waitpid(-1, &status, WNOHANG));
-    if (const int number = take_stop_signal(); number != 0) signal_all(passed_on = number);
+    if (const int number = take_stop_signal(); number != 0) {
+      signal_all(passed_on = number);
+      catch_next_interrupt();  // whether a second Ctrl-C ends the run is for the ranks to say
+    }
     if (ended.empty()) std::this_thread::sleep_for(kWatchInterval);
     if (ended.empty() || status == 0 || (result != 0 && result != kStoppedStatus)) continue;
     result = judge_end(ended.mapped(), status, passed_on);

@@ -87,8 +87,9 @@ TokenLayout::TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh)
   gathered_row_of_ = upload(at::cat(parts).argsort(), compute_device());
 }
 
-TokenLayout::TokenLayout(Range positions, const Mesh& mesh)
-    : mesh_(&mesh), runs_{{{0, positions.size()}, positions.begin, 0}}, longest_sample_(positions.end) {}
+TokenLayout::TokenLayout(std::vector<Run> runs, const Mesh& mesh) : mesh_(&mesh), runs_(std::move(runs)) {
+  for (const Run& run : runs_) longest_sample_ = std::max(longest_sample_, run.reach());
+}
 
 Tensor TokenLayout::to_tensor_parallel(const Tensor& resident) const {
   return mesh_->settings.sequence_parallel ? own_to_rows(resident) : resident;

@@ -37,9 +37,8 @@ class TokenLayout {
  public:
   TokenLayout(std::span<const int64_t> lengths, const Mesh& mesh);
 
-  // New tokens at these positions of one sample, whose earlier keys are in the KV cache. Every context-parallel rank
-  // has all of them.
-  TokenLayout(Range positions, const Mesh& mesh);
+  // In generation, where each context-parallel rank has sequences of its own.
+  TokenLayout(std::vector<kernels::Run> runs, const Mesh& mesh);
 
   const std::vector<kernels::Run>& runs() const { return runs_; }
   int64_t rows() const { return runs_.empty() ? 0 : runs_.back().rows.end; }

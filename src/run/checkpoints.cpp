@@ -8,16 +8,15 @@ namespace {
 void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded, RunFolder* run, World& world,
                                const std::function<void(const fs::path&)>& write) {
   // The save may take as long as it needs, but a rank that never gets to it must meet the time-out of an exchange.
-  world.all().all_reduce(at::zeros({1}));
+  const bool is_in_run = world.all().all_reduce(index_tensor({run != nullptr ? 1 : 0})).item<bool>();
   const auto undo = [&] {
     std::error_code ignored;
     fs::remove_all(staging_path(folder), ignored);  // on a full disk, that gives the room back
   };
   try {
     world.together([&] {
-      if (run == nullptr) return;
-      run->sync_metrics();
-      begin_staging(folder);
+      if (run != nullptr) run->sync_metrics();
+      if (world.leads()) begin_staging(folder);
     });
     world.together([&] {
       require(fs::exists(staging_path(folder)), "cannot see ", folder.parent_path().string(),
@@ -33,8 +32,9 @@ void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded
   } catch (const SharedError& error) {
     if (world.leads()) undo();
     const std::string_view reason = error.what();
-    fail<SharedError>("cannot save ", folder.string(), ": ", reason, reason.ends_with('.') ? "" : ".",
-                      " Earlier checkpoints are untouched. Remove the cause, and go on with --resume.");
+    fail<SharedError>(
+        "cannot save ", folder.string(), ": ", reason, reason.ends_with('.') ? "" : ".",
+        is_in_run ? " Earlier checkpoints are untouched. Remove the cause, and go on with --resume." : "");
   } catch (const std::exception&) {
     undo();
     throw;
@@ -75,7 +75,7 @@ TrainerState load_checkpoint(const fs::path& folder, Engine& engine, World& worl
   } catch (const CommunicationError&) {
     throw;
   } catch (const Error& error) {
-    refuse_damaged(folder, error);
+    fail<SharedError>(describe_damage(folder, error));
   }
   const Json state = read_versioned(folder / "trainer/state.json");
   engine.load_state(folder, state.at("updates"));

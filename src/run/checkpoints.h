@@ -25,7 +25,7 @@ struct TrainerState {
 };
 
 // A save that fails leaves nothing behind, and throws a SharedError unless a rank is lost. `run` is null on all ranks
-// but the first.
+// but the first, and there too if the folder is no part of a run.
 void save_final(const fs::path& folder, Engine& engine, std::optional<at::ScalarType> type, RunFolder* run,
                 World& world);
 

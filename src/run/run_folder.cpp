@@ -15,7 +15,7 @@ Json recorded_state(const fs::path& checkpoint) {
     const Config state = Config::read(checkpoint / "trainer/state.json");
     state.section("identity");
   } catch (const Error& error) {
-    refuse_damaged(checkpoint, error);
+    fail(describe_damage(checkpoint, error));
   }
   return read_versioned(checkpoint / "trainer/state.json");
 }
@@ -77,10 +77,10 @@ void refuse_change(const fs::path& output, const std::string& what, const Json& 
        excerpt(now), ". Undo it, or start a new run from that one's result.");
 }
 
-void refuse_damaged(const fs::path& checkpoint, const Error& cause) {
+std::string describe_damage(const fs::path& checkpoint, const Error& cause) {
   const std::string_view reason = cause.what();
-  fail(checkpoint.string(), " is damaged: ", reason, reason.ends_with('.') ? "" : ".",
-       " Restore it, or move it out of the folder to resume from the checkpoint before it.");
+  return concat(checkpoint.string(), " is damaged: ", reason, reason.ends_with('.') ? "" : ".",
+                " Restore it, or move it out of the folder to resume from the checkpoint before it.");
 }
 
 RunFolder::RunFolder(OutputSettings settings, LongRunSettings long_run, const std::vector<fs::path>& inputs)

@@ -40,7 +40,7 @@ Json started_record(const fs::path& output);
 [[noreturn]] void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now);
 
 // gloam never passes over a checkpoint by itself: the damage may be a passing fault of the file system.
-[[noreturn]] void refuse_damaged(const fs::path& checkpoint, const Error& cause);
+std::string describe_damage(const fs::path& checkpoint, const Error& cause);
 
 class RunFolder {
  public:

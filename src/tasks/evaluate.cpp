@@ -27,12 +27,8 @@ std::optional<double> loss_from_next_tokens(const Batch& batch, const Tensor& lo
   return sum;
 }
 
-// The samples from `first` on that keep every rank busy.
 Batch next_batch(const Dataset& dataset, int64_t first, const Engine& engine) {
-  const Mesh& mesh = engine.model().mesh();
-  const int64_t micro_batch = std::min(engine.micro_batch_tokens(), kMostMicroBatchTokens * mesh.context.size());
-  int64_t room =
-      std::max(micro_batch, dataset.longest()) * mesh.data.size() * mesh.pipeline.size() * kMicroBatchesPerStage;
+  int64_t room = tokens_to_score_at_once(engine, dataset.longest());
   std::vector<Sample> samples;
   for (int64_t index = first; index < dataset.size() && room > 0; ++index) {
     samples.push_back(dataset.sample(index));
@@ -53,6 +49,12 @@ void add(Evaluation& total, const Batch& batch, double loss) {
 }
 
 }  // namespace
+
+int64_t tokens_to_score_at_once(const Engine& engine, int64_t longest_sample) {
+  const Mesh& mesh = engine.model().mesh();
+  const int64_t micro_batch = std::min(engine.micro_batch_tokens(), kMostMicroBatchTokens * mesh.context.size());
+  return std::max(micro_batch, longest_sample) * mesh.data.size() * mesh.pipeline.size() * kMicroBatchesPerStage;
+}
 
 Evaluation measure_loss(const Dataset& dataset, Engine& engine) {
   Evaluation result;

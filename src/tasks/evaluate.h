@@ -13,6 +13,9 @@ struct Evaluation {
   double loss() const { return summed_loss / static_cast<double>(labelled_tokens); }
 };
 
+// Enough to keep every rank busy.
+int64_t tokens_to_score_at_once(const Engine& engine, int64_t longest_sample);
+
 // Quietly, on a model in training. The loss may not be finite.
 Evaluation measure_loss(const Dataset& dataset, Engine& engine);
 

@@ -32,6 +32,14 @@ Capacity capacity_of_cards(const World& world) {
   return {-world.all().all_reduce(own, Reduction::kMax).item<double>(), std::nullopt};
 }
 
+ExecutionSettings agreed_for_training(const Estimator& estimator, const Layout& layout, const Capacity& at_hand,
+                                      const World& world) {
+  ExecutionSettings settled = settled_for_training(estimator, layout, layout.gpu ? capacity_of_cards(world) : at_hand);
+  const Tensor own = index_tensor({static_cast<int64_t>(settled.recompute)});
+  settled.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
+  return settled;
+}
+
 // What keeps a step's samples in order, and their log-probabilities, is on every rank, beside all that is estimated.
 void require_room_for_batch(const Workload& workload, int64_t ranks_on_machine) {
   constexpr int64_t kBytesOfASample = sizeof(Sample) + 4 * sizeof(int64_t);
@@ -73,9 +81,7 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   keep_recorded_micro_batch_size(layout, settings.earlier_micro_batches);
   world.meet();  // what the text worker and the other ranks take is then known
   const Capacity at_hand = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
-  layout.execution = settled_for_training(estimator, layout, layout.gpu ? capacity_of_cards(world) : at_hand);
-  const Tensor own = index_tensor({static_cast<int64_t>(layout.execution.recompute)});
-  layout.execution.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
+  layout.execution = agreed_for_training(estimator, layout, at_hand, world);
 
   const Estimate estimate = estimator(layout);
   if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimate)) {
@@ -99,6 +105,21 @@ ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& 
             ".");
   layout.execution.micro_batch_tokens = tokens;
   return layout.execution;
+}
+
+ExecutionSettings fit_to_batch(const EngineSettings& settings, const LoadedModel& loaded, const Batch& batch,
+                               bool trains, World& world) {
+  Layout layout = layout_of(settings.mesh, settings.execution, world);
+  if (!trains && (!layout.gpu || layout.execution.micro_batch_tokens)) return layout.execution;
+  const int64_t samples = std::ssize(batch.samples());
+  const Estimator estimator(loaded.model(), loaded.weights().list(), settings.optimizer,
+                            {samples, std::ranges::max(batch.lengths()), ceil_div(batch.tokens(), samples)});
+  if (!trains) {
+    layout.execution.micro_batch_tokens = scoring_micro_batch_tokens(estimator, layout, capacity_of_cards(world));
+    return layout.execution;
+  }
+  const Capacity at_hand = capacity_at_hand(loaded.model(), estimator(layout), layout.ranks_on_machine);
+  return agreed_for_training(estimator, layout, at_hand, world);
 }
 
 bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, int64_t tokens) {

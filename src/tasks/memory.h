@@ -22,6 +22,10 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
 ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
+// The same for one batch of an engine that has been loaded, which is given the settings as they were asked for.
+ExecutionSettings fit_to_batch(const EngineSettings& settings, const LoadedModel& loaded, const Batch& batch,
+                               bool trains, World& world);
+
 // Whether this rank alone can take a sample of so many tokens without recomputation.
 bool has_room_for_activations(const EngineSettings& settings, const LoadedModel& declared, int64_t tokens);
 

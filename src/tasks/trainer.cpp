@@ -39,11 +39,13 @@ bool exercises_an_indexer(Job& job) {
 
 class Trainer {
  public:
-  Trainer(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run, World& world)
+  Trainer(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run, World& world,
+          const StepListener& on_step)
       : settings_(settings),
         output_(output),
         long_run_(long_run),
         world_(world),
+        on_step_(on_step),
         stopping_(long_run),
         folder_(world.leads() ? std::make_unique<RunFolder>(output, long_run, inputs_of(settings.job)) : nullptr),
         job_(settings, world),
@@ -269,6 +271,7 @@ class Trainer {
     line.update(metrics.metrics());
     if (step.clipped_heads) line["clipped_heads"] = *step.clipped_heads;
     folder_->log(line);
+    on_step_(line);
   }
 
   // Of the largest rank.
@@ -289,6 +292,7 @@ class Trainer {
   const OutputSettings& output_;
   const LongRunSettings& long_run_;
   World& world_;
+  const StepListener& on_step_;
   Stopping stopping_;
   std::unique_ptr<RunFolder> folder_;  // on rank 0
   Job job_;
@@ -308,8 +312,8 @@ class Trainer {
 }  // namespace
 
 TrainResult train(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run,
-                  World& world) {
-  return Trainer(settings, output, long_run, world).run();
+                  World& world, const StepListener& on_step) {
+  return Trainer(settings, output, long_run, world, on_step).run();
 }
 
 }  // namespace gloam

@@ -13,7 +13,10 @@ struct TrainResult {
   bool finished;
 };
 
+// On rank 0, it sees each step's line of metrics.jsonl.
+using StepListener = std::function<void(const Json& metrics)>;
+
 TrainResult train(const TrainSettings& settings, const OutputSettings& output, const LongRunSettings& long_run,
-                  World& world);
+                  World& world, const StepListener& on_step);
 
 }  // namespace gloam

@@ -187,6 +187,21 @@ void LoadedModel::restore(const fs::path& folder) {
   }
 }
 
+void LoadedModel::check_restorable(const fs::path& folder) const {
+  require(fs::exists(folder / kAdapterConfigFile) == lora_.has_value(), folder.string(), " holds ",
+          lora_ ? "no adapter" : "an adapter", ". Use the --tuner that it was saved with.");
+  if (!lora_) return check_weights(model_, read_model_weights(folder, read_model_config(folder)));
+  const PeftAdapter saved = PeftAdapter::read(folder, model_.config());
+  for (const Projection& projection : model_.registry().projections) {
+    const std::string& name = projection.name();
+    const bool is_alike = projection.adapted() == (saved.factors.find(factor_name(name, 'A')) != nullptr) &&
+                          (!projection.adapted() || (saved.config.rank(name) == lora_->rank(name) &&
+                                                     saved.config.scale(name) == lora_->scale(name)));
+    require(is_alike, folder.string(), " adapts ", name,
+            " in another way. Use the --target-modules, --lora-rank and --lora-alpha that it was saved with.");
+  }
+}
+
 std::string LoadedModel::describe() const {
   int64_t base = 0;
   int64_t trained = 0;

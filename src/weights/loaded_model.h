@@ -42,6 +42,8 @@ class LoadedModel {
   // trained tensors are float32, so that `restore` brings back every bit.
   void save(const fs::path& folder, std::optional<at::ScalarType> type, bool exact, World& world) const;
   void restore(const fs::path& folder);
+  // Refuses a folder that `restore` would fail on halfway, or that would then compute something else.
+  void check_restorable(const fs::path& folder) const;
 
   // Of what `save` writes. With only factors, it reads nothing from the model's files.
   bool saves_only_factors() const;

@@ -64,7 +64,9 @@ class Client {
     const std::string name = call.at("call");
     if (name == "backward") return backward(call);
     if (name == "step") return engine_.step(call.at("rate")).gradient_norm;
-    if (name == "generate") return engine_.generate(call.at("prompt"), {0, 1, 0, call.at("tokens")});
+    if (name == "generate") {
+      return engine_.generate({{call.at("prompt")}}, {.max_new_tokens = call.at("tokens").get<int64_t>()}).front().ids;
+    }
     if (name == "logprobs") {
       const Tensor all =
           engine_.logprobs(batch_of(call), {Predict::kEveryToken, 1, call.value("starting_values", false)});

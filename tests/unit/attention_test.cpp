@@ -98,6 +98,46 @@ void expect_unselected_keys_ignored(const MakeCase& make_case, const ops::Backen
   expect_close(output_and_gradients(backend, attention.attend, attention.inputs), clean, kExact);
 }
 
+// One query for each sequence, whose keys lie apart in a table, in another order than the queries.
+Packing sequences_in_a_cache() {
+  Packing packing{.name = "decoding", .runs = {}};
+  int64_t first_key = 1000;
+  for (const int64_t length : {1, 300, 12, 13, 130}) {
+    const int64_t row = std::ssize(packing.runs);
+    packing.runs.push_back({{row, row + 1}, length - 1, first_key -= length + 5});
+  }
+  return packing;
+}
+
+GLOAM_SUITE_FOR_EACH_TYPE(DecodeAttentionKernel);
+
+TEST_P(DecodeAttentionKernel, MatchesTheReferenceOverKeysAndValues) {
+  const Packing packing = sequences_in_a_cache();
+  for (const FlashShape shape : {FlashShape{9, 3, 64, 64}, {4, 4, 21, 37}, {40, 1, 5, 3}}) {
+    const Tensors in = flash_case(shape, packing, {}, type()).inputs;
+    const auto attend = [&](const ops::Backend& backend) {
+      const ops::Visibility visibility{.runs = packing.runs, .decoding = true};
+      return Tensors{ops::flash_attention(backend, in[0], in[1], in[2], visibility, scale_for(shape.key_width))};
+    };
+    expect_close(attend(kFloat32Kernels), attend(kReferenceKernels));
+    expect_same_bits_on_any_threads([&] { return attend(kFloat32Kernels); });
+  }
+}
+
+TEST_P(DecodeAttentionKernel, MatchesTheReferenceOverLatents) {
+  const Packing packing = sequences_in_a_cache();
+  for (const Tensor& selection : {Tensor(), random_selection(packing, kSlots), random_selection(packing, 200)}) {
+    for (const SparseShape shape : {SparseShape{16, 512, 64}, {4, 32, 0}, {19, 37, 6}}) {
+      const Tensors in = sparse_case(shape, packing, selection, type()).inputs;
+      const auto attend = [&](const ops::Backend& backend) {
+        const ops::Visibility visibility{packing.runs, selection, /*decoding=*/true};
+        return Tensors{ops::sparse_attention(backend, in[0], in[1], in[2], visibility, scale_for(shape.latent))};
+      };
+      expect_close(attend(kFloat32Kernels), attend(kReferenceKernels));
+    }
+  }
+}
+
 GLOAM_SUITE_FOR_EACH_TYPE(SparseAttentionKernel);
 
 TEST_P(SparseAttentionKernel, TakesAnyWidthAndNumberOfHeads) {

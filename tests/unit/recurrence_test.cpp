@@ -70,6 +70,28 @@ TEST_P(RecurrenceKernel, GivesTheSameBitsOnAnyThreads) {
                                   make_inputs(packing.queries(), kShapes[1], type(), 1));
 }
 
+TEST_P(RecurrenceKernel, OneTokenAtATimeMatchesWholeSamples) {
+  constexpr int64_t kLength = 5;
+  const Packing packing = whole_samples({kLength, kLength});
+  for (const HeadShape shape : kShapes) {
+    const Tensors in = make_inputs(packing.queries(), shape, type(), 0.3);
+    const auto rows = [&](int64_t first, int64_t stride) {
+      const auto of = [&](const Tensor& input) { return input.slice(0, first, input.size(0), stride); };
+      return ops::RecurrenceInputs{of(in[0]), of(in[1]), of(in[2]), of(in[3]), shape.delta ? of(in[4]) : Tensor()};
+    };
+    const Tensor expected = ops::recurrence(kReferenceKernels, rows(0, 1), packing.runs).out;
+    for (const ops::Backend& backend : {kFloat32Kernels, kReferenceKernels}) {
+      const Tensor states = at::zeros({3, shape.heads, shape.key_width, shape.value_width});
+      Tensors steps;
+      for (int64_t position = 0; position < kLength; ++position) {
+        steps.push_back(ops::recurrence_step(backend, rows(position, kLength), states, {2, 0}));
+      }
+      EXPECT_TRUE(is_close(at::stack(steps, 1).flatten(0, 1), expected, kFloat32Sums));
+      EXPECT_FALSE(states[1].any().item<bool>());
+    }
+  }
+}
+
 TEST_P(RecurrenceKernel, ConvolutionMatchesItsReference) {
   for (const auto [tokens, channels, taps] : {std::array<int64_t, 3>{50, 300, 4}, {1, 7, 2}, {0, 16, 4}}) {
     const Tensor sources = at::randint(-1, tokens + 3, {tokens, taps}, at::kLong);

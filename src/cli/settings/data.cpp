@@ -14,20 +14,21 @@ constexpr int64_t kMostDefaultProcesses = 16;  // one process reads the rows, an
 
 // clang-format off
 constexpr auto kData = std::to_array<Option>({
-    {"dataset", kRepeated, "SOURCE", "", kGenerate, "instead of --prompt, write each conversation's last answer anew, as JSON Lines"},
+    {"dataset", kRepeated, "SOURCE", "", kGenerate, "instead of --prompt, answer each row, or write its last answer anew, as JSON Lines"},
     {"limit", kInteger, "N", "", kGenerate, "only its first N rows", 1},
-    {"columns", kPairs, "OLD=NEW,...", "", kReadingRows, "rename the rows' keys; OLD= leaves one out"},
+    {"columns", kPairs, "OLD=NEW,...", "", kReadingRows | kEngine, "rename the rows' keys; OLD= leaves one out"},
     {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},
     {"dataset-weights", kList, "X,Y", "", kTraining, "each --dataset's share of the samples drawn (default: by their sizes)"},
     {"eval-share", kNumber, "X", "0", kTraining | kPrepare | kEval | kGenerate, "hold out this share of the rows: train evaluates on them, and eval and generate use only them", 0, 1 - 1e-12},
     {"max-length", kInteger, "N", "", kReadingData, "the most tokens in a sample (default: the model's context, and 4096 in a text's window)", 1},
+    {"max-length", kInteger, "N", "", kEngine, "refuse a longer sample (default: the model's context)", 1},
     {"overlong", kChoice, "truncate|drop|error", "", kReadingData, "what happens to longer samples (default: a text is cut into windows, and any other is an error)"},
     {"text-windows", kFlag, "", "", kReadingData, "cut a longer text into windows, and lose none of it (default: on, unless --overlong or --logprobs is given)"},
-    {"chat-template", kText, "FILE", "", kReadingRows, "a Jinja template to use instead of the model's"},
-    {"template-args", kPairs, "NAME=VALUE,...", "", kReadingRows, "variables for the template, such as enable_thinking=false"},
-    {"loss-on", kChoice, "all-turns|last-round|last-turn", "all-turns", kReadingData, "which of the assistant's turns carry loss, where a message has no switch of its own"},
-    {"earlier-reasoning", kChoice, "split|template|keep|mask", "split", kReadingRows, "what to do with turns whose reasoning the chat template drops"},
-    {"spelled-markers", kChoice, "text|token|error", "text", kReadingRows, "what becomes of a role marker, such as <|user|>, that a message spells"},
+    {"chat-template", kText, "FILE", "", kReadingRows | kEngine | kChat, "a Jinja template to use instead of the model's"},
+    {"template-args", kPairs, "NAME=VALUE,...", "", kReadingRows | kEngine | kChat, "variables for the template, such as enable_thinking=false"},
+    {"loss-on", kChoice, "all-turns|last-round|last-turn", "all-turns", kReadingData | kEngine, "which of the assistant's turns carry loss, where a message has no switch of its own"},
+    {"earlier-reasoning", kChoice, "split|template|keep|mask", "split", kReadingRows | kEngine, "what to do with turns whose reasoning the chat template drops"},
+    {"spelled-markers", kChoice, "text|token|error", "text", kReadingRows | kEngine | kChat, "what becomes of a role marker, such as <|user|>, that a message spells"},
 });
 // clang-format on
 

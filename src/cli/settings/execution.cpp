@@ -9,24 +9,24 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
-    {"micro-batch-tokens", kInteger, "N", "", kJobs, "pack whole samples into micro-batches of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096, or without experts 1536 for each context rank, up to that; a resumed run keeps its own)", 1},
-    {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kTraining, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by a GPU's whole memory, or a CPU's free memory"},
+    {"micro-batch-tokens", kInteger, "N", "", kComputing, "pack whole samples into micro-batches of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096, or without experts 1536 for each context rank, up to that; a resumed run keeps its own)", 1},
+    {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kUpdating, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by a GPU's whole memory, or a CPU's free memory"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen references"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
-    {"offload", kList, "base,activations,optimizer", "", kJobs | kPlan, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments"},
+    {"offload", kList, "base,activations,optimizer", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments"},
     {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
 });
 
 constexpr auto kRanks = std::to_array<Option>({
-    {"nproc", kInteger, "N", "1", kJobs, "start N ranks on this machine; under torchrun, srun or mpirun the ranks are theirs", 1, 1024},
-    {"tensor-parallel", kInteger, "N", "1", kJobs, "split heads, channels and the vocabulary", 1},
-    {"sequence-parallel", kFlag, "", "true", kJobs, "split tokens over the tensor-parallel ranks between blocks"},
-    {"context-parallel", kInteger, "N", "1", kJobs, "split each sample's tokens", 1},
-    {"pipeline-parallel", kInteger, "N", "1", kJobs, "split the layers; the ranks left over are data parallel", 1},
-    {"expert-parallel", kInteger, "N", "1", kJobs, "spread the experts over N of a stage's ranks, whatever their other axes", 1},
-    {"zero", kChoice, "0|1|3", "1", kJobs, "replicas shard nothing, the optimizer's state, or the weights too"},
-    {"timeout", kNumber, "SECONDS", "1800", kJobs, "how long a rank waits for the others in one exchange", 1, 1e6},
+    {"nproc", kInteger, "N", "1", kComputing, "start N ranks on this machine; under torchrun, srun or mpirun the ranks are theirs", 1, 1024},
+    {"tensor-parallel", kInteger, "N", "1", kComputing, "split heads, channels and the vocabulary", 1},
+    {"sequence-parallel", kFlag, "", "true", kComputing, "split tokens over the tensor-parallel ranks between blocks"},
+    {"context-parallel", kInteger, "N", "1", kComputing, "split each sample's tokens; in generation these ranks take different prompts", 1},
+    {"pipeline-parallel", kInteger, "N", "1", kComputing, "split the layers; the ranks left over are data parallel", 1},
+    {"expert-parallel", kInteger, "N", "1", kComputing, "spread the experts over N of a stage's ranks, whatever their other axes", 1},
+    {"zero", kChoice, "0|1|3", "1", kComputing, "replicas shard nothing, the optimizer's state, or the weights too"},
+    {"timeout", kNumber, "SECONDS", "1800", kComputing, "how long a rank waits for the others in one exchange", 1, 1e6},
 });
 // clang-format on
 
@@ -74,6 +74,13 @@ ExecutionSettings execution_settings(const Options& options) {
       options.find<std::string>("device") && options.given("offload") && !options.get<Json>("offload").empty();
   require<UsageError>(!offloads || gpu() != nullptr || options.command() == kPlan,
                       "--offload has nothing to act on: this run computes on the CPU.");
+  const auto recompute = [&] {
+    return options.choose<Recompute>("recompute", {{"auto", Recompute::kAuto},
+                                                   {"none", Recompute::kNone},
+                                                   {"partial", Recompute::kPartial},
+                                                   {"layer", Recompute::kLayer},
+                                                   {"nested", Recompute::kNested}});
+  };
   const at::ScalarType usual = is_for_gpu(options) ? at::kBFloat16 : at::kFloat;
   return {.type = options.choose<at::ScalarType>(
               "dtype", {{"auto", usual}, {"float32", at::kFloat}, {"bfloat16", at::kBFloat16}}),
@@ -83,6 +90,7 @@ ExecutionSettings execution_settings(const Options& options) {
           .kernels = options.choose<ops::Kernels>(
               "kernels", {{"fast", ops::Kernels::kFast}, {"reference", ops::Kernels::kReference}}),
           .micro_batch_tokens = options.find<int64_t>("micro-batch-tokens"),
+          .recompute = (options.command() & kUpdating) != 0 ? recompute() : Recompute::kNone,
           .offload = offload_settings(options)};
 }
 

@@ -19,17 +19,7 @@ constexpr auto kModel = std::to_array<Option>({
     {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the adapter's or the config's: an F layer runs its indexer"},
     {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
     {"dtype", kChoice, "auto|float32|bfloat16", "auto", kComputing, "the precision of activations; auto is bfloat16 on a GPU and float32 on a CPU, and a resumed run keeps its own; trained weights are always float32"},
-    {"seed", kInteger, "N", "0", kTraining | kGenerate | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},
-});
-
-constexpr auto kGeneration = std::to_array<Option>({
-    {"prompt", kText, "TEXT", "", kGenerate, "what the user says"},
-    {"system", kText, "TEXT", "", kGenerate, "a system message before it"},
-    {"chat", kFlag, "", "true", kGenerate, "go through the chat template; --no-chat continues the bare text"},
-    {"thinking", kFlag, "", "", kGenerate, "switch the template's reasoning on or off (default: as the template has it, which is as a tuned model was taught)"},
-    {"max-new-tokens", kInteger, "N", "", kGenerate, "stop after so many (default: at an end token, or at the end of the model's context)", 1},
-    {"temperature", kNumber, "X", "0", kGenerate, "0 takes the likeliest token"},
-    {"top-p", kNumber, "X", "1", kGenerate, "sample from the likeliest tokens that hold this much probability", 1e-9, 1},
+    {"seed", kInteger, "N", "0", kUpdating | kAnswering | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},
 });
 // clang-format on
 
@@ -37,7 +27,6 @@ constexpr auto kGeneration = std::to_array<Option>({
 
 constinit const Section kInputsSection{"Inputs", false, kInputs};
 constinit const Section kModelSection{"Model", true, kModel};
-constinit const Section kGenerationSection{"Generation", false, kGeneration};
 
 Sources sources(const Options& options) {
   return {options.get<std::string>("model"), options.find<std::string>("adapter")};

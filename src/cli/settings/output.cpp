@@ -14,22 +14,16 @@ constexpr auto kOutput = std::to_array<Option>({
     {"overwrite", kFlag, "", "false", kTraining | kConverting, "replace the results that it holds"},
     {"resume", kFlag, "", "false", kTraining, "go on from its newest checkpoint, on any layout"},
     {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; with 0, --save-interval decides"},
-    {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kTraining | kConverting, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
+    {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kUpdating | kConverting, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
     {"max-shard-size", kBytes, "SIZE", "5GB", kConverting, "the most bytes of weights in one file"},
-    {"log-max-logit", kFlag, "", "false", kTraining, "log each step's largest attention logit, as --qk-clip does"},
+    {"log-max-logit", kFlag, "", "false", kUpdating, "log each step's largest attention logit, as --qk-clip does"},
     {"profile", kText, "STEPS", "", kTraining, "trace a step or a range of them, such as 5 or 5-7, into profile/, and print its time by scope"},
     {"profile-every", kInteger, "N", "", kTraining, "do that again every N steps", 1},
     {"logprobs", kText, "FILE", "", kEval, "write each token's log-probability, a JSON line for each sample"},
     {"limit", kInteger, "N", "", kPreview | kPlan, "show the first N samples or layouts (default: 3 samples or 5 layouts, and all with --json)", 1},
-    {"json", kFlag, "", "false", kAll, "print the result as JSON"},
+    {"json", kFlag, "", "false", kAll & ~(kChat | kEngine), "print the result as JSON"},
 });
 // clang-format on
-
-std::optional<at::ScalarType> precision(const Options& options, const std::string& name) {
-  if (!options.find<std::string>(name)) return std::nullopt;
-  return options.choose<at::ScalarType>(
-      name, {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"fp8", at::kFloat8_e4m3fn}});
-}
 
 ProfileSettings profile_settings(const Options& options) {
   const std::optional<std::string> text = options.find<std::string>("profile");
@@ -52,6 +46,16 @@ ProfileSettings profile_settings(const Options& options) {
 
 constinit const Section kOutputSection{"Output", false, kOutput};
 
+std::optional<at::ScalarType> saved_type(const Options& options) {
+  const std::optional<std::string> name = options.find<std::string>("save-dtype");
+  if (!name) return std::nullopt;
+  require<UsageError>(name != "fp8" || options.find<std::string>("tuner") != "lora",
+                      "--save-dtype fp8 is for checkpoints, and --tuner lora saves an adapter. Leave it out, and merge "
+                      "afterwards with `gloam export --save-dtype fp8`.");
+  return options.choose<at::ScalarType>(
+      "save-dtype", {{"float32", at::kFloat}, {"bfloat16", at::kBFloat16}, {"fp8", at::kFloat8_e4m3fn}});
+}
+
 void keep_from_resumed_run(const Options& options, World& world, TrainSettings& settings) {
   const std::optional<std::string> folder = options.find<std::string>("output-dir");
   if (!folder || !options.get<bool>("resume")) return;
@@ -67,9 +71,6 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
   const auto resume = options.get<bool>("resume");
   const auto overwrite = options.get<bool>("overwrite");
   require<UsageError>(!resume || !overwrite, "--resume and --overwrite contradict each other. Choose one.");
-  require<UsageError>(settings.tuning.tuner != Tuner::kLora || precision(options, "save-dtype") != at::kFloat8_e4m3fn,
-                      "--save-dtype fp8 is for checkpoints, and --tuner lora saves an adapter. Leave it out, and merge "
-                      "afterwards with `gloam export --save-dtype fp8`.");
   const Existing otherwise = overwrite ? Existing::kOverwrite : Existing::kRefuse;
   // Naming a default that depends on other options is no change either.
   Json defining = options.defining_result();
@@ -84,14 +85,14 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
   return {options.get<std::string>("output-dir"),
           resume ? Existing::kResume : otherwise,
           options.get<int64_t>("save-steps"),
-          precision(options, "save-dtype"),
+          saved_type(options),
           defining,
           lasting_options(options),
           profile_settings(options)};
 }
 
 ExportSettings export_settings(const Options& options) {
-  return {options.get<std::string>("output-dir"), options.get<bool>("overwrite"), precision(options, "save-dtype"),
+  return {options.get<std::string>("output-dir"), options.get<bool>("overwrite"), saved_type(options),
           options.get<int64_t>("max-shard-size"), new_indexers(options)};
 }
 

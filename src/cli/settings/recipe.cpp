@@ -8,17 +8,17 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kRecipe = std::to_array<Option>({
-    {"qk-clip", kNumber, "TAU", "0", kTraining, "after each step, bring each head whose largest logit passed TAU back to it; 0 turns that off"},
-    {"qk-clip-alpha", kNumber, "X", "0.5", kTraining, "the power of a head's factor that its queries take; its own keys take the rest", 0, 1},
-    {"indexer-loss-coef", kNumber, "X", "", kTraining, "train the indexers to imitate attention, with this weight (default: 0, and 1 for --tuner indexer)"},
-    {"mtp-loss-coef", kNumber, "X", "0", kTraining, "train the multi-token prediction block, with this weight"},
-    {"router-bias-rate", kNumber, "X", "", kTraining, "after each step, move the routers' biases this far toward even loads; 0 only logs the loads"},
+    {"qk-clip", kNumber, "TAU", "0", kUpdating, "after each step, bring each head whose largest logit passed TAU back to it; 0 turns that off"},
+    {"qk-clip-alpha", kNumber, "X", "0.5", kUpdating, "the power of a head's factor that its queries take; its own keys take the rest", 0, 1},
+    {"indexer-loss-coef", kNumber, "X", "", kUpdating, "train the indexers to imitate attention, with this weight (default: 0, and 1 for --tuner indexer)"},
+    {"mtp-loss-coef", kNumber, "X", "0", kUpdating, "train the multi-token prediction block, with this weight"},
+    {"router-bias-rate", kNumber, "X", "", kUpdating, "after each step, move the routers' biases this far toward even loads; 0 only logs the loads"},
 });
 // clang-format on
 
 void require_full(const TuningSettings& tuning, bool asked, const char* option, const char* what) {
   require<UsageError>(!asked || tuning.tuner == Tuner::kFull, option, " changes ", what, ", which ",
-                      tuning.tuner == Tuner::kLora ? "an adapter cannot hold" : "--tuner indexer leaves alone",
+                      tuning.tuner == Tuner::kLora ? "an adapter cannot hold" : "this --tuner leaves alone",
                       ". Use --tuner full.");
 }
 

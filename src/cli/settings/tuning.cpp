@@ -14,29 +14,31 @@ constexpr double kIndexerRate = 1e-3;
 // clang-format off
 constexpr auto kTuning = std::to_array<Option>({
     {"tuner", kChoice, "lora|full|indexer", "lora", kTraining, "what trains; full leaves out indexers, router biases and the MTP block, unless an option brings one in"},
-    {"lora-rank", kInteger, "N", "", kTraining, "the rank of a new adapter (default: 16)", 1, 65536},
-    {"lora-alpha", kNumber, "X", "", kTraining, "it adds alpha / rank times B A (default: twice the rank, and the rank under --nora)", 1e-9},
-    {"nora", kChoice, "off|on|init", "off", kTraining, "scale the columns of A to length 1: in every forward pass, or once at the start"},
-    {"lora-dropout", kNumber, "0", "", kTraining, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
-    {"target-modules", kList, "A,B", "", kTraining, "module names as in PEFT; all-linear leaves out indexers, routers, routed experts and the head; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: served, which is what both vLLM and SGLang apply of it)"},
-    {"modules-to-save", kList, "A,B", "", kTraining, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
-    {"train-only", kList, "A,B", "", kTraining, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
-    {"freeze", kList, "A,B", "", kTraining, "leave the tensors that match one of these patterns as they are; it wins over --train-only"},
+    {"tuner", kChoice, "lora|full|none", "lora", kEngine, "what trains; with none, the engine only scores and generates"},
+    {"lora-rank", kInteger, "N", "", kUpdating, "the rank of a new adapter (default: 16)", 1, 65536},
+    {"lora-alpha", kNumber, "X", "", kUpdating, "it adds alpha / rank times B A (default: twice the rank, and the rank under --nora)", 1e-9},
+    {"nora", kChoice, "off|on|init", "off", kUpdating, "scale the columns of A to length 1: in every forward pass, or once at the start"},
+    {"lora-dropout", kNumber, "0", "", kUpdating, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
+    {"target-modules", kList, "A,B", "", kUpdating, "module names as in PEFT; all-linear leaves out indexers, routers, routed experts and the head; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: served, which is what both vLLM and SGLang apply of it)"},
+    {"modules-to-save", kList, "A,B", "", kUpdating, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
+    {"train-only", kList, "A,B", "", kUpdating, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
+    {"freeze", kList, "A,B", "", kUpdating, "leave the tensors that match one of these patterns as they are; it wins over --train-only"},
     {"batch-size", kInteger, "N", "8", kTraining, "samples in one optimizer step, over all ranks together", 1},
     {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
-    {"optimizer", kChoice, "adamw|muon|sgd", "adamw", kTraining, "AdamW as in torch; Muon for the layers' matrices and AdamW for the rest; or SGD with no momentum"},
-    {"muon-split", kFlag, "", "true", kTraining, "orthogonalise MLA's up-projections head by head"},
+    {"optimizer", kChoice, "adamw|muon|sgd", "adamw", kUpdating, "AdamW as in torch; Muon for the layers' matrices and AdamW for the rest; or SGD with no momentum"},
+    {"muon-split", kFlag, "", "true", kUpdating, "orthogonalise MLA's up-projections head by head"},
     {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full, 1e-3 for indexer)"},
+    {"learning-rate", kNumber, "X", "", kEngine, "for a step that names none (default: 2e-4 for lora, 2e-5 for full)"},
     {"lr-scheduler", kChoice, "constant|linear|cosine|wsd", "cosine", kTraining, "how the rate falls after warm-up"},
     {"warmup-steps", kInteger, "N", "0", kTraining, "steps over which the rate rises from 0"},
     {"warmup-ratio", kNumber, "X", "0", kTraining, "the same, as a share of the run", 0, 1},
     {"decay-ratio", kNumber, "X", "0.1", kTraining, "the last share of the run, over which wsd falls linearly", 0, 1},
     {"min-learning-rate", kNumber, "X", "0", kTraining, "the rate that the schedule falls to"},
-    {"adam-beta1", kNumber, "X", "0.9", kTraining, "the decay of AdamW's mean gradient", 0, kBelowOne},
-    {"adam-beta2", kNumber, "X", "0.999", kTraining, "the decay of its mean squared gradient", 0, kBelowOne},
-    {"adam-epsilon", kNumber, "X", "1e-8", kTraining, "added to the root of the latter", 1e-30},
-    {"weight-decay", kNumber, "X", "0", kTraining, "for trained tensors of two or more dimensions"},
-    {"max-grad-norm", kNumber, "X", "1", kTraining, "clip the gradient to this global norm; 0 turns that off"},
+    {"adam-beta1", kNumber, "X", "0.9", kUpdating, "the decay of AdamW's mean gradient", 0, kBelowOne},
+    {"adam-beta2", kNumber, "X", "0.999", kUpdating, "the decay of its mean squared gradient", 0, kBelowOne},
+    {"adam-epsilon", kNumber, "X", "1e-8", kUpdating, "added to the root of the latter", 1e-30},
+    {"weight-decay", kNumber, "X", "0", kUpdating, "for trained tensors of two or more dimensions"},
+    {"max-grad-norm", kNumber, "X", "1", kUpdating, "clip the gradient to this global norm; 0 turns that off"},
 });
 
 constexpr auto kLength = std::to_array<Option>({
@@ -46,15 +48,15 @@ constexpr auto kLength = std::to_array<Option>({
 // clang-format on
 
 TuningSettings tuning_settings(const Options& options) {
-  const auto tuner =
-      options.choose<Tuner>("tuner", {{"lora", Tuner::kLora}, {"full", Tuner::kFull}, {"indexer", Tuner::kIndexer}});
+  const auto tuner = options.choose<Tuner>(
+      "tuner", {{"lora", Tuner::kLora}, {"full", Tuner::kFull}, {"indexer", Tuner::kIndexer}, {"none", Tuner::kNone}});
   const std::optional<double> dropout = options.find<double>("lora-dropout");
   require<UsageError>(
       dropout.value_or(0) == 0,
       "--lora-dropout must be 0. gloam trains without dropout, which absorbed attention cannot apply exactly.");
   if (tuner != Tuner::kLora) {
     const std::string flag = "--tuner " + options.get<std::string>("tuner");
-    require<UsageError>(!options.given("adapter"), flag,
+    require<UsageError>(!options.given("adapter") || tuner == Tuner::kNone, flag,
                         " cannot start from --adapter. Merge it first with `gloam export`.");
     options.warn_unused({"lora-rank", "lora-alpha", "target-modules", "modules-to-save", "nora"}, flag.c_str());
   }
@@ -91,17 +93,12 @@ OptimizerSettings optimizer_settings(const Options& options) {
           options.get<bool>("muon-split")};
 }
 
-double default_rate(Tuner tuner) {
-  if (tuner == Tuner::kIndexer) return kIndexerRate;
-  return tuner == Tuner::kLora ? kLoraRate : kFullRate;
-}
-
 RateSchedule rate_schedule(const Options& options, Tuner tuner) {
   const RateSchedule schedule{.decay = options.choose<Decay>("lr-scheduler", {{"constant", Decay::kConstant},
                                                                               {"linear", Decay::kLinear},
                                                                               {"cosine", Decay::kCosine},
                                                                               {"wsd", Decay::kWarmupStableDecay}}),
-                              .peak = options.find<double>("learning-rate").value_or(default_rate(tuner)),
+                              .peak = learning_rate(options, tuner),
                               .floor = options.get<double>("min-learning-rate"),
                               .warmup_steps = options.get<int64_t>("warmup-steps"),
                               .warmup_ratio = options.get<double>("warmup-ratio"),
@@ -119,13 +116,22 @@ RateSchedule rate_schedule(const Options& options, Tuner tuner) {
 constinit const Section kTuningSection{"Tuning", true, kTuning};
 constinit const Section kLengthSection{"Length of the run", false, kLength};
 
+double learning_rate(const Options& options, Tuner tuner) {
+  const double usual = tuner == Tuner::kLora ? kLoraRate : kFullRate;
+  return options.find<double>("learning-rate").value_or(tuner == Tuner::kIndexer ? kIndexerRate : usual);
+}
+
+EngineSettings engine_settings(const Options& options) {
+  EngineSettings settings{model_settings(options), mesh_settings(options), execution_settings(options)};
+  if (options.command() != kEngine) return settings;
+  settings.tuning = tuning_settings(options);
+  settings.optimizer = optimizer_settings(options);
+  settings.max_gradient_norm = options.get<double>("max-grad-norm");
+  return settings;
+}
+
 TrainSettings train_settings(const Options& options, World& world) {
   JobSettings job = job_settings(options);
-  job.execution.recompute = options.choose<Recompute>("recompute", {{"auto", Recompute::kAuto},
-                                                                    {"none", Recompute::kNone},
-                                                                    {"partial", Recompute::kPartial},
-                                                                    {"layer", Recompute::kLayer},
-                                                                    {"nested", Recompute::kNested}});
   const TuningSettings tuning = tuning_settings(options);
   job.model.mtp = tuning.losses.mtp_coefficient > 0;
   const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),

@@ -28,6 +28,7 @@ constexpr int64_t kTransposedRows = 96;
 
 // Up to this many rows, packing a weight would cost more than multiplying by it.
 constexpr int64_t kFewRows = 32;
+constexpr int64_t kMostRowsByDots = 4;
 
 struct Task {
   const Matmul* matmul;
@@ -108,19 +109,21 @@ void multiply_term_transposed(const Term& term, const OutRows& sums, Write write
   }
 }
 
-// The same for a single row, as in generation, which would fill one lane of a tile.
+// The same for the few rows of decoding, which would leave most lanes of a tile empty.
 void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
-  thread_local Scratch staged_row;
+  thread_local Scratch staged_rows;
   thread_local Scratch staged_columns;
-  const float* row = as_float32(term.left, staged_row).data;
+  const InRows rows = as_float32(term.left, staged_rows);
   for (const Range part : pieces({0, term.right.columns}, kDotRows)) {
     const InRows columns = as_float32(term.right.column_block(part).transposed(), staged_columns);
     std::array<const float*, kDotRows> starts{};  // a short last part repeats its last column
     for (int64_t i = 0; i < kDotRows; ++i) starts[i] = columns.row(std::min(i, part.size() - 1));
-    std::array<float, kDotRows> dots{};
-    simd().dots(row, starts.data(), term.left.columns, dots.data());
-    float* sum = sums.data + part.begin;
-    for (int64_t i = 0; i < part.size(); ++i) sum[i] = dots[i] + (write == Write::kAdd ? sum[i] : 0);
+    for (int64_t row = 0; row < term.left.rows; ++row) {
+      std::array<float, kDotRows> dots{};
+      simd().dots(rows.row(row), starts.data(), term.left.columns, dots.data());
+      float* sum = sums.row(row) + part.begin;
+      for (int64_t i = 0; i < part.size(); ++i) sum[i] = dots[i] + (write == Write::kAdd ? sum[i] : 0);
+    }
   }
 }
 
@@ -129,7 +132,7 @@ void multiply_part(const Term& whole, const Task& task, const OutRows& sums, Wri
   const Term part{whole.left.row_block(task.rows), whole.right.column_block(task.columns), whole.may_round};
   if (whole.right.column_stride == 1 || whole.left.rows > kFewRows) {
     multiply_term(part, block_depth(whole.right.columns), sums, write);
-  } else if (whole.left.rows == 1) {
+  } else if (whole.left.rows <= kMostRowsByDots) {
     multiply_term_by_dots(part, sums, write);
   } else {
     multiply_term_transposed(part, sums, write);

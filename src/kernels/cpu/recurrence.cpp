@@ -108,6 +108,36 @@ void for_each_task(const Recurrence& problem, const std::function<void(const Tas
 
 void recur(const Recurrence& problem) { for_each_task(problem, &Task::forward); }
 
+void recur_one_token(const RecurrenceInputs& inputs, float* states, std::span<const int64_t> slots, const Heads& out) {
+  const int64_t heads = inputs.values.heads;
+  const int64_t key_width = inputs.keys.width;
+  const int64_t value_width = inputs.values.width;
+  parallel_for(std::ssize(slots) * heads, [&](int64_t index) {
+    [[maybe_unused]] const FlushSubnormals flushing;
+    thread_local Scratch storage;
+    const int64_t token = index / heads;
+    const int64_t head = index % heads;
+    float* free = storage.reserve(3 * key_width + value_width + 1);
+    const auto read = [&](const Heads& input, int64_t room) {
+      const int64_t own = head / (heads / input.heads);
+      read_rows(input.token(token).row_block({own, own + 1}), free, 0);
+      return std::exchange(free, free + room);
+    };
+    float* decays = read(inputs.log_decays, key_width);
+    std::fill(decays + inputs.log_decays.width, decays + key_width, decays[0]);
+    simd().exp_shifted(decays, key_width, 0);
+    simd().advance_state({.state = states + (slots[token] * heads + head) * key_width * value_width,
+                          .key_width = key_width,
+                          .value_width = value_width,
+                          .query = read(inputs.queries, key_width),
+                          .key = read(inputs.keys, key_width),
+                          .decays = decays,
+                          .beta = inputs.betas.width > 0 ? read(inputs.betas, 1) : nullptr,
+                          .value = read(inputs.values, value_width),
+                          .out = static_cast<float*>(out.token(token).address(head, 0))});
+  });
+}
+
 void recur_backward(const Recurrence& problem, const RecurrenceInputs& gradients) {
   for_each_task(problem, [&](const Task& task) { task.backward(gradients); });
 }

@@ -29,6 +29,10 @@ struct Recurrence {
 
 void recur(const Recurrence& problem);
 
+// In decoding: token i advances the state in slots[i]. `states` is [slots, heads, key width, value width], and `out`
+// is float32.
+void recur_one_token(const RecurrenceInputs& inputs, float* states, std::span<const int64_t> slots, const Heads& out);
+
 // `problem.out` holds the output's gradient. Those of queries and keys have a head for each value head.
 void recur_backward(const Recurrence& problem, const RecurrenceInputs& gradients);
 

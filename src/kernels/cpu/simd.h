@@ -79,6 +79,19 @@ struct ChunkPairs {
   int64_t pair_stride;
 };
 
+// One token of one head of a recurrence: see cpu/recurrence.h.
+struct StateStep {
+  float* state;  // [key width, value width]
+  int64_t key_width;
+  int64_t value_width;
+  const float* query;
+  const float* key;
+  const float* decays;  // [key width]
+  const float* beta;    // null without the delta rule
+  float* value;         // which it overwrites
+  float* out;
+};
+
 struct Simd {
   const char* name;
   int64_t panel_width;
@@ -123,6 +136,7 @@ struct Simd {
   void (*decayed_pairs)(const ChunkPairs&, float* scratch);
   // From the gradients of the entries with s < t. It adds to the first two results, and replaces the third.
   void (*decayed_pairs_gradient)(const ChunkPairs&, float* to_queries, float* to_later_keys, float* to_earlier_keys);
+  void (*advance_state)(StateStep);
 };
 
 // The fastest instruction set that the processor has, or the one that GLOAM_SIMD names.

@@ -45,8 +45,8 @@ Tensor GroupedAttention::attend(const Tensor& x, const Tensor& peaks, const Micr
   const Tensor q = with_rope(heads[0], norms_.queries);
   const Tensor k = micro_batch.all_keys(key_, with_rope(heads[1], norms_.keys));
   const Tensor v = micro_batch.all_keys(value_, heads[2]);
-  return output_->apply(
-      ops::flash_attention(backend(), q, k, v, {micro_batch.layout.runs()}, scale_, peaks, {memo}).flatten(1));
+  const ops::Visibility visibility{.runs = micro_batch.layout.runs(), .decoding = micro_batch.decodes()};
+  return output_->apply(ops::flash_attention(backend(), q, k, v, visibility, scale_, peaks, {memo}).flatten(1));
 }
 
 // The keys are shared, so the queries take it all.

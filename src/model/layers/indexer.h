@@ -39,9 +39,11 @@ class Indexer {
 
  private:
   // For a pooled indexer, each key is followed by its gate.
-  Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const MicroBatch& micro_batch) const;
-  // From those to a key for each pool.
-  Tensor pool_keys(const Tensor& keys_and_gates, const KeyPools& pools) const;
+  Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const TokenLayout& layout) const;
+  // From those to a key for each pool. members: [pools, pool size], int64
+  Tensor pool_keys(const Tensor& keys_and_gates, const Tensor& members) const;
+  // The same in generation. It returns the keys of all pools, as KeyPools::kInCache has them.
+  Tensor cache_pools(const Tensor& keys_and_gates, const CachedRuns& cache) const;
 
   // For this rank's own rows. With `replayed`, they measure its regret instead, and return nothing.
   Tensor select_tokens(const ops::IndexerInputs& inputs, const ops::Runs& runs, const Tensor& replayed,

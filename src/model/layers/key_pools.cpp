@@ -4,7 +4,7 @@
 
 namespace gloam {
 
-KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device)
+KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device, Keys keys)
     : size_(pool_size), seen_((index_tensor(positions_of(runs), device) + 1).to(at::kInt).unsqueeze(1)) {
   std::map<int64_t, int64_t> reach_of_sample;
   for (const ops::Run& run : runs) {
@@ -14,7 +14,8 @@ KeyPools::KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device)
   std::vector<int64_t> student_rows;
   std::map<int64_t, int64_t> first_pool;
   for (const auto& [first_key, reach] : reach_of_sample) {
-    first_pool[first_key] = std::ssize(members) / size_;
+    first_pool[first_key] = keys == kInCache ? first_key : std::ssize(members) / size_;
+    if (keys == kInCache) continue;
     for (int64_t position = 0; position < reach / size_ * size_; ++position) members.push_back(first_key + position);
     for (int64_t pool = 0; pool < reach / size_; ++pool) student_rows.push_back(first_key + pool);
   }

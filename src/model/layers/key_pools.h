@@ -10,7 +10,10 @@ namespace gloam {
 // positions differ by the pool size see one more pool each, just as the queries of a run see one more key each.
 class KeyPools {
  public:
-  KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device);
+  // The pools' keys are yet to be computed from `members`, or lie in a KV cache from each sequence's first key on.
+  enum Keys : uint8_t { kFromMembers, kInCache };
+
+  KeyPools(const ops::Runs& runs, int64_t pool_size, at::Device device, Keys keys = kFromMembers);
 
   // [pools, pool size], int64: the keys of each pool that some query sees.
   const Tensor& members() const { return members_; }

@@ -12,9 +12,10 @@ namespace {
 
 constexpr int64_t kNever = std::numeric_limits<int32_t>::max();
 
-// `rows` is ascending, so if it is as long as `x` it is all of it.
+// No row is taken twice.
 Tensor take(const Tensor& x, const std::vector<int64_t>& rows) {
-  return x.size(0) == std::ssize(rows) ? x : x.index_select(0, index_tensor(rows, x.device()));
+  const bool is_all = x.size(0) == std::ssize(rows) && std::ranges::is_sorted(rows);
+  return is_all ? x : x.index_select(0, index_tensor(rows, x.device()));
 }
 
 // From this rank's heads of all rows, [rows, heads, width], to all heads of its own rows.
@@ -117,7 +118,7 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range 
     const bool selects = output.selection.defined() && (&subset == &plan.absorbed || border > output.selection.size(1));
     return Queries{of_subset(latents),
                    {of_subset(micro_batch.angles.cosines), of_subset(micro_batch.angles.sines)},
-                   {subset.runs, selects ? of_subset(output.selection) : Tensor()},
+                   {subset.runs, selects ? of_subset(output.selection) : Tensor(), micro_batch.decodes()},
                    output.side.peak_logits,
                    memo};
   };
@@ -135,9 +136,7 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range 
 int64_t LatentAttention::crossover(const MicroBatch& micro_batch, const ops::Runs& runs,
                                    const Tensor& selection) const {
   // One query does not repay expanding all its keys.
-  if (micro_batch.attention == AttentionForm::kAuto && micro_batch.cache != nullptr && micro_batch.layout.rows() == 1) {
-    return 0;
-  }
+  if (micro_batch.attention == AttentionForm::kAuto && micro_batch.decodes()) return 0;
   if (!selection.defined()) return crossover(micro_batch.attention, 0);
   const int64_t selected = selection.size(1);
   if (!backend().uses_gpu_kernel(selection)) return crossover(micro_batch.attention, selected);

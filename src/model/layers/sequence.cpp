@@ -12,15 +12,15 @@ struct Halo {
   std::unordered_map<int64_t, int64_t> index_of{};
 };
 
-Halo cached_halo(const Tensor& x, int64_t reach, const MicroBatch& micro_batch, const void* owner) {
-  Tensor& kept = micro_batch.cache->state(owner);
-  Halo halo{kept};
-  const int64_t count = kept.defined() ? kept.size(0) : 0;
-  for (int64_t index = 0; index < count; ++index) {
-    halo.index_of[micro_batch.layout.runs().front().position - count + index] = index;
+Halo cached_halo(const Tensor& history, int64_t reach, const ops::Runs& runs) {
+  Halo halo{history};
+  int64_t end = 0;
+  for (const ops::Run& run : runs) {
+    end += reach;
+    for (int64_t back = 1; back <= std::min(reach, run.position); ++back) {
+      halo.index_of[run.first_key + run.position - back] = end - back;
+    }
   }
-  const Tensor all = kept.defined() ? at::cat({kept, x}) : x;
-  kept = rows_of(all, {std::max<int64_t>(all.size(0) - reach, 0), all.size(0)}).clone();
   return halo;
 }
 
@@ -88,13 +88,27 @@ Tensor recur_across_ranks(const ops::Backend& backend, ops::RecurrenceInputs inp
   return at::cat(outputs);
 }
 
+Tensor recur_from_cache(const ops::Backend& backend, const ops::RecurrenceInputs& inputs, const CachedRuns& cache,
+                        const void* owner) {
+  const Tensor& values = inputs.values;
+  const Tensor& states =
+      cache.states(owner, {values.size(1), inputs.keys.size(2), values.size(2)}, float32_like(values));
+  if (cache.decodes() || cache.runs().empty()) return ops::recurrence_step(backend, inputs, states, cache.slots());
+  ops::RecurrenceEnds ends{states[cache.slots().front()].transpose(0, 1).contiguous()};
+  for (int64_t run = 0; run < std::ssize(cache.runs()); ++run) ends.kept_runs.push_back(run);
+  const ops::RecurrenceResult result = ops::recurrence(backend, inputs, cache.runs(), ends);
+  cache.store_states(owner, result.states.transpose(1, 2));
+  return result.out;
+}
+
 }  // namespace
 
 Tensor convolve_samples(const ops::Backend& backend, const Tensor& x, const Tensor& weight, const Tensor& bias,
                         const MicroBatch& micro_batch, const void* owner) {
   const int64_t taps = weight.size(2);
-  const Halo halo = micro_batch.cache != nullptr ? cached_halo(x, taps - 1, micro_batch, owner)
-                                                 : exchanged_halo(x, taps - 1, micro_batch.layout);
+  const Halo halo = micro_batch.cache ? cached_halo(micro_batch.cache->exchange_history(owner, x, taps - 1), taps - 1,
+                                                    micro_batch.layout.runs())
+                                      : exchanged_halo(x, taps - 1, micro_batch.layout);
   std::vector<int64_t> sources;
   for (const ops::Run& run : micro_batch.layout.runs()) {
     for (int64_t row = run.rows.begin; row < run.rows.end; ++row) {
@@ -115,11 +129,8 @@ Tensor convolve_samples(const ops::Backend& backend, const Tensor& x, const Tens
 Tensor recur_samples(const ops::Backend& backend, const ops::RecurrenceInputs& inputs, const MicroBatch& micro_batch,
                      const void* owner) {
   if (!micro_batch.layout.cuts().empty()) return recur_across_ranks(backend, inputs, micro_batch.layout);
-  if (micro_batch.cache == nullptr) return ops::recurrence(backend, inputs, micro_batch.layout.runs()).out;
-  Tensor& state = micro_batch.cache->state(owner);
-  const ops::RecurrenceResult result = ops::recurrence(backend, inputs, micro_batch.layout.runs(), {state, {0}});
-  state = result.states[0].clone();
-  return result.out;
+  if (micro_batch.cache) return recur_from_cache(backend, inputs, *micro_batch.cache, owner);
+  return ops::recurrence(backend, inputs, micro_batch.layout.runs()).out;
 }
 
 }  // namespace gloam

@@ -14,7 +14,7 @@ import tiny
 
 pytestmark = pytest.mark.usefixtures("warm_worker")
 
-COMMANDS = ["train", "eval", "generate", "preview", "prepare", "verify", "export", "init"]
+COMMANDS = ["train", "eval", "generate", "chat", "preview", "prepare", "verify", "export", "init"]
 
 
 @pytest.fixture

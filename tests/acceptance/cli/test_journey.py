@@ -7,7 +7,10 @@ GLOAM_JOURNEYS=FIRST-LAST chooses the seeds of the journeys that draw their opti
 import json
 import os
 import random
+import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -157,3 +160,15 @@ def test_smollm2_keeps_its_fall_in_loss_in_bfloat16(tmp_path, smollm2, tuner):
     before, best, found = (product.report("eval --dataset", dataset, *m)["loss"] for m in (inputs[:2], exact, saved))
     print(f"{tuner}: {before:.4f} falls to {best:.4f} in float32, and to {found:.4f} as saved")
     assert before - found >= 0.98 * (before - best) > 0
+
+
+@pytest.mark.slow
+def test_the_example_with_its_own_loss_makes_smollm2_brief(tmp_path, smollm2):
+    command = [sys.executable, files.REPO / "examples/own_loss.py", smollm2, tmp_path / "brief"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(files.REPO / "python")}, text=True)
+    first, *_, last = map(float, re.findall(r"([\d.]+) tokens an answer", output))
+    assert last < 0.7 * first
+    answer = product.report(
+        "generate --model", smollm2, "--adapter", tmp_path / "brief", "--prompt", product.Word("What is the gloaming?")
+    )
+    assert output.endswith(f"{answer['text']}\n")

@@ -232,7 +232,7 @@ def test_wrong_calls_are_refused_and_leave_the_engine_usable(drive, llama):
         "has the id -1, but": dict(call="logprobs", samples=[one | {"input_ids": [-1] * 12}]),
         "12 tokens and 2 labels": dict(call="logprobs", samples=[one | {"labels": [5, 5]}]),
         "0 tokens and 0 labels": dict(call="logprobs", samples=[dict(input_ids=[], labels=[])]),
-        "negative id -3": dict(call="generate", prompt=[5, -3], tokens=1),
+        "has the id -3": dict(call="generate", prompt=[5, -3], tokens=1),
         "already holds files": dict(call="save", folder=llama),
         "must be above 0": dict(call="backward", samples=[one], objective="probability", temperature=0),
     }

@@ -74,7 +74,9 @@ def test_adapted_glm_answers_as_in_peft_beyond_the_top_k(tmp_path, chat_model, t
     adapter = tiny.write_adapter(reference.load(chat_model), tmp_path / "adapter")
     prompt, answer = greedy(reference.adapted(chat_model, adapter), lambda text: chat(tokenizer, text))
     assert len(chat(tokenizer, prompt)) > tiny.read_config(chat_model)["index_topk"]
-    assert generate(chat_model, prompt, "--adapter", adapter, "--attention", attention) == {
+    found = generate(chat_model, prompt, "--adapter", adapter, "--attention", attention)
+    assert len(found.pop("logprobs")) == TOKENS
+    assert found == {
         "prompt_ids": chat(tokenizer, prompt),
         "ids": answer,
         "text": tokenizer.decode(answer),

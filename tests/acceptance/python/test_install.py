@@ -125,6 +125,15 @@ def test_the_installed_command_learns_from_conversations(environments, way, rank
     assert any("kv_b_proj.lora_B" in name and b.any() for name, b in tiny.read_weights(tmp_path / "run/final").items())
 
 
+def test_a_loss_written_in_python_from_the_wheel(environments, tmp_path):
+    support, test = ROOT / "tests/acceptance/support", ROOT / "tests/acceptance/python/test_python_engine.py"
+    fixtures = "import pytest, tiny\nwarm_worker = pytest.fixture(lambda: None)\n"
+    fixtures += "glm = pytest.fixture(lambda tmp_path: tiny.write_model('glm_moe_dsa', tmp_path / 'glm'))\n"
+    (tmp_path / "conftest.py").write_text(fixtures)
+    words = ["-m", "pytest", shutil.copy(test, tmp_path), "-k", "loss_written_in_python and not pp2"]
+    assert " 2 passed" in environments["wheel"].run("python", *words, PYTHONPATH=str(support))
+
+
 def test_importing_registers_the_operations(environments):
     script = (
         "import gloam, torch; x = torch.ones(2, 1, 4); print(gloam.__file__);"

@@ -34,6 +34,31 @@ inline void weighted_relu_sum(const float* rows, int64_t stride, const float* we
   });
 }
 
+// The state is read row by row, as it lies in memory.
+inline void advance_state(StateStep step) {
+  const int64_t width = step.value_width;
+  for (int64_t channel = 0; step.beta != nullptr && channel < step.key_width; ++channel) {
+    const float* row = step.state + channel * width;
+    const float weight = step.decays[channel] * step.key[channel];
+    for_vectors(width, [&](int64_t at, int64_t lanes) {
+      store(load(step.value + at, lanes) - load(row + at, lanes) * weight, step.value + at, lanes);
+    });
+  }
+  const float beta = step.beta != nullptr ? *step.beta : 1;
+  for_vectors(width, [&](int64_t at, int64_t lanes) { store(Floats{}, step.out + at, lanes); });
+  for (int64_t channel = 0; channel < step.key_width; ++channel) {
+    float* row = step.state + channel * width;
+    const float decay = step.decays[channel];
+    const float key = step.key[channel] * beta;
+    const float query = step.query[channel];
+    for_vectors(width, [&](int64_t at, int64_t lanes) {
+      const Floats updated = load(row + at, lanes) * decay + load(step.value + at, lanes) * key;
+      store(updated, row + at, lanes);
+      store(load(step.out + at, lanes) + updated * query, step.out + at, lanes);
+    });
+  }
+}
+
 GLOAM_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exponential(-x)); }
 
 // NaN passes through both.

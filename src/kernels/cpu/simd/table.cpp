@@ -40,6 +40,7 @@ extern constinit const Simd GLOAM_TABLE = {
     .swiglu_gradient = swiglu_gradient,
     .decayed_pairs = decayed_pairs,
     .decayed_pairs_gradient = decayed_pairs_gradient,
+    .advance_state = advance_state,
 };
 
 }  // namespace gloam::kernels

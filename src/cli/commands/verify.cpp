@@ -105,6 +105,8 @@ std::vector<Part> parts_of(const std::vector<Verification>& steps) {
 }  // namespace
 
 void run_verify(const Options& options, World& world) {
+  if (options.given("server")) return run_verify_server(options, world);
+  options.warn_unused({"served-adapter", "server-tolerance", "server-timeout"}, "no --server");
   const std::vector<Verification> steps = verify(train_settings(options, world), world);
   if (steps.empty()) return;
   const std::vector<Part> parts = parts_of(steps);

@@ -1,3 +1,4 @@
+#include "cli/caller.h"
 #include "cli/commands.h"
 #include "cli/resumed_options.h"
 #include "cli/settings/long_runs.h"
@@ -20,13 +21,18 @@ void run_train(const Options& typed, World& world) {
   const Options options = with_those_of_resumed_run(typed, world);
   const TrainSettings settings = train_settings(options, world);
   const OutputSettings output = output_settings(options, settings);
-  const TrainResult result = train(settings, output, long_run_settings(options, settings, output), world);
-  print_result(options, world,
-               {{"output", result.folder.string()},
-                {"steps", result.steps},
-                {"loss", result.last_loss ? Json(*result.last_loss) : Json()},
-                {"finished", result.finished}},
-               describe(result, settings.tuning.tuner));
+  const std::optional<LineSocket> caller = find_caller();
+  const auto tell = [&](const char* key, const Json& value) {
+    if (caller && world.leads()) caller->write_line(to_line({{key, value}}));
+  };
+  const TrainResult result = train(settings, output, long_run_settings(options, settings, output), world,
+                                   [&](const Json& metrics) { tell("step", metrics); });
+  const Json summary{{"output", result.folder.string()},
+                     {"steps", result.steps},
+                     {"loss", result.last_loss ? Json(*result.last_loss) : Json()},
+                     {"finished", result.finished}};
+  print_result(options, world, summary, describe(result, settings.tuning.tuner));
+  tell("result", summary);
   if (!result.finished) throw Unfinished();
 }
 
