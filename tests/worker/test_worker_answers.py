@@ -9,7 +9,7 @@ CALLS = [call({"city": 'São "Paulo"\nSP', "zip": "0123", "days": 2, "at": [{"ho
 
 def read_back(model, turn, reference=None):
     """What the worker makes of the tokens that training would teach for this turn."""
-    [sample] = model.tokenize(chat(user("Q"), turn, tools=TOOLS)).rows
+    [sample] = model.tokenize(chat(user("Q"), turn)).rows
     first = next(at for at, label in enumerate(sample["labels"]) if label != -100)
     taught = [label for label in sample["labels"] if label != -100]
     return answer(model, taught[:-1], sample["input_ids"][:first][-8:], reference or turn)
