@@ -10,13 +10,13 @@ import gloam
 MODEL, OUTPUT = sys.argv[1:] or ("HuggingFaceTB/SmolLM2-135M-Instruct", "runs/brief")
 TOPICS = ["dusk", "a comet", "rain", "a violin", "bread", "an owl", "the tide", "a glacier"]
 QUESTIONS = [{"question": f"What is {topic}?"} for topic in TOPICS]
-STEPS, GROUP = 8, 4
+STEPS, GROUP, WANTED_TOKENS = 8, 4, 20
 
 
 def policy_loss(answers: list[gloam.Answer], logprobs: list[torch.Tensor]) -> torch.Tensor:
-    """Makes an answer likelier if it is shorter than the others to its question."""
-    lengths = torch.tensor([float(len(answer.ids)) for answer in answers]).view(-1, GROUP)
-    advantages = (lengths.mean(1, keepdim=True) - lengths) / (lengths.std(1, keepdim=True) + 1)
+    """Makes an answer likelier if it is nearer to the wanted length than the others to its question."""
+    rewards = -torch.tensor([abs(len(answer.ids) - WANTED_TOKENS) for answer in answers]).float().view(-1, GROUP)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1)
     own = [row[-len(answer.ids) :].sum() for answer, row in zip(answers, logprobs, strict=True)]
     return -(advantages.flatten() * torch.stack(own)).mean()
 
