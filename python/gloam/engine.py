@@ -99,7 +99,8 @@ class Engine:
         with self._lock:
             try:
                 samples = self.tokenize(rows)
-                value, gradients = None, []
+                value: float | None = None
+                gradients: list[Tensor] = []
                 if loss is not None:
                     value, gradients = _differentiate(loss, self.logprobs(samples, temperature=temperature))
                 found = self._call("backward", rows=samples, gradients=gradients, temperature=float(temperature))
@@ -168,7 +169,8 @@ class Engine:
         )
 
         def answer(prompt_ids: list[int], fields: dict[str, Any]) -> Answer:
-            return Answer(prompt_ids, **fields | {"logprobs": torch.tensor(fields["logprobs"], dtype=torch.float32)})
+            logprobs = torch.tensor(fields.pop("logprobs"), dtype=torch.float32)
+            return Answer(prompt_ids, logprobs=logprobs, **fields)
 
         return [[answer(row["prompt_ids"], fields) for fields in row["answers"]] for row in found]
 

@@ -92,8 +92,8 @@ def _dispatch(request: object) -> Replies:
         }:
             yield from dataset.tokenize(Source(rows), Path(model), _options(rest), count)
         case {"op": "prompts", "model": str(model), "dataset": str() | list() as rows, **rest}:
-            source = Source(rows, str(rest.get("name", "")))
-            yield from prompt_rows.prompts(source, Path(model), _options(rest), _wanted(rest))
+            named = Source(rows, str(rest.get("name", "")))
+            yield from prompt_rows.prompts(named, Path(model), _options(rest), _wanted(rest))
         case {
             "op": "prompt",
             "model": str(model),
@@ -124,7 +124,8 @@ def _dispatch(request: object) -> Replies:
         case {"op": "probe", **rest}:
             from gloam_worker.probe import Probe  # No other request needs an HTTP client.
 
-            yield from Probe(**{str(name): value for name, value in rest.items()}).run()
+            fields: dict[str, Any] = {str(name): value for name, value in rest.items()}
+            yield from Probe(**fields).run()
         case {"op": "habits", "model": str(model), "manners": list(manners), **rest}:
             learned = learn_habits(load_tokenizer(Path(model)), _options(rest), [Manner(**each) for each in manners])
             yield replies.result(**vars(learned))

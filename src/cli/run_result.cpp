@@ -71,15 +71,17 @@ Options with_result_of_recipe(Options options) {
 
 Options for_answering(Options options, const World& world) {
   std::vector<std::string> names{"batch-size"};
-  if (world.size() == 1)
+  if (world.size() == 1) {
     names.insert(names.end(), {"tensor-parallel", "context-parallel", "pipeline-parallel", "expert-parallel"});
+  }
   if (gpu() == nullptr) names.emplace_back("offload");
   std::erase_if(names, [&](const std::string& name) { return !options.given(name) || options.flagged(name); });
   // A recipe with no output-dir may have been written for this command.
   if (!options.in_recipe("output-dir")) names.clear();
   for (const std::string& name : names) options.set(name, nullptr);
-  if (!names.empty())
+  if (!names.empty()) {
     log::info("These keys of the recipe are for its training run, and are left out: ", join(names), ".");
+  }
   return with_result_of_recipe(std::move(options));
 }
 

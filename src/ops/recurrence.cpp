@@ -125,7 +125,7 @@ Tensor recurrence_step(const Backend& backend, const RecurrenceInputs& inputs, c
   const auto is_slot = [&](int64_t slot) { return 0 <= slot && slot < states.size(0); };
   require(states.is_contiguous() && std::ssize(slots) == inputs.values.size(0) && std::ranges::all_of(slots, is_slot),
           "recurrence: each token needs a slot among the ", states.size(0), " contiguous states");
-  const Tensor out = at::empty(inputs.values.sizes(), states.options());
+  Tensor out = at::empty(inputs.values.sizes(), states.options());
   if (slots.empty()) return out;
   if (!backend.uses_cpu_kernel(states)) return step_reference(inputs, states, index_tensor(slots, states.device()));
   kernels::recur_one_token(inputs_view(tensors), states.data_ptr<float>(), slots, heads_view(out));

@@ -31,7 +31,8 @@ std::vector<std::string> adapted_kinds(const Model& model) {
   std::vector<std::string> kinds;
   for (const Projection& projection : model.registry().projections) {
     if (!projection.adapted()) continue;
-    if (std::string kind = kind_of_module(projection); std::ranges::count(kinds, kind) == 0) kinds.push_back(kind);
+    const std::string kind = kind_of_module(projection);
+    if (std::ranges::count(kinds, kind) == 0) kinds.push_back(kind);
   }
   return kinds;
 }

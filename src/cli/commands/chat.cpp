@@ -17,6 +17,17 @@ constexpr std::string_view kBlanks = " \t\r";
 
 bool is_typed() { return isatty(STDIN_FILENO) != 0; }
 
+// A line that ends in a backslash goes on in the next.
+std::optional<std::string> read_text(const std::string& cue) {
+  std::string text;
+  for (std::string line;; text.back() = '\n') {
+    if (is_typed()) std::cerr << printable(text.empty() ? cue : "... ") << std::flush;
+    if (!std::getline(std::cin, line)) return text.empty() ? std::nullopt : std::optional(text);
+    text += line.substr(0, line.find_last_not_of(kBlanks) + 1);
+    if (!text.ends_with('\\')) return text;
+  }
+}
+
 // Rank 0's side of the conversation. Only the answers go to stdout.
 class Conversation {
  public:
@@ -65,28 +76,19 @@ class Conversation {
     prompter_.add_rows(Json::array({row}), settings_, "the conversation");
   }
 
-  // A line that ends in a backslash goes on in the next.
-  std::optional<std::string> read_text(const std::string& cue) const {
-    std::string text;
-    for (std::string line;; text.back() = '\n') {
-      if (is_typed()) std::cerr << printable(text.empty() ? cue : "... ") << std::flush;
-      if (!std::getline(std::cin, line)) return text.empty() ? std::nullopt : std::optional(text);
-      text += line.substr(0, line.find_last_not_of(kBlanks) + 1);
-      if (!text.ends_with('\\')) return text;
-    }
-  }
-
   // A result for each call that the model has made, or else a message of the user's.
   bool read_turn() {
-    const Json calls = messages_.empty() ? Json::array() : messages_.back().value("tool_calls", Json::array());
+    Json calls = messages_.empty() ? Json::array() : messages_.back().value("tool_calls", Json::array());
     for (size_t answered = 0; answered < std::max<size_t>(calls.size(), 1);) {
       const std::string name = calls.empty() ? "" : calls[answered]["function"]["name"].get<std::string>();
       const std::optional<std::string> text = read_text(calls.empty() ? "> " : concat("result of ", name, "> "));
       if (!text) return false;
       if (text == "/clear") {
         messages_.clear();
+        calls.clear();
+        answered = 0;
         log::info("The conversation starts anew.");
-        return read_turn();
+        continue;
       }
       if (text->empty() && calls.empty()) continue;
       messages_.push_back(calls.empty() ? Json{{"role", "user"}, {"content", *text}}

@@ -68,6 +68,7 @@ std::string find_problem(const ServerFindings& findings, double tolerance) {
   }
   if (!faults.empty()) return concat(findings.server, " ", join(faults, "; and it "), ".", kAdvice);
   for (const PhaseFindings& found : phases) {
+    if (!found.adapted) continue;
     const AppliedShare& whole = found.shares.front();
     if (whole.verdict() == Applied::kUnclear && found.adapted->mean <= tolerance) {
       return concat("nothing is proved, since in ", found.phase, " the adapter changes too little to stand out from ",

@@ -29,7 +29,7 @@ std::vector<Task> plan_tasks(const FlashAttention& problem) {
       }
     }
   }
-  std::ranges::stable_sort(tasks, std::greater{}, [](const Task& task) { return task.run.position; });
+  std::ranges::sort(tasks, std::greater{}, [](const Task& task) { return task.run.position; });
   return tasks;
 }
 
