@@ -51,6 +51,9 @@ def commands() -> Iterator[str]:
         yield f"{TRAIN} --model glm5_next --tuner full --optimizer muon {GPU} {layout}"
         yield f"index-search {DATA} --model glm_moe_dsa --keep 1 --json {layout}"
         yield f"verify {DATA} --model glm_moe_dsa --batch-size 4 --tuner full --qk-clip 2 --json {layout}"
+    for family in ("glm_moe_dsa", "glm5_next"):
+        for devices in ("--device cpu --devices 2", "--device-memory 1600MiB --devices 4"):
+            yield f"plan --model {family} {devices} --json"
     yield "generate --model chat --prompt Dusk --max-new-tokens 40 --temperature 1 --json"
 
 

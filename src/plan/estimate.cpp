@@ -188,20 +188,18 @@ class Estimator::Stage {
     const Footprint& layer = footprint(unit);
     const Share& weights = shares_[unit - units_.begin];
     double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
-    if (mesh_.context > 1) {
-      bytes += 2 * micro_batch_tokens_ * layer.keys;  // their gradients, and the buffer of the exchange
-      if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
-    }
+    // The keys' gradients, and the buffer of the exchange.
+    if (mesh_.context > 1) bytes += 2 * micro_batch_tokens_ * layer.keys;
+    if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit).bytes * split_;
     if (is_layer(unit) && offload_.activations) bytes += 2 * input_bytes(layer);  // its own, and the next one's
     if (unit == model_.head_unit()) {
       const int64_t vocabulary = ceil_div(model_.config().size("vocab_size"), mesh_.tensor);
       const double logits = std::min(rows_ * real(vocabulary), real(ops::most_logits_at_once(vocabulary, layout_.gpu)));
       bytes += logits * kFloatBytes * (layout_.gpu ? 2 : 1);  // a GPU normalises them into a copy
     }
-    if (offload_.base) {
-      bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;  // the other micro-batches' gradients
-      bytes += scratch_bytes(unit);
-    }
+    // The other micro-batches' gradients.
+    if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;
+    bytes += scratch_bytes(unit);
     return std::max(bytes, weights.gathered) + weights.gathered + gathered_ahead(unit) + weights.in_transit;
   }
 
