@@ -1,6 +1,7 @@
 import functools
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -28,6 +29,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOAM_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def keyboard():
+    """A script's background job inherits an ignored SIGINT, under which the tests of Ctrl-C would wait forever."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,7 @@ class StandIn:
         ids, drawn = [], []
         for _ in range(count):
             if ids:
-                out = model(input_ids=torch.tensor([ids[-1:]]), past_key_values=out.past_key_values, use_cache=True)
+                out = model(input_ids=torch.tensor([ids[-1:]]), cache=out.cache, use_cache=True)
             logprobs = out.logits[0, -1].float().log_softmax(-1)
             ids.append(logprobs.exp().multinomial(1, generator=self._random).item())
             drawn.append(logprobs[ids[-1]].item())
