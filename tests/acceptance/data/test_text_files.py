@@ -111,6 +111,21 @@ def test_one_reasoned_row_does_not_set_the_mode_of_its_file(tmp_path, chat_model
     assert prompt_of("--model", chat_model, "--adapter", final) == direct
 
 
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"content": f"<think>{THOUGHT}</think>Dusk."}, True),
+        ({"content": f"{THOUGHT}</think>Dusk."}, True),
+        ({"content": "<think>\n\n</think>Dusk."}, False),
+        ({"content": "Dusk.", "reasoning_content": "\n"}, False),
+    ],
+)
+def test_reasoning_counts_wherever_it_is_written_unless_it_is_blank(tmp_path, chat_model, fields, thinks):
+    row = {"messages": [{"role": "user", "content": "When?"}, {"role": "assistant", **fields}]}
+    final, _ = teach(tmp_path, chat_model, [row])
+    assert (prompt_of("--model", chat_model, "--adapter", final) == served_prompt(chat_model)) == thinks
+
+
 def test_an_adapter_that_changes_no_habit_holds_no_text_file(tmp_path, chat_model):
     final, _ = teach(tmp_path, chat_model, [exchange(), exchange(reasoning_content=THOUGHT)])
     assert files.contents(final).keys() == {"adapter_config.json", "adapter_model.safetensors"}
