@@ -36,6 +36,8 @@ def as_flags(options: Mapping[str, object]) -> Iterator[str]:
             case Mapping():
                 yield f"{flag}={json.dumps(dict(value))}"
             case list() | tuple() if name in _REPEATED:
+                if not value:
+                    raise UsageError(f"{name} is an empty list. Name a file in it, or leave it out.")
                 yield from (f"{flag}={each}" for each in value)
             case list() | tuple():
                 yield f"{flag}={','.join(map(str, value))}"

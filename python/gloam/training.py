@@ -26,7 +26,8 @@ def train(
     line of metrics.jsonl. The run does not wait for it. On Ctrl-C, or if `on_step` raises, the run saves a checkpoint
     and stops, and the exception then goes on. A second Ctrl-C ends the run at once.
     """
-    program = Program(["train", *([] if recipe is None else [str(Path(recipe).absolute())]), *as_flags(options)])
+    recipes = [] if recipe is None else [str(Path(recipe).expanduser().absolute())]
+    program = Program(["train", *recipes, *as_flags(options)])
     try:
         try:
             while "result" not in (message := program.receive()):

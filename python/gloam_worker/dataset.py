@@ -22,7 +22,7 @@ _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 def tokenize(source: Source, model: Path, options: Options, processes: int) -> Replies:
     """Any number of samples for each row."""
-    encoder = _Encoder(model, options)
+    encoder = _Encoder(model, options, with_manners=isinstance(source.rows, list))
     notes = yield from convert_rows(source, encoder.layouts, options.bad_rows, encoder.samples, processes)
     yield replies.result(libraries=_library_records(), manner=notes.manner and vars(notes.manner))
 
@@ -37,17 +37,18 @@ def _library_records() -> list[str]:
 class _Encoder:
     """Loads the tokenizer and the template only when a row needs them, as a model may have neither."""
 
-    def __init__(self, model: Path, options: Options) -> None:
+    def __init__(self, model: Path, options: Options, *, with_manners: bool) -> None:
         self._model = model
         self._options = options
+        self._with_manners = with_manners
         self.layouts = Layouts(options.columns)
 
     def samples(self, row: object, notes: Notes) -> list[Fields]:
         match example := self.layouts.read(row, notes):
             case Conversation():
                 samples = self._labeler.samples(example, notes)
-                notes.add_manner(Manner.of(example))
-                return [vars(sample) for sample in samples]
+                notes.add_manner(manner := Manner.of(example))
+                return [vars(sample) | ({"manner": vars(manner)} if self._with_manners else {}) for sample in samples]
             case Document(text, taught):
                 ids = self._closed(load_tokenizer(self._model).encode_text(text))
                 return [{"input_ids": ids, "labels": ids if taught else [NO_LOSS] * len(ids)}]

@@ -6,7 +6,7 @@ program that reads the template.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gloam_worker.conversation import Conversation, Message
@@ -25,9 +25,13 @@ _START_OF_AFTER = "{# The prompt ends as in training. #}"
 @dataclass(frozen=True)
 class Habits:
     end_ids: list[int]
-    before: str = ""  # Jinja source to put around the template.
-    after: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)  # Of the template's variables.
+    after: str = ""  # Jinja source to put after the template.
     drop_from: str = ""  # Where the template has this text, the rest is an earlier run's `after`, which is replaced.
+
+    @property
+    def before(self) -> str:
+        return "".join(f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in self.defaults.items())
 
 
 def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manner]) -> Habits:
@@ -52,8 +56,19 @@ def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manne
         reasons = manner.reasoning_lead > 0
         switch, after = _prompt_as_taught(template.with_arguments(**manner.variables), ends, reasons=reasons)
         defaults |= switch
-    before = "".join(f"{{% set {name} = {name} | default({value!r}) %}}\n" for name, value in defaults.items())
-    return Habits(end_ids, before, after and _START_OF_AFTER + after, _START_OF_AFTER if has_earlier_after else "")
+    return Habits(end_ids, defaults, after and _START_OF_AFTER + after, _START_OF_AFTER if has_earlier_after else "")
+
+
+def options_as_taught(tokenizer: Tokenizer, options: Options, manners: Sequence[Manner]) -> Options:
+    """Those under which a model that has not been saved is prompted as its saved files will prompt it."""
+    habits = learn_habits(tokenizer, options, manners)
+    if habits.after or habits.drop_from:
+        source, has_earlier_after, _ = (options.chat_template or tokenizer.chat_templates[0]).partition(_START_OF_AFTER)
+        kept = source if has_earlier_after else source.removesuffix("\n")
+        options = replace(options, chat_template=f"{kept}{habits.after}\n")
+    unread = ChatTemplate.chosen(tokenizer, options).unread(habits.defaults)
+    taught = {name: value for name, value in habits.defaults.items() if name not in unread}
+    return replace(options, template_args=options.template_args | taught)
 
 
 def _prompt_as_taught(template: ChatTemplate, ends: TurnEnds, *, reasons: bool) -> tuple[dict[str, Any], str]:

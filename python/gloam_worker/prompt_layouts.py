@@ -32,7 +32,7 @@ class PromptLayouts(Layouts):
         """The prompt, and the row's other columns under the row's own keys."""
         row, fields = self._open(row)
         given = set(fields)
-        prompt = _take_prompt(fields, notes)
+        prompt = _take_prompt(fields, set(map(self._new_name, row)), notes)
         if isinstance(prompt, Conversation):
             prompt = dataclasses.replace(prompt, messages=tuple(self._review(each, notes) for each in prompt.messages))
         for key, value in fields.items():
@@ -47,8 +47,8 @@ def _can_be_a_turn(answer: object) -> bool:
     return all(isinstance(each, dict) for each in answer) if isinstance(answer, list) else isinstance(answer, str)
 
 
-def _take_prompt(fields: dict[str, Any], notes: Notes) -> PromptRow:
-    """Removes from `fields` what it uses."""
+def _take_prompt(fields: dict[str, Any], columns: set[str], notes: Notes) -> PromptRow:
+    """Removes from `fields` what it uses. `columns` also has the keys whose values are null."""
     layout = one_of(fields, (*DIALOGUES, "input_ids"))
     if layout == "input_ids":
         return Tokens(token_fields.ids_and_labels(token_fields.take_lists(fields), taught=True))
@@ -67,7 +67,8 @@ def _take_prompt(fields: dict[str, Any], notes: Notes) -> PromptRow:
         fields.update(beside)
         return conversation
     # As in training the keys decide, so that an empty answer does not change how its row is prompted.
-    is_plain = "prompt" in fields and fields.keys().isdisjoint({*ANSWERS, "system", "tools"} - {"completion"})
+    signs = {*fields, *(() if answer else columns.intersection(ANSWERS))}
+    is_plain = "prompt" in fields and signs.isdisjoint({*ANSWERS, "system", "tools"} - {"completion"})
     if is_plain and not holds_messages(fields.get(answer)):
         notes.add(Note.PLAIN_PROMPTS)
         return PlainPrompt(take_text(fields, "prompt"), take_text(fields, answer) if answer else None)

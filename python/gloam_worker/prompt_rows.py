@@ -13,8 +13,10 @@ from typing import Any
 from gloam_worker import replies
 from gloam_worker.conversation import Conversation
 from gloam_worker.errors import WorkerError
+from gloam_worker.habits import options_as_taught
 from gloam_worker.labels import Labeler, load_labeler
 from gloam_worker.layouts import Tokens
+from gloam_worker.manner import Manner
 from gloam_worker.notes import Notes
 from gloam_worker.options import Options
 from gloam_worker.prompt import encode_plain, stop_ids, thinking_arguments
@@ -36,6 +38,7 @@ class Wanted:
     thinking: bool | None = None
     all_turns: bool = False
     stop_tokens: Sequence[str | int] = ()
+    manners: list[dict[str, Any]] | None = None  # Of what a model in training has been taught so far.
     lots: list[int] | None = None  # These pick rows: see src/data/held_out.h.
     limit: int = sys.maxsize
 
@@ -47,10 +50,12 @@ class Wanted:
 
 def prompts(source: Source, model: Path, options: Options, wanted: Wanted) -> Replies:
     stops = stop_ids(model, options, wanted.stop_tokens)
+    if wanted.manners:
+        options = options_as_taught(load_tokenizer(model), options, [Manner(**each) for each in wanted.manners])
     if wanted.thinking is not None:
         switch = thinking_arguments(ChatTemplate.chosen(load_tokenizer(model), options), wanted.thinking)
         options = dataclasses.replace(options, template_args=options.template_args | switch)
-    encoder = _Encoder(model, options, wanted.all_turns)
+    encoder = _Encoder(model, options, wanted)
     yield from convert_rows(source, encoder.layouts, options.bad_rows, encoder.prompts, choose=wanted.choose)
     yield replies.result(stop_ids=stops)
 
@@ -58,10 +63,10 @@ def prompts(source: Source, model: Path, options: Options, wanted: Wanted) -> Re
 class _Encoder:
     """Loads the tokenizer and the template only when a row needs them, as a model may have neither."""
 
-    def __init__(self, model: Path, options: Options, all_turns: bool) -> None:
+    def __init__(self, model: Path, options: Options, wanted: Wanted) -> None:
         self._model = model
         self._options = options
-        self._all_turns = all_turns
+        self._wanted = wanted
         self.layouts = PromptLayouts(options.columns)
 
     def prompts(self, row: object, notes: Notes) -> list[Fields]:
@@ -69,6 +74,9 @@ class _Encoder:
         match prompt:
             case Conversation():
                 found = self._turns(prompt, notes)
+                if self._wanted.manners is not None:  # The model itself decides whether its answer has reasoning.
+                    manner = Manner(0, self._options.template_args | dict(prompt.arguments))
+                    found = [each | {"manner": vars(manner)} for each in found]
             case PlainPrompt(text, reference):
                 ids = encode_plain(load_tokenizer(self._model), text, None, None)
                 found = [{"ids": ids, "context": {"prompt": text}, **({"reference": reference} if reference else {})}]
@@ -82,7 +90,7 @@ class _Encoder:
         places = conversation.answers()
         if messages[-1]["role"] != "assistant":
             places.append(len(messages))
-        places = [place for place in (places if self._all_turns else places[-1:]) if place > 0]
+        places = [place for place in (places if self._wanted.all_turns else places[-1:]) if place > 0]
         if not places:
             raise WorkerError("the conversation has nothing before its answer")
         tools = {"tools": conversation.tools} if conversation.tools else {}

@@ -16,7 +16,8 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
     decode    model, ids                                      texts
     probe     those of `Probe`                                server, model, base, adapted
 
-A `dataset` is a file's path, or a list of rows.
+A `dataset` is a file's path, or a list of rows. A conversation in a list gives rows that have its `manner`: for
+`tokenize` always, and for `prompts` if the request has `manners`.
 """
 
 import dataclasses
@@ -128,7 +129,9 @@ def _dispatch(request: object) -> Replies:
             yield from Probe(**fields).run()
         case {"op": "habits", "model": str(model), "manners": list(manners), **rest}:
             learned = learn_habits(load_tokenizer(Path(model)), _options(rest), [Manner(**each) for each in manners])
-            yield replies.result(**vars(learned))
+            yield replies.result(
+                end_ids=learned.end_ids, before=learned.before, after=learned.after, drop_from=learned.drop_from
+            )
         case {"op": "decode", "model": str(model), "ids": list(sequences)}:
             tokenizer = load_tokenizer(Path(model))
             yield replies.result(texts=[tokenizer.decode(ids) for ids in sequences])

@@ -45,4 +45,11 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
+std::optional<std::string> utf8_text(std::string bytes) {
+  constexpr std::string_view kByteOrderMark = "\uFEFF";
+  if (bytes.starts_with(kByteOrderMark)) bytes.erase(0, kByteOrderMark.size());
+  if (Json::parse(to_line(bytes)) != bytes) return std::nullopt;
+  return bytes;
+}
+
 }  // namespace gloam

@@ -244,8 +244,8 @@ int64_t Engine::room_after(const Prompt& prompt, const Sampling& sampling) const
 std::vector<Answer> Engine::generate(const std::vector<Prompt>& prompts, const Sampling& sampling,
                                      const GenerationHooks& hooks) {
   const auto& [temperature, top_k, top_p] = sampling.rule;
-  require<SharedError>(temperature >= 0 && top_k >= 0 && top_p > 0,
-                       "the temperature and top-k must be 0 or more, and top-p more than 0.");
+  require<SharedError>(temperature >= 0 && top_k >= 0 && 0 < top_p && top_p <= 1,
+                       "the temperature and top-k must be 0 or more, and top-p more than 0 and at most 1.");
   require<SharedError>(
       std::min({sampling.max_new_tokens.value_or(1), sampling.answers_per_prompt, sampling.batch_size.value_or(1)}) > 0,
       "the numbers of new tokens, of answers and of those in flight must each be at least 1.");

@@ -223,6 +223,11 @@ void TextFiles::replace_templates(const std::string& source) {
   contents_[kTemplate] = source;
 }
 
+bool TextFiles::has_template_of(const fs::path& folder) const {
+  const auto own = contents_.find(kTemplate);
+  return !fs::exists(folder / kTemplate) || (own != contents_.end() && own->second == read_file(folder / kTemplate));
+}
+
 void TextFiles::wrap_templates(const std::string& before, const std::string& after, const std::string& drop_from) {
   if (before.empty() && after.empty() && drop_from.empty()) return;
   unpack_templates();

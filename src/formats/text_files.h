@@ -30,6 +30,8 @@ class TextFiles {
   // An adapter's tokenizer and its templates each replace these whole, and any other file replaces its namesake.
   void overlay(TextFiles adapter);
 
+  // Whether a checkpoint has this chat template, or none of its own.
+  bool has_template_of(const fs::path& folder) const;
   // `source` becomes the only chat template.
   void replace_templates(const std::string& source);
   // Puts Jinja source around every chat template, of which any end that starts with `drop_from` goes first.

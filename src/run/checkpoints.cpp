@@ -62,6 +62,8 @@ void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState&
                   {"failures_in_a_row", state.failures_in_a_row},
                   {"best", {{"step", state.best.step}, {"loss", state.best.loss}, {"set", state.best.set}}},
                   {"by_clock", state.by_clock},
+                  {"manners", state.manners},
+                  {"generations", state.generations},
                   {"identity", record.identity},
                   {"passes", record.micro_batches}});
     });
@@ -80,10 +82,12 @@ TrainerState load_checkpoint(const fs::path& folder, Engine& engine, World& worl
   const Json state = read_versioned(folder / "trainer/state.json");
   engine.load_state(folder, state.at("updates"));
   const Json& best = state.at("best");
-  return {state.at("step"),
-          state.at("updates"),
-          state.at("failures_in_a_row"),
-          {best.at("step"), best.at("loss"), best.at("set")}};
+  return {.step = state.at("step"),
+          .updates = state.at("updates"),
+          .failures_in_a_row = state.at("failures_in_a_row"),
+          .best = {best.at("step"), best.at("loss"), best.at("set")},
+          .manners = state.value("manners", Json::array()),
+          .generations = state.value("generations", int64_t{0})};
 }
 
 }  // namespace gloam

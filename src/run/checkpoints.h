@@ -22,6 +22,9 @@ struct TrainerState {
   int64_t failures_in_a_row = 0;  // steps with a non-finite loss or norm
   Best best;
   bool by_clock = false;  // it was saved only because time had passed, so the next checkpoint replaces it
+  // These two are for an engine that goes on from it.
+  Json manners = Json::array();  // of the conversations that were taught: see tasks/habits.h
+  int64_t generations = 0;       // its calls of `generate` since the last step, each of which draws anew
 };
 
 // A save that fails leaves nothing behind, and throws a SharedError unless a rank is lost. `run` is null on all ranks

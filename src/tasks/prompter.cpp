@@ -38,7 +38,8 @@ Json Prompter::request(const char* op, Json fields, const TextWorker::Listener& 
 Json Prompter::add(const char* op, Json fields, const PromptSettings& settings, const TextWorker::Listener& listener) {
   fields.update({{"thinking", or_null(settings.thinking)},
                  {"all_turns", settings.all_turns},
-                 {"stop_tokens", settings.stop_tokens}});
+                 {"stop_tokens", settings.stop_tokens},
+                 {"manners", settings.manners}});
   Json result = request(op, std::move(fields), [&](const Json& line) {
     if (line.contains("row")) {
       Json& row = rows_.emplace_back(line["row"]);

@@ -10,6 +10,7 @@ struct PromptSettings {
   std::optional<bool> thinking{};
   bool all_turns = false;
   Json stop_tokens = Json::array();  // beside the model's own: ids, or spellings
+  Json manners{};  // of a model in training: see TaughtManners. A conversation's row then has its own `manner`
 };
 
 // What one rank reads, and then shares with the others.

@@ -123,8 +123,8 @@ class RemoteEngine {
 
   Json as_it_is(Json& call) { return call; }  // NOLINT(*-to-static): it is a Part
 
-  // One sample for each row. `manner` gets that of their conversations.
-  Json samples_of(Json rows, Json& manner) {
+  // One sample for each row.
+  Json samples_of(Json rows) {
     require(!rows.empty(), "there are no rows.");
     const auto name = [](size_t index) { return concat("rows[", index, "]"); };
     if (std::ranges::any_of(rows, needs_worker)) {
@@ -134,13 +134,10 @@ class RemoteEngine {
                          {"options", settings_.text_options},
                          {"processes", 1}};
       std::vector<size_t> numbers;
-      manner = worker_
-                   .request(request,
-                            [&](const Json& line) {
-                              if (line.contains("note")) return log::warning_once(line["note"]);
-                              numbers.push_back(rows.emplace_back(line.at("row")).at("number"));
-                            })
-                   .at("manner");
+      worker_.request(request, [&](const Json& line) {
+        if (line.contains("note")) return log::warning_once(line["note"]);
+        numbers.push_back(rows.emplace_back(line.at("row")).at("number"));
+      });
       const auto repeated = std::ranges::adjacent_find(numbers);
       require(repeated == numbers.end(), name(repeated == numbers.end() ? 0 : *repeated - 1),
               ": the chat template drops the reasoning of earlier rounds, so this row makes several samples. Give each "
@@ -153,29 +150,16 @@ class RemoteEngine {
       require(std::ssize(row.ids) <= most, name(index), ": the sample has ", row.ids.size(), " tokens, more than ",
               settings_.max_length ? "max_length, " : "the model's context of ", most,
               ". Shorten it, or raise max_length.");
+      if (rows[index].contains("manner")) taught_.remember(row.ids, rows[index]["manner"]);
       rows[index] = {{"input_ids", row.ids}, {"labels", row.labels}};
     }
     return rows;
   }
 
-  // What is tokenized here is taken to be trained on, and so decides how the saved model is prompted.
-  Json tokenize(Json& call) {
-    Json manner;
-    Json samples = samples_of(std::move(call.at("rows")), manner);
-    if (manner.is_null()) return samples;
-    const auto alike =
-        std::ranges::find(manners_, manner["variables"], [](const Json& each) { return each["variables"]; });
-    if (alike == manners_.end()) {
-      manners_.push_back(manner);
-    } else {
-      (*alike)["reasoning_lead"] = (*alike)["reasoning_lead"].get<double>() + manner["reasoning_lead"].get<double>();
-    }
-    return samples;
-  }
+  Json tokenize(Json& call) { return samples_of(std::move(call.at("rows"))); }
 
   Json prepare_samples(Json& call) {
-    Json manner;
-    call["rows"] = samples_of(std::move(call.at("rows")), manner);
+    call["rows"] = tokenize(call);
     return call;
   }
 
@@ -227,6 +211,7 @@ class RemoteEngine {
     world_.together(require_unchanged_mappings);
     require<SharedError>(std::isfinite(metrics.whole_loss()), "the loss is ", metrics.whole_loss(),
                          ". Discard the gradients to go on.");
+    for (const TokenRow& row : rows) taught_.backward(row.ids);
     Json result = metrics.metrics();
     result.update({{"loss", metrics.loss()}, {"tokens", batch.tokens()}});
     return result;
@@ -234,6 +219,7 @@ class RemoteEngine {
 
   Json discard_gradients(Json& /*call*/) {
     engine_.discard_gradients();
+    taught_.discard();
     return nullptr;
   }
 
@@ -241,6 +227,7 @@ class RemoteEngine {
     const double rate = optional_field<double>(call, "learning_rate").value_or(settings_.learning_rate);
     require<SharedError>(rate >= 0, "the learning rate is ", rate, ", but must be 0 or more.");
     const StepMetrics step = engine_.step(rate);
+    taught_.step();
     generations_ = 0;
     Json metrics{{"step", engine_.updates()}, {"grad_norm", step.gradient_norm}, {"learning_rate", rate}};
     if (step.clipped_heads) metrics["clipped_heads"] = *step.clipped_heads;
@@ -250,7 +237,8 @@ class RemoteEngine {
   Json prepare_prompts(Json& call) {
     require(!call.at("rows").empty(), "there are no rows.");
     prompter_ = Prompter(worker_, engine_.loaded().folders().text, settings_.text_options);
-    prompter_.add_rows(call["rows"], {optional_field<bool>(call, "thinking"), false, call.at("stop_tokens")});
+    prompter_.add_rows(call["rows"],
+                       {optional_field<bool>(call, "thinking"), false, call.at("stop_tokens"), taught_.manners()});
     call["rows"] = prompter_.list().to_json();
     return call;
   }
@@ -258,7 +246,7 @@ class RemoteEngine {
   // Without a seed each call draws anew, and a run that goes on from a saved state draws as it would have.
   Json generate(Json& call) {
     const PromptList list = PromptList::from_json(call.at("rows"));
-    const uint64_t fresh_seed = derive(derive(settings_.engine.tuning.seed, engine_.updates()), generations_++);
+    const uint64_t fresh_seed = derive(derive(settings_.engine.tuning.seed, engine_.updates()), generations_);
     Sampling sampling{.rule = {.top_k = call.at("top_k"), .top_p = call.at("top_p")},
                       .seed = optional_field<uint64_t>(call, "seed").value_or(fresh_seed),
                       .stop_ids = list.stop_ids,
@@ -268,6 +256,7 @@ class RemoteEngine {
     sampling.rule.temperature = optional_field<double>(call, "temperature").value_or(usual_temperature(sampling));
     engine_.set_micro_batching(settings_.engine.execution);
     answers_ = engine_.generate(list.prompts, sampling, {.is_cancelled = [this] { return is_cancelled(); }});
+    ++generations_;
     world_.together(require_unchanged_mappings);
     return sampling.answers_per_prompt;
   }
@@ -281,6 +270,12 @@ class RemoteEngine {
         result.push_back({{"prompt_ids", prompter_.list().prompts[prompt].ids}, {"answers", Json::array()}});
       }
       const Answer& answer = answers[index];
+      if (const Json& row = prompter_.row_of(prompt); row.contains("manner") && trains()) {
+        const std::vector<int64_t>& asked = prompter_.list().prompts[prompt].ids;
+        std::vector<int32_t> ids(asked.begin(), asked.end());
+        ids.insert(ids.end(), answer.ids.begin(), answer.ids.end());
+        taught_.remember(ids, row["manner"]);
+      }
       const Json read = prompter_.read(prompt, answer);
       result.back()["answers"].push_back({{"ids", answer.ids},
                                           {"logprobs", answer.logprobs},
@@ -293,13 +288,16 @@ class RemoteEngine {
 
   static fs::path folder_of(const Json& call) { return call.at("folder").get<std::string>(); }
 
+  TextFiles text_after(const Json& manners) {
+    return text_as_taught(engine_.loaded().folders(), settings_.text_options, manners, worker_);
+  }
+
   Json prepare_save(Json& call) {
     require(trains(), "this engine has nothing to save, since its tuner is none.");
     const fs::path folder = folder_of(call);
     require(!fs::exists(folder) || (fs::is_directory(folder) && fs::is_empty(folder)), folder.string(),
             " already holds files. Name a new folder.");
-    LoadedModel& loaded = engine_.loaded();
-    loaded.set_text(text_as_taught(loaded.folders(), settings_.text_options, manners_, worker_));
+    engine_.loaded().set_text(text_after(taught_.manners()));
     return call;
   }
 
@@ -309,7 +307,11 @@ class RemoteEngine {
   }
 
   Json save_state(Json& call) {
-    const TrainerState state{.step = engine_.updates(), .updates = engine_.updates(), .best = {}};
+    const TrainerState state{.step = engine_.updates(),
+                             .updates = engine_.updates(),
+                             .best = {},
+                             .manners = taught_.manners(),
+                             .generations = generations_};
     save_checkpoint(folder_of(call), engine_, state, {{{kWeightsKey, fingerprint_}}, nullptr}, nullptr, world_);
     return nullptr;
   }
@@ -319,15 +321,20 @@ class RemoteEngine {
     require(fs::exists(file), folder_of(call).string(),
             " has no trainer/state.json, and so is no checkpoint. To start ",
             "from a saved result, give it to a new engine as its adapter or model.");
-    require(read_versioned(file).at("identity").value(kWeightsKey, fingerprint_) == fingerprint_,
-            folder_of(call).string(),
+    const Json state = read_versioned(file);
+    require(state.at("identity").value(kWeightsKey, fingerprint_) == fingerprint_, folder_of(call).string(),
             " was trained from other weights. Give the engine the model and adapter that its run began with.");
+    if (!text_after(state.value("manners", Json::array())).has_template_of(folder_of(call))) {
+      log::warning(folder_of(call).string(), " has another chat template than this engine will use and save. Give the ",
+                   "engine the chat_template and template_args that its run had.");
+    }
     return call;
   }
 
   Json load_state(Json& call) {
-    load_checkpoint(folder_of(call), engine_, world_);
-    generations_ = 0;
+    const TrainerState state = load_checkpoint(folder_of(call), engine_, world_);
+    taught_.restore(state.manners);
+    generations_ = state.generations;
     return nullptr;
   }
 
@@ -339,7 +346,7 @@ class RemoteEngine {
   Prompter prompter_;  // of the latest `generate`
   std::string fingerprint_;
   int64_t id_ = 0;
-  Json manners_ = Json::array();
+  TaughtManners taught_;     // on rank 0
   int64_t generations_ = 0;  // calls of `generate` since the last step
   std::vector<Answer> answers_;
 };

@@ -79,6 +79,7 @@ class Trainer {
       return {destination, steps, std::nullopt, true};
     }
     if (start > 0) resume(start);
+    settled_.manners = state_.manners = job_.dataset().manners();
     describe_mixture();
     log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"),
               ", in micro-batches of up to ", counted(engine().micro_batch_tokens(), "token"), ", ",

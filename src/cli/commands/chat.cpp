@@ -81,8 +81,14 @@ class Conversation {
     Json calls = messages_.empty() ? Json::array() : messages_.back().value("tool_calls", Json::array());
     for (size_t answered = 0; answered < std::max<size_t>(calls.size(), 1);) {
       const std::string name = calls.empty() ? "" : calls[answered]["function"]["name"].get<std::string>();
-      const std::optional<std::string> text = read_text(calls.empty() ? "> " : concat("result of ", name, "> "));
-      if (!text) return false;
+      const std::optional<std::string> bytes = read_text(calls.empty() ? "> " : concat("result of ", name, "> "));
+      if (!bytes) return false;
+      const std::optional<std::string> text = utf8_text(*bytes);
+      if (!text) {
+        require(is_typed(), "the input is not UTF-8. Save it in that encoding.");
+        log::warning("that was left out, since it is not UTF-8.");
+        continue;
+      }
       if (text == "/clear") {
         messages_.clear();
         calls.clear();

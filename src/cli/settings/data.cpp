@@ -1,6 +1,7 @@
 // How rows become samples.
 #include <thread>
 
+#include "base/printable.h"
 #include "cli/settings/long_runs.h"
 #include "cli/values.h"
 
@@ -34,10 +35,8 @@ constexpr auto kData = std::to_array<Option>({
 
 std::string read_template(const fs::path& file) {
   require<UsageError>(fs::is_regular_file(file), "--chat-template ", file.string(), " is not a file.");
-  std::string text = read_file(file);
-  if (text.starts_with("\uFEFF")) text.erase(0, std::string_view("\uFEFF").size());
-  const bool is_utf8 = Json::parse(to_line(text)) == text;
-  require<UsageError>(is_utf8 && text.find('{') != std::string::npos, "--chat-template ", file.string(),
+  std::string text = utf8_text(read_file(file)).value_or("");
+  require<UsageError>(text.find('{') != std::string::npos, "--chat-template ", file.string(),
                       " must be a Jinja template in UTF-8 that goes through `messages`.");
   return text;
 }

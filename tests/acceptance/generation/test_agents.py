@@ -54,7 +54,7 @@ def chatting(agent, *options: object) -> list[str]:
 
 @pytest.mark.parametrize("layout", ["", "--nproc 2 --tensor-parallel 2"])
 def test_a_chat_keeps_its_history_and_takes_the_results_of_calls(agent, layout):
-    typed = f"{QUESTION}\r\n{RESULT}\n\n{THANKS}\n/clear\n{QUESTION}"
+    typed = f"\ufeff{QUESTION}\r\n{RESULT}\n\n{THANKS}\n/clear\n{QUESTION}"
     command = chatting(agent, "--max-new-tokens 200 --threads 1", layout)
     result = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=product.TIMEOUT, check=False)
     assert result.returncode == 0, result.stderr
@@ -93,3 +93,11 @@ def test_tools_that_are_no_json_are_refused_at_once(tmp_path, agent):
     (tmp_path / "tools.json").write_text("tides")
     message = product.error("chat --model", agent[0], "--tools", tmp_path / "tools.json", status=2)
     assert "tools.json must be a JSON list of tools" in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_piped_turns_must_be_utf8(agent, encoding):
+    command, typed = chatting(agent, "--max-new-tokens 1"), "Crépuscule?".encode(encoding)
+    result = subprocess.run(command, input=typed, capture_output=True, timeout=product.TIMEOUT, check=False)
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert b"not UTF-8" in result.stderr

@@ -44,11 +44,12 @@ def test_rows_may_end_before_an_answer_and_keep_their_other_columns(tmp_path, ch
         {"prompt": "Why?", "answer": 42},
         {"prompt": question, "question": "Why, I say?", "messages": None, "tags": {"set": "dev"}},
         {"prompt": "Dusk is"},
+        {"prompt": "Why?", "response": None},
     ]
     lines = continued(chat_model, tiny.write_dataset(rows, tmp_path / "d.jsonl"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
     asked = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
-    assert [line["prompt_ids"] for line in lines] == [asked, asked, asked, tokenizer.encode("Dusk is")]
+    assert [line["prompt_ids"] for line in lines] == [asked, asked, asked, tokenizer.encode("Dusk is"), asked]
     assert (lines[0]["level"], lines[0]["row_ids"], lines[1]["answer"]) == (3, ["mine"], 42)
     assert (lines[2]["messages"], lines[2]["question"], lines[2]["tags"]) == (question, "Why, I say?", {"set": "dev"})
     assert not any("reference" in line for line in lines)

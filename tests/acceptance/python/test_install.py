@@ -130,7 +130,7 @@ def test_a_loss_written_in_python_from_the_wheel(environments, tmp_path):
     fixtures = "import pytest, tiny\nwarm_worker = pytest.fixture(lambda: None)\n"
     fixtures += "glm = pytest.fixture(lambda tmp_path: tiny.write_model('glm_moe_dsa', tmp_path / 'glm'))\n"
     (tmp_path / "conftest.py").write_text(fixtures)
-    words = ["-m", "pytest", shutil.copy(test, tmp_path), "-k", "loss_written_in_python and not pp2"]
+    words = ["-m", "pytest", f"{shutil.copy(test, tmp_path)}::test_a_loss_written_in_python", "-k", "not pp2"]
     assert " 2 passed" in environments["wheel"].run("python", *words, PYTHONPATH=str(support))
 
 

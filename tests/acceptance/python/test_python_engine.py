@@ -93,11 +93,15 @@ def test_a_saved_state_goes_on_to_the_same_bits(tmp_path, llama):
     with gloam.Engine(model=llama, threads=1) as engine:
         engine.backward(samples)
         engine.step()
+        for _ in range(2):
+            engine.generate(samples[:1], temperature=1, max_new_tokens=5)
         engine.save_state(tmp_path / "state")
         go_on(engine, tmp_path / "straight")
     with gloam.Engine(model=llama, threads=1) as engine:
         engine.backward(samples[:1])
         engine.load_state(tmp_path / "state")
+        with pytest.raises(gloam.Error, match="at least 1"):
+            engine.generate(samples[:1], 0)
         go_on(engine, tmp_path / "resumed")
     checks.assert_same_bits(tmp_path / "resumed", tmp_path / "straight")
 
@@ -121,6 +125,7 @@ def test_a_refused_call_says_why_and_changes_nothing(tmp_path, llama, ranks):
             "must be above 0": lambda: engine.logprobs([one], temperature=0),
             r"rows\[0\] has the id -2": lambda: engine.generate([{"input_ids": [-2]}]),
             "at least 1": lambda: engine.generate([one], 0),
+            "at most 1": lambda: engine.generate([one], top_p=95),
             "already holds files": lambda: engine.save(llama),
             "is no checkpoint": lambda: engine.load_state(llama),
         }

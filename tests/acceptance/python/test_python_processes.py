@@ -54,6 +54,14 @@ def test_train_does_what_the_command_does(tmp_path, llama, dataset, ranks):
     assert summary == dict(output=str(tmp_path / "ours/final"), steps=3, loss=seen[-1]["loss"], finished=True)
 
 
+def test_an_empty_list_does_not_leave_the_recipe_in_force(tmp_path, monkeypatch, llama, dataset):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "recipe.yaml").write_text(f"model: {llama}\ndataset: {dataset}\nmax-steps: 1\n")
+    with pytest.raises(gloam.UsageError, match="dataset is an empty list"):
+        gloam.train("~/recipe.yaml", dataset=[], output_dir=tmp_path / "out")
+    assert gloam.train("~/recipe.yaml", output_dir=tmp_path / "out")["finished"]
+
+
 def test_train_raises_the_commands_message(tmp_path, llama):
     rows = tiny.write_dataset([*ROWS, {"input_ids": [5, 999]}], tmp_path / "rows.jsonl")
     with pytest.raises(gloam.Error) as raised:
