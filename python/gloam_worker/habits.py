@@ -46,7 +46,7 @@ def learn_habits(tokenizer: Tokenizer, options: Options, manners: Sequence[Manne
     if not manners:
         return Habits(end_ids)
 
-    source, has_earlier_after, _ = (options.chat_template or tokenizer.chat_templates[0]).partition(_START_OF_AFTER)
+    source, has_earlier_after = _without_after(tokenizer, options)
     if has_earlier_after:
         template = ChatTemplate(tokenizer, source + "\n", template.arguments)
     manner = functools.reduce(Manner.joined_with, manners)
@@ -63,12 +63,17 @@ def options_as_taught(tokenizer: Tokenizer, options: Options, manners: Sequence[
     """Those under which a model that has not been saved is prompted as its saved files will prompt it."""
     habits = learn_habits(tokenizer, options, manners)
     if habits.after or habits.drop_from:
-        source, has_earlier_after, _ = (options.chat_template or tokenizer.chat_templates[0]).partition(_START_OF_AFTER)
-        kept = source if has_earlier_after else source.removesuffix("\n")
-        options = replace(options, chat_template=f"{kept}{habits.after}\n")
+        source, _ = _without_after(tokenizer, options)
+        options = replace(options, chat_template=f"{source}{habits.after}\n")
     unread = ChatTemplate.chosen(tokenizer, options).unread(habits.defaults)
     taught = {name: value for name, value in habits.defaults.items() if name not in unread}
     return replace(options, template_args=options.template_args | taught)
+
+
+def _without_after(tokenizer: Tokenizer, options: Options) -> tuple[str, bool]:
+    """The template's source without the last newline, which Jinja drops, and whether it had an earlier `after`."""
+    source, marker, _ = (options.chat_template or tokenizer.chat_templates[0]).partition(_START_OF_AFTER)
+    return (source if marker else source.removesuffix("\n")), bool(marker)
 
 
 def _prompt_as_taught(template: ChatTemplate, ends: TurnEnds, *, reasons: bool) -> tuple[dict[str, Any], str]:

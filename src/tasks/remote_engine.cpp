@@ -124,7 +124,8 @@ class RemoteEngine {
   Json as_it_is(Json& call) { return call; }  // NOLINT(*-to-static): it is a Part
 
   // One sample for each row.
-  Json samples_of(Json rows) {
+  Json tokenize(Json& call) {
+    Json rows = std::move(call.at("rows"));
     require(!rows.empty(), "there are no rows.");
     const auto name = [](size_t index) { return concat("rows[", index, "]"); };
     if (std::ranges::any_of(rows, needs_worker)) {
@@ -155,8 +156,6 @@ class RemoteEngine {
     }
     return rows;
   }
-
-  Json tokenize(Json& call) { return samples_of(std::move(call.at("rows"))); }
 
   Json prepare_samples(Json& call) {
     call["rows"] = tokenize(call);
