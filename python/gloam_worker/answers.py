@@ -2,6 +2,8 @@
 
 import functools
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,36 @@ from gloam_worker.tokenizer import has_tokenizer, load_tokenizer
 from gloam_worker.tools import name_of, parse_calls
 from gloam_worker.turn_ends import learn_turn_ends
 
-_UNREADABLE = "gloam cannot read tool calls as this chat template writes them, so they stay text and are not compared"
+UNREADABLE = "gloam cannot read tool calls as this chat template writes them, so they stay text and are not compared"
+
+
+@dataclass(frozen=True)
+class TurnReader:
+    """Looks for calls only where a row has tools, or expects calls."""
+
+    model: Path
+    options: dict[str, Any]
+    tools: Sequence[dict[str, Any]]
+    expected: Sequence[ToolCall]
+
+    @property
+    def misses_calls(self) -> bool:
+        return bool(self.tools or self.expected) and self._syntax is None
+
+    def read(self, text: str, is_open: bool) -> Message:
+        """`is_open` says that the prompt has opened a think block."""
+        reasoning, content = split_reasoning(text, is_open=is_open)
+        content, calls = self._syntax.parse(content, self._is_string) if self._syntax else (content, [])
+        return Message("assistant", content, reasoning, tuple(calls))
+
+    @functools.cached_property
+    def _syntax(self) -> CallSyntax | None:
+        return _call_syntax(self.model, json.dumps(self.options)) if self.tools or self.expected else None
+
+    def _is_string(self, name: str, key: str) -> bool:
+        given = (call.arguments.get(key) for call in self.expected if call.name == name)
+        declared = (_declared_type(tool, key) for tool in self.tools if name_of(tool) == name)
+        return any(isinstance(value, str) for value in given) or "string" in declared
 
 
 def read_text(model: Path, ids: list[int]) -> Replies:
@@ -33,27 +64,22 @@ def read_turn(
     """`after` is the end of the prompt, and `reference` the turn that the row has in this place."""
     tokenizer = load_tokenizer(model)
     text = tokenizer.decode(ids)
-    reasoning, content = _split_reasoning(text, is_open=tokenizer.decode(after).rstrip().endswith(THINK_OPEN))
-    expected = list(parse_calls(reference.get("tool_calls") if reference else None))
-
-    def is_string(name: str, key: str) -> bool:
-        given = (call.arguments.get(key) for call in expected if call.name == name)
-        declared = (_declared_type(tool, key) for tool in tools if name_of(tool) == name)
-        return any(isinstance(value, str) for value in given) or "string" in declared
-
-    calls: list[ToolCall] = []
+    expected = parse_calls(reference.get("tool_calls") if reference else None)
+    reader = TurnReader(model, options, tools, expected)
+    message = reader.read(text, opens_reasoning(tokenizer.decode(after)))
     comparison = {}
-    if (tools or expected) and (syntax := _call_syntax(model, json.dumps(options))):
-        content, calls = syntax.parse(content, is_string)
-        comparison = {"matching_calls": _count_matches(calls, expected)} if reference and (calls or expected) else {}
-    elif tools or expected:
-        yield replies.note(_UNREADABLE)
-    yield replies.result(
-        text=text, message=spell_message(Message("assistant", content, reasoning, tuple(calls))), **comparison
-    )
+    if reader.misses_calls:
+        yield replies.note(UNREADABLE)
+    elif reference and (message.calls or expected):
+        comparison = {"matching_calls": count_matches(message.calls, expected)}
+    yield replies.result(text=text, message=spell_message(message), **comparison)
 
 
-def _split_reasoning(text: str, *, is_open: bool) -> tuple[str | None, str]:
+def opens_reasoning(prompt: str) -> bool:
+    return prompt.rstrip().endswith(THINK_OPEN)
+
+
+def split_reasoning(text: str, *, is_open: bool) -> tuple[str | None, str]:
     if not (is_open or text.lstrip().startswith(THINK_OPEN)):
         return None, text
     reasoning, _, content = text.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
@@ -73,7 +99,7 @@ def _declared_type(tool: dict[str, Any], key: str) -> object:
     return found
 
 
-def _count_matches(calls: list[ToolCall], expected: list[ToolCall]) -> int:
+def count_matches(calls: Sequence[ToolCall], expected: Sequence[ToolCall]) -> int:
     """In any order, and each expected call at most once."""
     unmatched = [(call.name, call.arguments) for call in expected]
     for call in calls:

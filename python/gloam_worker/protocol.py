@@ -18,6 +18,16 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
 
 A `dataset` is a file's path, or a list of rows. A conversation in a list gives rows that have its `manner`: for
 `tokenize` always, and for `prompts` if the request has `manners`.
+
+These serve GRPO and distillation. Each request to a server also has its `url` and a `timeout`.
+
+    begin_rollouts   model, options, stop_tokens, rewards, reward_timeout          stop_ids, reward_names
+    reward           model, options, step, max_steps, groups (see `Group.read`)    scores, metrics, questions, texts
+    open_server      temperature                                                   server, model
+    draw             adapter, and those of `Draw`                                  answers, each with ids and logprobs
+    score            adapter, sequences                                            logprobs, at temperature 1
+    close_server     nothing more                                                  nothing
+    same_vocabulary  model, and the folder `teacher` or a server                   nothing
 """
 
 import dataclasses
@@ -26,14 +36,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gloam_worker import answers, dataset, hub, mixing, prompt, prompt_rows, replies, splits, strict_json
+from gloam_worker import answers, dataset, hub, mixing, prompt, prompt_rows, replies, splits, strict_json, vocabulary
 from gloam_worker.errors import WorkerError, located, summarize
 from gloam_worker.habits import learn_habits
 from gloam_worker.manner import Manner
 from gloam_worker.options import Options
 from gloam_worker.replies import Replies
+from gloam_worker.rewards.groups import Group
+from gloam_worker.rewards.scoring import Rewards
 from gloam_worker.row_stream import Source
+from gloam_worker.stop_signals import outlive_stop_signals
 from gloam_worker.tokenizer import load_tokenizer
+
+_rewards = Rewards()
 
 
 def serve(requests: Iterable[bytes], output: BinaryIO) -> None:
@@ -66,8 +81,11 @@ def _options(fields: Mapping[object, object]) -> Options:
 
 
 def _wanted(fields: Mapping[Any, Any]) -> prompt_rows.Wanted:
-    names = (field.name for field in dataclasses.fields(prompt_rows.Wanted))
-    return prompt_rows.Wanted(**{name: fields[name] for name in names if name in fields})
+    return prompt_rows.Wanted(**_fields_of(prompt_rows.Wanted, fields))
+
+
+def _fields_of(kind: type, fields: Mapping[Any, Any]) -> dict[str, Any]:
+    return {field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields}
 
 
 def _dispatch(request: object) -> Replies:
@@ -136,4 +154,58 @@ def _dispatch(request: object) -> Replies:
             tokenizer = load_tokenizer(Path(model))
             yield replies.result(texts=[tokenizer.decode(ids) for ids in sequences])
         case _:
-            raise WorkerError(f"the text worker does not understand the request {request!r:.200}")
+            yield from _dispatch_rollouts(request)
+
+
+def _dispatch_rollouts(request: object) -> Replies:
+    match request:
+        case {
+            "op": "begin_rollouts",
+            "model": str(model),
+            "stop_tokens": list(stop_tokens),
+            "rewards": list(specs),
+            "reward_timeout": int() | float() as timeout,
+            **rest,
+        }:
+            outlive_stop_signals()
+            stop_ids = prompt.stop_ids(Path(model), _options(rest), stop_tokens)
+            yield replies.result(stop_ids=stop_ids, reward_names=_rewards.begin(specs, timeout))
+        case {
+            "op": "reward",
+            "model": str(model),
+            "options": dict(values),
+            "step": int(step),
+            "max_steps": int(max_steps),
+            "groups": list(groups),
+        }:
+            yield from _rewards.score([Group.read(each, Path(model), values) for each in groups], step, max_steps)
+        case {"op": "same_vocabulary", "model": str(model), "teacher": str(teacher)}:
+            vocabulary.require_same(Path(model), Path(teacher))
+            yield replies.result()
+        case {"url": str(url), "timeout": int() | float() as timeout}:
+            yield from _dispatch_to_server(request, url, timeout)
+        case _:
+            raise _not_understood(request)
+
+
+def _dispatch_to_server(request: object, url: str, timeout: float) -> Replies:
+    from gloam_worker.remote_model import Draw, remote_model  # Other requests need no HTTP client.
+
+    remote = remote_model(url, timeout)
+    match request:
+        case {"op": "open_server", "temperature": int() | float() as temperature}:
+            yield from remote.open(temperature)
+        case {"op": "draw", "adapter": str() | None as adapter, **rest}:
+            yield from remote.draw(adapter, Draw(**_fields_of(Draw, rest)))
+        case {"op": "score", "adapter": str() | None as adapter, "sequences": list(sequences)}:
+            yield from remote.score(adapter, sequences)
+        case {"op": "close_server"}:
+            yield from remote.close()
+        case {"op": "same_vocabulary", "model": str(model)}:
+            yield from remote.require_vocabulary_of(Path(model))
+        case _:
+            raise _not_understood(request)
+
+
+def _not_understood(request: object) -> WorkerError:
+    return WorkerError(f"the text worker does not understand the request {request!r:.200}")

@@ -7,9 +7,10 @@ import abc
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import urllib3
 
@@ -17,6 +18,7 @@ from gloam_worker.errors import WorkerError, summarize
 
 KEY_VARIABLE = "GLOAM_SERVER_API_KEY"
 REQUESTS_AT_ONCE = 8
+ANSWERS_AT_ONCE = 256  # A server decodes them as one batch, and vLLM's batches are at least this large by default.
 _CONNECT_SECONDS = 10
 _RETRIES = urllib3.Retry(
     total=3,
@@ -27,6 +29,9 @@ _RETRIES = urllib3.Retry(
     raise_on_status=False,
 )
 
+_Item = TypeVar("_Item")
+_Reply = TypeVar("_Reply")
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -35,12 +40,17 @@ class Sampling:
     top_p: float = 1
     top_k: int = 0  # 0 for no limit.
     stop_ids: tuple[int, ...] = ()  # With any, the server's own end tokens stop it too. With none, nothing does.
+    seed: int | None = None  # SGLang heeds it only with --enable-deterministic-inference.
 
 
 @dataclass(frozen=True)
 class Sampled:
     ids: list[int]
     logprobs: list[float]  # vLLM gives them before the temperature, and SGLang after it.
+
+
+class RefusalError(WorkerError):
+    """The server has answered, but not with success."""
 
 
 class Connection:
@@ -51,7 +61,7 @@ class Connection:
         if not (key.isascii() and key.isprintable()):
             raise WorkerError(f"{KEY_VARIABLE} has characters that no key has; set it again")
         self._pool = urllib3.PoolManager(
-            maxsize=REQUESTS_AT_ONCE,
+            maxsize=ANSWERS_AT_ONCE,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_SECONDS), read=timeout),
         )
@@ -71,7 +81,7 @@ class Connection:
                 problem = f"{summarize(cause)}; check that the server is running, and the URL"
             raise WorkerError(f"{self.url}{route}: {problem}") from error
         if reply.status != 200:
-            raise WorkerError(f"{self.url}{route} answers {reply.status}: {_explain(reply)}")
+            raise RefusalError(f"{self.url}{route} answers {reply.status}: {_explain(reply)}")
         return reply
 
     @contextlib.contextmanager
@@ -106,15 +116,20 @@ class Server(abc.ABC):
     def score(self, ids: list[int], adapter: str | None) -> list[float]:
         """Entry i is log p(token i + 1 | tokens 0 to i)."""
 
-    def load_adapter(self, adapter: str, path: str) -> None:
+    @abc.abstractmethod
+    def decode(self, ids: list[int]) -> str:
+        """With the special tokens."""
+
+    def load_adapter(self, adapter: str, path: str, *, may_have_it: bool = True) -> None:
         """`path` is on the server's machine. It may cache prefixes by name, so each version needs a name of its own."""
         try:
             body = {"lora_name": adapter, "lora_path": path}
             self._connection.request(f"{self._ROUTE_PREFIX}/load_lora_adapter", body, repeatable=False)
-        except WorkerError as error:
+        except RefusalError as error:
+            advice = " If it has the adapter already, name that with --served-adapter." if may_have_it else ""
             raise WorkerError(
                 f"{self.name} did not load the adapter. It must be started with {self._HOW_TO_ALLOW_LOADING}, and see "
-                f"{path}. If it has the adapter already, name that with --served-adapter. {error}"
+                f"{path}.{advice} {error}"
             ) from error
 
     def unload_adapter(self, adapter: str) -> None:
@@ -128,7 +143,7 @@ class Vllm(Server):
 
     def sample(self, prompt: list[int], sampling: Sampling, adapter: str | None) -> Sampled:
         body = _sampling_fields(sampling) | {"max_tokens": sampling.max_new_tokens, "logprobs": 0}
-        with self._completing(prompt, adapter, body | {"return_token_ids": True}) as reply:
+        with self._completing(prompt, adapter, body | {"return_token_ids": True, "seed": sampling.seed}) as reply:
             [choice] = reply["choices"]
             return _checked(choice["token_ids"], choice["logprobs"]["token_logprobs"])
 
@@ -136,6 +151,10 @@ class Vllm(Server):
         with self._completing(ids, adapter, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}) as reply:
             entries = zip(ids[1:], reply["choices"][0]["prompt_logprobs"][1:], strict=True)
             return _checked(ids[1:], [entry[str(token)]["logprob"] for token, entry in entries]).logprobs
+
+    def decode(self, ids: list[int]) -> str:
+        with self._connection.reading("/detokenize", {"model": self.model, "tokens": ids}) as reply:
+            return str(reply["prompt"])
 
     def _completing(
         self, prompt: list[int], adapter: str | None, fields: dict[str, object]
@@ -150,6 +169,8 @@ class Sglang(Server):
 
     def sample(self, prompt: list[int], sampling: Sampling, adapter: str | None) -> Sampled:
         parameters = _sampling_fields(sampling) | {"max_new_tokens": sampling.max_new_tokens}
+        if sampling.seed is not None:
+            parameters["sampling_seed"] = sampling.seed
         with self._generating(prompt, adapter, {"sampling_params": parameters}) as reply:
             entries = reply["meta_info"]["output_token_logprobs"]
             return _checked([entry[1] for entry in entries], [entry[0] for entry in entries])
@@ -162,6 +183,11 @@ class Sglang(Server):
             if [entry[1] for entry in entries] != ids[1:]:
                 raise ValueError("it has scored other tokens")
             return _checked(ids[1:], [entry[0] for entry in entries]).logprobs
+
+    def decode(self, ids: list[int]) -> str:
+        body = {"model": self.model, "tokens": ids, "skip_special_tokens": False}
+        with self._connection.reading("/detokenize", body) as reply:
+            return str(reply["text"])
 
     def _generating(
         self, prompt: list[int], adapter: str | None, fields: dict[str, object]
@@ -177,6 +203,23 @@ def connect(url: str, timeout: float) -> Server:
         base = [card for card in cards if not card.get("parent")][0]  # noqa: RUF015 - An IndexError is reported.
         kind = {"vllm": Vllm, "sglang": Sglang}[base["owned_by"]]
         return kind(connection, str(base["id"]), [str(card["id"]) for card in cards if card.get("parent")])
+
+
+def concurrently(ask: Callable[[_Item], _Reply], items: Iterable[_Item], at_once: int) -> list[_Reply]:
+    """Sends no more after a failure. SGLang's unloading can hang behind a request, so none is left under way."""
+    failures: list[WorkerError] = []
+
+    def ask_unless_failed(item: _Item) -> _Reply:
+        if failures:
+            raise failures[0]
+        try:
+            return ask(item)
+        except WorkerError as error:
+            failures.append(error)
+            raise
+
+    with ThreadPoolExecutor(at_once) as threads:
+        return list(threads.map(ask_unless_failed, items))
 
 
 def _root_of(url: str) -> str:

@@ -119,6 +119,14 @@ class Tokenizer:
         text: str = self._backend.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         return text
 
+    def decode_as_served(self, ids: list[int]) -> str:
+        """A server leaves it to the tokenizer's config whether spaces before punctuation are dropped."""
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+    def vocabulary(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in self._backend.get_vocab().items()}
+
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
