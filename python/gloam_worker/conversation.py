@@ -34,6 +34,7 @@ class Message:
     loss: bool | None = None  # The row's own switch.
     place: str = "a message"  # Where the row has it, such as `messages[2]`.
     muted: tuple[Stretch, ...] = ()  # Parts of it that are switched off.
+    weight: float = 1.0  # Multiplies the terms of its tokens that carry loss.
 
 
 @dataclass(frozen=True)

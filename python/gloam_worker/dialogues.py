@@ -7,7 +7,7 @@ from typing import Any
 
 from gloam_worker import cells
 from gloam_worker.conversation import Conversation, Message
-from gloam_worker.errors import WorkerError, located
+from gloam_worker.errors import LayoutError, WorkerError, located
 from gloam_worker.messages import holds_messages, parse_entry, parse_messages
 from gloam_worker.parts import parse_text
 from gloam_worker.tools import name_of, parse_calls, parse_tools
@@ -37,18 +37,28 @@ def take_conversation(fields: dict[str, Any], layout: str, *, needs_answer: bool
     if layout in DIALOGUES:
         messages = parse_messages(fields.pop(layout), layout)
     else:
-        messages = _take_history(fields) + _take_question(fields, layout)
-        messages += _take_answer(fields, layout) if layout else []
+        messages = take_context(fields, layout)
+        messages += take_answer(fields, layout) if layout else []
     if not (needs_answer or messages):
         raise WorkerError("the conversation has no messages")
     if needs_answer and not any(message.role == "assistant" for message in messages):
-        raise WorkerError("the conversation has no assistant turn, so it has nothing to teach")
+        raise LayoutError("the conversation has no assistant turn, so it has nothing to teach")
+    return take_settings(fields, messages)
+
+
+def take_context(fields: dict[str, Any], layout: str) -> list[Message]:
+    """What comes before the answer, in a row that keeps its question under a key of its own."""
+    return _take_history(fields) + _take_question(fields, layout)
+
+
+def take_settings(fields: dict[str, Any], messages: list[Message]) -> Conversation:
+    """The conversation of these messages, with the row's system message, tools and variables for the template."""
     tools = _take_tools(fields, messages)
     if any("tools" in message.extras for message in messages):
         messages = _from_glm_4(messages, {name_of(tool) for tool in tools})
     if system := parse_text(fields.pop("system", ""), "system"):
         if messages[0].role != "system":
-            messages.insert(0, Message("system", system, place="system"))
+            messages = [Message("system", system, place="system"), *messages]
         elif messages[0].content != system:
             raise WorkerError(f'"system" and {messages[0].place} are different system messages; keep one')
     with located("chat_template_kwargs"):
@@ -93,7 +103,7 @@ def _take_question(fields: dict[str, Any], layout: str) -> list[Message]:
     return _message(key, role="user", content=question)
 
 
-def _take_answer(fields: dict[str, Any], key: str) -> list[Message]:
+def take_answer(fields: dict[str, Any], key: str) -> list[Message]:
     if holds_messages(fields[key]):
         is_spelled = isinstance(fields[key], str)
         messages = parse_messages(fields.pop(key), key)

@@ -12,6 +12,10 @@ class SetupError(WorkerError):
     """A fault of the model's files or of the options. It may show at a row, but to skip that row would not help."""
 
 
+class LayoutError(WorkerError):
+    """A row that lacks a part of a sample, or has one too many. It may be meant for another objective."""
+
+
 @contextlib.contextmanager
 def located(place: str) -> Iterator[None]:
     """Puts `place: ` before the message of a `WorkerError` raised inside."""

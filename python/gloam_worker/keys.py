@@ -61,7 +61,10 @@ def take_switch(fields: dict[str, Any]) -> Switch | None:
     switches = []
     for key in (key for key in (*SWITCHES, *FACTORS) if key in fields):
         if (value := fields.pop(key)) not in (0, 1):
-            raise WorkerError(f'loss is on or off, so "{key}" takes true, false, 1 or 0, and not {value!r:.40}')
+            raise WorkerError(
+                f'loss is on or off here, so "{key}" takes true, false, 1 or 0, and not {value!r:.40}. Other numbers '
+                'go into the "weight" of a row or of a whole message'
+            )
         if not value or key in SWITCHES:
             switches.append(Switch(key, bool(value)))
     return min(switches, key=lambda switch: switch.on, default=None)

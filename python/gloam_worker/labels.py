@@ -2,8 +2,8 @@
 
 import bisect
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from gloam_worker import keys
 from gloam_worker.conversation import Conversation, Message
@@ -12,18 +12,14 @@ from gloam_worker.markers import Markers
 from gloam_worker.notes import Note, Notes
 from gloam_worker.options import LossOn, Options, ReasoningPolicy, SpelledMarkers
 from gloam_worker.template import ChatTemplate
-from gloam_worker.token_fields import NO_LOSS
 from gloam_worker.tokenizer import Ranges, Tokenizer, load_tokenizer
 from gloam_worker.turn_ends import learn_turn_ends
 from gloam_worker.turns import Transcript, transcribe
+from gloam_worker.weights import NO_LOSS, weighted_sample
 
 EMPTY_ANSWER = "the answer is empty, which would teach the model to say nothing; fill it in, or use --bad-rows skip"
 
-
-@dataclass(frozen=True)
-class Sample:
-    input_ids: list[int]
-    labels: list[int]
+Sample: TypeAlias = dict[str, Any]  # `input_ids`, `labels` and perhaps `weights`, as a reply has them.
 
 
 class Labeler:
@@ -47,6 +43,21 @@ class Labeler:
         self._review(conversation, notes)
         taught = self._taught_turns(conversation)
         _review_answers(conversation, taught, notes)
+        return self._samples(conversation, taught, notes)
+
+    def continuation(self, conversation: Conversation, start: int, notes: Notes) -> Sample:
+        """One sample, in which the messages before number `start` are a prompt and carry no loss."""
+        self._review(conversation, notes)
+        taught = {index for index in self._taught_turns(conversation) if index >= start}
+        sample, *more = self._samples(conversation, taught, notes)
+        if more:
+            raise WorkerError(
+                "the chat template drops the reasoning of an earlier turn of this answer, and an answer that is scored "
+                "as a whole cannot be split; use --earlier-reasoning keep, template or mask"
+            )
+        return sample
+
+    def _samples(self, conversation: Conversation, taught: set[int], notes: Notes) -> list[Sample]:
         transcript = transcribe(conversation, self._template, self._ends)
         stripped = {turn.message for turn in transcript.turns if turn.lost_reasoning} & taught
         policy = self._options.earlier_reasoning
@@ -137,20 +148,21 @@ class Labeler:
 
     def _label(self, conversation: Conversation, transcript: Transcript, taught: set[int], notes: Notes) -> Sample:
         ids, ranges = self._tokenizer.encode_chat(transcript.text, self._plain_places(conversation, transcript.text))
-        labels = [NO_LOSS] * len(ids)
+        labels, weights = [NO_LOSS] * len(ids), [1.0] * len(ids)
         for turn in reversed(transcript.turns):  # A closing moves the tokens after it.
             # A token that straddles the start of a turn holds some of the answer, so it carries loss.
             own = _tokens_touching(ranges, turn.start, turn.end)
             closing = self._tokenizer.encode_chat(turn.closing)[0] if turn.closing else []
             ids[own.stop : own.stop] = closing
             labels[own.stop : own.stop] = closing if turn.message in taught else [NO_LOSS] * len(closing)
+            weights[own] = [conversation.messages[turn.message].weight] * (len(ids[own]) + len(closing))
             if turn.message not in taught:
                 continue
             labels[own] = ids[own]
             for muted in (_tokens_touching(ranges, start, end) for start, end in turn.muted):
                 labels[muted] = [NO_LOSS] * len(labels[muted])
             notes.add(Note.LOST_REASONING, count=turn.lost_reasoning)
-        return Sample(ids, labels)
+        return weighted_sample(ids, labels, weights)
 
 
 def load_labeler(model: Path, options: Options) -> Labeler:

@@ -2,28 +2,27 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gloam_worker import cells, dialogues, keys, oddities, token_fields
+from gloam_worker import cells, dialogues, keys, kinds, oddities, row_weights, token_fields
 from gloam_worker.conversation import Conversation, Message
 from gloam_worker.dialogues import ANSWERS, DIALOGUES, QUESTIONS, one_of, take_text
-from gloam_worker.errors import WorkerError
+from gloam_worker.errors import LayoutError, WorkerError
 from gloam_worker.messages import holds_messages
 from gloam_worker.notes import Note, Notes
 from gloam_worker.spelling import plain, plain_fields
 
 _CHAT_KEYS = ("reasoning_content", "system", "tools", "history", "chat_template_kwargs")
-_TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "loss_mask")
-_KEYS = (*DIALOGUES, *QUESTIONS, "input", "context", *ANSWERS, *_CHAT_KEYS, "text", *_TOKEN_KEYS, "loss")
+_TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "loss_mask", "weights")
+_LOSS_KEYS = ("loss", "weight", "chosen", "rejected", "label")
+_KEYS = (*DIALOGUES, *QUESTIONS, "input", "context", *ANSWERS, *_CHAT_KEYS, "text", *_TOKEN_KEYS, *_LOSS_KEYS)
 _SYNONYMS = {
     "system_prompt": "system",
     "functions": "tools",
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
 }
-_BAD_VERDICTS = ("0", "0.0", "-1", "no", "bad", "negative", "rejected", "undesirable", "incorrect", "wrong")
-_CELL_SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 # These tie a result to its call. A template that has no use for them loses nothing.
 _TOOL_RESULT_KEYS = {"tool_call_id", "name", "id"}
 
@@ -31,14 +30,14 @@ _TOOL_RESULT_KEYS = {"tool_call_id", "name", "id"}
 @dataclass(frozen=True)
 class Document:
     text: str
-    taught: bool
+    weight: float
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt: str
     completion: str
-    taught: bool
+    weight: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -56,33 +55,42 @@ class Layouts:
         for new in renamed.values():
             if new and new not in _KEYS:
                 raise WorkerError(f'--columns: "{new}" is not a key that gloam reads. Those are {", ".join(_KEYS)}')
+        self._renamed = set(renamed)
         self._new_names = _SYNONYMS | renamed
 
     def is_header(self, names: Iterable[str]) -> bool:
         found = set(map(self._new_name, names))
-        return _is_exchange(found) or not found.isdisjoint((*DIALOGUES, "text", "input_ids"))
+        is_known = kinds.is_exchange(found) or kinds.is_pair(found)
+        return is_known or not found.isdisjoint((*DIALOGUES, "text", "input_ids"))
 
     def read(self, row: object, notes: Notes) -> Example:
         row, fields = self._open(row)
-        layout = _layout_of(fields)
-        if layout in ANSWERS and not any(fields.get(key) for key in QUESTIONS) and fields.get("input"):
-            notes.add(Note.NO_QUESTION)
-        example = _take_example(fields, layout, notes)
-        for key, value in fields.items():
-            spelled = next(name for name in row if self._new_name(name) == key)
-            _refuse_if_it_matters(key, spelled, value, layout, example)
-            notes.add(Note.UNKNOWN_ROW_KEYS, key)
-
-        found: Iterable[str] = ()
-        match example:
-            case Conversation(messages):
-                example = dataclasses.replace(example, messages=tuple(self._review(each, notes) for each in messages))
-                found = oddities.in_conversation(example)
-            case Document() | Completion():
-                found = oddities.in_texts(_texts_of(example))
-        for oddity in found:
-            notes.add(Note.ODDITIES, oddity)
+        given = dict(fields)
+        try:
+            layout = layout_of(fields)
+            example = take_example(fields, layout, notes)
+            (example,) = self._review_row(row, fields, layout, [example], notes)
+        except LayoutError as error:
+            raise WorkerError(kinds.refusal_under_sft(given, str(error))) from error
+        notes.add(Note.REJECTED_UNUSED, count=kinds.is_pair(given))
         return example
+
+    def _review_row(
+        self, row: dict[str, Any], rest: dict[str, Any], layout: str, examples: Sequence[Example], notes: Notes
+    ) -> list[Example]:
+        """Answers for the keys that the row's examples have left over in `rest`, and for those of their messages."""
+        for key, value in rest.items():
+            spelled = next(name for name in row if self._new_name(name) == key)
+            _refuse_if_it_matters(key, spelled, value, layout, examples)
+            notes.add(Note.UNKNOWN_ROW_KEYS, key)
+        reviewed = [self._review_messages(each, notes) if isinstance(each, Conversation) else each for each in examples]
+        for oddity in dict.fromkeys(oddity for example in reviewed for oddity in _oddities_of(example)):
+            notes.add(Note.ODDITIES, oddity)
+        return reviewed
+
+    def _review_messages(self, conversation: Conversation, notes: Notes) -> Conversation:
+        messages = tuple(self._review(message, notes) for message in conversation.messages)
+        return dataclasses.replace(conversation, messages=messages)
 
     def _open(self, row: object) -> tuple[dict[str, Any], dict[str, Any]]:
         """The row as it is, and with its keys as gloam knows them."""
@@ -115,78 +123,51 @@ class Layouts:
         return message if extras == message.extras else dataclasses.replace(message, extras=extras)
 
 
-def _is_exchange(names: set[str]) -> bool:
-    return not names.isdisjoint(ANSWERS) and not names.isdisjoint((*QUESTIONS, "input"))
-
-
-def _layout_of(fields: dict[str, Any]) -> str:
+def layout_of(fields: dict[str, Any]) -> str:
     """The key that holds what the row teaches.
 
     Datasets often keep the source of their messages beside them, and a rendered text beside a question and an answer.
     """
-    if fields.keys().isdisjoint((*DIALOGUES, "input_ids")) and _is_exchange(set(fields)):
+    if fields.keys().isdisjoint((*DIALOGUES, "input_ids")) and kinds.is_exchange(fields):
         return one_of(fields, ANSWERS)
     if layout := one_of(fields, (*DIALOGUES, "text", "input_ids")):
         return layout
     found = ", ".join(f'"{key}"' for key in list(fields)[:12]) or "no keys"
-    raise WorkerError(
+    raise LayoutError(
         'a row needs "messages", "conversations", "instruction" and "output", "prompt" and "completion", "text" or '
         f'"input_ids", but this has {found}. Fill in what is missing, or rename keys with --columns OLD=NEW'
     )
 
 
-def _take_example(fields: dict[str, Any], layout: str, notes: Notes) -> Example:
+def take_example(fields: dict[str, Any], layout: str, notes: Notes) -> Example:
     """Removes from `fields` what it uses."""
+    if layout in ANSWERS and not any(fields.get(key) for key in QUESTIONS) and fields.get("input"):
+        notes.add(Note.NO_QUESTION)
     lists = token_fields.take_lists(fields) if layout == "input_ids" else {}
-    switched_off_by = _take_switch(fields, layout)
-    if not (taught := switched_off_by is None):
-        notes.add(Note.ROWS_SWITCHED_OFF, str(switched_off_by))
+    weight = row_weights.take(fields, layout, notes)
     if layout == "input_ids":
-        return Tokens(token_fields.ids_and_labels(lists, taught=taught))
+        return Tokens(token_fields.ids_and_labels(lists, weight))
     if layout == "text":
         if isinstance(fields["text"], str) and holds_messages(fields["text"]):
             raise WorkerError('"text" holds messages, which must not be taught as text; use --columns text=messages')
         if not (text := take_text(fields, "text")):
             raise WorkerError('"text" must be a string that is not empty')
-        return Document(text, taught)
+        return Document(text, weight)
     is_pair = layout == "completion" and "prompt" in fields
     if is_pair and not (holds_messages(fields["prompt"]) or holds_messages(fields[layout])):
-        return Completion(take_text(fields, "prompt"), take_text(fields, layout), taught)
+        return Completion(take_text(fields, "prompt"), take_text(fields, layout), weight)
     conversation = dialogues.take_conversation(fields, layout)
-    if taught:
-        return conversation
-    messages = tuple(dataclasses.replace(message, loss=False) for message in conversation.messages)
-    return dataclasses.replace(conversation, messages=messages)
+    messages = (
+        dataclasses.replace(message, weight=message.weight * weight, loss=message.loss if weight else False)
+        for message in conversation.messages
+    )
+    return dataclasses.replace(conversation, messages=tuple(messages))
 
 
-def _take_switch(fields: dict[str, Any], layout: str) -> str | None:
-    """The key that takes the loss off the whole row, if any."""
-    switches = {key: _read_cell(fields.pop(key)) for key in (*keys.SWITCHES, *keys.FACTORS) if key in fields}
-    try:
-        switch = keys.take_switch(dict(switches))
-    except WorkerError as error:
-        raise WorkerError(f"{error}; --columns {','.join(f'{key}=' for key in switches)} leaves it out") from error
-    off = switch.key if switch and not switch.on else None
-    for key in (key for key in keys.VERDICTS if key in fields):
-        verdict = str(fields[key]).strip().lower()
-        if verdict in ("true", "false") or (key == "kto_tag" and verdict in _CELL_SWITCHES):
-            del fields[key]
-            off = off if _CELL_SWITCHES[verdict] else key
-        elif verdict in _BAD_VERDICTS and layout != "text":  # That of a text is its class.
-            raise WorkerError(
-                f'"{key}" is {verdict}, which may mark the answer as bad. If it does, write true and false, or use '
-                f"--columns {key}=loss for 1 and 0. If not, --columns {key}= leaves it out"
-            )
-    return off
-
-
-def _read_cell(switch: object) -> object:
-    return _CELL_SWITCHES.get(switch.strip().lower(), switch) if isinstance(switch, str) else switch
-
-
-def _refuse_if_it_matters(key: str, spelled: str, value: object, layout: str, example: Example) -> None:
+def _refuse_if_it_matters(key: str, spelled: str, value: object, layout: str, examples: Sequence[Example]) -> None:
     """For a key that the row's layout has no use for. Only metadata may be passed over."""
     remedy = f"--columns {plain(spelled)}= leaves it out"
+    example = examples[0]  # All are of one form.
     if key in ("tools", "system", "history", "labels") and value:
         home = "input_ids" if key == "labels" else "messages"
         raise WorkerError(f'"{spelled}" goes with "{home}", and not with "{layout}"; {remedy}')
@@ -204,19 +185,19 @@ def _refuse_if_it_matters(key: str, spelled: str, value: object, layout: str, ex
         return
     # A text is whole by itself, while an answer may rest on any prose beside it.
     matters = keys.names_content if isinstance(example, Document) else keys.may_hold_content
-    if not matters(key, value) or _adds_nothing(key, value, example):
+    if not matters(key, value) or _adds_nothing(key, value, examples):
         return
     advice = f'Move it into "{layout}"'
     if key in ("enable_thinking", "reasoning_effort"):
         advice = 'Move it into "chat_template_kwargs"'
     elif layout in ANSWERS and isinstance(example, Conversation) and key != "context":
         advice = f"--columns {plain(spelled)}=context adds it to the question, and =system or =reasoning puts it there"
-    raise WorkerError(f'the model would never see "{spelled}". {advice}; {remedy}')
+    raise LayoutError(f'the model would never see "{spelled}". {advice}; {remedy}')
 
 
-def _adds_nothing(key: str, value: object, example: Conversation | Document | Completion) -> bool:
-    """Whether the value is the source of the example, or a rendering of it."""
-    texts = _texts_of(example)
+def _adds_nothing(key: str, value: object, examples: Sequence[Example]) -> bool:
+    """Whether the value is the source of the examples, or a rendering of them."""
+    texts = [text for example in examples for text in _texts_of(example)]
     if key == "text" and isinstance(value, str) and all(text.strip().partition("\n")[0] in value for text in texts):
         return True
     if isinstance(value, str) and holds_messages(value):
@@ -225,7 +206,19 @@ def _adds_nothing(key: str, value: object, example: Conversation | Document | Co
     return keys.repeats(value, "\n".join([*texts, "system user human assistant gpt tool"]))
 
 
-def _texts_of(example: Conversation | Document | Completion) -> list[str]:
+def _texts_of(example: Example) -> list[str]:
+    match example:
+        case Conversation(messages):
+            return [text for message in messages for text in (message.content, message.reasoning or "")]
+        case Document(text):
+            return [text]
+        case Completion(prompt, completion):
+            return [prompt, completion]
+        case Tokens():
+            return []
+
+
+def _oddities_of(example: Example) -> Iterable[str]:
     if isinstance(example, Conversation):
-        return [text for message in example.messages for text in (message.content, message.reasoning or "")]
-    return [example.text] if isinstance(example, Document) else [example.prompt, example.completion]
+        return oddities.in_conversation(example)
+    return oddities.in_texts(_texts_of(example))

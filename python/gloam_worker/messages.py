@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gloam_worker import cells, keys
+from gloam_worker import cells, keys, weights
 from gloam_worker.conversation import THINK_CLOSE, THINK_OPEN, Message, Stretch
 from gloam_worker.errors import WorkerError, located
 from gloam_worker.keys import Switch
@@ -94,6 +94,9 @@ def _joined(first: Message, second: Message) -> Message:
     switches = {first.loss, second.loss} - {None}
     if len(switches) > 1:
         raise WorkerError(f'this is part of the turn in {first.place}, but their "loss" switches differ')
+    given = {message.weight for message in (first, second) if message.loss}
+    if len(given) > 1:
+        raise WorkerError(f'this is part of the turn in {first.place}, so it must have the same "weight"')
     if second.reasoning:
         raise WorkerError(f"this call is part of the turn in {first.place}; move its reasoning there")
     shift = len(first.content)
@@ -103,6 +106,7 @@ def _joined(first: Message, second: Message) -> Message:
         calls=first.calls + second.calls,
         extras=first.extras | second.extras,
         loss=next(iter(switches), None),
+        weight=next(iter(given), 1.0),
         muted=(*first.muted, *(Stretch(False, each.start + shift, each.end + shift) for each in second.muted)),
     )
 
@@ -117,13 +121,14 @@ def parse_entry(entry: object, place: str) -> Iterator[Message]:
     role = _parse_role(fields.pop("role", None))
     if role == "tool" and "content" in entry:  # A tool may return null.
         _refuse_data(fields.setdefault("content", ""))
+    weight = weights.take_factor(fields)
     switch = keys.take_switch(fields)
     parts = _take_parts(fields, role)
     for are_results, run in itertools.groupby(parts, lambda part: part.kind is Kind.RESULT):
         if are_results:
             yield from (_assemble("tool", [result], switch, fields, place) for result in run)
         else:
-            yield _assemble(role, list(run), switch, fields, place)
+            yield dataclasses.replace(_assemble(role, list(run), switch, fields, place), weight=weight)
 
 
 def _refuse_data(result: object) -> None:

@@ -25,6 +25,12 @@ class Note(enum.Enum):
         "taught {count} without the reasoning that the chat template drops, as --earlier-reasoning template asks",
     )
     ROWS_SWITCHED_OFF = "row", "no loss on the rows that are switched off or marked as bad by {details}"
+    BAD_ANSWERS_UNUSED = "row", "--objective kto would learn from the answers that are marked as bad in {count}"
+    REJECTED_UNUSED = "row", "--objective dpo would learn from the rejected answers in {count}"
+    SAME_SIDES = "pair", "the chosen and the rejected answer are the same in {count}, so neither is preferred"
+    OTHER_PROMPTS = "pair", "the chosen and the rejected side differ before their answers in {count}"
+    ANSWERS_CUT_OFF = "conversation", 'cut the last answer off {count}, and kept it as the "reference"'
+    LABELS_OF_PROMPTS = "row", 'took all "input_ids" for the prompt in {count} with "labels" or a mask'
     SWITCHED_OFF = "assistant turn", "no loss on {count}, as the rows ask"
     EMPTY_ANSWERS = "assistant turn", "there is no text in {count} with the loss on, which teaches to say nothing"
     MARKERS_AS_TOKENS = (
@@ -42,6 +48,20 @@ class Note(enum.Enum):
     PLAIN_PROMPTS = (
         "row",
         'read "prompt" as plain text in {count}; --columns prompt=question puts it through the chat template',
+    )
+    PLAIN_PAIRS = (
+        "row",
+        (
+            'read the prompt and both answers as plain text in {count}; if they have a "prompt", --columns '
+            "prompt=question puts them through the chat template"
+        ),
+    )
+    TEMPLATED_PROMPTS = (
+        "row",
+        (
+            'put "prompt" through the chat template in the rows that have {details}; renaming that key to completion '
+            "with --columns continues the prompt as plain text, as TRL does"
+        ),
     )
     UNSEEN_COLUMNS = "row", "kept these columns beside the answers, but the model does not see them: {details}"
     NO_QUESTION = "row", 'took "input" for the whole question in {count}'

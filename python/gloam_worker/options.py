@@ -38,11 +38,21 @@ class BadRows(enum.StrEnum):
     SKIP = "skip"
 
 
+class Objective(enum.StrEnum):
+    """The kind of rows that a run needs. The C++ side names one objective for all that read the same kind."""
+
+    SFT = "sft"
+    DPO = "dpo"
+    KTO = "kto"
+    GRPO = "grpo"
+
+
 _Choice = TypeVar("_Choice", bound=enum.StrEnum)
 
 
 @dataclass(frozen=True)
 class Options:
+    objective: Objective
     columns: dict[str, str]
     bad_rows: BadRows
     chat_template: str | None  # Its text.
@@ -61,6 +71,7 @@ class Options:
                 raise WorkerError(f'--{flag} must be one of {", ".join(choices)}, not "{values[flag]}"') from error
 
         return cls(
+            objective=choose("objective", Objective),
             columns=values.get("columns", {}),
             bad_rows=choose("bad-rows", BadRows),
             chat_template=values.get("chat-template"),

@@ -1,6 +1,5 @@
 """Reads a row as a prompt. It need have no answer, and what the prompt leaves over is kept and not refused."""
 
-import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -32,9 +31,9 @@ class PromptLayouts(Layouts):
         """The prompt, and the row's other columns under the row's own keys."""
         row, fields = self._open(row)
         given = set(fields)
-        prompt = _take_prompt(fields, set(map(self._new_name, row)), notes)
+        prompt = take_prompt(fields, set(map(self._new_name, row)), notes)
         if isinstance(prompt, Conversation):
-            prompt = dataclasses.replace(prompt, messages=tuple(self._review(each, notes) for each in prompt.messages))
+            prompt = self._review_messages(prompt, notes)
         for key, value in fields.items():
             if key not in ANSWERS and not isinstance(prompt, Tokens) and keys.may_hold_content(key, value):
                 notes.add(Note.UNSEEN_COLUMNS, key)
@@ -47,11 +46,11 @@ def _can_be_a_turn(answer: object) -> bool:
     return all(isinstance(each, dict) for each in answer) if isinstance(answer, list) else isinstance(answer, str)
 
 
-def _take_prompt(fields: dict[str, Any], columns: set[str], notes: Notes) -> PromptRow:
+def take_prompt(fields: dict[str, Any], columns: set[str], notes: Notes) -> PromptRow:
     """Removes from `fields` what it uses. `columns` also has the keys whose values are null."""
     layout = one_of(fields, (*DIALOGUES, "input_ids"))
     if layout == "input_ids":
-        return Tokens(token_fields.ids_and_labels(token_fields.take_lists(fields), taught=True))
+        return Tokens(token_fields.ids_and_labels(token_fields.take_lists(fields)))
     if layout:
         return dialogues.take_conversation(fields, layout, needs_answer=False)
     if fields.keys().isdisjoint((*QUESTIONS, "input")):

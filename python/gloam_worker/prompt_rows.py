@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import itertools
-import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gloam_worker import replies
+from gloam_worker import replies, strict_json
 from gloam_worker.conversation import Conversation
 from gloam_worker.errors import WorkerError
 from gloam_worker.habits import options_as_taught
@@ -24,6 +23,7 @@ from gloam_worker.prompt_layouts import PlainPrompt, PromptLayouts
 from gloam_worker.replies import Replies
 from gloam_worker.row_stream import Fields, NumberedRows, Source, convert_rows
 from gloam_worker.template import ChatTemplate, spell_message
+from gloam_worker.token_fields import checked_ids
 from gloam_worker.tokenizer import load_tokenizer
 
 # What src/cli/commands/generate.cpp prints. A column of such a name gets `row_` before it.
@@ -81,7 +81,7 @@ class _Encoder:
                 ids = encode_plain(load_tokenizer(self._model), text, None, None)
                 found = [{"ids": ids, "context": {"prompt": text}, **({"reference": reference} if reference else {})}]
             case Tokens(fields):
-                found = [{"ids": _checked_ids(fields["input_ids"]), "context": {}}]
+                found = [{"ids": checked_ids(fields["input_ids"]), "context": {}}]
         return [each | {"columns": _printable(columns)} for each in found]
 
     def _turns(self, conversation: Conversation, notes: Notes) -> list[Fields]:
@@ -105,17 +105,10 @@ class _Encoder:
         return load_labeler(self._model, self._options)
 
 
-def _checked_ids(ids: object) -> object:
-    """The C++ side knows the vocabulary."""
-    if not (isinstance(ids, list) and ids and all(type(each) is int and abs(each) < 2**31 for each in ids)):
-        raise WorkerError(f"input_ids is {ids!r:.60}, but must be a list of token ids")
-    return ids
-
-
 def _printable(columns: dict[str, Any]) -> dict[str, Any]:
-    """Under free keys, and in JSON, which has neither times nor NaN."""
+    """Under free keys, and in JSON."""
     kept = {}
-    for key, value in json.loads(json.dumps(columns, default=str), parse_constant=lambda _: None).items():
+    for key, value in strict_json.expressible(columns).items():
         name = key
         while name in _OWN_KEYS or (name != key and name in columns):
             name = f"row_{name}"

@@ -55,6 +55,12 @@ def unwrap(value: object) -> object:
     return parse(value) if isinstance(value, str) else value
 
 
+def expressible(columns: dict[str, Any]) -> dict[str, Any]:
+    """A table may hold what JSON cannot. NaN becomes null, and a time or any other such value becomes its text."""
+    result: dict[str, Any] = json.loads(json.dumps(columns, default=str), parse_constant=lambda _: None)
+    return result
+
+
 def _check_nesting(value: object) -> None:
     level = [value]
     for _ in range(DEEPEST_NESTING):

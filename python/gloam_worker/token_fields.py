@@ -1,19 +1,19 @@
-"""Brings a row of tokens down to `input_ids` and `labels`, which the C++ side then checks."""
+"""Brings a row of tokens down to `input_ids`, `labels` and `weights`, which the C++ side then checks."""
 
 import itertools
 import re
 from typing import Any
 
-from gloam_worker import cells
+from gloam_worker import cells, weights
 from gloam_worker.errors import WorkerError, located
-
-NO_LOSS = -100
+from gloam_worker.weights import NO_LOSS
 
 # Each has a 1 for every token that carries loss.
 MASKS = (
     *("assistant_masks", "assistant_mask", "completion_mask", "response_mask", "loss_mask", "loss_masks"),
-    *("loss_weights", "loss_scale", "weights"),
+    *("loss_weights", "loss_scale"),
 )
+SCALES = (*MASKS, "weights")
 _BOUNDARY = re.compile(
     r"(n_|num_)?(prompt|context|prefix|source|response|answer|completion|target)_(len|length|tokens|start|end)(_.+)?"
 )
@@ -23,29 +23,38 @@ _NUMBERS_IN_A_CELL = re.compile(r"\s*\[[-0\s,.]*[1-9][-\d\s,.]*\]\s*")
 def take_lists(fields: dict[str, Any]) -> dict[str, Any]:
     """Removes from `fields` all that has an entry for each token."""
     lists = {}
-    for key in ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *MASKS):
+    for key in ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *SCALES):
         with located(key):
             value = cells.unwrap_list(fields.get(key))
-        if isinstance(value, list) or (key in fields and key not in MASKS):  # A mask's name may be the row's switch.
+        if isinstance(value, list) or (key in fields and key not in SCALES):  # A mask's name may be the row's switch.
             lists[key] = value
             del fields[key]
     return lists
 
 
-def ids_and_labels(lists: dict[str, Any], *, taught: bool) -> dict[str, Any]:
+def ids_and_labels(lists: dict[str, Any], weight: float = 1.0) -> dict[str, Any]:
+    """`weight` is that of the whole row."""
     given: dict[str, Any] = {key: lists[key] for key in ("input_ids", "labels") if key in lists}
     ids = lists["input_ids"]
     labels = lists.get("labels", ids)
     if not (isinstance(ids, list) and isinstance(labels, list) and 0 < len(ids) == len(labels)):
         return given
-    if len(given) == len(lists) and taught:
+    if len(given) == len(lists) and weight == 1:
         return given
 
     for mask in (_checked_mask(lists[key], key, len(ids)) for key in MASKS if key in lists):
         labels = [label if on else NO_LOSS for label, on in zip(labels, mask, strict=True)]
     kept = _without_padding(lists["attention_mask"], len(ids)) if "attention_mask" in lists else slice(None)
     _refuse_packing(lists, kept)
-    return {"input_ids": ids[kept], "labels": labels[kept] if taught else [NO_LOSS] * len(ids[kept])}
+    factors = _checked_weights(lists.get("weights", [1.0] * len(ids)), len(ids))
+    return weights.weighted_sample(ids[kept], labels[kept], [weight * each for each in factors[kept]])
+
+
+def checked_ids(ids: object, key: str = "input_ids") -> list[int]:
+    """The C++ side knows the vocabulary."""
+    if not (isinstance(ids, list) and ids and all(type(each) is int and abs(each) < 2**31 for each in ids)):
+        raise WorkerError(f"{key} is {ids!r:.60}, but must be a list of token ids")
+    return ids
 
 
 def may_place_loss(key: str, value: object) -> bool:
@@ -62,6 +71,12 @@ def _checked_mask(mask: object, key: str, length: int) -> list[Any]:
         if value not in (0, 1):
             raise WorkerError(f'"{key}" takes 0 and 1, but its entry {index} is {value!r:.40}')
     return mask
+
+
+def _checked_weights(values: list[object], length: int) -> list[float]:
+    if len(values) != length:
+        raise WorkerError(f'"weights" must be a list with an entry for each of the {length} input_ids')
+    return [weights.checked(value, f'entry {index} of "weights"') for index, value in enumerate(values)]
 
 
 def _without_padding(attention_mask: object, length: int) -> slice:

@@ -201,7 +201,7 @@ def test_other_json_in_an_answer_is_text(glm, answer):
     ("row", "named"),
     [
         (GOOD | {"label": 0}, '"label"'),
-        (GOOD | {"weight": 0.5}, '"weight"'),
+        (GOOD | {"sample_weight": 0.5}, '"sample_weight"'),
         (GOOD | {"loss_mask": [0, 1]}, '"loss_mask"'),
         (GOOD | {"train_on_turns": [1]}, '"train_on_turns"'),
         (GOOD | {"context": "Six"}, '"context"'),
@@ -219,7 +219,7 @@ def test_other_json_in_an_answer_is_text(glm, answer):
         ({"prompt": repr([user("Q"), user("Q")]).replace("}, {", "}\n {"), "completion": "A"}, "prompt: "),
         ({"prompt": "Q", "response": json.dumps(GOOD["messages"])}, "--columns response=messages"),
         ({"input_ids": [1, 2], "loss_mask": [1]}, '"loss_mask"'),
-        ({"input_ids": [1, 2], "weights": [1, 0.5]}, '"weights"'),
+        ({"input_ids": [1, 2], "loss_weights": [1, 0.5]}, '"loss_weights"'),
         ({"input_ids": [1, 2], "action_mask": [0, 1]}, '"action_mask"'),
         ({"input_ids": [1, 2], "attention_mask": [1, 2]}, '"attention_mask"'),
         ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, '"position_ids"'),

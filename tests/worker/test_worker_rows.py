@@ -97,7 +97,7 @@ def test_a_bad_row(glm, row, complaint):
         (user([{"type": "text"}]), "must look like"),
         (tool({"time": "18:42"}), "must be a string"),
         (user("Q", tool_calls=[call({})]), "only an assistant"),
-        (assistant("A", weight=0.5), "on or off"),
+        (assistant("A", loss=0.5), "on or off"),
         (assistant("A", loss="false"), "on or off"),
         (assistant("A", mask=True), '"mask" is not supported'),
         (user("Q", loss=True), "only the assistant"),

@@ -28,7 +28,8 @@ def read(text: Text, usual_separator: str, is_header: IsHeader, notes: Notes) ->
     place, sample = f"{text.path}:{first[0]}", first[1][:_SNIFFED]
     not_a_header = WorkerError(
         f'{place}: {sample.strip()!r:.80} is not a header with known columns, such as "instruction,output" or "text". '
-        "Remove a title above the header, add a header, or rename its columns with --columns OLD=NEW"
+        "Remove a title above the header, add a header, or rename its columns with --columns OLD=NEW. "
+        "A table of prompts with no answers suits --objective grpo"
     )
     try:
         has_columns = not set(sample).isdisjoint(SEPARATORS)
