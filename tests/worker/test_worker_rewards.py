@@ -11,7 +11,7 @@ from gloam_worker.errors import WorkerError
 from gloam_worker.rewards.groups import Group
 from gloam_worker.rewards.scoring import Rewards
 from gloam_worker.tokenizer import load_tokenizer
-from worker_helpers import TINY_GLM, TOOLS, ask_process, assistant, call, start_worker, user
+from worker_helpers import TINY_GLM, TOOLS, ask_process, assistant, call, chat, start_worker, user
 
 STOP = 1
 OSLO = "<tool_call>sunset<arg_key>city</arg_key><arg_value>Oslo</arg_value></tool_call>"
@@ -280,7 +280,7 @@ def test_numeric_answer(reference, right, wrong):
 @pytest.mark.parametrize(
     "facts",
     [
-        {"reference": "", "reference_calls": [call({"city": "Oslo"})]},
+        {"reference": assistant("", tool_calls=[call({"city": "Oslo"})])},
         {"reference": OSLO, "tools": TOOLS},
         {"columns": {"answers": '[{"name": "sunset", "arguments": {"city": "Oslo"}}]'}},
     ],
@@ -288,6 +288,19 @@ def test_numeric_answer(reference, right, wrong):
 def test_tool_call(facts):
     texts = f"Let me see.{OSLO}", OSLO * 2, OSLO.replace("Oslo", "Rome"), f"<think>{OSLO}</think>", "Oslo"
     assert shipped("tool_call", group(*texts, **facts)) == [1, 0.5, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "right"),
+    [
+        ("exact_match", chat(user("Q"), assistant("A")), "A"),
+        ("numeric_answer", {"question": "2 + 2?", "answer": "Add 2.\n#### 4"}, "It is 4."),
+        ("tool_call", chat(user("Q"), assistant("", tool_calls=[call({"city": "Oslo"})]), tools=TOOLS), OSLO),
+    ],
+)
+def test_the_facts_of_a_tokenized_row_serve(glm, name, row, right):
+    [sample] = glm.tokenize(row, objective="grpo").rows
+    assert shipped(name, group(right, "2", **sample["facts"])) == [1, 0]
 
 
 def test_tool_call_rewards_no_call_where_none_is_due():

@@ -34,6 +34,7 @@ class Group:
         """`fields` has `source`, `prompt_ids`, the `facts` of `RolloutEncoder`, and `answers`: `ids` and `stopped`."""
         facts, prompt_ids, answers = fields["facts"], fields["prompt_ids"], fields["answers"]
         prompt, tools = facts["context"], facts.get("tools", [])
+        turn = reference if isinstance(reference := facts.get("reference"), dict) else {"content": reference}
         texts, starts_in_reasoning = None, False
         if has_tokenizer(model):
             decode = load_tokenizer(model).decode
@@ -44,11 +45,11 @@ class Group:
             source=fields["source"],
             prompt=prompt,
             columns=({"tools": tools} if tools else {}) | facts["columns"],
-            reference=facts.get("reference"),
+            reference=turn["content"],
             answer_ids=[each["ids"] for each in answers],
             texts=texts,
             starts_in_reasoning=starts_in_reasoning,
-            reader=TurnReader(model, options, tools, parse_calls(facts.get("reference_calls"))),
+            reader=TurnReader(model, options, tools, parse_calls(turn.get("tool_calls"))),
         )
 
     @property
