@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ORDER = (
-    "base kernels tensor formats data device parallel ops model optim objectives weights plan engine run tasks "
-    "cli bindings"
+    "base kernels tensor formats data device parallel ops model optim objectives weights plan engine methods run "
+    "tasks cli bindings"
 )
 WITHOUT_TORCH = ("base", "kernels")
 MOST_SOURCES = 20  # a header and its implementation count as one

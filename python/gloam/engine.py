@@ -17,7 +17,7 @@ from gloam.errors import Error
 from gloam.program import Program, as_flags
 
 Rows: TypeAlias = Iterable[Mapping[str, Any]]
-Sample: TypeAlias = dict[str, list[int]]
+Sample: TypeAlias = dict[str, list[Any]]
 Folder: TypeAlias = str | os.PathLike[str]
 
 _NO_LOSS = -100
@@ -74,7 +74,7 @@ class Engine:
             self._kill()
 
     def tokenize(self, rows: Rows) -> list[Sample]:
-        """Each row's `input_ids` and `labels`. Entry i of its log-probabilities goes with label i + 1."""
+        """Each row's `input_ids`, `labels` and any `weights`. Its log-probability i goes with label i + 1."""
         samples: list[Sample] = self._call("tokenize", rows=_listed(rows))
         return samples
 

@@ -24,10 +24,14 @@ std::string bar(double fraction, int64_t room) {
 
 }  // namespace
 
-Progress::Progress(std::string unit, int64_t total, int64_t done)
-    : unit_(std::move(unit)), total_(total), done_at_start_(done), shown_at_(std::numeric_limits<double>::lowest()) {}
+Progress::Progress(std::string unit, int64_t total, int64_t done, std::string measure)
+    : unit_(std::move(unit)),
+      measure_(std::move(measure)),
+      total_(total),
+      done_at_start_(done),
+      shown_at_(std::numeric_limits<double>::lowest()) {}
 
-void Progress::update(int64_t done, int64_t tokens, double loss) {
+void Progress::update(int64_t done, int64_t tokens, double measure) {
   tokens_ += tokens;
   const double elapsed = clock_.seconds();
   const int columns = log::terminal_columns();
@@ -36,7 +40,7 @@ void Progress::update(int64_t done, int64_t tokens, double loss) {
   shown_at_ = elapsed;
 
   const double left = elapsed * static_cast<double>(total_ - done) / static_cast<double>(done - done_at_start_);
-  const std::string text = concat(unit_, " ", done, "/", total_, "  loss ", fixed(loss, 4), "  ",
+  const std::string text = concat(unit_, " ", done, "/", total_, "  ", measure_, " ", fixed(measure, 4), "  ",
                                   grouped_digits(std::llround(static_cast<double>(tokens_) / elapsed)), " tokens/s  ",
                                   finished ? human_duration(elapsed) + " in all" : human_duration(left) + " left");
   if (columns == 0) return log::info(text);

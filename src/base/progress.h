@@ -11,13 +11,14 @@ namespace gloam {
 class Progress {
  public:
   // `done` units were finished before, and do not count toward the rate.
-  Progress(std::string unit, int64_t total, int64_t done = 0);
+  Progress(std::string unit, int64_t total, int64_t done = 0, std::string measure = "loss");
 
   // Records that `done` units are finished, the newest of which held `tokens` tokens.
-  void update(int64_t done, int64_t tokens, double loss);
+  void update(int64_t done, int64_t tokens, double measure);
 
  private:
   std::string unit_;
+  std::string measure_;
   int64_t total_;
   int64_t done_at_start_;
   int64_t tokens_ = 0;

@@ -66,8 +66,8 @@ bool wants_gpu(const Options& options) {
 // Machines may differ in their cores, and in where they keep their inputs, whose content is compared instead.
 Json shared_options(const Command& command, const Options& options) {
   Json facts = options.all();
-  for (const char* local :
-       {"--threads", "--model", "--adapter", "--dataset", "--eval-dataset", "--chat-template", "--data-processes"}) {
+  for (const char* local : {"--threads", "--model", "--adapter", "--dataset", "--eval-dataset", "--chat-template",
+                            "--teacher", "--data-processes"}) {
     facts.erase(local);
   }
   facts["the use of a GPU"] = wants_gpu(options);

@@ -69,13 +69,14 @@ struct Section {
 
 extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kRecipeSection, kLengthSection,
     kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection, kRanksSection,
-    kHardwareSection, kServerSection;
+    kHardwareSection, kServerSection, kObjectiveSection, kRolloutsSection;
 
 // In the order of the help.
 inline auto option_sections() {
-  return std::array{kInputsSection,    kModelSection,    kDataSection,       kTuningSection,   kRecipeSection,
-                    kLengthSection,    kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection,
-                    kExecutionSection, kRanksSection,    kHardwareSection,   kServerSection};
+  return std::array{kInputsSection,    kModelSection,      kDataSection,     kTuningSection,
+                    kObjectiveSection, kRolloutsSection,   kRecipeSection,   kLengthSection,
+                    kLongRunsSection,  kGenerationSection, kIndexersSection, kOutputSection,
+                    kExecutionSection, kRanksSection,      kHardwareSection, kServerSection};
 }
 
 }  // namespace gloam::cli

@@ -6,9 +6,12 @@
 namespace gloam::cli {
 namespace {
 
-constexpr std::array kLasting = {"model",      "adapter",       "dataset",          "epochs",     "max-steps",
-                                 "save-steps", "save-interval", "keep-checkpoints", "save-dtype", "eval-dataset",
-                                 "eval-steps", "keep-best",     "log-max-logit",    "tensorboard"};
+constexpr std::array kLasting = {"model",          "adapter",        "dataset",           "epochs",
+                                 "max-steps",      "save-steps",     "save-interval",     "keep-checkpoints",
+                                 "save-dtype",     "eval-dataset",   "eval-steps",        "keep-best",
+                                 "log-max-logit",  "tensorboard",    "teacher",           "sampler",
+                                 "server-timeout", "reward-timeout", "answers-in-flight", "max-sampler-gap",
+                                 "save-rollouts"};
 
 // The options of a run's identity, by name, with null for those that had no value.
 Json defining_options(const Json& record) {

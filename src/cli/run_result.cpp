@@ -70,7 +70,7 @@ Options with_result_of_recipe(Options options) {
 }
 
 Options for_answering(Options options, const World& world) {
-  std::vector<std::string> names{"batch-size"};
+  std::vector<std::string> names{"batch-size", "num-generations"};
   if (world.size() == 1) {
     names.insert(names.end(), {"tensor-parallel", "context-parallel", "pipeline-parallel", "expert-parallel"});
   }

@@ -18,6 +18,10 @@ Offload offload_settings(const Options& options);
 // Whether the command computes on a GPU, or plans for them.
 bool is_for_gpu(const Options& options);
 ExecutionSettings execution_settings(const Options& options);
+Example example_of(const Options& options);
+// By name, those that depend on the objective.
+Json objective_defaults(const Options& options);
+MethodSettings method_settings(const Options& options);
 JobSettings job_settings(const Options& options);
 void read_recipe_settings(const Options& options, TuningSettings& tuning);
 void keep_from_resumed_run(const Options& options, World& world, TrainSettings& settings);

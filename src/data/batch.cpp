@@ -3,6 +3,11 @@
 #include "base/error.h"
 
 namespace gloam {
+namespace {
+
+bool is_label(int32_t label) { return label != kNoLabel; }
+
+}  // namespace
 
 Sample Sample::part(int64_t start, int64_t count) const {
   Sample piece{ids.subspan(start, count), labels.subspan(start, count), columns};
@@ -10,8 +15,16 @@ Sample Sample::part(int64_t start, int64_t count) const {
   return piece;
 }
 
-int64_t Sample::labelled() const {
-  return std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label != kNoLabel; });
+int64_t Sample::labelled() const { return std::ranges::count_if(labels.subspan(1), is_label); }
+
+int64_t Sample::first_labelled() const { return std::ranges::find_if(labels.subspan(1), is_label) - labels.begin(); }
+
+Tensor Sample::column(std::string_view name) const {
+  const auto found = std::ranges::find(columns, name, &Column::name);
+  if (found == columns.end()) return {};
+  require(found->values.size(0) == size(), "a sample has ", counted(size(), "token"), ", but its column ", name,
+          " has ", found->values.size(0), ".");
+  return found->values;
 }
 
 Batch::Batch(std::vector<Sample> samples) : samples_(std::move(samples)) {
@@ -46,17 +59,23 @@ int64_t Batch::labelled_two_ahead() const {
 
 Tensor Batch::column(std::string_view name) const {
   Tensors parts;
-  for (size_t index = 0; index < samples_.size(); ++index) {
-    const std::vector<Column>& columns = samples_[index].columns;
-    const auto found = std::ranges::find(columns, name, &Column::name);
-    if (found == columns.end()) continue;
-    require(found->values.size(0) == lengths_[index], "sample ", index + 1, " of the batch has ",
-            counted(lengths_[index], "token"), ", but its column ", name, " has ", found->values.size(0), ".");
-    parts.push_back(found->values);
+  for (const Sample& sample : samples_) {
+    if (Tensor values = sample.column(name); values.defined()) parts.push_back(std::move(values));
   }
   require(parts.empty() || parts.size() == samples_.size(), "only ", parts.size(), " of the batch's ", samples_.size(),
           " samples have the column ", name, ". Give it to all of them or to none.");
   return parts.empty() ? Tensor() : at::cat(parts);
+}
+
+Tensor Batch::weights_ahead(int64_t ahead) const {
+  Tensor weights;
+  for (int64_t index = 0; index < std::ssize(samples_); ++index) {
+    const Tensor own = samples_[index].column(kWeightsColumn);
+    if (!own.defined()) continue;
+    if (!weights.defined()) weights = at::ones({tokens()});
+    rows_of(weights, tokens_of(index)).copy_(own);
+  }
+  return weights.defined() ? weights.roll(-ahead) : weights;
 }
 
 }  // namespace gloam

@@ -10,6 +10,9 @@ namespace gloam {
 
 inline constexpr int32_t kNoLabel = -100;
 
+// Multiplies each label's term in SFT's loss. A sample without it has ones.
+inline constexpr const char* kWeightsColumn = "weights";
+
 // A value for each token of a sample, such as its weight in the loss, or its log-probability under a sampler.
 struct Column {
   std::string name;
@@ -28,6 +31,10 @@ struct Sample {
 
   // Nothing predicts the first token, so its label does not count.
   int64_t labelled() const;
+  int64_t first_labelled() const;  // or the size, if there is none
+
+  // Undefined if it has none of that name.
+  Tensor column(std::string_view name) const;
 };
 
 // Its rows are the samples' tokens, end to end. Row r predicts the token of row r + 1, within a sample. However packing
@@ -50,6 +57,9 @@ class Batch {
 
   // [tokens, ...]. It is undefined if no sample has the column, and an error if only some do.
   Tensor column(std::string_view name) const;
+
+  // [tokens], float32: by the row that predicts the label so many tokens ahead. Undefined if all are 1.
+  Tensor weights_ahead(int64_t ahead) const;
 
  private:
   std::vector<Sample> samples_;

@@ -24,6 +24,15 @@ int64_t context_of(const fs::path& model) {
   return static_cast<int64_t>(context.is_null() ? kLongestRow : std::min(context.get<double>(), kLongestRow));
 }
 
+// The worker names a kind of example by an objective that learns from it.
+Json worker_options(const DataSettings& settings) {
+  Json options = settings.text_options;
+  if (settings.example == Example::kPair) options["objective"] = "dpo";
+  if (settings.example == Example::kVerdict) options["objective"] = "kto";
+  if (settings.example == Example::kPrompt) options["objective"] = "grpo";
+  return options;
+}
+
 }  // namespace
 
 // What became of one source's rows.
@@ -37,6 +46,7 @@ struct Dataset::Census {
   int64_t windowed = 0;
   int64_t unlabelled = 0;
   int64_t labels_cut_off = 0;
+  int64_t answers_cut_off = 0;  // of examples that are dropped for it
 };
 
 DataSettings DataSettings::applied_to(const fs::path& source) const {
@@ -50,9 +60,9 @@ DataSettings DataSettings::applied_to(const fs::path& source) const {
 
 Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker)
     : settings_(settings),
-      most_(settings.max_length ? *settings.max_length : context_of(model)),
+      most_(settings.max_length ? *settings.max_length : context_of(model) - (example() == Example::kPrompt ? 1 : 0)),
       window_(settings.max_length.value_or(std::min(most_, DataSettings::kUsualLength))) {
-  TokenCache cache({model, vocabulary, settings.text_options, settings.processes}, worker);
+  TokenCache cache({model, vocabulary, worker_options(settings), settings.processes}, worker);
   for (size_t source = 0; source < settings.sources.size(); ++source) {
     Census census;
     for (const fs::path& path : find_data_files(settings.sources[source], worker, settings.use)) {
@@ -62,22 +72,61 @@ Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vo
       const auto file = static_cast<int32_t>(files_.size());
       files_.push_back({path, source, store});
       fingerprint_ = derive(fingerprint_, store.fingerprint());
-      for (int64_t row = 0; row < std::ssize(store.rows()); ++row) add_row({row, file, 0}, census);
+      for (int64_t row = 0; row < std::ssize(store.rows()); row += samples_per_example()) {
+        example() == Example::kDemonstration ? add_row({row, file, 0}, census) : add_example({row, file, 0}, census);
+      }
     }
     report(settings.sources[source], census);
   }
-  require(size() > 0, "no sample is left: all are longer than ", describe_limit(),
-          ". Raise --max-length, or use --overlong truncate.");
+  require(size() > 0, "no sample is left: all are longer than ", describe_limit(), ". Raise --max-length",
+          example() == Example::kDemonstration ? ", or use --overlong truncate." : ".");
   if (settings.held_out_share > 0) set_share_aside();
   measure();
 }
 
 bool Dataset::is_windowed(const TokenStore::Row& row) const {
-  return settings_.text_windows && row.length > window_ && is_all_labelled(row);
+  return example() == Example::kDemonstration && settings_.text_windows && row.length > window_ && is_all_labelled(row);
 }
 
 std::string Dataset::describe_limit() const {
-  return concat(settings_.max_length ? "--max-length " : "the model's context of ", most_);
+  if (settings_.max_length) return concat("--max-length ", most_);
+  return concat(
+      example() == Example::kPrompt ? "the longest prompt that the model can answer, " : "the model's context of ",
+      most_);
+}
+
+void Dataset::refuse_overlong(const Entry& entry) const {
+  const TokenStore::Row& row = row_of(entry);
+  const bool is_text = example() == Example::kDemonstration && is_all_labelled(row);
+  fail(origin_of(entry), ": the sample has ", row.length, " tokens, more than ", describe_limit(),
+       ". Raise --max-length, or use ", is_text ? "--text-windows, or " : "",
+       example() == Example::kPrompt ? "--overlong drop." : "--overlong truncate or drop.");
+}
+
+// The samples of a pair stay or go together, and every answer must keep a label, since its loss is a sum or a mean.
+void Dataset::add_example(Entry first, Census& census) {
+  std::vector<Entry> sides;
+  int64_t longest = 0;
+  bool keeps_answers = true;
+  for (Entry side = first; side.row < first.row + samples_per_example(); ++side.row) {
+    const TokenStore::Row& row = row_of(sides.emplace_back(side));
+    if (row.length > most_ && settings_.overlong == Overlong::kError) refuse_overlong(side);
+    if (row.labelled == 0 && example() != Example::kPrompt) {
+      fail(origin_of(side), ": an answer has no token that carries loss. Give it one, or take the row out.");
+    }
+    longest = std::max<int64_t>(longest, row.length);
+    keeps_answers = keeps_answers && row.first_labelled < most_;
+  }
+  ++census.rows;
+  if (longest > most_) {
+    ++census.overlong;
+    census.longest_row = std::max(census.longest_row, longest);
+    if (settings_.overlong == Overlong::kDrop) return;
+    census.answers_cut_off += keeps_answers ? 0 : 1;
+    if (!keeps_answers) return;
+  }
+  ++census.samples;
+  for (const Entry& side : sides) census.tokens += std::min<int64_t>(row_of(entries_.emplace_back(side)).length, most_);
 }
 
 void Dataset::add_row(Entry entry, Census& census) {
@@ -96,11 +145,7 @@ void Dataset::add_row(Entry entry, Census& census) {
     return;
   }
   if (row.length > most) {
-    if (settings_.overlong == Overlong::kError) {
-      fail(origin_of(entry), ": the sample has ", row.length, " tokens, more than ", describe_limit(),
-           ". Raise --max-length, or use ", is_all_labelled(row) ? "--text-windows, or " : "",
-           "--overlong truncate or drop.");
-    }
+    if (settings_.overlong == Overlong::kError) refuse_overlong(entry);
     ++census.overlong;
     census.overlong_texts += is_all_labelled(row) ? 1 : 0;
     census.longest_row = std::max<int64_t>(census.longest_row, row.length);
@@ -113,18 +158,21 @@ void Dataset::add_row(Entry entry, Census& census) {
 }
 
 void Dataset::report(const fs::path& source, const Census& census) const {
-  log::info(source.string(), ": ", counted(census.samples, "sample"), ", ", counted(census.tokens, "token"),
+  log::info(source.string(), ": ", counted(census.samples, noun_of(example())), ", ", counted(census.tokens, "token"),
             census.windowed > 0 ? concat("; ", counted(census.windowed, "long text"), " cut into windows of ", window_,
                                          " tokens, which --max-length sets")
                                 : "");
   const auto share_of_rows = [&](int64_t count) {
-    return concat(source.string(), ": ", grouped_digits(count), " of ", counted(census.rows, "sample"), " (",
+    return concat(source.string(), ": ", grouped_digits(count), " of ", counted(census.rows, noun_of(example())), " (",
                   fixed(100.0 * static_cast<double>(count) / static_cast<double>(census.rows), 1), "%)");
   };
   if (census.overlong > 0) {
     log::warning(share_of_rows(census.overlong), settings_.overlong == Overlong::kDrop ? " dropped" : " truncated",
                  " for being longer than ", describe_limit(), ". The longest has ", census.longest_row, " tokens.",
                  census.overlong_texts > 0 ? " --text-windows keeps all of a long text." : "");
+  }
+  if (census.answers_cut_off > 0) {
+    log::warning(share_of_rows(census.answers_cut_off), " dropped, since truncating left nothing of an answer.");
   }
   if (census.unlabelled > 0) {
     log::warning(
@@ -146,7 +194,7 @@ void Dataset::set_share_aside() {
   std::erase_if(entries_, is_held_out);
   require(!entries_.empty() && !set_aside_.empty(), "--eval-share ", settings_.held_out_share, " leaves no sample to ",
           entries_.empty() ? "train" : "evaluate", " on. Change it, or use more data.");
-  log::info("--eval-share holds out ", counted(std::ssize(set_aside_), "sample"),
+  log::info("--eval-share holds out ", counted(std::ssize(set_aside_) / samples_per_example(), noun_of(example())),
             settings_.wants_held_out ? ", and only those are used." : ".");
   if (settings_.wants_held_out) std::swap(entries_, set_aside_);
 }
@@ -169,6 +217,16 @@ Sample Dataset::sample(int64_t index) const {
   return whole.part(entry.start, std::min(whole.size() - entry.start, is_windowed(row_of(entry)) ? window_ : most_));
 }
 
+std::vector<Sample> Dataset::samples_of(std::span<const int64_t> examples) const {
+  std::vector<Sample> samples;
+  for (const int64_t example : examples) {
+    for (int64_t side = 0; side < samples_per_example(); ++side) {
+      samples.push_back(sample(example * samples_per_example() + side));
+    }
+  }
+  return samples;
+}
+
 int64_t Dataset::labelled(int64_t index) const {
   const TokenStore::Row& row = row_of(entries_[index]);
   const Sample used = sample(index);
@@ -177,10 +235,10 @@ int64_t Dataset::labelled(int64_t index) const {
 }
 
 bool Dataset::has_labels() const {
-  return std::ranges::any_of(entries_, [&](const Entry& entry) {
-    const TokenStore::Row& row = row_of(entry);
-    return row.first_labelled < std::min<int64_t>(row.length, most_);
-  });
+  return example() == Example::kPrompt || std::ranges::any_of(entries_, [&](const Entry& entry) {
+           const TokenStore::Row& row = row_of(entry);
+           return row.first_labelled < std::min<int64_t>(row.length, most_);
+         });
 }
 
 Json Dataset::manners() const {
@@ -201,12 +259,13 @@ std::string Dataset::origin(int64_t index) const { return origin_of(entries_.at(
 std::string Dataset::origin_of(const Entry& entry) const { return row_of(entry).place.in(files_[entry.file].path); }
 
 std::vector<MixturePart> Dataset::parts() const {
-  if (settings_.weights.empty()) return {{size(), 1}};
+  if (settings_.weights.empty()) return {{examples(), 1}};
   std::vector<MixturePart> parts;
   parts.reserve(settings_.weights.size());
   for (const double weight : settings_.weights) parts.push_back({0, weight});
   for (const Entry& entry : entries_) ++parts[files_[entry.file].source].samples;
   for (size_t source = 0; source < parts.size(); ++source) {
+    parts[source].samples /= samples_per_example();
     require(parts[source].samples > 0, settings_.sources[source].string(),
             " has no sample left to train on, so it cannot have its share of --dataset-weights.");
   }

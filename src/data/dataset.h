@@ -9,6 +9,14 @@ namespace gloam {
 
 enum class Overlong : uint8_t { kTruncate, kDrop, kError };
 
+// What an objective learns from. A pair is two samples, the chosen and then the rejected, and any other is one.
+enum class Example : uint8_t { kDemonstration, kPair, kVerdict, kPrompt };
+
+inline const char* noun_of(Example example) {
+  if (example == Example::kPair) return "pair";
+  return example == Example::kPrompt ? "prompt" : "sample";
+}
+
 struct NamedSource {
   std::string name;
   fs::path source;
@@ -19,6 +27,7 @@ struct DataSettings {
 
   std::vector<fs::path> sources;  // each a file, a folder, a glob or a hub id
   DataUse use = DataUse::kTraining;
+  Example example = Example::kDemonstration;
   std::vector<double> weights;        // one for each source, or none
   std::optional<int64_t> max_length;  // none for the model's context
   Overlong overlong = Overlong::kError;
@@ -45,19 +54,31 @@ class Dataset {
   int64_t size() const { return std::ssize(entries_); }
   Sample sample(int64_t index) const;
 
+  Example example() const { return settings_.example; }
+  int64_t samples_per_example() const { return example() == Example::kPair ? 2 : 1; }
+  int64_t examples() const { return size() / samples_per_example(); }
+  std::vector<Sample> samples_of(std::span<const int64_t> examples) const;
+
+  // Of a sample: see TokenStore::facts.
+  Json facts(int64_t index) const { return files_[entries_[index].file].store.facts(entries_[index].row); }
+
   // Counted without touching the tokens, unless the sample was cut.
   int64_t labelled(int64_t index) const;
 
   // FILE:LINE
   std::string origin(int64_t index) const;
 
-  // One for each source.
+  // In its file, from 1.
+  int64_t row_number(int64_t index) const { return row_of(entries_[index]).place.number; }
+
+  // One for each source, in examples.
   std::vector<MixturePart> parts() const;
 
   // Those of the files that have conversations, each counted as often as it is drawn: see TokenStore::manner.
   Json manners() const;
 
   int64_t longest() const { return longest_; }
+  // Or prompts, whose answers will have them.
   bool has_labels() const;
   uint64_t fingerprint() const { return fingerprint_; }
 
@@ -79,8 +100,10 @@ class Dataset {
   const TokenStore::Row& row_of(const Entry& entry) const { return files_[entry.file].store.rows()[entry.row]; }
   bool is_windowed(const TokenStore::Row& row) const;
   std::string describe_limit() const;
+  [[noreturn]] void refuse_overlong(const Entry& entry) const;
   std::string origin_of(const Entry& entry) const;
   void add_row(Entry entry, Census& census);
+  void add_example(Entry first, Census& census);
   void report(const fs::path& source, const Census& census) const;
   void set_share_aside();
   void measure();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace gloam {
 namespace {
@@ -15,7 +16,7 @@ struct Rank {
 }  // namespace
 
 // Longest first: each sample goes to the rank with the fewest tokens, and there into the first micro-batch with room.
-std::vector<std::vector<MicroBatchMembers>> pack(std::span<const int64_t> lengths, int64_t ranks, int64_t most_tokens) {
+Packing pack(std::span<const int64_t> lengths, int64_t ranks, int64_t most_tokens) {
   std::vector<int64_t> samples(lengths.size());
   std::iota(samples.begin(), samples.end(), 0);
   std::ranges::sort(samples, {}, [&](int64_t sample) { return std::pair(-lengths[sample], sample); });
@@ -37,13 +38,29 @@ std::vector<std::vector<MicroBatchMembers>> pack(std::span<const int64_t> length
     most_micro_batches = std::max(most_micro_batches, rank.micro_batches.size());
   }
 
-  std::vector<std::vector<MicroBatchMembers>> result;
+  Packing result;
   for (Rank& rank : loads) {
     rank.micro_batches.resize(most_micro_batches);
     for (MicroBatchMembers& members : rank.micro_batches) std::ranges::sort(members);
     result.push_back(std::move(rank.micro_batches));
   }
   return result;
+}
+
+std::optional<Packing> pack_groups(std::span<const int64_t> lengths, int64_t group, int64_t ranks,
+                                   int64_t most_tokens) {
+  std::vector<int64_t> sums(lengths.size() / group);
+  for (size_t sample = 0; sample < lengths.size(); ++sample) sums[sample / group] += lengths[sample];
+  if (group > 1 && (std::ssize(sums) < ranks || std::ranges::max(sums) > most_tokens)) return std::nullopt;
+  Packing packing = pack(sums, ranks, most_tokens);
+  for (std::vector<MicroBatchMembers>& of_rank : packing) {
+    for (MicroBatchMembers& members : of_rank) {
+      for (const int64_t index : std::exchange(members, {})) {
+        for (int64_t sample = index * group; sample < (index + 1) * group; ++sample) members.push_back(sample);
+      }
+    }
+  }
+  return packing;
 }
 
 }  // namespace gloam

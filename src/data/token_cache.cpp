@@ -78,8 +78,8 @@ TokenStore TokenCache::tokens_of(const fs::path& file) {
   require(fs::exists(file), "the dataset ", file.string(), " does not exist.");
   require(fs::is_regular_file(file), "the dataset ", file.string(), " is not a regular file. Save it as one first.");
   const Json& options = settings_.options;
-  bool of_token_rows =
-      !options.contains("columns") && options.value("bad-rows", "") != "skip" && starts_with_token_row(file);
+  bool of_token_rows = !options.contains("objective") && !options.contains("columns") &&
+                       options.value("bad-rows", "") != "skip" && starts_with_token_row(file);
   if (of_token_rows && fs::file_size(file) <= kFewTokenRowBytes) {
     if (auto store = read_uncached(file, settings_.vocabulary)) return *store;
     of_token_rows = false;
@@ -128,10 +128,10 @@ TokenStore TokenCache::build(const fs::path& file, const fs::path& path, bool of
   make_cache_folder(path.parent_path());
   const Stamp stamp(file);
   const Provenance provenance{settings_fingerprint(), content_fingerprint(file), stamp.vouches ? stamp.value : 0};
-  const auto finish = [&](TokenStoreWriter& writer, const Json& facts) {
+  const auto finish = [&](TokenStoreWriter& writer, const Json& summary) {
     require(Stamp(file).value == stamp.value || content_fingerprint(file) == provenance.content, file.string(),
             " changed while it was being read. Run the command again once the file is whole.");
-    return writer.finish(provenance, facts);
+    return writer.finish(provenance, summary);
   };
   if (of_token_rows) {
     TokenStoreWriter writer(path);

@@ -46,6 +46,18 @@ std::string_view first_line(std::string_view content) {
 
 }  // namespace
 
+Sample TokenRow::sample() const {
+  if (weights.empty()) return {ids, labels};
+  return {ids, labels, {{kWeightsColumn, at::tensor(weights)}}};
+}
+
+Batch batch_of(std::span<const TokenRow> rows) {
+  std::vector<Sample> samples;
+  samples.reserve(rows.size());
+  for (const TokenRow& row : rows) samples.push_back(row.sample());
+  return Batch(std::move(samples));
+}
+
 // Any other key may say what not to teach. The worker alone knows those, and the other layouts and spellings.
 bool needs_worker(const Json& row) {
   const auto is_plain = [&](const auto& item) {
@@ -60,11 +72,13 @@ TokenRow read_token_row(const Json& row, const std::string& where, int64_t vocab
   tokens.labels = has(row, "labels") ? read_tokens(row, "labels", vocabulary, where) : tokens.ids;
   require(tokens.labels.size() == tokens.ids.size(), where, ": there are ", tokens.ids.size(), " input_ids but ",
           tokens.labels.size(), " labels. They must line up, as in transformers.");
+  if (has(row, "weights")) row["weights"].get_to(tokens.weights);  // only the worker passes them on, checked
   return tokens;
 }
 
 void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& file, RowPlace place, int64_t vocabulary) {
-  store.add(read_token_row(row, concat(file.native(), ":", place.line), vocabulary).sample(), place);
+  const TokenRow tokens = read_token_row(row, concat(file.native(), ":", place.line), vocabulary);
+  store.add(tokens.sample(), place, has(row, "facts") ? to_line(row["facts"]) : "");
 }
 
 bool starts_with_token_row(const fs::path& file) {

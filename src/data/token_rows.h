@@ -9,9 +9,12 @@ namespace gloam {
 struct TokenRow {
   std::vector<int32_t> ids;
   std::vector<int32_t> labels;
+  std::vector<float> weights{};  // or none
 
-  Sample sample() const { return {ids, labels}; }
+  Sample sample() const;
 };
+
+Batch batch_of(std::span<const TokenRow> rows);
 
 // Whether the row has anything but `input_ids` and `labels`.
 bool needs_worker(const Json& row);

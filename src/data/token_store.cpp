@@ -15,14 +15,13 @@
 namespace gloam {
 namespace {
 
-constexpr uint64_t kFormat = derive(3, "gloam tokens");
-constexpr size_t kTokenBytes = 2 * sizeof(int32_t);
+constexpr uint64_t kFormat = derive(4, "gloam tokens");
 constexpr size_t kBufferBytes = size_t{1} << 20U;
 
 struct Trailer {
   uint64_t format = kFormat;
   uint64_t fingerprint = 0;
-  uint64_t tokens = 0;
+  uint64_t table_start = 0;
   uint64_t rows = 0;
   uint64_t json_bytes = 0;
   uint64_t checksum = 0;
@@ -65,8 +64,6 @@ fs::path new_draft(const fs::path& store) {
   }
 }
 
-bool is_label(int32_t label) { return label != kNoLabel; }
-
 }  // namespace
 
 std::string RowPlace::in(const fs::path& file) const {
@@ -86,14 +83,11 @@ std::optional<TokenStore> TokenStore::open(const fs::path& path) {
       trailer.checksum != checksum_of(*store.file_, bytes.size() - sizeof trailer, trailer)) {
     return std::nullopt;
   }
-  const size_t table_start = trailer.tokens * kTokenBytes;
-  const size_t json_start = table_start + trailer.rows * sizeof(Row);
-  store.words_ = items_of<int32_t>(bytes.substr(0, table_start));
-  store.rows_ = items_of<Row>(bytes.substr(table_start, json_start - table_start));
-  const auto facts = Json::parse(bytes.substr(json_start, trailer.json_bytes));
-  store.notes_ = facts["notes"];
-  store.libraries_ = facts.value("libraries", Json::array());
-  store.manner_ = facts.value("manner", Json());
+  store.rows_ = items_of<Row>(bytes.substr(trailer.table_start, trailer.rows * sizeof(Row)));
+  const auto summary = Json::parse(bytes.substr(trailer.table_start + store.rows_.size_bytes(), trailer.json_bytes));
+  store.notes_ = summary["notes"];
+  store.libraries_ = summary.value("libraries", Json::array());
+  store.manner_ = summary.value("manner", Json());
   store.provenance_ = trailer.provenance;
   store.fingerprint_ = trailer.fingerprint;
   return store;
@@ -113,8 +107,20 @@ void TokenStore::restamp(const fs::path& path, uint64_t stamp) {
 
 Sample TokenStore::sample(int64_t row) const {
   const Row& entry = rows_[row];
-  return {words_.subspan(2 * entry.offset, entry.length),
-          words_.subspan(2 * entry.offset + entry.length, entry.length)};
+  const std::span<const int32_t> words = items_of<int32_t>(file_->bytes().substr(entry.offset));
+  const size_t length = entry.length;
+  Sample sample{words.first(length), words.subspan(length, length)};
+  if (entry.weights == 0) return sample;
+  const Tensor weights = at::empty({entry.weights}, at::kFloat);
+  std::memcpy(weights.data_ptr(), &words[2 * length], weights.nbytes());
+  sample.columns.push_back({kWeightsColumn, weights});
+  return sample;
+}
+
+Json TokenStore::facts(int64_t row) const {
+  const Row& entry = rows_[row];
+  const size_t words = 2 * static_cast<size_t>(entry.length) + entry.weights;
+  return Json::parse(file_->bytes().substr(entry.offset + words * sizeof(int32_t), entry.bytes_of_facts));
 }
 
 TokenStoreWriter::TokenStoreWriter(fs::path path)
@@ -131,15 +137,20 @@ TokenStoreWriter::~TokenStoreWriter() {
   rmdir(draft_.parent_path().c_str());  // unless another run has a draft there
 }
 
-void TokenStoreWriter::add(const Sample& sample, RowPlace place) {
-  const auto first_labelled = std::ranges::find_if(sample.labels.subspan(1), is_label) - sample.labels.begin();
-  unwritten_rows_.push_back(
-      {tokens_, place, static_cast<int32_t>(sample.size()), static_cast<int32_t>(first_labelled), sample.labelled()});
-  tokens_ += sample.size();
-  for (const std::string_view bytes : {bytes_of(sample.ids), bytes_of(sample.labels)}) {
-    fingerprint_ = derive(fingerprint_, bytes);
+void TokenStoreWriter::add(const Sample& sample, RowPlace place, std::string_view facts) {
+  const Tensor column = sample.column(kWeightsColumn);
+  const auto weights =
+      column.defined() ? std::span(column.const_data_ptr<float>(), column.numel()) : std::span<const float>();
+  unwritten_rows_.push_back({bytes_, place, static_cast<int32_t>(sample.size()),
+                             static_cast<int32_t>(sample.first_labelled()), sample.labelled(),
+                             static_cast<int32_t>(weights.size()), static_cast<int32_t>(facts.size())});
+  const int64_t before = std::ssize(unwritten_tokens_);
+  for (const std::string_view bytes : {bytes_of(sample.ids), bytes_of(sample.labels), bytes_of(weights), facts}) {
+    if (!bytes.empty()) fingerprint_ = derive(fingerprint_, bytes);
     unwritten_tokens_ += bytes;
   }
+  unwritten_tokens_.resize(round_up(std::ssize(unwritten_tokens_), alignof(TokenStore::Row)));
+  bytes_ += std::ssize(unwritten_tokens_) - before;
   if (unwritten_tokens_.size() >= kBufferBytes) flush();
 }
 
@@ -150,7 +161,7 @@ void TokenStoreWriter::flush() {
   unwritten_rows_.clear();
 }
 
-TokenStore TokenStoreWriter::finish(const Provenance& provenance, Json facts) {
+TokenStore TokenStoreWriter::finish(const Provenance& provenance, Json summary) {
   flush();
   std::string buffer(kBufferBytes, '\0');
   for (int64_t copied = 0; copied < table_.size();) {
@@ -159,10 +170,10 @@ TokenStore TokenStoreWriter::finish(const Provenance& provenance, Json facts) {
     file_.append(std::string_view(buffer).substr(0, count));
     copied += count;
   }
-  facts["notes"] = notes_;
-  const std::string line = to_line(facts);
+  summary["notes"] = notes_;
+  const std::string line = to_line(summary);
   Trailer trailer{.fingerprint = fingerprint_,
-                  .tokens = static_cast<uint64_t>(tokens_),
+                  .table_start = static_cast<uint64_t>(bytes_),
                   .rows = table_.size() / sizeof(TokenStore::Row),
                   .json_bytes = line.size(),
                   .provenance = provenance};

@@ -1,7 +1,8 @@
 // The tokens of one data file, in a file of their own that is mapped and never loaded.
 //
-// Format 3, little-endian: for each row its int32 ids and then its labels; the table of rows; a JSON object with the
-// notes and the worker's result; and the trailer, with a checksum of it all. Only the user who made it can read it.
+// Format 4, little-endian: for each row its int32 ids, its labels, any float32 weights and any facts in JSON, padded to
+// 8 bytes; the table of rows; a JSON object with the notes and the worker's result; and the trailer, with a checksum of
+// it all. Only the user who made it can read it.
 #pragma once
 
 #include <memory>
@@ -33,11 +34,13 @@ struct Provenance {
 class TokenStore {
  public:
   struct Row {
-    int64_t offset;  // in tokens
+    int64_t offset;  // in bytes
     RowPlace place;
     int32_t length;
     int32_t first_labelled;  // the first position after 0 with a label, or `length`
     int64_t labelled;
+    int32_t weights;  // as many as tokens, or none
+    int32_t bytes_of_facts;
   };
 
   // Reads the file through. Nothing, if it is missing, damaged or of another format.
@@ -48,6 +51,8 @@ class TokenStore {
 
   std::span<const Row> rows() const { return rows_; }
   Sample sample(int64_t row) const;
+  // What an objective needs beside the tokens, such as a prompt's other columns.
+  Json facts(int64_t row) const;
   const Provenance& provenance() const { return provenance_; }
   const std::vector<std::string>& notes() const { return notes_; }
 
@@ -57,12 +62,11 @@ class TokenStore {
   // How its conversations are held: see python/gloam_worker/manner.py. Null if it has none.
   const Json& manner() const { return manner_; }
 
-  // Of the tokens and labels.
+  // Of all that the rows hold.
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
   std::shared_ptr<const MappedFile> file_;
-  std::span<const int32_t> words_;
   std::span<const Row> rows_;
   Provenance provenance_;
   std::vector<std::string> notes_;
@@ -79,10 +83,10 @@ class TokenStoreWriter {
   TokenStoreWriter& operator=(const TokenStoreWriter&) = delete;
   ~TokenStoreWriter();
 
-  void add(const Sample& sample, RowPlace place);
+  void add(const Sample& sample, RowPlace place, std::string_view facts);
   void add_note(std::string note) { notes_.push_back(std::move(note)); }
-  // `facts` is an object, which may have the `libraries` and the `manner`.
-  TokenStore finish(const Provenance& provenance, Json facts);
+  // `summary` is an object, which may have the `libraries` and the `manner`.
+  TokenStore finish(const Provenance& provenance, Json summary);
 
  private:
   void flush();
@@ -92,7 +96,7 @@ class TokenStoreWriter {
   File file_;
   File table_;  // has no name
   uint64_t fingerprint_ = 0;
-  int64_t tokens_ = 0;
+  int64_t bytes_ = 0;  // of the rows so far
   std::string unwritten_tokens_;
   std::vector<TokenStore::Row> unwritten_rows_;
   std::vector<std::string> notes_;

@@ -20,13 +20,17 @@ class BatchMetrics {
 
   // Joins the counts of all ranks. What follows is for afterwards, and is the same on all of them.
   void finish();
-  void set_language_loss(double loss) { language_loss_ = loss; }
+  void set_language_loss(double loss, Tensor logprobs) {
+    language_loss_ = loss;
+    logprobs_ = std::move(logprobs);
+  }
 
   // The language loss, or the indexers' if they train alone.
   double loss() const { return terms_.language ? language_loss_ : indexer_loss(); }
   // With the auxiliary losses, each times its coefficient.
   double whole_loss() const;
 
+  const Tensor& logprobs() const { return logprobs_; }   // as Engine::logprobs gives them
   const Tensor& peak_logits() const { return peaks_; }   // [layers in use, heads], -inf where there is no such head
   const Tensor& expert_loads() const { return loads_; }  // [layers in use, experts], int64
 
@@ -46,6 +50,7 @@ class BatchMetrics {
   double mtp_labels_;
   std::vector<int64_t> indexer_of_;  // for each layer, the one whose selection it uses, or -1
   double language_loss_ = 0;
+  Tensor logprobs_;
 
   // Undefined unless the terms ask for them.
   Tensor peaks_;

@@ -73,32 +73,66 @@ std::string Engine::describe_execution() const {
 
 // One rank writes each row, and the others leave it 0, so a sum over the ranks is exact.
 Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training,
-                     const Tensor& logprobs, const Weigh& weigh) const {
+                     const Tensor& logprobs, const Weighing& weighing) const {
   require<SharedError>(!batch.samples().empty(), "the batch has no samples.");
   batch.require_within(model().config().size("vocab_size"));
   require<SharedError>(options.temperature > 0, "the temperature of a log-probability must be above 0, and is ",
                        options.temperature, ".");
   const std::vector<MicroBatchMembers> members =
-      pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()).at(mesh_.data.rank());
+      (weighing.packing ? *weighing.packing : pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()))
+          .at(mesh_.data.rank());
   const auto pack_one = [=, this, &batch](int64_t index) {
     return pack_micro_batch(batch, members[index], model(), execution(), options.predict, training);
   };
   const auto head = [=, this](const LabelledMicroBatch& packed, const Tensor& features, int64_t /*variant*/) {
     const Tensor rows = packed.batch_rows.index_select(0, packed.targets.rows);
     ops::HeadTargets targets{packed.targets.ids, options.temperature};
-    if (weigh) targets.weigh = [&](const Tensor& some, Range chunk) { return weigh(some, rows_of(rows, chunk)); };
-    const ops::HeadLoss result = model().decoder().head.loss(features, packed.inputs, packed.targets.rows, targets);
+    const auto run = [&] { return model().decoder().head.loss(features, packed.inputs, packed.targets.rows, targets); };
+    if (weighing.whole_micro_batch) {
+      const at::NoGradGuard only_forward;
+      const Tensor weights = weighing.weigh(run().logprobs, rows);
+      targets.weigh = [weights](const Tensor& /*some*/, Range chunk) { return rows_of(weights, chunk); };
+    } else if (weighing.weigh) {
+      targets.weigh = [&](const Tensor& some, Range chunk) { return weighing.weigh(some, rows_of(rows, chunk)); };
+    }
+    const ops::HeadLoss result = run();
     if (mesh_.tensor.rank() == 0) logprobs.index_copy_(0, rows, result.logprobs);
     return result.loss;
   };
-  return {
-      .micro_batches = std::ssize(members), .pack = pack_one, .head = head, .starting_values = options.starting_values};
+  return {.micro_batches = std::ssize(members),
+          .pack = pack_one,
+          .head = head,
+          .observer = options.observer,
+          .starting_values = options.starting_values};
 }
 
 Tensor Engine::logprobs(const Batch& batch, const LogprobsOptions& options) {
   const Tensor own = zeros_on_device(batch.tokens());
-  executor_.run(work_on(batch, options, nullptr, own));
+  executor_.run(work_on(batch, options, nullptr, own, {}));
   return mesh_.all.all_reduce(own.cpu());
+}
+
+// A group that lies in one micro-batch is weighed there, at the price of a second run of the head. If the groups do not
+// fit, the whole batch first runs forward once more.
+Engine::Weighing Engine::plan_weighing(const Batch& batch, const Objective& objective, const LogprobsOptions& scoring) {
+  const int64_t group = objective.samples_per_group();
+  if (group == 0 || !loss_terms().language) return {.weigh = std::bind_front(&Objective::weights, &objective)};
+  require<SharedError>(std::ssize(batch.samples()) % group == 0, "the objective takes samples in groups of ", group,
+                       ", and the batch has ", batch.samples().size(), ".");
+  const auto weights_of_all = [&objective](const Tensor& scores) {
+    const Tensor weights = objective.weights(scores, at::arange(scores.numel(), at::kLong));
+    return weights.defined() ? weights : at::ones_like(scores);
+  };
+  if (auto packing = pack_groups(batch.lengths(), group, mesh_.data.size(), micro_batch_tokens())) {
+    const auto weigh = [=, this, tokens = batch.tokens()](const Tensor& some, const Tensor& rows) {
+      const Tensor places = rows.cpu();
+      const Tensor known = mesh_.context.all_reduce(at::zeros({tokens}).index_copy_(0, places, some.cpu()));
+      return upload(weights_of_all(known).index_select(0, places), compute_device());
+    };
+    return {std::move(packing), weigh, /*whole_micro_batch=*/true};
+  }
+  const Tensor weights = upload(weights_of_all(logprobs(batch, scoring)), compute_device());
+  return {.weigh = [weights](const Tensor& /*some*/, const Tensor& rows) { return weights.index_select(0, rows); }};
 }
 
 std::vector<double> Engine::losses_under(std::span<const std::string> index_patterns, const Batch& batch) {
@@ -116,7 +150,7 @@ std::vector<double> Engine::losses_under(std::span<const std::string> index_patt
             " with some indexers after the first left out.");
   }
   const Tensor sums = zeros_on_device(std::ssize(index_patterns), at::kDouble);
-  Work work = work_on(batch, {}, nullptr, {});
+  Work work = work_on(batch, {}, nullptr, {}, {});
   work.index_patterns = index_patterns;
   work.head = [&](const LabelledMicroBatch& packed, const Tensor& features, int64_t variant) {
     const auto& [rows, ids] = packed.targets;
@@ -131,26 +165,16 @@ std::vector<double> Engine::losses_under(std::span<const std::string> index_patt
 
 BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, const BackwardOptions& options) {
   require_tuner();
-  const LossTerms& terms = settings_.tuning.losses;
-  const LogprobsOptions scoring{.temperature = objective.temperature()};
-  Weigh weigh = std::bind_front(&Objective::weights, &objective);
-  if (terms.language && !objective.is_per_token()) {
-    const Tensor all_rows = at::arange(batch.tokens(), at::device(compute_device()).dtype(at::kLong));
-    weigh = [weights = weigh(upload(logprobs(batch, scoring), compute_device()), all_rows)](const Tensor&,
-                                                                                            const Tensor& rows) {
-      return weights.defined() ? weights.index_select(0, rows) : weights;
-    };
-  }
-
+  const LossTerms& terms = loss_terms();
+  const LogprobsOptions scoring{.temperature = objective.temperature(), .observer = options.observer};
   BatchMetrics metrics(model(), terms, batch);
   const Tensor own = zeros_on_device(batch.tokens());
-  Work work = work_on(batch, scoring, &terms, own, weigh);
+  Work work = work_on(batch, scoring, &terms, own, plan_weighing(batch, objective, scoring));
   if (!terms.language) work.head = nullptr;
   work.metrics = &metrics;
   work.loss_scale = objective.scale();
   work.last_before_update = options.last_before_step;
   work.one_at_a_time = options.one_at_a_time;
-  work.observer = options.observer;
   executor_.run(work);
   has_gradients_ = true;
   gradient_norm_.reset();
@@ -161,7 +185,7 @@ BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, co
   metrics.finish();
   peak_logits_ = peak_logits_.defined() ? at::maximum(peak_logits_, metrics.peak_logits()) : metrics.peak_logits();
   expert_loads_ = expert_loads_.defined() ? expert_loads_ + metrics.expert_loads() : metrics.expert_loads();
-  metrics.set_language_loss(objective.loss(scores));
+  metrics.set_language_loss(objective.loss(scores), scores);
   return metrics;
 }
 

@@ -24,6 +24,7 @@ struct LogprobsOptions {
   Predict predict = Predict::kLabels;
   double temperature = 1;
   bool starting_values = false;  // computes with the weights of the input files, as a reference model would
+  ChoiceObserver* observer = nullptr;
 };
 
 struct BackwardOptions {
@@ -86,6 +87,7 @@ class Engine {
   Model& model() { return loaded_.model(); }
   const Model& model() const { return loaded_.model(); }
   const ExecutionSettings& execution() const { return settings_.execution; }
+  const LossTerms& loss_terms() const { return settings_.tuning.losses; }
   int64_t micro_batch_tokens() const;
   // For a caller whose batches differ so much that it settles these for each.
   void set_micro_batching(const ExecutionSettings& settled);
@@ -106,10 +108,18 @@ class Engine {
   void require_tuner() const;
   Optimizer& optimizer();
 
-  // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `logprobs`.
+  // How a backward pass is packed, and where its head gets the rows' weights: see Objective::weights.
   using Weigh = std::function<Tensor(const Tensor& logprobs, const Tensor& rows)>;
+  struct Weighing {
+    std::optional<Packing> packing{};  // nothing for the usual one
+    Weigh weigh = nullptr;
+    bool whole_micro_batch = false;  // `weigh` needs all of its targets at once, so the head runs twice
+  };
+  Weighing plan_weighing(const Batch& batch, const Objective& objective, const LogprobsOptions& scoring);
+
+  // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `logprobs`.
   Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training, const Tensor& logprobs,
-               const Weigh& weigh = nullptr) const;
+               const Weighing& weighing) const;
   void prepare_folder(const fs::path& folder);
 
   EngineSettings settings_;

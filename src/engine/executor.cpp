@@ -228,10 +228,13 @@ class Executor::Run {
     if (!decoder.mtp || !packed.mtp) return {loss, {}};
 
     const ops::TimedScope timed("mtp");
-    const auto& [inputs, targets, real_rows] = *packed.mtp;
+    const auto& [inputs, targets, real_rows, weights] = *packed.mtp;
     const State drafted = decoder.mtp->forward(features, decoder.embedding.look_up(inputs, settings_.type),
                                                rows_of(real_rows, inputs.layout.resident_rows()), inputs, tape.choices);
-    tape.mtp_loss = decoder.head.loss(drafted.hidden, inputs, targets.rows, {targets.ids}).loss;
+    const auto weigh = [&](const Tensor& /*logprobs*/, Range rows) {
+      return weights.defined() ? rows_of(weights, rows) : weights;
+    };
+    tape.mtp_loss = decoder.head.loss(drafted.hidden, inputs, targets.rows, {targets.ids, 1, weigh}).loss;
     return {loss, {}, {}, drafted.side};
   }
 

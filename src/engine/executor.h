@@ -32,13 +32,13 @@ struct Work {
   // The last stage gives it the head's features. It returns their summed loss, if there is a backward pass. Without it,
   // the head does not run.
   std::function<Tensor(const LabelledMicroBatch& packed, const Tensor& features, int64_t variant)> head;
+  ChoiceObserver* observer = nullptr;
 
   // For a backward pass, which adds to the parameters' gradients.
   BatchMetrics* metrics = nullptr;
   double loss_scale = 1;
   bool last_before_update = false;
   bool one_at_a_time = false;
-  ChoiceObserver* observer = nullptr;
 
   // For a forward pass alone.
   std::span<const std::string> index_patterns{};  // one for each variant: see engine/schedule.h

@@ -43,7 +43,7 @@ class Generation {
     while (batching_.next_step([this](int64_t answer) { return answers_[answer].finish != Finish::kNotYet; })) {
       const std::vector<int64_t> drawing = list_drawing_answers();
       make_room();
-      run_step();
+      run_step(hooks.observer);
       draws_.back() = hooks.is_cancelled && hooks.is_cancelled() ? 1 : 0;
       const Tensor all = mesh_.all.all_reduce(at::tensor(draws_, at::kDouble));
       const auto* draw = all.const_data_ptr<double>();
@@ -145,10 +145,21 @@ class Generation {
     LabelledMicroBatch packed{
         engine_.model().make_micro_batch({cached.layout_runs(), mesh_}, ids, engine_.execution().attention)};
     packed.inputs.cache = std::move(cached);
+    packed.batch_rows = places_of(planned);
     return packed;
   }
 
-  void run_step() {
+  static Tensor places_of(const PlannedMicroBatch& planned) {
+    std::vector<int64_t> places;
+    for (const auto& [answers, positions] : planned.pieces) {
+      for (int64_t position = positions.begin; position < positions.end; ++position) {
+        places.push_back(answers.begin * kPlacesPerAnswer + position);
+      }
+    }
+    return index_tensor(places);
+  }
+
+  void run_step(ChoiceObserver* observer) {
     const std::vector<PlannedMicroBatch> planned = plan_step();
     size_t at_head = 0;  // every schedule brings the micro-batches there in order
     const auto head = [&](const LabelledMicroBatch& packed, const Tensor& features, int64_t /*variant*/) {
@@ -160,6 +171,7 @@ class Generation {
     executor_.run({.micro_batches = std::ssize(planned),
                    .pack = [&](int64_t index) { return pack(planned[index]); },
                    .head = head,
+                   .observer = observer,
                    .by_unit = mesh_.pipeline.size() == 1,  // stages would have to wait for each other
                    .few_tokens = prefilled <= kFewTokens});
   }
@@ -233,12 +245,12 @@ int64_t Engine::room_after(const Prompt& prompt, const Sampling& sampling) const
                          ", but the model's vocab_size is ", vocabulary,
                          ". Check that the model and the tokenizer belong together.");
   }
-  if (sampling.max_new_tokens) return *sampling.max_new_tokens;
+  if (sampling.max_new_tokens && !sampling.within_context) return *sampling.max_new_tokens;
   const int64_t context = model().config().size("max_position_embeddings", Config::kLargestSize);
   require<SharedError>(std::ssize(prompt.ids) < context, prompt.name, " has ", counted(std::ssize(prompt.ids), "token"),
                        ", which leaves no room in the model's context of ", grouped_digits(context),
                        ". Shorten it, or go beyond with --max-new-tokens.");
-  return context - std::ssize(prompt.ids);
+  return std::min(context - std::ssize(prompt.ids), sampling.max_new_tokens.value_or(context));
 }
 
 std::vector<Answer> Engine::generate(const std::vector<Prompt>& prompts, const Sampling& sampling,

@@ -74,6 +74,10 @@ LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers&
   }
   packed.mtp = {inputs_ahead(1, real_runs), targets_ahead(layout.runs(), samples, 2, predict),
                 index_tensor(real_rows, compute_device()).to(at::kBool)};
+  if (const Tensor weights = batch.weights_ahead(2); weights.defined()) {
+    packed.mtp->weights = upload(weights.index_select(0, index_tensor(batch_rows)), compute_device())
+                              .index_select(0, packed.mtp->targets.rows);
+  }
   return packed;
 }
 

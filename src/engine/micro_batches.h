@@ -23,6 +23,7 @@ struct MtpInputs {
   MicroBatch inputs;  // with the next tokens as its ids
   Targets targets;    // the labels after those
   Tensor real_rows;   // [rows], boolean: all but each sample's last, which has no next token
+  Tensor weights{};   // [targets], if the samples have any
 };
 
 struct LabelledMicroBatch {

@@ -10,6 +10,8 @@
 
 namespace gloam {
 
+class ChoiceObserver;
+
 struct Prompt {
   std::vector<int64_t> ids;
   std::string name = "the prompt";  // for messages
@@ -23,6 +25,7 @@ struct Sampling {
   std::optional<int64_t> max_new_tokens{};  // nothing for the end of the model's context
   int64_t answers_per_prompt = 1;
   std::optional<int64_t> batch_size{};  // the answers in flight, over all ranks together
+  bool within_context = false;          // whether the context's end stops an answer even before `max_new_tokens`
 };
 
 // Greedy, unless that would leave a setting with nothing to do.
@@ -38,11 +41,16 @@ struct Answer {
   Finish finish = Finish::kNotYet;
 };
 
+// In generation, a row's place in the batch is its answer's number times this, plus its position. A prefill's rows
+// belong to the first of the answers that share it.
+inline constexpr int64_t kPlacesPerAnswer = int64_t{1} << 32U;
+
 struct GenerationHooks {
   // Sees an answer each time that it has grown. Answers are numbered through all prompts.
   std::function<void(int64_t index, const Answer& answer)> on_token = nullptr;
   // Is asked at each step. If it is true on any rank, all return the answers as they are.
   std::function<bool()> is_cancelled = nullptr;
+  ChoiceObserver* observer = nullptr;
 };
 
 }  // namespace gloam

@@ -57,6 +57,7 @@ Footprint DecoderLayer::footprint(const MicroBatchShape& micro_batch) const {
           .summed = mixer.summed + mlp.summed,
           .keys = mixer.keys,
           .routed = mlp.routed,
+          .state = mixer.state,
           .multiply_adds = mixer.multiply_adds + mlp.multiply_adds,
           .scratch = mixer.scratch,
           .memo = {mixer.memo.bytes + mlp.memo.bytes, mixer.memo.multiply_adds + mlp.memo.multiply_adds}};

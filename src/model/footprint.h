@@ -32,6 +32,8 @@ struct Footprint {
   double keys = 0;    // what each context-parallel rank holds of every token of the micro-batch
   double routed = 0;  // what goes to the experts, which send as much back
 
+  double state = 0;  // bytes for each sequence, and not for each token, that generation keeps beside the keys
+
   // Beyond one for each element of its matrices, routed experts aside.
   double multiply_adds = 0;
 

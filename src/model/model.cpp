@@ -72,7 +72,7 @@ Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
       decoder_(family_of(file_config_)
                    .assemble(Scope(registry_, mesh, layers_, settings.mtp, config_.number("initializer_range", 0.02)),
                              config_, index_pattern_)) {
-  require<UsageError>(mesh.expert.alone() || std::ranges::any_of(registry_.parameters, &Parameter::routed),
+  require<UsageError>(mesh.expert.alone() || has_experts(),
                       "--expert-parallel has nothing to act on: these layers have no experts.");
   require<UsageError>(!dense_ || !index_pattern_.empty(),
                       "--dense-warmup has nothing to act on: this model has no indexer, and attends densely anyway.");
@@ -85,6 +85,8 @@ const DecoderLayer& Model::layer(int64_t index) const {
 }
 
 bool Model::can_share_selections() const { return family_of(file_config_).indexers == Indexers::kByPattern; }
+
+bool Model::has_experts() const { return std::ranges::any_of(registry_.parameters, &Parameter::routed); }
 
 bool Model::inherits_selection(int64_t layer) const {
   for (; layer < layers_; ++layer) {

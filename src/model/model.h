@@ -46,6 +46,8 @@ class Model {
   int64_t layers_in_use() const { return layers_ + (decoder_.mtp ? 1 : 0); }
   const DecoderLayer& layer(int64_t index) const;
 
+  bool has_experts() const;
+
   // Whether this layer or a later one shares a selection that was made before it.
   bool inherits_selection(int64_t layer) const;
 

@@ -2,6 +2,7 @@
 // models, packing or ranks.
 #pragma once
 
+#include "base/json.h"
 #include "tensor/tensor.h"
 
 namespace gloam {
@@ -23,12 +24,16 @@ class Objective {
   // A factor that all weights share is applied after the head's matmuls, and so costs no rounding there.
   virtual double scale() const { return 1; }
 
-  // Whether a row's weight depends on no other row. The weights are then computed inside the head's chunks, while the
-  // logits exist. If not, the batch first runs forward once more, and `weights` is given all of its rows.
-  virtual bool is_per_token() const { return true; }
+  // 0 if a row's weight depends on no other row. The weights are then computed inside the head's chunks, while the
+  // logits exist. Otherwise the samples come in groups of so many, and a weight depends on its whole group. `weights`
+  // is then given all rows of the batch, on the host, though only some groups may have their log-probabilities yet.
+  virtual int64_t samples_per_group() const { return 0; }
 
   // It divides the logits.
   virtual double temperature() const { return 1; }
+
+  // Sees the log-probabilities of each backward pass that leads to an update, and returns metrics.
+  virtual Json review(const Tensor& /*logprobs*/) { return Json::object(); }
 };
 
 }  // namespace gloam

@@ -5,8 +5,8 @@
 namespace gloam {
 
 Sft::Sft(const Batch& batch)
-    : labels_(static_cast<double>(std::max<int64_t>(batch.labelled(), 1))), weights_(batch.column("weights")) {
-  if (weights_.defined()) weights_ = upload(weights_.to(at::kFloat).roll(-1), compute_device());
+    : labels_(static_cast<double>(std::max<int64_t>(batch.labelled(), 1))), weights_(batch.weights_ahead(1)) {
+  if (weights_.defined()) weights_ = upload(weights_, compute_device());
 }
 
 double Sft::loss(const Tensor& logprobs) const {

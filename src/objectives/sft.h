@@ -5,8 +5,7 @@
 
 namespace gloam {
 
-// Supervised fine-tuning: the mean cross-entropy of the batch's labels. If the samples have a column `weights`, each
-// label's term is multiplied by its entry there.
+// Supervised fine-tuning: the mean cross-entropy of the batch's labels, each times its weight.
 class Sft final : public Objective {
  public:
   explicit Sft(const Batch& batch);

@@ -239,6 +239,22 @@ class Estimator::Stage {
     return sum_of(&Share::frozen) - sum_of(&Share::streamed) + window;
   }
 
+  // No gradient exists yet, and the activations are the cache of keys, with its spare rows: see KvCache.
+  RankMemory while_sampling(RankMemory weights) const {
+    constexpr double kSpareRows = 1.25;
+    const Workload& workload = estimator_.workload_;
+    if (workload.in_flight == 0) return {};
+    const double answers = real(
+        std::min(ceil_div(workload.in_flight, layout_.data_ranks() * mesh_.context), workload.in_flight_on_replica));
+    weights.activations = weights.gradients = 0;
+    for (int64_t unit = units_.begin; unit < units_.end; ++unit) {
+      const Footprint& layer = footprint(unit);
+      weights.activations += answers * (kSpareRows * real(workload.typical) * layer.keys + layer.state * split_);
+      weights.temporaries = std::max(weights.temporaries, rows_ * layer.passing * split_ + scratch_bytes(unit));
+    }
+    return weights;
+  }
+
   // Follows a backward pass, in which gradients come as activations go.
   RankMemory fullest_moment() const {
     RankMemory now{.frozen = frozen_bytes(),
@@ -254,7 +270,7 @@ class Estimator::Stage {
       now.activations += kFragmentation * in_flight_ * kept_bytes(unit);
       if (accumulates) now.gradients += waiting(shares_[unit - units_.begin]);
     }
-    RankMemory fullest;
+    RankMemory fullest = while_sampling(now);
     for (int64_t unit = units_.end - 1; unit >= units_.begin; --unit) {
       const Share& own = shares_[unit - units_.begin];
       now.gradients += own.slice_gradients;
@@ -447,6 +463,11 @@ Estimate Estimator::over_stages(const Layout& layout, std::optional<int64_t> ful
       worst.cost = stage.cost;
       worst.traffic = stage.traffic;
     }
+  }
+  if (workload_.teacher) {
+    const Estimate teacher = workload_.teacher(layout);
+    worst.memory.frozen += teacher.memory.frozen;
+    worst.host.frozen += teacher.host.frozen;
   }
   return worst;
 }

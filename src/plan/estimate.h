@@ -11,11 +11,20 @@
 
 namespace gloam {
 
+struct Layout;
+struct Estimate;
+
 // The samples of a step.
 struct Workload {
   int64_t samples;
   int64_t longest;
   int64_t typical;  // the mean length
+
+  // If the model draws them: the most answers that it holds at once, on all ranks together and on one replica.
+  int64_t in_flight = 0;
+  int64_t in_flight_on_replica = INT64_MAX;
+  // Of a second model on the same ranks, whose weights are there all the time.
+  std::function<Estimate(const Layout& layout)> teacher = nullptr;
 
   static Workload of(const Dataset& dataset, int64_t batch_size);
 };

@@ -12,8 +12,8 @@ namespace gloam {
 // The checkpoint with the lowest loss so far.
 struct Best {
   int64_t step = 0;  // 0 for none
-  double loss = 0;
-  std::string set;  // a fingerprint: losses on another set do not compare
+  double loss = 0;   // or the negative of a reward
+  std::string set;   // a fingerprint: losses on another set do not compare
 };
 
 struct TrainerState {

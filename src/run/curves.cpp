@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "base/text.h"
+
 namespace gloam {
 namespace {
 
@@ -24,6 +26,11 @@ std::vector<std::pair<std::string, double>> scalars_of(const Json& line) {
     const std::string name = "eval/" + line.value("eval_set", "");
     add(name, line.value("eval_loss", Json()));
     add(name + " objective", line.value("eval_objective", Json()));
+    for (const auto& item : line.items()) {
+      const std::string key = item.key().starts_with("eval_") ? item.key().substr(5) : "";
+      if (key.empty() || key == "loss" || key == "objective" || key == "labelled_tokens") continue;
+      add(concat("eval ", key, "/", line.value("eval_set", "")), item.value());
+    }
   }
   if (!line.contains("loss")) return scalars;
   for (const auto& item : line.items()) {

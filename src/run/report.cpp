@@ -1,5 +1,6 @@
 #include "run/report.h"
 
+#include "base/printable.h"
 #include "base/text.h"
 #include "run/chart.h"
 
@@ -12,8 +13,19 @@ struct Subject {
   double unit = 1;
 };
 
-// In this order after the loss. Any other curve follows under its key.
+constexpr size_t kMostStepsWithAnswers = 4;
+
+// In this order. Any other curve follows under its key.
 constexpr auto kSubjects = std::to_array<Subject>({
+    {"train/reward", "Reward"},
+    {"train/teacher_kl", "KL divergence from the teacher"},
+    {"train/loss", "Loss"},
+    {"train/accuracy", "Accuracy"},
+    {"train/margin", "Margin"},
+    {"train/answer_tokens", "Tokens in an answer"},
+    {"train/cut_share", "Share of answers cut"},
+    {"train/clipped_share", "Share of tokens clipped"},
+    {"train/sampler_gap", "Gap to the sampler"},
     {"train/learning_rate", "Learning rate"},
     {"train/grad_norm", "Gradient norm"},
     {"train/tokens_per_second", "Tokens a second"},
@@ -21,7 +33,6 @@ constexpr auto kSubjects = std::to_array<Subject>({
     {"train/peak_device_memory_bytes", "Peak GPU memory, GiB", 0x1p30},
     {"train/max_attention_logit", "Peak attention logit"},
     {"train/max_expert_load", "Busiest expert's load over the mean"},
-    {"train/loss", ""},
     {"train/tokens", ""},
     {"train/labelled_tokens", ""},
     {"train/step_seconds", ""},
@@ -42,7 +53,10 @@ figure, pre { margin: 0; padding: .8rem; border: 1px solid #8884; border-radius:
 figure { display: flex; flex-direction: column; justify-content: space-between; }
 figcaption { display: flex; flex-wrap: wrap; gap: 0 1rem; }
 body > h2 { margin: 1.5rem 0 .5rem; }
-pre { white-space: pre-wrap; font-size: .85rem; }
+table { width: 100%; border-collapse: collapse; }
+th, td { padding: .4rem .8rem .4rem 0; border-top: 1px solid #8884; text-align: left; vertical-align: top; }
+th, .number { white-space: nowrap; }
+td, pre { white-space: pre-wrap; font-size: .85rem; }
 text { fill: currentColor; opacity: .7; font-size: 11px; }
 .x { text-anchor: middle; }
 .y { text-anchor: end; dominant-baseline: middle; }
@@ -63,27 +77,51 @@ void Report::add(const Json& line) {
   tokens_ += line.value("tokens", int64_t{0});
   seconds_ += line.value("step_seconds", 0.0);
   for (const auto& [name, value] : scalars_of(line)) curves_[name].add(step_, value);
+  if (!line.contains("answers")) return;
+  if (answers_.size() == kMostStepsWithAnswers) answers_.erase(answers_.begin() + 1);
+  answers_.emplace_back(step_, line["answers"]);
 }
 
+// A metric of training shares its chart with the same one of each set.
 std::string Report::charts() const {
-  const auto short_name = [](const std::string& name) { return name.substr(name.find('/') + 1); };
-  std::vector<ChartLine> losses;
-  std::string others;
-  if (curves_.contains("train/loss")) losses.push_back({"training", &curves_.at("train/loss")});
+  const auto chart = [&](const std::string& key, std::string_view title, double unit) {
+    const std::string of_sets = key == "loss" ? "eval/" : concat("eval ", key, "/");
+    std::vector<ChartLine> lines;
+    for (const auto& [name, curve] : curves_) {
+      if (name.starts_with(of_sets)) lines.push_back({name.substr(of_sets.size()), &curve});
+    }
+    if (const auto own = curves_.find("train/" + key); own != curves_.end()) {
+      lines.insert(lines.begin(), {lines.empty() && key != "loss" ? "last" : "training", &own->second});
+    }
+    return lines.empty() || title.empty() ? "" : draw_chart(std::string(title), lines, step_, unit);
+  };
+  const auto key_of = [](std::string_view name) { return std::string(name.substr(name.find('/') + 1)); };
+  std::string html;
+  for (const Subject& subject : kSubjects) html += chart(key_of(subject.curve), subject.title, subject.unit);
   for (const auto& [name, curve] : curves_) {
-    if (name.starts_with("eval/")) {
-      losses.push_back({short_name(name), &curve});
-    } else if (std::ranges::count(kSubjects, name, &Subject::curve) == 0) {
-      others += draw_chart(short_name(name), {{"last", &curve}}, step_, 1);
+    if (name.starts_with("train/") && std::ranges::count(kSubjects, name, &Subject::curve) == 0) {
+      html += chart(key_of(name), key_of(name), 1);
     }
   }
-  std::string html = losses.empty() ? "" : draw_chart("Loss", losses, step_, 1);
-  for (const Subject& subject : kSubjects) {
-    const auto found = curves_.find(std::string(subject.curve));
-    if (found == curves_.end() || subject.title.empty()) continue;
-    html += draw_chart(std::string(subject.title), {{"last", &found->second}}, step_, subject.unit);
+  return html;
+}
+
+std::string Report::answers() const {
+  std::string rows;
+  for (const auto& [step, shown] : answers_) {
+    for (const Json& each : shown) {
+      const auto text = [&](const char* key) {
+        const Json value = each.value(key, Json());
+        return escape_html(printable(value.is_string() ? value.get<std::string>() : ""));
+      };
+      const Json reward = each.value("reward", Json());
+      rows += concat(R"(<tr><td class="number">)", step, "<td>", text("prompt"), "<td>", text("answer"),
+                     R"(<td class="number">)", reward.is_number() ? fixed(reward, 3) : "", "</tr>\n");
+    }
   }
-  return html + others;
+  if (rows.empty()) return "";
+  return concat("<h2>Some answers</h2>\n<table>\n<tr><th>Step<th>Prompt<th>Answer<th>Reward</tr>\n", rows,
+                "</table>\n");
 }
 
 std::string Report::page(const std::string& title, const std::string& status, int64_t steps,
@@ -92,7 +130,7 @@ std::string Report::page(const std::string& title, const std::string& status, in
                 escape_html(status), ", after step ", grouped_digits(step_), " of ", grouped_digits(steps), ". ",
                 counted(tokens_, "token"), " in ", human_duration(seconds_), " of steps.",
                 skipped_ > 0 ? concat(" ", counted(skipped_, "step"), " changed nothing.") : "", "</p>\n<main>\n",
-                charts(), "</main>\n<h2>Recipe</h2>\n<pre>", escape_html(recipe), "</pre>\n</html>\n");
+                charts(), "</main>\n", answers(), "<h2>Recipe</h2>\n<pre>", escape_html(recipe), "</pre>\n</html>\n");
 }
 
 }  // namespace gloam

@@ -1,4 +1,4 @@
-// report.html: a run's curves and recipe in one page, which has no script and loads nothing.
+// report.html: a run's curves, answers and recipe in one page, which has no script and loads nothing.
 #pragma once
 
 #include <map>
@@ -17,8 +17,10 @@ class Report {
 
  private:
   std::string charts() const;
+  std::string answers() const;
 
   std::map<std::string, Curve> curves_;
+  std::vector<std::pair<int64_t, Json>> answers_;  // of the first step, and of the latest few
   int64_t step_ = 0;
   int64_t skipped_ = 0;
   int64_t tokens_ = 0;

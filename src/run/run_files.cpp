@@ -62,8 +62,13 @@ bool has_run_file(const fs::path& output) {
   return content.contains("format_version") && content.contains("identity");
 }
 
+bool has_own_rollouts(const fs::path& output) {
+  return fs::is_regular_file(output / kRolloutsFile) && has_run_file(output) &&
+         Json::parse(read_file(output / kRunFile)).value(kRolloutsKey, Json()) == true;
+}
+
 // A run starts only where its names are free, and writes run.json first. So in its folder they are its own.
-RunFiles find_run_files(const fs::path& output, bool needs_best_link) {
+RunFiles find_run_files(const fs::path& output, ExtraNames needs) {
   const std::vector<fs::path> entries = list_folder(output);
   const bool holds_a_run = has_run_file(output) || std::ranges::any_of(entries, is_own_checkpoint);
   RunFiles found;
@@ -78,7 +83,9 @@ RunFiles find_run_files(const fs::path& output, bool needs_best_link) {
       add(holds_a_run && fs::is_regular_file(entry));
     } else if (is_named(kBestLink)) {
       const bool is_own = holds_a_run && fs::is_symlink(entry) && checkpoint_step(fs::read_symlink(entry));
-      if (is_own || needs_best_link) add(is_own);
+      if (is_own || needs.best_link) add(is_own);
+    } else if (is_named(kRolloutsFile)) {
+      if (const bool is_own = has_own_rollouts(output); is_own || needs.rollouts) add(is_own);
     }
   }
   if (holds_a_run) add_own_logs(found.results, output);
@@ -115,7 +122,7 @@ void remove_result(const fs::path& result) {
 }
 
 void remove_remnants(const fs::path& output) {
-  static const std::regex kName(R"(\.(final|best|checkpoint-\d+)\.(partial|replaced))");
+  static const std::regex kName(R"(\.(final|best|checkpoint-\d+|sampler-\d+)\.(partial|replaced))");
   for (const fs::path& entry : list_folder(output)) {
     if (has_name(entry, kName)) fs::remove_all(entry);
   }

@@ -6,6 +6,7 @@
 namespace gloam {
 
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
+inline constexpr const char* kRolloutsFile = "rollouts.jsonl";
 inline constexpr const char* kRunFile = "run.json";
 inline constexpr const char* kRecipeFile = "resolved-recipe.yaml";
 inline constexpr const char* kReportFile = "report.html";
@@ -21,12 +22,22 @@ std::optional<int64_t> checkpoint_step(const fs::path& path);
 // Whether run.json is there, and is gloam's.
 bool has_run_file(const fs::path& output);
 
+// Most runs write no rollouts.jsonl, so a user may keep one beside them. This key of run.json tells the two apart.
+inline constexpr const char* kRolloutsKey = "has_rollouts";
+bool has_own_rollouts(const fs::path& output);
+
 struct RunFiles {
   std::vector<fs::path> results;    // what gloam wrote
   std::vector<fs::path> strangers;  // what it did not, under a name that a run needs
 };
 
-RunFiles find_run_files(const fs::path& output, bool needs_best_link);
+// The names that only some runs need.
+struct ExtraNames {
+  bool best_link = false;
+  bool rollouts = false;
+};
+
+RunFiles find_run_files(const fs::path& output, ExtraNames needs);
 
 // The files in a result that gloam did not put there, such as a model card.
 std::vector<fs::path> additions_to(const fs::path& result);

@@ -1,7 +1,5 @@
 #include "run/run_folder.h"
 
-#include <fcntl.h>
-
 #include "base/log.h"
 #include "formats/config.h"
 
@@ -22,7 +20,7 @@ Json recorded_state(const fs::path& checkpoint) {
 
 int64_t newest_checkpoint(const fs::path& output) {
   int64_t newest = 0;
-  for (const fs::path& entry : find_run_files(output, /*needs_best_link=*/false).results) {
+  for (const fs::path& entry : find_run_files(output, {}).results) {
     newest = std::max(newest, checkpoint_step(entry).value_or(0));
   }
   return newest;
@@ -97,12 +95,12 @@ RunFolder::RunFolder(OutputSettings settings, LongRunSettings long_run, const st
   }
 }
 
-std::vector<fs::path> RunFolder::results() const {
-  return find_run_files(settings_.folder, long_run_.keep_best).results;
+RunFiles RunFolder::files() const {
+  return find_run_files(settings_.folder, {.best_link = long_run_.keep_best, .rollouts = long_run_.save_rollouts});
 }
 
 void RunFolder::require_room() const {
-  const auto [results, strangers] = find_run_files(settings_.folder, long_run_.keep_best);
+  const auto [results, strangers] = files();
   refuse_strangers(strangers);
   require(results.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(),
           " already holds results",
@@ -165,7 +163,8 @@ Json RunFolder::run_file() const {
   return {{"format_version", kRunFormat},
           {"identity", record_.identity},
           {"passes", record_.micro_batches},
-          {"options", settings_.lasting_options}};
+          {"options", settings_.lasting_options},
+          {kRolloutsKey, long_run_.save_rollouts || has_own_rollouts(settings_.folder)}};
 }
 
 void RunFolder::take_over() {
@@ -179,17 +178,13 @@ void RunFolder::take_over() {
   write_json(settings_.folder / kRunFile, run_file());
   write_file(settings_.folder / kRecipeFile, long_run_.recipe);
   if (long_run_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
-  const fs::path path = settings_.folder / kMetricsFile;
-  metrics_ = std::make_unique<File>(path, O_WRONLY | O_CREAT);
-  const std::string logged = read_file(path);
-  size_t kept = 0;
-  for (size_t end = logged.find('\n'); end != std::string::npos; end = logged.find('\n', kept)) {
-    const Json line = Json::parse(logged.substr(kept, end - kept), nullptr, /*allow_exceptions=*/false);
-    if (!line.is_object() || line.value("step", start_) > start_) break;
-    report_.add(line);
-    kept = end + 1;
-  }
-  metrics_->resize(static_cast<int64_t>(kept));
+  if (long_run_.save_rollouts) rollouts_ = std::make_unique<StepLog>(settings_.folder / kRolloutsFile, start_);
+  metrics_ =
+      std::make_unique<StepLog>(settings_.folder / kMetricsFile, start_, [&](const Json& line) { report_.add(line); });
+}
+
+void RunFolder::log_rollouts(const std::vector<Json>& lines) {
+  if (long_run_.save_rollouts) unwritten_rollouts_.insert(unwritten_rollouts_.end(), lines.begin(), lines.end());
 }
 
 void RunFolder::log(const Json& line) {
@@ -200,8 +195,9 @@ void RunFolder::log(const Json& line) {
 }
 
 void RunFolder::flush() {
+  for (const Json& line : std::exchange(unwritten_rollouts_, {})) rollouts_->add(line);
   for (const Json& line : std::exchange(unwritten_, {})) {
-    metrics_->append(to_line(line) + "\n");
+    metrics_->add(line);
     if (events_) events_->add(line.at("step"), scalars_of(line));
     report_.add(line);
   }
@@ -211,6 +207,7 @@ void RunFolder::sync_metrics() {
   if (!metrics_) take_over();
   flush();
   metrics_->sync();
+  if (rollouts_) rollouts_->sync();
 }
 
 void RunFolder::link_best(int64_t step) const {

@@ -8,6 +8,7 @@
 #include "run/report.h"
 #include "run/run_files.h"
 #include "run/settings.h"
+#include "run/step_log.h"
 
 namespace gloam {
 
@@ -60,6 +61,9 @@ class RunFolder {
   // --resume forget what was logged after its checkpoint.
   void log(const Json& line);
 
+  // For rollouts.jsonl, if the run keeps one. They are written with the step's line.
+  void log_rollouts(const std::vector<Json>& lines);
+
   // Before anything is saved.
   void sync_metrics();
 
@@ -74,7 +78,8 @@ class RunFolder {
   void record_finish();
 
  private:
-  std::vector<fs::path> results() const;
+  RunFiles files() const;
+  std::vector<fs::path> results() const { return files().results; }
   void require_room() const;
   int64_t resume_point(const Json& identity, int64_t steps) const;
   void link_best(int64_t step) const;
@@ -88,8 +93,10 @@ class RunFolder {
   int64_t start_ = 0;
   int64_t steps_ = 0;
   std::vector<Json> unwritten_;
+  std::vector<Json> unwritten_rollouts_;
   std::optional<FolderLock> lock_;
-  std::unique_ptr<File> metrics_;
+  std::unique_ptr<StepLog> metrics_;
+  std::unique_ptr<StepLog> rollouts_;
   std::unique_ptr<EventFile> events_;
   Report report_;
   Stopwatch since_report_;

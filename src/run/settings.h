@@ -26,6 +26,7 @@ struct LongRunSettings {
   double save_interval = 0;          // in seconds, between checkpoints by the clock; 0: none
   std::optional<double> time_limit;  // in seconds
   bool tensorboard = false;
+  bool save_rollouts = false;
   std::string recipe;  // every option of the run, to be saved with it
 };
 

@@ -69,13 +69,6 @@ void Job::read_data(const JobSettings& settings, const LoadedModel& declared, Te
   }
 }
 
-Batch Job::batch(const std::vector<int64_t>& indices) const {
-  std::vector<Sample> samples;
-  samples.reserve(indices.size());
-  for (const int64_t index : indices) samples.push_back(dataset_->sample(index));
-  return Batch(std::move(samples));
-}
-
 const Json& Job::identity() {
   if (identity_.is_null()) {
     identity_ = {{kWeightsKey, concat(std::hex, engine_->loaded().fingerprint(ByteSample::kStrides))},

@@ -13,7 +13,7 @@ class Job {
 
   Engine& engine() { return *engine_; }
   const Dataset& dataset() const { return *dataset_; }
-  Batch batch(const std::vector<int64_t>& indices) const;
+  Batch batch(const std::vector<int64_t>& examples) const { return Batch(dataset_->samples_of(examples)); }
 
   // Fingerprints of the model and the data.
   const Json& identity();

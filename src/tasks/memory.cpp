@@ -3,8 +3,10 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "device/gpu.h"
+#include "methods/teacher.h"
 #include "plan/capacity.h"
 #include "plan/micro_batch_size.h"
+#include "weights/inventory.h"
 
 namespace gloam {
 namespace {
@@ -45,9 +47,9 @@ void require_room_for_batch(const Workload& workload, int64_t ranks_on_machine) 
   constexpr int64_t kBytesOfASample = sizeof(Sample) + 4 * sizeof(int64_t);
   const double needed = static_cast<double>(workload.samples * ranks_on_machine) *
                         static_cast<double>(kBytesOfASample + workload.typical * int64_t{sizeof(float)});
-  require<UsageError>(needed <= static_cast<double>(available_memory_bytes()), "--batch-size ", workload.samples,
-                      " needs ", human_bytes(needed),
-                      " only to list a step's tokens, which is more than this machine has. Lower it.");
+  require<UsageError>(needed <= static_cast<double>(available_memory_bytes()), "a step of ",
+                      counted(workload.samples, "sample"), " needs ", human_bytes(needed),
+                      " only to list its tokens, which is more than this machine has. Lower --batch-size.");
 }
 
 std::string what_to_lower(const RankMemory& memory, const TuningSettings& tuning) {
@@ -57,15 +59,52 @@ std::string what_to_lower(const RankMemory& memory, const TuningSettings& tuning
   return tuning.tuner == Tuner::kLora ? "Lower --lora-rank" : "Train fewer tensors, as with --tuner lora";
 }
 
+// As its family is published, since only its config is at hand.
+class DeclaredTeacher {
+ public:
+  explicit DeclaredTeacher(const Config& config)
+      : model_(config, {}, alone_), estimator_(model_, published_tensors(config, {}), {}, {1, 1, 1}) {}
+
+  Estimate beside(Layout of_student) const {
+    of_student.mesh = Teacher::mesh_for(model_, of_student.mesh);
+    return estimator_.admits(of_student.mesh) ? estimator_(of_student) : Estimate();  // loading it will refuse that
+  }
+
+ private:
+  Mesh alone_;
+  Model model_;
+  Estimator estimator_;
+};
+
 }  // namespace
 
 Workload workload_of(const Dataset& dataset, const OrderSettings& order) {
   constexpr int64_t kAlwaysAllowed = 65536;
   constexpr int64_t kMostRounds = 16;
-  require<UsageError>(order.batch_size <= std::max(kAlwaysAllowed, kMostRounds * dataset.size()), "--batch-size ",
-                      order.batch_size, " is far more than the ", counted(dataset.size(), "sample"),
+  require<UsageError>(order.batch_size <= std::max(kAlwaysAllowed, kMostRounds * dataset.examples()), "--batch-size ",
+                      order.batch_size, " is far more than the ",
+                      counted(dataset.examples(), noun_of(dataset.example())),
                       " of the data. It counts the samples of one step, and not their tokens.");
   return Workload::of(dataset, order.batch_size);
+}
+
+Workload under_method(Workload examples, const JobSettings& settings, World& world) {
+  Workload step = std::move(examples);
+  if (settings.data.example == Example::kPair) step.samples *= 2;
+  const auto* sampled = std::get_if<OnPolicySettings>(&settings.method);
+  if (sampled == nullptr) return step;
+  const Sampling& sampling = sampled->sampling;
+  step.samples *= sampling.answers_per_prompt;
+  step.longest += sampling.max_new_tokens.value_or(0);
+  step.typical += sampling.max_new_tokens.value_or(0);
+  if (!sampled->sampler) step.in_flight = std::min(step.samples, sampling.batch_size.value_or(step.samples));
+  if (!sampling.batch_size) step.in_flight_on_replica = OnPolicySettings::kUsualAnswersPerReplica;
+  if (sampled->teacher && !is_url(*sampled->teacher)) {
+    TextWorker worker;
+    const auto teacher = std::make_shared<DeclaredTeacher>(Teacher::find_config(*sampled->teacher, worker, world));
+    step.teacher = [teacher](const Layout& layout) { return teacher->beside(layout); };
+  }
+  return step;
 }
 
 Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world) {
@@ -75,7 +114,7 @@ Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, c
 ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world) {
   const Estimator estimator(declared.model(), declared.weights().list(), settings.optimizer,
-                            workload_of(dataset, settings.order));
+                            under_method(workload_of(dataset, settings.order), settings.job, world));
   require_room_for_batch(estimator.workload(), world.ranks_on_machine());
   Layout layout = layout_of(settings.job.mesh, settings.job.execution, world);
   keep_recorded_micro_batch_size(layout, settings.earlier_micro_batches);

@@ -9,6 +9,9 @@ namespace gloam {
 // Refuses a --batch-size that is out of all proportion to the data.
 Workload workload_of(const Dataset& dataset, const OrderSettings& order);
 
+// What the method makes of a step of so many examples, of these lengths. Every answer is taken to reach its limit.
+Workload under_method(Workload examples, const JobSettings& settings, World& world);
+
 // The layout that the ranks of `world` make.
 Layout layout_of(const MeshSettings& mesh, const ExecutionSettings& execution, const World& world);
 

@@ -22,7 +22,9 @@ void join_ranks(Tensor& recorded, int64_t tokens, at::ScalarType type, const Gro
 
 }  // namespace
 
-Choices ChoiceRecorder::before(int64_t /*layer*/, const LabelledMicroBatch& /*packed*/) { return {}; }
+Choices ChoiceRecorder::before(int64_t layer, const LabelledMicroBatch& packed) {
+  return imposer_ != nullptr ? imposer_->before(layer, packed) : Choices();
+}
 
 void ChoiceRecorder::after(int64_t layer, const LabelledMicroBatch& packed, const Choices& choices) {
   record(choices_[layer].selection, tokens_, packed.batch_rows, choices.selection);
@@ -57,7 +59,41 @@ Choices ChoiceReplayer::before(int64_t layer, const LabelledMicroBatch& packed) 
 }
 
 void ChoiceReplayer::after(int64_t layer, const LabelledMicroBatch& /*packed*/, const Choices& choices) {
-  regrets_[layer] = std::max(regrets_[layer], choices.regret);
+  (*regrets_)[layer] = std::max((*regrets_)[layer], choices.regret);
+}
+
+Tensor StepObserver::logprobs(const Batch& batch, const LogprobsOptions& options) {
+  Tensor result;
+  observe(batch, options.observer, [&](ChoiceObserver* observer) {
+    LogprobsOptions observed = options;
+    observed.observer = observer;
+    result = engine().logprobs(batch, observed);
+  });
+  return result;
+}
+
+BatchMetrics StepObserver::backward(const Batch& batch, const Objective& objective, const BackwardOptions& options) {
+  std::unique_ptr<BatchMetrics> result;
+  observe(batch, options.observer, [&](ChoiceObserver* observer) {
+    BackwardOptions observed = options;
+    observed.observer = observer;
+    result = std::make_unique<BatchMetrics>(engine().backward(batch, objective, observed));
+  });
+  return *result;
+}
+
+void StepRecorder::observe(const Batch& batch, ChoiceObserver* imposer, const Pass& pass) {
+  const Model& model = engine().model();
+  ChoiceRecorder recorder(model.layers_in_use(), batch.tokens(), imposer);
+  pass(&recorder);
+  passes_.push_back(recorder.finish(model.mesh().all));
+}
+
+// What an imposer chose has been recorded.
+void StepReplayer::observe(const Batch& /*batch*/, ChoiceObserver* /*imposer*/, const Pass& pass) {
+  ChoiceReplayer replayer(passes_.front(), regrets_);
+  passes_ = passes_.subspan(1);
+  pass(&replayer);
 }
 
 }  // namespace gloam

@@ -5,10 +5,10 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "data/token_rows.h"
+#include "methods/scoring.h"
 #include "objectives/given_gradient.h"
 #include "objectives/sft.h"
 #include "run/checkpoints.h"
-#include "tasks/evaluate.h"
 #include "tasks/habits.h"
 #include "tasks/memory.h"
 #include "tasks/prompter.h"
@@ -24,14 +24,10 @@ std::optional<Value> optional_field(const Json& call, const char* key) {
 
 std::vector<TokenRow> token_rows_of(const Json& samples) {
   std::vector<TokenRow> rows;
-  for (const Json& sample : samples) rows.push_back({sample.at("input_ids"), sample.at("labels")});
+  for (const Json& sample : samples) {
+    rows.push_back({sample.at("input_ids"), sample.at("labels"), sample.value("weights", std::vector<float>())});
+  }
   return rows;
-}
-
-Batch batch_of(std::span<const TokenRow> rows) {
-  std::vector<Sample> samples;
-  for (const TokenRow& row : rows) samples.push_back(row.sample());
-  return Batch(std::move(samples));
 }
 
 class RemoteEngine {
@@ -153,6 +149,7 @@ class RemoteEngine {
               ". Shorten it, or raise max_length.");
       if (rows[index].contains("manner")) taught_.remember(row.ids, rows[index]["manner"]);
       rows[index] = {{"input_ids", row.ids}, {"labels", row.labels}};
+      if (!row.weights.empty()) rows[index]["weights"] = row.weights;
     }
     return rows;
   }

@@ -4,6 +4,7 @@
 #include "data/dataset.h"
 #include "data/sample_order.h"
 #include "engine/engine.h"
+#include "methods/settings.h"
 #include "optim/schedule.h"
 #include "run/settings.h"
 
@@ -16,6 +17,7 @@ struct JobSettings {
   DataSettings data;
   MeshSettings mesh;
   ExecutionSettings execution;
+  MethodSettings method{};
 
   EngineSettings engine() const { return {model, mesh, execution}; }
 };

@@ -5,7 +5,6 @@
 #include "base/machine.h"
 #include "base/progress.h"
 #include "device/gpu.h"
-#include "objectives/sft.h"
 #include "plan/micro_batch_size.h"
 #include "run/checkpointer.h"
 #include "run/run_folder.h"
@@ -27,6 +26,9 @@ std::vector<fs::path> inputs_of(const JobSettings& job) {
   for (const NamedSource& set : job.data.eval_sets) inputs.push_back(set.source);
   inputs.emplace_back(job.sources.model);
   if (job.sources.adapter) inputs.emplace_back(*job.sources.adapter);
+  if (const auto* sampled = std::get_if<OnPolicySettings>(&job.method); sampled != nullptr && sampled->teacher) {
+    inputs.emplace_back(*sampled->teacher);
+  }
   return inputs;
 }
 
@@ -50,6 +52,7 @@ class Trainer {
         folder_(world.leads() ? std::make_unique<RunFolder>(output, long_run, inputs_of(settings.job)) : nullptr),
         job_(settings, world),
         validation_(settings.job.data, settings.tuning.losses, job_, world),
+        method_(make_method(settings.job.method, engine(), {world, settings.job.data.text_options, output.folder})),
         order_(settings.order, job_.dataset().parts()),
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
         liveness_(engine().model()),
@@ -65,6 +68,7 @@ class Trainer {
         "no sample can teach the indexers: no token has two different keys or pools before it. Use longer samples.");
     engine().allocate_optimizer_state();
     record_.identity.update(job_.identity());
+    record_.identity.update(method_->identity());
     warn_about_serving(engine().model(), !engine().loaded().whole_tensors().empty());
   }
 
@@ -81,7 +85,7 @@ class Trainer {
     if (start > 0) resume(start);
     settled_.manners = state_.manners = job_.dataset().manners();
     describe_mixture();
-    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, "sample"),
+    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, noun_of(job_.dataset().example())),
               ", in micro-batches of up to ", counted(engine().micro_batch_tokens(), "token"), ", ",
               engine().describe_execution());
 
@@ -96,15 +100,17 @@ class Trainer {
       if (updating_ || (world_.size() > 1 && dynamic_cast<const SharedError*>(&error) == nullptr)) throw;
       fail(message_of(error), checkpointer_->rescue(settled_));
     }
-    if (state_.updates < steps) {
-      log::warning(steps - state_.updates, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
+    if (const int64_t taken = ceil_div(state_.updates, traits().updates_per_step); taken < steps) {
+      log::warning(steps - taken, " of ", counted(steps, "step"), " changed nothing: see metrics.jsonl.");
     }
     if (folder_) folder_->tidy_checkpoints(state_.best.step);  // a kill may have come between a save and its tidying
     if (folder_) folder_->record_finish();                     // whatever becomes of the evaluation
     if (evaluates_saved_files()) evaluate_saved_files(destination);
     if (folder_) folder_->write_report("Finished");
     if (state_.best.step > 0) {
-      log::info("The lowest loss, ", fixed(state_.best.loss, 4), ", was that of ",
+      const bool rises = traits().measure_rises;
+      log::info(rises ? "The highest " : "The lowest ", traits().measure, ", ",
+                fixed(rises ? -state_.best.loss : state_.best.loss, 4), ", was that of ",
                 checkpoint_folder(output_.folder, state_.best.step).string(), ".");
     }
     return {destination, steps, last_loss_, true};
@@ -112,6 +118,8 @@ class Trainer {
 
  private:
   Engine& engine() { return job_.engine(); }
+  const Method::Traits& traits() const { return method_->traits(); }
+  Moment moment() const { return {state_.step, order_.steps()}; }
   bool is_due(int64_t interval) const { return interval > 0 && state_.step % interval == 0; }
 
   int64_t claim_folder(int64_t steps) {
@@ -128,24 +136,14 @@ class Trainer {
 
   // The training loop. Returns why it stopped early, if it did.
   std::optional<std::string> take_steps(int64_t steps) {
-    Progress progress("step", steps, state_.step);
+    if (state_.step == 0 && traits().evaluates_start) report(score());
+    Progress progress("step", steps, state_.step, traits().measure);
     while (state_.step < steps) {
-      const Batch batch = job_.batch(order_.batch(++state_.step));
-      const bool last = state_.step == steps;
+      const bool last = ++state_.step == steps;
       profiler_.before(state_.step);
-      const Stopwatch clock;
-      if (settings_.tuning.losses.language && batch.labelled() == 0) {
-        skip("none of its tokens carries loss");
-      } else if (const BatchMetrics metrics = engine().backward(batch, Sft(batch), {.last_before_step = true});
-                 accepts(metrics)) {
-        liveness_.observe(batch, last);
-        const double rate = settings_.schedule.at(state_.step, steps);
-        updating_ = true;
-        const StepMetrics step = engine().step(rate);
-        record_step(batch, metrics, step, rate, clock);
-      }
+      const int64_t tokens = take_step(last);
       profiler_.after(state_.step, last);
-      progress.update(state_.step, batch.tokens(), last_loss_.value_or(NAN));
+      progress.update(state_.step, tokens, last_measure_);
 
       if (is_due(long_run_.eval_steps) || last) validate(last);
       if (is_due(output_.save_steps) || state_.best.step == state_.step) checkpointer_->save(state_);
@@ -157,29 +155,57 @@ class Trainer {
     return std::nullopt;
   }
 
+  // Returns its tokens. Its line of metrics is that of its first update, but for what the objective says later.
+  int64_t take_step(bool last) {
+    const Stopwatch clock;
+    const Experience experience = method_->gather(engine(), job_.dataset(), order_.batch(state_.step), moment());
+    if (folder_) folder_->log_rollouts(experience.rollouts);
+    const Batch all(experience.samples);
+    if (settings_.tuning.losses.language && all.labelled() == 0) {
+      skip("none of its tokens carries loss");
+      return all.tokens();
+    }
+    Scorer scorer(engine());
+    const Lesson lesson = method_->prepare(experience, scorer);
+    const double rate = settings_.schedule.at(state_.step, order_.steps());
+    Json line;
+    for (int64_t update = 0; update < traits().updates_per_step; ++update) {
+      const BatchMetrics metrics = engine().backward(lesson.batch, *lesson.objective,
+                                                     {.last_before_step = true, .observer = lesson.routing.get()});
+      if (!accepts(metrics)) break;
+      const Json review = lesson.objective->review(metrics.logprobs());
+      if (!traits().may_be_idle || engine().gradient_norm() > 0) liveness_.observe(lesson.batch, last);
+      updating_ = true;
+      const StepMetrics step = engine().step(rate);
+      if (update == 0) line = line_of(all, metrics, step, rate);
+      line.update(review);
+    }
+    if (updating_) record_step(std::move(line), experience, clock);
+    return all.tokens();
+  }
+
   void describe_mixture() const {
     const DataSettings& data = settings_.job.data;
     const std::vector<MixturePart> parts = job_.dataset().parts();
     for (size_t part = 0; part < data.weights.size(); ++part) {
       log::info(data.sources[part].string(), ": an epoch makes ", counted(order_.quotas()[part], "draw"), " from its ",
-                counted(parts[part].samples, "sample"), ".");
+                counted(parts[part].samples, noun_of(data.example)), ".");
     }
   }
 
   std::vector<Validation::Score> score() {
-    std::vector<Validation::Score> scores = validation_.score(engine());
+    std::vector<Validation::Score> scores = validation_.score(*method_, engine(), moment());
     if (!scores.empty()) require_unchanged_files();
     return scores;
   }
 
   void report(const std::vector<Validation::Score>& scores, const char* remark = "") {
-    for (const auto& [set, result, objective] : scores) {
-      log::info("step ", state_.step, remark, ": loss ", fixed(result.loss(), 4), " on ", set);
+    for (const auto& [set, metrics, objective] : scores) {
+      log::info("step ", state_.step, remark, ": ", traits().measure, " ", fixed(metrics.at(traits().measure), 4),
+                metrics.contains("accuracy") ? concat(", accuracy ", fixed(metrics["accuracy"], 3)) : "", " on ", set);
       if (!folder_) continue;
-      Json line{{"step", state_.step},
-                {"eval_set", set},
-                {"eval_loss", result.loss()},
-                {"eval_labelled_tokens", result.labelled_tokens}};
+      Json line{{"step", state_.step}, {"eval_set", set}};
+      for (const auto& item : metrics.items()) line["eval_" + item.key()] = item.value();
       if (objective) line["eval_objective"] = *objective;
       folder_->log(line);
     }
@@ -192,6 +218,7 @@ class Trainer {
   // The loss that a run ends on is that of the model which its user gets.
   void evaluate_saved_files(const fs::path& folder) {
     checkpointer_.reset();
+    if (traits().has_reference && !validation_.has_scored()) score();
     ModelSettings as_served = settings_.job.model;
     as_served.dense = false;
     job_.load_result(folder, as_served);
@@ -206,7 +233,7 @@ class Trainer {
     if (!reports && !ranks) return;
     std::vector<Validation::Score> scores = score();
     if (ranks) {
-      rank(validation_.rank(scores.front(), engine()));
+      rank(validation_.rank(scores.front(), *method_, engine()));
       ranked_objective_ = scores.front().objective;
     }
     if (reports) report(scores);
@@ -216,7 +243,7 @@ class Trainer {
     const Best candidate{state_.step, loss, validation_.fingerprint()};
     const Best& best = state_.best;
     if (best.step > 0 && best.set != candidate.set) {
-      log::warning("the set that decides what is best has changed, so the loss of step ", best.step,
+      log::warning("the set that decides what is best has changed, so the ", traits().measure, " of step ", best.step,
                    " no longer counts.");
     }
     if (std::isfinite(candidate.loss) && (best.set != candidate.set || candidate.loss < best.loss)) {
@@ -243,7 +270,13 @@ class Trainer {
     const double norm = engine().gradient_norm();
     if (std::isfinite(metrics.whole_loss()) && std::isfinite(norm)) return true;
     engine().discard_gradients();
-    skip(concat("its loss is ", metrics.whole_loss(), " and its gradient norm ", norm, ", and both must be finite"));
+    const std::string reason =
+        concat("its loss is ", metrics.whole_loss(), " and its gradient norm ", norm, ", and both must be finite");
+    if (updating_) {
+      log::warning("step ", state_.step, " ends before its last update: ", reason, ".");
+      return false;
+    }
+    skip(reason);
     const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
     if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
     require<SharedError>(
@@ -252,25 +285,25 @@ class Trainer {
     return false;
   }
 
-  void record_step(const Batch& batch, const BatchMetrics& metrics, const StepMetrics& step, double rate,
-                   const Stopwatch& clock) {
+  Json line_of(const Batch& batch, const BatchMetrics& metrics, const StepMetrics& step, double rate) const {
+    Json line{{"step", state_.step},   {"loss", metrics.loss()},   {"grad_norm", step.gradient_norm},
+              {"learning_rate", rate}, {"tokens", batch.tokens()}, {"labelled_tokens", batch.labelled()}};
+    line.update(metrics.metrics());
+    if (step.clipped_heads) line["clipped_heads"] = *step.clipped_heads;
+    return line;
+  }
+
+  void record_step(Json line, const Experience& experience, const Stopwatch& clock) {
     updating_ = false;
     state_.updates = engine().updates();
     state_.failures_in_a_row = 0;
     settled_ = state_;
-    last_loss_ = metrics.loss();
-    const Json memory = peak_memory();
+    line["step_seconds"] = clock.seconds();
+    line.update(peak_memory());
+    line.update(experience.metrics);
+    last_loss_ = line.at("loss");
+    last_measure_ = line.at(traits().measure);
     if (!folder_) return;
-    Json line{{"step", state_.step},
-              {"loss", metrics.loss()},
-              {"grad_norm", step.gradient_norm},
-              {"learning_rate", rate},
-              {"tokens", batch.tokens()},
-              {"labelled_tokens", batch.labelled()},
-              {"step_seconds", clock.seconds()}};
-    line.update(memory);
-    line.update(metrics.metrics());
-    if (step.clipped_heads) line["clipped_heads"] = *step.clipped_heads;
     folder_->log(line);
     on_step_(line);
   }
@@ -298,15 +331,17 @@ class Trainer {
   std::unique_ptr<RunFolder> folder_;  // on rank 0
   Job job_;
   Validation validation_;
+  std::unique_ptr<Method> method_;
   SampleOrder order_;
   Profiler profiler_;
   Liveness liveness_;
   RunRecord record_;
   std::unique_ptr<Checkpointer> checkpointer_;
   TrainerState state_;
-  TrainerState settled_;  // after the last update
-  bool updating_ = false;
+  TrainerState settled_;   // after the last update
+  bool updating_ = false;  // from the start of a step's first update to the end of its last
   std::optional<double> last_loss_;
+  double last_measure_ = NAN;
   std::optional<double> ranked_objective_;  // of the latest evaluation; the saved files cannot give it
 };
 

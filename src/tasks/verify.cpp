@@ -6,10 +6,11 @@
 
 #include "base/log.h"
 #include "base/random.h"
-#include "objectives/sft.h"
+#include "methods/method.h"
 #include "tasks/job.h"
 #include "tasks/memory.h"
 #include "tasks/recorded_choices.h"
+#include "tasks/telling_step.h"
 
 namespace gloam {
 namespace {
@@ -39,9 +40,16 @@ struct Totals {
   Json metrics;
 };
 
+// What both runs are given.
+struct Trial {
+  const Method& method;
+  Experience experience;
+};
+
 // What a step produced. The tensors are whole, and only on rank 0.
 struct Outcome {
   Totals totals;
+  RecordedPasses choices;
   Tensor peak_logits;
   double norm = 0;
   NamedTensors gradients;
@@ -104,24 +112,25 @@ double update(Engine& engine, const TrainSettings& settings) {
   return norm;
 }
 
-// Leaves the parameters with this batch's gradient alone.
-Totals differentiate(Engine& engine, const Batch& batch, ChoiceObserver& observer, bool plainly) {
-  engine.discard_gradients();
+// Leaves the parameters with this step's gradient alone.
+Totals differentiate(const Trial& trial, StepObserver& observer, bool plainly) {
+  observer.engine().discard_gradients();
+  const Lesson lesson = trial.method.prepare(trial.experience, observer);
   const BatchMetrics metrics =
-      engine.backward(batch, Sft(batch), {.last_before_step = true, .one_at_a_time = plainly, .observer = &observer});
+      observer.backward(lesson.batch, *lesson.objective,
+                        {.last_before_step = true, .one_at_a_time = plainly, .observer = lesson.routing.get()});
+  if (!plainly && std::isfinite(metrics.loss())) lesson.objective->review(metrics.logprobs());
   return {metrics.loss(), metrics.metrics()};
 }
 
-Outcome run_as_asked(Engine& engine, const TrainSettings& settings, const Batch& batch, RecordedChoices& choices) {
-  Model& model = engine.model();
-  make_adapters_nonzero(model, settings.tuning.seed);
-  engine.share_updates();
-  ChoiceRecorder recorder(model.layers_in_use(), batch.tokens());
+Outcome run_as_asked(Engine& engine, const TrainSettings& settings, const Trial& trial) {
+  const Model& model = engine.model();
+  StepRecorder recorder(engine);
   Outcome outcome;
-  outcome.totals = differentiate(engine, batch, recorder, /*plainly=*/false);
+  outcome.totals = differentiate(trial, recorder, /*plainly=*/false);
+  outcome.choices = recorder.passes();
   outcome.recomputed = engine.execution().recompute != Recompute::kNone;
   outcome.peak_logits = engine.peak_logits();
-  choices = recorder.finish(model.mesh().all);
   outcome.gradients = gather_trained(model, &Parameter::shard_gradient);
   outcome.norm = update(engine, settings);
   outcome.updated = gather_trained(model, &Parameter::shard);
@@ -255,8 +264,10 @@ Engine plain_engine(const Folders& folders, const TrainSettings& settings, const
   });
 }
 
-Verification compare_with_plain(const Folders& folders, const TrainSettings& settings, const Batch& batch,
-                                const Outcome& asked, const RecordedChoices& choices) {
+Verification compare_with_plain(const Folders& folders, const TrainSettings& settings, const Trial& trial,
+                                const Outcome& asked) {
+  const Batch batch(trial.experience.samples);
+  const RecordedChoices& choices = asked.choices.back();
   World alone;
   Engine engine = plain_engine(folders, settings, batch, alone);
   const bool recomputes = engine.execution().recompute != Recompute::kNone;
@@ -268,9 +279,9 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
 
   Verification result;
   result.loss = asked.totals.loss;
-  ChoiceReplayer audit(choices);
+  StepReplayer audit(engine, asked.choices);
   const LossTerms& losses = settings.tuning.losses;
-  const Totals plain = differentiate(engine, batch, audit, /*plainly=*/true);
+  const Totals plain = differentiate(trial, audit, /*plainly=*/true);
   result.plain_loss = plain.loss;
   const NamedTensors right = gather_trained(model, &Parameter::shard_gradient);
 
@@ -297,8 +308,8 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     if (draw > 0) log::info("Once more, to see whether rounding explains a difference");
     nudge(start, settings.job.execution.type == at::kFloat ? kLastBit : kNudgeForBfloat16,
           derive(derive(settings.tuning.seed, "rounding"), draw));
-    ChoiceReplayer replay(choices);
-    const Totals noisy = differentiate(engine, batch, replay, /*plainly=*/true);
+    StepReplayer replay(engine, asked.choices);
+    const Totals noisy = differentiate(trial, replay, /*plainly=*/true);
     allow_for_noise(result.gradients, against_right(gather_trained(model, &Parameter::shard_gradient)));
     allow_for_noise(result.totals, compare_totals(model, batch, losses, noisy, plain));
     noise = median_noise(result.gradients);
@@ -324,54 +335,48 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
 }
 
 // Leaves the job unloaded. Only rank 0 adds to `results`.
-void verify_step(Job& job, const TrainSettings& settings, const Batch& batch, World& world,
+void verify_step(Job& job, const TrainSettings& settings, Method& method, World& world,
                  std::vector<Verification>& results) {
-  const std::string set_up = job.engine().describe_execution();
-  log::info("One step of ", counted(batch.tokens(), "token"), " on the layout as asked, ", set_up);
-  RecordedChoices choices;
-  const Outcome asked = run_as_asked(job.engine(), settings, batch, choices);
+  Engine& engine = job.engine();
+  make_adapters_nonzero(engine.model(), settings.tuning.seed);
+  engine.share_updates();
+  const Trial trial{method, first_telling_experience(job, settings, method)};
+  const std::string set_up = engine.describe_execution();
+  log::info("One step of ", counted(Batch(trial.experience.samples).tokens(), "token"), " on the layout as asked, ",
+            set_up);
+  const Outcome asked = run_as_asked(engine, settings, trial);
 
-  const Folders folders = job.engine().loaded().folders();
+  const Folders folders = engine.loaded().folders();
   job.unload();
-  if (world.leads()) results.emplace_back(compare_with_plain(folders, settings, batch, asked, choices)).set_up = set_up;
+  if (world.leads()) results.emplace_back(compare_with_plain(folders, settings, trial, asked)).set_up = set_up;
   world.meet();
 }
 
-// That of the run's first step, unless its samples are too short or unlabelled to show anything.
-Batch first_telling_batch(Job& job, const TrainSettings& settings) {
-  const Model& model = job.engine().model();
-  const bool needs_labels = settings.tuning.losses.language;
-  require(job.dataset().has_labels() || !needs_labels,
-          "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
-  SampleOrder order(settings.order, job.dataset().parts());
-  const int64_t steps = std::min(order.steps(), ceil_div(job.dataset().size(), settings.order.batch_size));
-  for (int64_t step = 1; step <= steps; ++step) {
-    Batch batch = job.batch(order.batch(step));
-    if ((needs_labels && batch.labelled() == 0) || !Coverage(model, batch).exercises_what_trains()) continue;
-    if (step > 1) {
-      log::info("Step ", step, " is the first whose samples can try attention, so it is the one to verify.");
-    }
-    return batch;
+// A server plays no part in a gradient, and `verify --server` proves it.
+MethodSettings with_own_sampler(MethodSettings method) {
+  if (auto* sampled = std::get_if<OnPolicySettings>(&method); sampled != nullptr && sampled->sampler) {
+    log::info("This step's answers are gloam's own. `gloam verify --server ", *sampled->sampler,
+              "` proves the sampler.");
+    sampled->sampler.reset();
   }
-  fail("this run cannot try attention: no token that ",
-       needs_labels ? "carries loss has two different tokens" : "an indexer scores has two different keys or pools",
-       " before it. Use longer samples.");
+  return method;
 }
 
 }  // namespace
 
 std::vector<Verification> verify(const TrainSettings& settings, World& world) {
   Job job(settings, world);
-  const Batch batch = first_telling_batch(job, settings);
+  const std::unique_ptr<Method> method =
+      make_method(with_own_sampler(settings.job.method), job.engine(), {world, settings.job.data.text_options, {}});
   const Folders folders = job.engine().loaded().folders();
   std::vector<Verification> results;
-  verify_step(job, settings, batch, world, results);
+  verify_step(job, settings, *method, world, results);
   if (settings.job.execution.type == at::kFloat) return results;
 
   TrainSettings exact = settings;
   exact.job.execution.type = at::kFloat;
   job.reload(folders, exact);
-  verify_step(job, exact, batch, world, results);
+  verify_step(job, exact, *method, world, results);
   return results;
 }
 

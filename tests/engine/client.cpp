@@ -50,7 +50,7 @@ class SquaredMeans final : public Objective {
     return at::cat(parts);
   }
 
-  bool is_per_token() const override { return false; }
+  int64_t samples_per_group() const override { return 1; }
 
  private:
   const Batch* batch_;

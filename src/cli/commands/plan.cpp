@@ -131,7 +131,8 @@ void run_plan(const Options& typed, World& world) {
   }
   Model model(adapter ? config_under(*adapter, config) : config, settings.job.model, mesh);
   declare_what_trains(model, settings.tuning, adapter);
-  const Estimator estimator(model, tensors, settings.optimizer, planned_workload(settings, model, folder, worker));
+  const Estimator estimator(model, tensors, settings.optimizer,
+                            under_method(planned_workload(settings, model, folder, worker), settings.job, world));
   estimator.require_possible(asked.mesh);
   const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);
   keep_recorded_micro_batch_size(asked, settings.earlier_micro_batches);

@@ -107,6 +107,7 @@ DataSettings data_settings(const Options& options) {
   const bool windows_by_default = !has_overlong && !options.given("logprobs") && max_length != 1;
   const DataSettings settings{.sources = {sources.begin(), sources.end()},
                               .use = data_use(options),
+                              .example = example_of(options),
                               .weights = read_weights(options, sources.size()),
                               .max_length = max_length,
                               .overlong = has_overlong ? read_overlong(options) : Overlong::kError,
@@ -116,6 +117,9 @@ DataSettings data_settings(const Options& options) {
                               .held_out_share = options.find<double>("eval-share").value_or(0),
                               .wants_held_out = options.command() == kEval,
                               .eval_sets = eval_sets(options)};
+  require<UsageError>(settings.example != Example::kPrompt || settings.overlong != Overlong::kTruncate,
+                      "--overlong truncate would cut off the end of a prompt, where it asks for the answer. Use "
+                      "--overlong drop.");
   require<UsageError>(!settings.text_windows || max_length != 1, "--text-windows needs a --max-length above 1.");
   return settings;
 }

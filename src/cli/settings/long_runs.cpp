@@ -14,7 +14,7 @@ constexpr auto kLongRuns = std::to_array<Option>({
     {"eval-steps", kInteger, "N", "0", kTraining, "evaluate every N steps; with 0, only after the last"},
     {"save-interval", kDuration, "TIME", "", kTraining, "save a checkpoint so often, and keep only the newest of those; slow saves come less often (default: 15m, unless --save-steps is given)"},
     {"keep-checkpoints", kInteger, "N", "0", kTraining, "remove all but the newest N checkpoints and the best; 0 keeps all"},
-    {"keep-best", kFlag, "", "false", kTraining, "save a checkpoint whenever the first set's loss is the lowest yet, and link best to it"},
+    {"keep-best", kFlag, "", "false", kTraining, "save a checkpoint whenever the first set's loss is the lowest yet, or its reward the highest, and link best to it"},
     {"time-limit", kDuration, "TIME", "", kTraining, "save and stop before this much time has passed, such as 90m, 23h or 23:30:00"},
     {"tensorboard", kFlag, "", "true", kTraining, "write event files to tensorboard/"},
     {"data-processes", kInteger, "N", "", kReadingData, "tokenize with so many processes (default: one a core, up to 16)", 1, 1024},
@@ -43,6 +43,7 @@ LongRunSettings long_run_settings(const Options& options, const TrainSettings& s
       .save_interval = options.find<double>("save-interval").value_or(output.save_steps > 0 ? 0 : kUsualSaveInterval),
       .time_limit = options.find<double>("time-limit"),
       .tensorboard = options.get<bool>("tensorboard"),
+      .save_rollouts = options.get<bool>("save-rollouts") && settings.job.data.example == Example::kPrompt,
       .recipe = resolved_recipe(options, settings, output)};
   const DataSettings& data = settings.job.data;
   const bool evaluates = data.held_out_share > 0 || !data.eval_sets.empty();

@@ -19,7 +19,7 @@ constexpr auto kModel = std::to_array<Option>({
     {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the adapter's or the config's: an F layer runs its indexer"},
     {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
     {"dtype", kChoice, "auto|float32|bfloat16", "auto", kComputing, "the precision of activations; auto is bfloat16 on a GPU and float32 on a CPU, and a resumed run keeps its own; trained weights are always float32"},
-    {"seed", kInteger, "N", "0", kUpdating | kAnswering | kConverting, "for new weights, the order of samples, and sampling", 0, 9e15},
+    {"seed", kInteger, "N", "0", kUpdating | kAnswering | kConverting | kEval, "for new weights, the order of samples, and sampling", 0, 9e15},
 });
 // clang-format on
 
@@ -38,8 +38,8 @@ ModelSettings model_settings(const Options& options) {
 }
 
 JobSettings job_settings(const Options& options) {
-  return {sources(options), model_settings(options), data_settings(options), mesh_settings(options),
-          execution_settings(options)};
+  return {sources(options),       model_settings(options),     data_settings(options),
+          mesh_settings(options), execution_settings(options), method_settings(options)};
 }
 
 }  // namespace gloam::cli

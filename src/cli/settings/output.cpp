@@ -77,6 +77,10 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
   const TuningSettings& tuning = settings.tuning;
   defining["--dtype"] = dtype_name(settings.job.execution.type);
   defining["--learning-rate"] = settings.schedule.peak;
+  const Json of_objective = objective_defaults(options);
+  for (const auto& item : of_objective.items()) {
+    if (!options.given(item.key())) defining["--" + item.key()] = item.value();
+  }
   if (!settings.job.sources.adapter) {
     defining.update({{"--lora-rank", tuning.new_rank()},
                      {"--lora-alpha", tuning.new_alpha()},

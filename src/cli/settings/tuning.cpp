@@ -23,11 +23,11 @@ constexpr auto kTuning = std::to_array<Option>({
     {"modules-to-save", kList, "A,B", "", kUpdating, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
     {"train-only", kList, "A,B", "", kUpdating, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
     {"freeze", kList, "A,B", "", kUpdating, "leave the tensors that match one of these patterns as they are; it wins over --train-only"},
-    {"batch-size", kInteger, "N", "8", kTraining, "samples in one optimizer step, over all ranks together", 1},
+    {"batch-size", kInteger, "N", "8", kTraining, "samples in one step, or pairs, or prompts, over all ranks together", 1},
     {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
     {"optimizer", kChoice, "adamw|muon|sgd", "adamw", kUpdating, "AdamW as in torch; Muon for the layers' matrices and AdamW for the rest; or SGD with no momentum"},
     {"muon-split", kFlag, "", "true", kUpdating, "orthogonalise MLA's up-projections head by head"},
-    {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full, 1e-3 for indexer)"},
+    {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full, 1e-3 for indexer; a tenth of that for preferences and grpo)"},
     {"learning-rate", kNumber, "X", "", kEngine, "for a step that names none (default: 2e-4 for lora, 2e-5 for full)"},
     {"lr-scheduler", kChoice, "constant|linear|cosine|wsd", "cosine", kTraining, "how the rate falls after warm-up"},
     {"warmup-steps", kInteger, "N", "0", kTraining, "steps over which the rate rises from 0"},
@@ -117,7 +117,9 @@ constinit const Section kTuningSection{"Tuning", true, kTuning};
 constinit const Section kLengthSection{"Length of the run", false, kLength};
 
 double learning_rate(const Options& options, Tuner tuner) {
-  const double usual = tuner == Tuner::kLora ? kLoraRate : kFullRate;
+  const std::string objective = options.find<std::string>("objective").value_or("sft");
+  const bool imitates = objective == "sft" || objective == "distill";
+  const double usual = (tuner == Tuner::kLora ? kLoraRate : kFullRate) / (imitates ? 1 : 10);
   return options.find<double>("learning-rate").value_or(tuner == Tuner::kIndexer ? kIndexerRate : usual);
 }
 

@@ -91,6 +91,7 @@ Footprint DeltaAttention::footprint(const MicroBatchShape& micro_batch) const {
           .kept_whole = micro_batch.bytes_of(gate_down_->kept_input()),
           .passing = float_bytes(3 * channels),
           .summed = micro_batch.bytes_of(2 * shape_.hidden),
+          .state = float_bytes(channels * shape_.width),
           .multiply_adds = static_cast<double>(3 * channels * shape_.width),
           .nesting = {micro_batch.bytes_of(output_->kept_input()), 1.0 / kNestedParts}};
 }
