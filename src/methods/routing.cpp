@@ -48,8 +48,6 @@ Tensors RoutingRecorder::finish(const Batch& samples, int64_t answers_per_prompt
       const Range prompt{0, samples.samples()[index].first_labelled()};
       rows_of(column, prompt).copy_(rows_of(columns[index - 1], prompt));
     }
-    // The sampler never saw the last token, which predicts nothing. Any experts will do for it.
-    column[-1].copy_(column[-2]);
   }
   return columns;
 }
@@ -57,7 +55,7 @@ Tensors RoutingRecorder::finish(const Batch& samples, int64_t answers_per_prompt
 Choices RoutingReplayer::before(int64_t layer, const LabelledMicroBatch& packed) {
   if (layer >= experts_.size(1) || experts_[0][layer][0].item<int64_t>() == kUnrecorded) return {};
   const Tensor experts = experts_.select(1, layer).index_select(0, own_places(packed)).to(at::kLong);
-  return {.selection = {}, .experts = upload(experts, packed.batch_rows.device())};
+  return {.selection = {}, .experts = upload(experts, packed.batch_rows.device()), .has_gaps = true};
 }
 
 }  // namespace gloam

@@ -61,6 +61,7 @@ struct Choices {
   Tensor loads{};      // [parts of those rows, experts], on the host: how many rows chose each
   bool audit = false;  // whether to measure how far the replayed ones are from what the layer would choose
   double regret = 0;   // that measure: see ops::regret
+  bool has_gaps = false;  // whether `experts` has rows of -1, which are still to be chosen
   std::shared_ptr<ops::Memo> memo{};  // under --recompute partial: other results that are replayed with these
 };
 

@@ -79,5 +79,29 @@ TEST(Packing, LeavesNoSampleWhoseMoveWouldLowerTheHeavierOfTwoRanks) {
   });
 }
 
+TEST(Packing, KeepsEachPairInOneMicroBatchOrDeclines) {
+  int64_t packed = 0;
+  for_many_cases([&](Case drawn) {
+    if (drawn.lengths.size() < 2) return;
+    drawn.lengths.resize(drawn.lengths.size() / 2 * 2);
+    const std::optional<Packing> pairs = pack_groups(drawn.lengths, 2, drawn.ranks, drawn.most_tokens);
+    if (!pairs) return;
+    ++packed;
+    std::vector<int> uses(drawn.lengths.size());
+    for (const std::vector<MicroBatchMembers>& of_rank : *pairs) {
+      EXPECT_FALSE(of_rank.front().empty());
+      for (const MicroBatchMembers& members : of_rank) {
+        EXPECT_LE(drawn.tokens(members), drawn.most_tokens);
+        for (const int64_t sample : members) {
+          ++uses.at(sample);
+          EXPECT_EQ(std::ranges::count(members, sample % 2 == 0 ? sample + 1 : sample - 1), 1);
+        }
+      }
+    }
+    EXPECT_EQ(uses, std::vector<int>(uses.size(), 1));
+  });
+  EXPECT_GT(packed, 100);
+}
+
 }  // namespace
 }  // namespace gloam::test

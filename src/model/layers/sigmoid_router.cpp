@@ -52,12 +52,13 @@ Tensor SigmoidRouter::offer_best_groups(const Tensor& scores, const Tensor& take
 Tensor SigmoidRouter::route(const Tensor& x, Choices& choices) const {
   const Tensor scores = gate_->apply(x, at::kFloat).sigmoid();
   const Tensor steered = scores.detach() + bias_->working.values;
-  if (!choices.experts.defined()) {
+  if (std::exchange(choices.has_gaps, false) || !choices.experts.defined()) {
     const Tensor offered = offer_best_groups(steered, {}, choices);
     // Scores of bfloat16 activations do not settle ties as another device would anyway, so two sorts are spared.
-    choices.experts = backend_->uses_gpu_kernel(x)
+    const Tensor best = backend_->uses_gpu_kernel(x)
                           ? std::get<1>(offered.topk(experts_per_token(), 1, /*largest=*/true, /*sorted=*/false))
                           : ops::top_k(offered, experts_per_token());
+    choices.experts = choices.experts.defined() ? at::where(choices.experts < 0, best, choices.experts) : best;
   } else if (choices.audit) {
     const Tensor taken = mask_of(choices.experts, steered);
     // A regret is relative to the size of the scores, which must not include what all biases have in common.
