@@ -12,7 +12,7 @@ import objectives
 import product
 import reference
 import tiny
-from objectives import LAYOUTS, OFFLOAD, Peer, on_layouts
+from objectives import OFFLOAD, Peer, on_layouts
 
 BETA = 0.3
 LENGTHS = [40, 7, 22, 31]
@@ -176,7 +176,9 @@ def test_dpo_trains_on_an_fp8_base(tmp_path, glm):
     check(tmp_path, fp8, truth=truth, objective="dpo")
 
 
-@pytest.mark.parametrize(("tuner", "layout"), [("lora", "one"), ("full", "dp2-zero3")])
-def test_offloading_changes_neither_the_model_nor_its_reference(tmp_path, monkeypatch, glm, tuner, layout):
+@pytest.mark.parametrize(
+    ("tuner", "more"), [("lora", ""), ("full", "--offload activations,optimizer --nproc 2 --zero 3")]
+)
+def test_offloading_changes_neither_the_model_nor_its_reference(tmp_path, monkeypatch, glm, tuner, more):
     objectives.use_a_gpu(monkeypatch)
-    check(tmp_path, glm, OFFLOAD, LAYOUTS[layout], "--micro-batch-tokens 50", tuner=tuner, **KTO)
+    check(tmp_path, glm, OFFLOAD, more, "--micro-batch-tokens 50", tuner=tuner, **KTO)
