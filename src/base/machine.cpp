@@ -67,7 +67,9 @@ fs::path own_folder() {
   link_map* object = nullptr;
   dladdr1(reinterpret_cast<void*>(&own_folder), &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
   const bool is_program = *object->l_name == '\0';
-  return std::filesystem::canonical(is_program ? "/proc/self/exe" : object->l_name).parent_path();
+  // The program's file may have been replaced since it started, as by an upgrade.
+  return (is_program ? std::filesystem::read_symlink("/proc/self/exe") : std::filesystem::canonical(object->l_name))
+      .parent_path();
 }
 
 fs::path cache_folder(const char* name) {

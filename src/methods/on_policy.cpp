@@ -49,7 +49,9 @@ Json OnPolicy::identity() const {
 }
 
 Experience OnPolicy::roll_out(Engine& engine, const Dataset& dataset, std::span<const int64_t> examples, Moment moment,
-                              const Sampling& sampling, bool records_routing) {
+                              const Sampling& sampling, bool to_train_on) {
+  const bool records_routing = to_train_on && settings_.replays_routing;
+  const Moment finished{moment.step - (to_train_on ? 1 : 0), moment.steps};
   std::vector<Prompt> prompts;
   for (const int64_t example : examples) {
     const std::span<const int32_t> ids = dataset.sample(example).ids;
@@ -65,7 +67,7 @@ Experience OnPolicy::roll_out(Engine& engine, const Dataset& dataset, std::span<
     groups.push_back({examples[index], prompts[index], std::span(answers).subspan(index * each, each)});
   }
 
-  Experience experience = experience_of(dataset, groups, rewards_.judge(dataset, groups, moment), moment);
+  Experience experience = experience_of(dataset, groups, rewards_.judge(dataset, groups, finished), moment);
   const Batch batch(experience.samples);
   const auto add_column = [&](const char* name, const Tensors& values) {
     for (size_t index = 0; index < values.size(); ++index)
@@ -86,7 +88,7 @@ Experience OnPolicy::gather(Engine& engine, const Dataset& dataset, std::span<co
   Sampling sampling = settings_.sampling;
   sampling.seed = derive(derive(sampling.seed, "rollouts"), moment.step);
   const Stopwatch clock;
-  Experience experience = roll_out(engine, dataset, examples, moment, sampling, settings_.replays_routing);
+  Experience experience = roll_out(engine, dataset, examples, moment, sampling, /*to_train_on=*/true);
   experience.metrics["rollout_seconds"] = clock.seconds();
   tell_of(experience, moment);
   return experience;
@@ -140,7 +142,7 @@ Json OnPolicy::evaluate(Scorer& scorer, const Dataset& dataset, Moment moment) {
   sampling.answers_per_prompt = 1;
   std::vector<int64_t> examples(dataset.examples());
   std::iota(examples.begin(), examples.end(), 0);
-  return roll_out(scorer.engine(), dataset, examples, moment, sampling, /*records_routing=*/false).metrics;
+  return roll_out(scorer.engine(), dataset, examples, moment, sampling, /*to_train_on=*/false).metrics;
 }
 
 }  // namespace gloam

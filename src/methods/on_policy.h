@@ -20,7 +20,7 @@ class OnPolicy final : public Method {
 
  private:
   Experience roll_out(Engine& engine, const Dataset& dataset, std::span<const int64_t> examples, Moment moment,
-                      const Sampling& sampling, bool records_routing);
+                      const Sampling& sampling, bool to_train_on);
   void tell_of(const Experience& experience, Moment moment);
 
   OnPolicySettings settings_;

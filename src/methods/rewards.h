@@ -28,6 +28,7 @@ class Rewards {
   // The model's own, and those of the settings.
   const std::vector<int64_t>& stop_ids() const { return stop_ids_; }
 
+  // `moment` has the steps that are finished, as TRL counts.
   Verdicts judge(const Dataset& dataset, std::span<const AnswerGroup> groups, Moment moment);
 
  private:

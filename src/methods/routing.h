@@ -6,7 +6,8 @@
 
 namespace gloam {
 
-// [tokens, layers, experts for each token], int16. A layer without experts has -1, as has a sample's last token, which the sampler never ran.
+// [tokens, layers, experts for each token], int16. A layer without experts has -1, as has a sample's last token, which
+// the sampler never ran.
 inline constexpr const char* kExpertsColumn = "experts";
 
 // For GenerationHooks.

@@ -1,5 +1,7 @@
 #include "methods/server_sampler.h"
 
+#include <chrono>
+
 #include "base/log.h"
 #include "weights/serving.h"
 
@@ -40,13 +42,26 @@ ServerSampler::ServerSampler(const OnPolicySettings& settings, const Engine& eng
                              const fs::path& scratch)
     : go_between_(&go_between),
       address_{{"url", settings.sampler.value_or("")}, {"timeout", settings.server_timeout}},
-      scratch_(fs::absolute(scratch)) {
+      scratch_(fs::absolute(scratch)),
+      version_(
+          go_between.world().from_leader([] { return std::chrono::system_clock::now().time_since_epoch().count(); })) {
   Json request{{"op", "open_server"}, {"temperature", settings.loss.temperature}};
   request.update(address_);
   const Json server = go_between.ask(request);
   name_ = server.at("server");
   require_applied(engine, name_ == "vLLM");
   log::info("Answers come from ", name_, ", which serves ", server.at("model").get<std::string>(), ".");
+}
+
+ServerSampler::~ServerSampler() {
+  try {
+    Json request{{"op", "close_server"}};
+    request.update(address_);
+    if (answers_ && go_between_->world().leads()) go_between_->worker().request(request);
+  } catch (const std::exception& error) {
+    log::warning(name_, " still has this run's last adapter: ", error.what());
+  }
+  remove_adapter();
 }
 
 void ServerSampler::remove_adapter() const {
@@ -63,7 +78,7 @@ std::vector<Answer> ServerSampler::draw(Engine& engine, const std::vector<Prompt
     ids.push_back(prompt.ids);
   }
   remove_adapter();
-  adapter_ = staging_path(scratch_ / concat("sampler-", ++versions_));
+  adapter_ = staging_path(scratch_ / concat("sampler-", ++version_));
   engine.save(adapter_);
   Json request{{"op", "draw"},
                {"adapter", adapter_.string()},
@@ -74,7 +89,9 @@ std::vector<Answer> ServerSampler::draw(Engine& engine, const std::vector<Prompt
                {"stop_ids", sampling.stop_ids},
                {"seed", sampling.seed % INT32_MAX}};
   request.update(address_);
+  answers_ = false;
   const Json result = go_between_->ask(request);
+  answers_ = true;
   const int64_t vocabulary = engine.model().config().size("vocab_size");
   std::vector<Answer> answers;
   for (const Json& drawn : result.at("answers")) {

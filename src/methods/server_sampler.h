@@ -12,7 +12,7 @@ class ServerSampler {
   ServerSampler(const OnPolicySettings& settings, const Engine& engine, GoBetween& go_between, const fs::path& scratch);
   ServerSampler(const ServerSampler&) = delete;
   ServerSampler& operator=(const ServerSampler&) = delete;
-  ~ServerSampler() { remove_adapter(); }
+  ~ServerSampler();
 
   // As Engine::generate, with the engine's adapter as it is now.
   std::vector<Answer> draw(Engine& engine, const std::vector<Prompt>& prompts, const Sampling& sampling);
@@ -28,8 +28,9 @@ class ServerSampler {
   Json address_;  // the fields that every request has
   std::string name_;
   fs::path scratch_;
-  fs::path adapter_;  // the latest. The server may read it again at any time.
-  int64_t versions_ = 0;
+  fs::path adapter_;      // the latest. The server may read it again at any time.
+  int64_t version_;       // it starts from the clock, since a server outlives the starts of a run
+  bool answers_ = false;  // whether the server answered the latest request
 };
 
 }  // namespace gloam

@@ -56,11 +56,11 @@ struct MicroBatch {
 
 // A layer's top-k choices. One that is defined on the way in is replayed, and one that is not is made and recorded.
 struct Choices {
-  Tensor selection;    // [rows, slots], int32, if the layer has an indexer and a sample is long enough to need it
-  Tensor experts;      // [own rows, experts for each token], int64
-  Tensor loads{};      // [parts of those rows, experts], on the host: how many rows chose each
-  bool audit = false;  // whether to measure how far the replayed ones are from what the layer would choose
-  double regret = 0;   // that measure: see ops::regret
+  Tensor selection;       // [rows, slots], int32, if the layer has an indexer and a sample is long enough to need it
+  Tensor experts;         // [own rows, experts for each token], int64
+  Tensor loads{};         // [parts of those rows, experts], on the host: how many rows chose each
+  bool audit = false;     // whether to measure how far the replayed ones are from what the layer would choose
+  double regret = 0;      // that measure: see ops::regret
   bool has_gaps = false;  // whether `experts` has rows of -1, which are still to be chosen
   std::shared_ptr<ops::Memo> memo{};  // under --recompute partial: other results that are replayed with these
 };

@@ -303,6 +303,13 @@ def test_the_facts_of_a_tokenized_row_serve(glm, name, row, right):
     assert shipped(name, group(right, "2", **sample["facts"])) == [1, 0]
 
 
+def test_numeric_answer_takes_only_a_closed_mark_from_a_cut_answer():
+    cut = group("Ann has 1", "#### 1", r"\boxed{1}, and 2", "<answer>1</answer> or", r"\boxed{1 1}", reference="1")
+    for answer in cut["answers"]:
+        answer.update(ids=answer["ids"][:-1], stopped=False)
+    assert shipped("numeric_answer", cut) == [0, 0, 1, 1, 0]
+
+
 def test_tool_call_rewards_no_call_where_none_is_due():
     assert shipped("tool_call", group("Hello.", OSLO, reference="Hi.", tools=TOOLS)) == [1, 0]
 

@@ -25,7 +25,8 @@ class Group:
     columns: dict[str, Any]
     reference: str | None  # What the row itself has in the answer's place. `reader` expects its tool calls.
     answer_ids: list[list[int]]  # With the token that stopped each.
-    texts: list[str] | None  # Without it. None if the model has no tokenizer.
+    stopped: list[bool]  # As opposed to cut.
+    texts: list[str] | None  # Without that token. None if the model has no tokenizer.
     starts_in_reasoning: bool
     reader: TurnReader
 
@@ -47,6 +48,7 @@ class Group:
             columns=({"tools": tools} if tools else {}) | facts["columns"],
             reference=turn["content"],
             answer_ids=[each["ids"] for each in answers],
+            stopped=[each["stopped"] for each in answers],
             texts=texts,
             starts_in_reasoning=starts_in_reasoning,
             reader=TurnReader(model, options, tools, parse_calls(turn.get("tool_calls"))),

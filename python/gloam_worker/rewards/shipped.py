@@ -41,7 +41,12 @@ def numeric_answer(group: Group) -> list[float]:
         if (number := _final_number(text)) is None or _FORMULA.search(_without_latex(_marked(text) or text)):
             raise WorkerError(f"the reference {text[-80:]!r} gives no plain number; use a reward of your own")
         accepted.append(number)
-    return [float(_final_number(text) in accepted) for text in _answer_texts(group)]
+    # The last number of a cut answer is just where the limit fell, and may be half of one.
+    results = [
+        text if stopped else (text + "\n" if _marked(text + "\n") else "")  # A line that #### opens is not closed.
+        for text, stopped in zip(_answer_texts(group), group.stopped, strict=True)
+    ]
+    return [float(_final_number(text) in accepted) for text in results]
 
 
 def tool_call(group: Group) -> list[float]:

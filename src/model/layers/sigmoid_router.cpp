@@ -56,8 +56,8 @@ Tensor SigmoidRouter::route(const Tensor& x, Choices& choices) const {
     const Tensor offered = offer_best_groups(steered, {}, choices);
     // Scores of bfloat16 activations do not settle ties as another device would anyway, so two sorts are spared.
     const Tensor best = backend_->uses_gpu_kernel(x)
-                          ? std::get<1>(offered.topk(experts_per_token(), 1, /*largest=*/true, /*sorted=*/false))
-                          : ops::top_k(offered, experts_per_token());
+                            ? std::get<1>(offered.topk(experts_per_token(), 1, /*largest=*/true, /*sorted=*/false))
+                            : ops::top_k(offered, experts_per_token());
     choices.experts = choices.experts.defined() ? at::where(choices.experts < 0, best, choices.experts) : best;
   } else if (choices.audit) {
     const Tensor taken = mask_of(choices.experts, steered);
