@@ -20,7 +20,7 @@ from gloam.errors import Error, UsageError
 from gloam_native import compiled_file, matching_torch
 from gloam_native.command import program_environment
 
-_REPEATED = ("dataset", "eval_dataset")  # Other options take a list with commas.
+_REPEATED = ("dataset", "eval_dataset", "reward", "stop_token", "stop_id")  # Other options take a list with commas.
 _ERROR_MARK = "gloam: error: "
 _WRONG_USAGE = 2
 _STOPPED = 75  # A run has saved and stopped before its end.
@@ -30,6 +30,8 @@ def as_flags(options: Mapping[str, object]) -> Iterator[str]:
     """None leaves an option out."""
     for name, value in options.items():
         flag = f"--{name.replace('_', '-')}"
+        if name == "reward" and any(map(callable, value if isinstance(value, list | tuple) else [value])):
+            raise UsageError('a reward runs in a process of its own, so name it as "FILE.py:FUNCTION".')
         match value:
             case None:
                 pass

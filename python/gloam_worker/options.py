@@ -60,6 +60,7 @@ class Options:
     earlier_reasoning: ReasoningPolicy
     loss_on: LossOn
     spelled_markers: SpelledMarkers
+    shipped_rewards: list[str]  # Which each row must suit.
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "Options":
@@ -79,4 +80,5 @@ class Options:
             earlier_reasoning=choose("earlier-reasoning", ReasoningPolicy),
             loss_on=choose("loss-on", LossOn),
             spelled_markers=choose("spelled-markers", SpelledMarkers),
+            shipped_rewards=values.get("reward", []),
         )

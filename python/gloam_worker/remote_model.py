@@ -25,7 +25,7 @@ _TOKENS_A_REQUEST = 512
 class Draw:
     prompts: list[list[int]]
     answers_per_prompt: int
-    max_new_tokens: int
+    max_new_tokens: list[int]  # For each prompt.
     temperature: float
     stop_ids: list[int]
     seed: int
@@ -54,12 +54,12 @@ class RemoteModel:
             yield from self._load(adapter)
         name, seeds = self._loaded[adapter] if adapter else None, random.Random(wanted.seed)
 
-        def sample(request: tuple[list[int], int]) -> servers.Sampled:
-            prompt, seed = request
+        def sample(request: tuple[list[int], int, int]) -> servers.Sampled:
+            prompt, most, seed = request
             stop_ids = tuple(wanted.stop_ids)
-            sampling = servers.Sampling(wanted.max_new_tokens, wanted.temperature, stop_ids=stop_ids, seed=seed)
+            sampling = servers.Sampling(most, wanted.temperature, stop_ids=stop_ids, seed=seed)
             answer = self._server.sample(prompt, sampling, name)
-            if not 0 < len(answer.ids) <= wanted.max_new_tokens or not set(stop_ids).isdisjoint(answer.ids[:-1]):
+            if not 0 < len(answer.ids) <= most or not set(stop_ids).isdisjoint(answer.ids[:-1]):
                 raise WorkerError(
                     f"{self._server.name} at {self._url} gave an answer of {replies.counted(len(answer.ids), 'token')} "
                     "that does not end where it should. It may have aborted the request; see its log"
@@ -67,7 +67,11 @@ class RemoteModel:
             return answer
 
         # One request for each answer, since SGLang's unloading can hang after one for several.
-        requests = [(ids, seeds.getrandbits(31)) for ids in wanted.prompts for _ in range(wanted.answers_per_prompt)]
+        requests = [
+            (ids, most, seeds.getrandbits(31))
+            for ids, most in zip(wanted.prompts, wanted.max_new_tokens, strict=True)
+            for _ in range(wanted.answers_per_prompt)
+        ]
         yield replies.result(answers=list(map(vars, servers.concurrently(sample, requests, servers.ANSWERS_AT_ONCE))))
 
     def score(self, adapter: str | None, sequences: list[list[int]]) -> Replies:

@@ -8,7 +8,7 @@ from gloam_worker import kinds, strict_json, token_fields
 from gloam_worker.conversation import THINK_CLOSE, Conversation
 from gloam_worker.dialogues import ANSWERS, DIALOGUES
 from gloam_worker.encoder import Encoder
-from gloam_worker.errors import WorkerError
+from gloam_worker.errors import WorkerError, located
 from gloam_worker.kinds import Kind
 from gloam_worker.labels import Sample
 from gloam_worker.layouts import Tokens
@@ -16,6 +16,8 @@ from gloam_worker.manner import Manner
 from gloam_worker.notes import Note, Notes
 from gloam_worker.prompt import encode_plain
 from gloam_worker.prompt_layouts import PlainPrompt, PromptLayouts, PromptRow, take_prompt
+from gloam_worker.rewards.groups import Group
+from gloam_worker.rewards.shipped import SHIPPED
 from gloam_worker.spelling import plain
 from gloam_worker.template import spell_message
 from gloam_worker.tokenizer import load_tokenizer
@@ -65,6 +67,16 @@ class RolloutEncoder(Encoder):
         return RolloutLayouts(self._options.columns)
 
     def samples(self, row: object, notes: Notes) -> list[Sample]:
+        """A row that a shipped reward cannot use is refused now, and not in the step that draws it."""
+        (sample,) = self._encode(row, notes)
+        template = {"chat-template": self._options.chat_template, "template-args": self._options.template_args}
+        for name in filter(SHIPPED.__contains__, self._options.shipped_rewards):
+            fields = {"source": "", "prompt_ids": sample["input_ids"], "facts": sample["facts"], "answers": []}
+            with located(f"the reward {name}"):
+                SHIPPED[name](Group.read(fields, self._model, template))
+        return [sample]
+
+    def _encode(self, row: object, notes: Notes) -> list[Sample]:
         prompt, columns = self.layouts.read_task(row, notes)
         match prompt:
             case Conversation():

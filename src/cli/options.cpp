@@ -16,7 +16,16 @@ std::string our_word_for(const std::string& name) {
                                                            {"num-train-epochs", "epochs"},
                                                            {"gradient-checkpointing", "recompute"},
                                                            {"per-device-train-batch-size", "batch-size"},
-                                                           {"model-name-or-path", "model"}};
+                                                           {"model-name-or-path", "model"},
+                                                           {"gradient-accumulation-steps", "batch-size"},
+                                                           {"max-completion-length", "max-new-tokens"},
+                                                           {"epsilon", "clip-low"},
+                                                           {"epsilon-high", "clip-high"},
+                                                           {"rpo-alpha", "sft-coef"},
+                                                           {"reward-funcs", "reward"},
+                                                           {"loss-type", "objective"},
+                                                           {"teacher-model-name-or-path", "teacher"},
+                                                           {"use-vllm", "sampler"}};
   return kOurs.contains(name) ? kOurs.at(name) : name;
 }
 

@@ -89,7 +89,7 @@ Stacks expert_stacks(const LoraConfig& config, const std::vector<std::string>& m
 
 Json saved_config(const LoraConfig& config, const std::vector<std::string>& modules, const std::string& model_type) {
   // Kimi K2 comes with code of its own, in which each expert is a module.
-  const bool stacked = model_type != "kimi_k2" || !config.config().value("target_parameters").empty();
+  const bool stacked = !model_type.starts_with("kimi_k2") || !config.config().value("target_parameters").empty();
   std::vector<std::string> single = modules;
   std::erase_if(single, [&](const std::string& module) { return stacked && bank_of(module).has_value(); });
 
@@ -107,7 +107,8 @@ Json saved_config(const LoraConfig& config, const std::vector<std::string>& modu
     if (values.contains(key)) values[key] = patterns_in_use(config, key, single);
   }
   if (single.size() < modules.size()) {
-    add_stacks(values, expert_stacks(config, modules), config.config(), model_type != "glm5_next");
+    const bool peft_converts = model_type != "glm5_next" && !model_type.starts_with("qwen3_5");
+    add_stacks(values, expert_stacks(config, modules), config.config(), peft_converts);
   }
   return values;
 }

@@ -24,4 +24,9 @@ std::map<std::string, StackForm> expert_stacks(const LoraConfig& config, const s
 // The content of adapter_config.json, for an adapter on `modules` of a model of this type.
 Json saved_config(const LoraConfig& config, const std::vector<std::string>& modules, const std::string& model_type);
 
+// Whether PEFT reads a factor for each routed expert, as gloam saves them.
+inline bool peft_reads_single_experts(const std::string& model_type) {
+  return model_type != "granitemoehybrid" && model_type != "qwen3_5_moe";
+}
+
 }  // namespace gloam

@@ -46,8 +46,10 @@ uint64_t sample_in_strides(const MappedTensor& tensor, size_t most_windows) {
 }  // namespace
 
 std::optional<std::array<int64_t, 2>> read_block_size(const Config& config) {
-  if (!config.has("quantization_config")) return std::nullopt;
-  const Config scheme = config.section("quantization_config");
+  const Config owner =
+      config.has("quantization_config") || !config.has("text_config") ? config : config.section("text_config");
+  if (!owner.has("quantization_config")) return std::nullopt;
+  const Config scheme = owner.section("quantization_config");
   scheme.check(scheme.text("quant_method", "absent") == "fp8", "quant_method is ",
                scheme.text("quant_method", "absent"),
                ". gloam reads float32, bfloat16, float16 and block-scaled fp8 checkpoints.");

@@ -8,7 +8,7 @@ namespace {
 // Layers and experts are declared one by one before any tensor is read, so their numbers must be small.
 int64_t largest_value_of(const std::string& key) {
   if (key == "num_hidden_layers" || key == "num_nextn_predict_layers") return 1024;
-  if (key == "n_routed_experts" || key == "num_local_experts") return 2048;
+  if (key == "n_routed_experts" || key == "num_local_experts" || key == "num_experts") return 2048;
   return Config::kLargestSize;
 }
 

@@ -30,9 +30,12 @@ bool is_fp8_in_flash(const Path& path, const std::set<std::string>& latent_atten
   return is_mlp(path) || (latent_attention.contains(path.parent) && path.last != "kv_b_proj");
 }
 
-// In all others: every projection of a decoder layer but the router, the indexer's head weights and MTP's input.
+// In all others: every projection of a decoder layer but the router, MTP's input, and those with a row or so for each
+// head. Granite's experts are saved as stacks, for which there is no FP8 form.
 bool is_fp8_elsewhere(const Path& path) {
-  return !is_among(path.last, {"gate", "weights_proj", "eh_proj", "embed_tokens", "head"});
+  return !is_among(path.last, {"gate", "weights_proj", "eh_proj", "embed_tokens", "head", "in_proj_a", "in_proj_b",
+                               "shared_expert_gate"}) &&
+         !contains(path.whole, ".block_sparse_moe.");
 }
 
 bool is_float32(const std::string& model_type, const Path& path) {
@@ -101,6 +104,8 @@ std::string served_module(const std::string& name) {
   const Path path(name);
   if (is_among(path.last, {"gate_proj", "up_proj"})) return path.parent + "gate_up_proj";
   if (is_among(path.last, {"q_a_proj", "kv_a_proj_with_mqa"})) return path.parent + "fused_qkv_a_proj";
+  if (is_among(path.last, {"in_proj_qkv", "in_proj_z"})) return path.parent + "in_proj_qkvz";
+  if (is_among(path.last, {"in_proj_b", "in_proj_a"})) return path.parent + "in_proj_ba";
   if (is_among(path.last, {"f_b_proj", "g_b_proj"})) return path.parent + "fused_fg_b_proj";
   if (is_among(path.last, {"q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"})) {
     return path.parent + "qkv_proj";

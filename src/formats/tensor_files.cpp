@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "formats/tensor_names.h"
 
 namespace gloam {
 namespace {
@@ -89,7 +90,8 @@ bool has_tensor_files(const fs::path& folder, const std::string& stem) {
 TensorFileWriter::TensorFileWriter(fs::path folder, std::string stem, const std::vector<TensorInfo>& tensors,
                                    int64_t most_shard_bytes)
     : folder_(std::move(folder)), stem_(std::move(stem)), shards_(1) {
-  for (const TensorInfo& tensor : tensors) {
+  const auto [stored, pieces] = stem_ == "model" ? restacked(tensors) : Restacked{tensors, {}};
+  for (const TensorInfo& tensor : stored) {
     if (shards_.back().data_bytes > 0 && tensor.bytes() > most_shard_bytes - shards_.back().data_bytes) {
       shards_.emplace_back();
     }
@@ -110,6 +112,10 @@ TensorFileWriter::TensorFileWriter(fs::path folder, std::string stem, const std:
       locations_.emplace(tensor.name, Location{tensor, number, offset});
       offset += tensor.bytes();
     }
+  }
+  for (const auto& [info, stack, offset] : pieces) {
+    const Location& whole = locations_.at(stack);
+    locations_.emplace(info.name, Location{info, whole.shard, whole.offset + offset});
   }
 }
 

@@ -1,17 +1,30 @@
 #include "formats/tensor_names.h"
 
+#include <regex>
+
 #include "formats/checkpoint.h"
+#include "formats/config_defaults.h"
 
 namespace gloam {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kRenamings = {
-    {{".self_attn.forget_gate.", ".self_attn."}, {".attn_hc.", ".hc_attn_"}, {".ffn_hc.", ".hc_ffn_"}}};
+using Renaming = std::pair<std::string_view, std::string_view>;
 
-std::string renamed(std::string name) {
-  for (const auto& [in_memory, published] : kRenamings) {
-    if (const size_t at = name.find(in_memory); at != std::string::npos) name.replace(at, in_memory.size(), published);
-  }
+constexpr auto kRenamings = std::to_array<Renaming>({{".self_attn.forget_gate.", ".self_attn."},
+                                                     {".attn_hc.", ".hc_attn_"},
+                                                     {".ffn_hc.", ".hc_ffn_"},
+                                                     {"_moe.router.weight", "_moe.router.layer.weight"},
+                                                     {"_moe.input_linear.weight", "_moe.experts.gate_up_proj"},
+                                                     {"_moe.output_linear.weight", "_moe.experts.down_proj"}});
+
+std::string renamed(std::string name, const Config& config) {
+  const auto apply = [&](Renaming renaming) {
+    const auto [theirs, ours] = renaming;
+    if (const size_t at = name.find(theirs); at != std::string::npos) name.replace(at, theirs.size(), ours);
+  };
+  std::ranges::for_each(kRenamings, apply);
+  // The text of a multimodal model keeps that one's names when it is saved alone.
+  if (!config.has("text_config")) apply({"model.language_model.", "model."});
   return name;
 }
 
@@ -25,7 +38,7 @@ struct Pieces {
 Pieces experts_in(const TensorInfo& stack, const std::vector<std::string>& projections, const Config& config) {
   const Shape& shape = stack.shape;
   const int64_t count = std::ssize(projections);
-  const int64_t experts = config.size(config.has("num_experts") ? "num_experts" : "n_routed_experts");
+  const int64_t experts = routed_experts(config);
   config.check(shape.size() == 3 && shape[0] == experts && shape[1] % count == 0, "the tensor ", stack.name,
                " has shape ", at::IntArrayRef(shape), ", which is not that of ", experts, " stacked experts.");
   const std::string bank = stack.name.substr(0, stack.name.rfind('.'));
@@ -88,21 +101,49 @@ MappedTensors with_published_names(MappedTensors tensors, const Config& config) 
                  " twice: under that name, and under transformers' own. The folder may mix two checkpoints.");
   };
   for (auto& [name, tensor] : tensors) {
-    if (const std::optional<Pieces> pieces = pieces_of(tensor.info(), text, block_rows)) {
+    const TensorInfo info{prefix + renamed(name, config), tensor.info().type, tensor.info().shape};
+    if (const std::optional<Pieces> pieces = pieces_of(info, text, block_rows)) {
       int64_t offset = 0;
       for (const std::string& piece : pieces->names) {
-        add(tensor.part(prefix + piece, pieces->shape, {dense_strides(pieces->shape), offset}));
+        add(tensor.part(piece, pieces->shape, {dense_strides(pieces->shape), offset}));
         offset += c10::multiply_integers(pieces->shape);
       }
     } else if (name == "lm_head.weight" && head_is_table) {
       add(aliased(tensor, config.has("text_config") ? "model.language_model.embed_tokens.weight"
                                                     : "model.embed_tokens.weight"));
     } else {
-      const std::string new_name = prefix + renamed(name);
-      add(new_name == name ? std::move(tensor) : aliased(tensor, new_name));
+      add(info.name == name ? std::move(tensor) : aliased(tensor, info.name));
     }
   }
   return published;
+}
+
+Restacked restacked(const std::vector<TensorInfo>& tensors) {
+  static const std::regex kPiece(R"((model\..*\.block_sparse_moe\.)experts\.(\d+)\.(gate|up|down)_proj\.weight)");
+  Restacked result;
+  std::map<std::string, size_t> places;  // of the stacks among the tensors
+  for (const TensorInfo& tensor : tensors) {
+    std::smatch match;
+    if (tensor.name.find(".block_sparse_moe.") == std::string::npos || !std::regex_match(tensor.name, match, kPiece)) {
+      result.tensors.push_back(tensor);
+      continue;
+    }
+    const int64_t parts = match[3] == "down" ? 1 : 2;
+    const std::string name = match.str(1) + (parts == 1 ? "output_linear.weight" : "input_linear.weight");
+    const auto [place, is_new] = places.emplace(name, result.tensors.size());
+    if (is_new) result.tensors.push_back({name, tensor.type, {0, parts * tensor.shape[0], tensor.shape[1]}});
+    TensorInfo& stack = result.tensors[place->second];
+    const int64_t expert = std::stoll(match[2]);
+    stack.shape[0] = std::max(stack.shape[0], expert + 1);
+    stack.type = at::promote_types(stack.type, tensor.type);
+    stack.tuned |= tensor.tuned;
+    result.pieces.push_back({tensor, name, parts * expert + (match[3] == "up" ? 1 : 0)});
+  }
+  for (Restacked::Piece& piece : result.pieces) {
+    piece.info.type = result.tensors[places[piece.stack]].type;
+    piece.offset *= piece.info.bytes();
+  }
+  return result;
 }
 
 MappedTensor aliased(const MappedTensor& tensor, const std::string& name) {

@@ -58,6 +58,9 @@ class Method {
   // Fingerprints of what else a resumed run must not change.
   virtual Json identity() const { return Json::object(); }
 
+  // Changes with what its measure depends on, and a resumed run may change: the code of the rewards.
+  virtual uint64_t yardstick() const { return 0; }
+
   virtual Experience gather(Engine& engine, const Dataset& dataset, std::span<const int64_t> examples,
                             Moment moment) = 0;
 

@@ -12,6 +12,8 @@
 namespace gloam {
 namespace {
 
+constexpr double kLeastDivergence = 1e-5;  // beyond rounding
+
 // Whether every sample of a step counts for something beside the objective.
 bool observes_all_samples(const LossTerms& terms) {
   return terms.indexer_coefficient > 0 || terms.mtp_coefficient > 0 || terms.peak_logits || terms.expert_loads;
@@ -100,7 +102,15 @@ void OnPolicy::tell_of(const Experience& experience, Moment moment) {
     log::warning("step ", moment.step, ": ", fixed(100 * share, 0), "% of the answers were cut by --max-new-tokens or ",
                  "the model's context. They count as they are, and metrics.jsonl has each step's cut_share.");
   }
-  if (!experience.rewards.defined()) return;
+  if (!experience.rewards.defined()) {
+    if (std::abs(experience.metrics.at("teacher_kl").get<double>()) < kLeastDivergence) {
+      log::warning_once("the teacher agrees with the model on every token, so there is nothing to learn from it.");
+    }
+    return;
+  }
+  if (experience.rewards.isnan().all().item<bool>()) {
+    return log::warning_once("every reward of a step was None, so it has no gradient.");
+  }
   const auto idle = experience.metrics.at("idle_groups").get<int64_t>();
   const int64_t groups = experience.rewards.size(0);
   idle_steps_ = idle == groups ? idle_steps_ + 1 : 0;

@@ -12,6 +12,7 @@ class OnPolicy final : public Method {
   OnPolicy(const OnPolicySettings& settings, const Engine& engine, const MethodContext& context);
 
   Json identity() const override;
+  uint64_t yardstick() const override { return rewards_.fingerprint(); }
   Experience gather(Engine& engine, const Dataset& dataset, std::span<const int64_t> examples, Moment moment) override;
   Lesson prepare(const Experience& experience, Scorer& scorer) const override;
 

@@ -1,7 +1,5 @@
 #include "methods/preferences.h"
 
-#include <numeric>
-
 namespace gloam {
 namespace {
 
@@ -49,8 +47,13 @@ Lesson Preferences::prepare(const Experience& experience, Scorer& scorer) const 
 }
 
 Json Preferences::evaluate(Scorer& scorer, const Dataset& dataset, Moment moment) {
-  std::vector<int64_t> examples(dataset.examples());
-  std::iota(examples.begin(), examples.end(), 0);
+  // KTO's baseline takes neighbours for strangers, and in a file they often share their prompt.
+  const OrderSettings all{.batch_size = dataset.examples(),
+                          .max_steps = {},
+                          .epochs = 1,
+                          .shuffle = settings_.loss == Preference::kKto,
+                          .seed = 0};
+  const std::vector<int64_t> examples = SampleOrder(all, dataset.examples()).batch(1);
   const Experience experience = gather(scorer.engine(), dataset, examples, moment);
   const Lesson lesson = prepare(experience, scorer);
   const Tensor logprobs = scorer.logprobs(lesson.batch, {});

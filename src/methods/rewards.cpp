@@ -1,5 +1,7 @@
 #include "methods/rewards.h"
 
+#include "base/random.h"
+
 namespace gloam {
 
 Rewards::Rewards(const OnPolicySettings& settings, const fs::path& model, const Json& text_options,
@@ -15,6 +17,14 @@ Rewards::Rewards(const OnPolicySettings& settings, const fs::path& model, const 
   const Json result = go_between.ask(request);
   result.at("reward_names").get_to(names_);
   result.at("stop_ids").get_to(stop_ids_);
+  fingerprint_ = go_between.world().from_leader([&] {
+    uint64_t hash = 0;
+    for (const std::string& function : settings.rewards.functions) {
+      const size_t colon = function.rfind(':');
+      if (colon != std::string::npos) hash = derive(hash, read_file(function.substr(0, colon)));
+    }
+    return hash;
+  });
 }
 
 // A function may have no opinion of an answer. The others' scores then stand alone.

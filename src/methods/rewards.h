@@ -28,6 +28,9 @@ class Rewards {
   // The model's own, and those of the settings.
   const std::vector<int64_t>& stop_ids() const { return stop_ids_; }
 
+  // Of the files that the functions are in.
+  uint64_t fingerprint() const { return fingerprint_; }
+
   // `moment` has the steps that are finished, as TRL counts.
   Verdicts judge(const Dataset& dataset, std::span<const AnswerGroup> groups, Moment moment);
 
@@ -37,6 +40,7 @@ class Rewards {
   std::vector<double> weights_;
   std::vector<std::string> names_;
   std::vector<int64_t> stop_ids_;
+  uint64_t fingerprint_ = 0;
 };
 
 }  // namespace gloam

@@ -71,10 +71,10 @@ void ServerSampler::remove_adapter() const {
 
 // Servers cache prefixes by an adapter's name and path, so each version has its own of both.
 std::vector<Answer> ServerSampler::draw(Engine& engine, const std::vector<Prompt>& prompts, const Sampling& sampling) {
-  int64_t room = INT64_MAX;
+  std::vector<int64_t> rooms;
   Json ids = Json::array();
   for (const Prompt& prompt : prompts) {
-    room = std::min(room, engine.room_after(prompt, sampling));
+    rooms.push_back(engine.room_after(prompt, sampling));
     ids.push_back(prompt.ids);
   }
   remove_adapter();
@@ -84,7 +84,7 @@ std::vector<Answer> ServerSampler::draw(Engine& engine, const std::vector<Prompt
                {"adapter", adapter_.string()},
                {"prompts", ids},
                {"answers_per_prompt", sampling.answers_per_prompt},
-               {"max_new_tokens", room},
+               {"max_new_tokens", rooms},
                {"temperature", sampling.rule.temperature},
                {"stop_ids", sampling.stop_ids},
                {"seed", sampling.seed % INT32_MAX}};

@@ -1,6 +1,7 @@
 #include "methods/teacher.h"
 
 #include "base/log.h"
+#include "formats/peft.h"
 #include "weights/base_model.h"
 #include "weights/sources.h"
 
@@ -24,6 +25,8 @@ Teacher::Teacher(const OnPolicySettings& settings, const Engine& student, GoBetw
 }
 
 Config Teacher::find_config(const std::string& name, TextWorker& worker, World& world) {
+  require<SharedError>(!fs::exists(fs::path(name) / kAdapterConfigFile), "--teacher ", name,
+                       " is an adapter. Merge it into its base with `gloam export`, and name the result.");
   try {
     return gloam::find_config(name, worker, world).first;
   } catch (const Error& error) {
@@ -43,8 +46,10 @@ void Teacher::load(const std::string& name, const Engine& student) {
   const Model declared(model_config(folders), {}, alone);
   const int64_t own = declared.config().size("vocab_size");
   const int64_t wanted = student.model().config().size("vocab_size");
-  require<SharedError>(own == wanted, "--teacher ", name, " has a vocabulary of ", counted(own, "token"),
-                       ", and the model one of ", grouped_digits(wanted),
+  // Sizes of one family pad their tables differently. A larger one is the same vocabulary if the tokenizers say so.
+  const bool may_be_padded = own > wanted && fs::exists(folders.text / "tokenizer.json");
+  require<SharedError>(own == wanted || may_be_padded, "--teacher ", name, " has a vocabulary of ",
+                       counted(own, "token"), ", and the model one of ", grouped_digits(wanted),
                        ". Distillation compares the two token by token, so choose a teacher with the same tokenizer.");
   go_between_->ask({{"op", "same_vocabulary"},
                     {"model", student.loaded().folders().text.string()},

@@ -20,11 +20,11 @@ Tensor Embedding::forward(const MicroBatch& micro_batch, at::ScalarType type) co
   return streams_ ? hidden.unsqueeze(1).repeat({1, *streams_, 1}) : hidden;
 }
 
-DecoderLayer::DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon)
+DecoderLayer::DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon, Gain gain)
     : hidden_(hidden),
       blocks_(std::move(blocks)),
-      mixer_norm_(scope.child("input_layernorm"), hidden, norm_epsilon),
-      mlp_norm_(scope.child("post_attention_layernorm"), hidden, norm_epsilon) {}
+      mixer_norm_(scope.child("input_layernorm"), hidden, norm_epsilon, gain),
+      mlp_norm_(scope.child("post_attention_layernorm"), hidden, norm_epsilon, gain) {}
 
 State DecoderLayer::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
   State output;
@@ -115,7 +115,7 @@ Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderR
   std::vector<DecoderLayer> layers;
   for (int64_t index = 0; index < root.layers(); ++index) {
     const Scope layer = model.child(concat("layers.", index)).in_unit(index + 1);
-    layers.emplace_back(layer, recipe.blocks(layer, index), hidden, recipe.norm_epsilon);
+    layers.emplace_back(layer, recipe.blocks(layer, index), hidden, recipe.norm_epsilon, recipe.gain);
     layer.carry("self_attn.rotary_emb");  // frequencies, which early checkpoints saved
   }
   // Layers that --layers leaves out, and after them the multi-token prediction blocks.
@@ -123,7 +123,7 @@ Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderR
   for (int64_t index = root.layers(); index < stored_layers; ++index) model.carry(concat("layers.", index));
 
   const Scope last = root.in_unit(root.layers() + 1);
-  const RmsNorm norm(last.child(recipe.path).child("norm"), hidden, recipe.norm_epsilon);
+  const RmsNorm norm(last.child(recipe.path).child("norm"), hidden, recipe.norm_epsilon, recipe.gain);
   Projection& head = tied ? last.projection("lm_head", table, Split::rows())
                           : last.projection("lm_head", vocabulary, hidden, Split::rows());
   head.mark_as_head();
@@ -135,7 +135,8 @@ Decoder assemble_decoder(const Scope& root, const Config& config, const DecoderR
     const Scope block = last.child(concat(recipe.path, ".layers.", config.size("num_hidden_layers"))).in_mtp_block();
     mtp.emplace(block, recipe.mtp_blocks(block), hidden, recipe.norm_epsilon);
   }
-  return {Rope(config, recipe.rope_width), Embedding(table, recipe.embedding_scale, recipe.streams), std::move(layers),
+  return {Rope(config, rotary_width(config, recipe.rope_width, recipe.rotary_share)),
+          Embedding(table, recipe.embedding_scale, recipe.streams), std::move(layers),
           Head(norm, head, recipe.logit_scale), std::move(mtp)};
 }
 

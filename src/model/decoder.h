@@ -42,7 +42,7 @@ struct LayerBlocks {
 
 class DecoderLayer {
  public:
-  DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon);
+  DecoderLayer(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon, Gain gain = Gain::kWeight);
 
   State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const;
   const Block& mixer() const { return *blocks_.mixer; }
@@ -116,6 +116,9 @@ struct DecoderRecipe {
   std::optional<int64_t> streams = std::nullopt;  // of the residual, under hyper-connections
   double embedding_scale = 1;
   double logit_scale = 1;
+  Gain gain = Gain::kWeight;
+  // For a family in which only a share of `rope_width` turns: the default of its partial_rotary_factor.
+  std::optional<double> rotary_share = std::nullopt;
 };
 
 // A layer's entry in one of the config's lists, which must be among `known`.

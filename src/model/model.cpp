@@ -2,6 +2,7 @@
 
 #include "device/gpu.h"
 #include "formats/checkpoint.h"
+#include "formats/config_defaults.h"
 #include "model/families/families.h"
 #include "model/index_pattern.h"
 
@@ -25,9 +26,8 @@ int64_t count_layers(const Config& config, const ModelSettings& settings, const 
   const int64_t all = config.size("num_hidden_layers");
   const int64_t layers = settings.layers.value_or(all);
   // Declaring that many would itself take gigabytes.
-  config.check(all * config.integer("n_routed_experts", 0, 0) <= kMostExperts,
-               "num_hidden_layers times n_routed_experts is more than ", grouped_digits(kMostExperts),
-               ", which is the limit.");
+  config.check(all * routed_experts(config) <= kMostExperts, "num_hidden_layers times n_routed_experts is more than ",
+               grouped_digits(kMostExperts), ", which is the limit.");
   require<UsageError>(layers <= all, "--layers ", layers, " is more than the model's ", all, ".");
   require<UsageError>(mesh.pipeline.size() <= layers, "--pipeline-parallel ", mesh.pipeline.size(),
                       " is more than the model's ", counted(layers, "layer"), ".");

@@ -1,8 +1,14 @@
 #include "objectives/policy.h"
 
+#include "base/log.h"
 #include "parallel/world.h"
 
 namespace gloam {
+namespace {
+
+constexpr double kUnusualMaskedShare = 0.1;
+
+}  // namespace
 
 PolicyLoss::PolicyLoss(const PolicySettings& settings, const Batch& batch, Extent extent, const Tensor& advantages,
                        const Tensor& reference)
@@ -53,6 +59,10 @@ Json PolicyLoss::review(const Tensor& logprobs) {
                          settings_.max_sampler_gap, ", so its answers are those of another model. Check a server with ",
                          "`gloam verify --server`, and gloam's own sampler with --dtype float32.");
     metrics = {{"sampler_gap", gap}, {"masked_share", mean_of(corrections(old_) == 0)}};
+    if (metrics["masked_share"] > kUnusualMaskedShare) {
+      log::warning_once(
+          "--max-sampler-ratio masks over a tenth of a step's tokens: see masked_share in metrics.jsonl.");
+    }
     if (reference_.defined()) metrics["kl"] = mean_of(divergences(own));
   }
   const Tensor ratio = ratios(own, old_);

@@ -74,6 +74,17 @@ Tensor step_reference(const RecurrenceInputs& inputs, const Tensor& states, cons
   return by_head(inputs.queries).matmul(state).squeeze(2);
 }
 
+// A GPU's kernels for the delta rule want keys for each head, and a decay for each of their channels.
+void spread_as_in_kda(Tensors& inputs) {
+  const int64_t heads = inputs[kValues].size(1);
+  for (const RecurrenceInput shared : {kQueries, kKeys}) {
+    const int64_t group = heads / inputs[shared].size(1);
+    if (group > 1) inputs[shared] = inputs[shared].unsqueeze(2).expand({-1, -1, group, -1}).contiguous().flatten(1, 2);
+  }
+  if (inputs[kLogDecays].size(2) == 1)
+    inputs[kLogDecays] = inputs[kLogDecays].expand(inputs[kKeys].sizes()).contiguous();
+}
+
 void check(const Tensors& inputs, const Tensor& state) {
   const Tensor& keys = inputs[kKeys];
   const Tensor& values = inputs[kValues];
@@ -94,7 +105,7 @@ void check(const Tensors& inputs, const Tensor& state) {
 RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inputs, const Runs& runs,
                             const RecurrenceEnds& ends) {
   const Tensor& values = inputs.values;
-  const Tensors tensors = in_order(inputs);
+  Tensors tensors = in_order(inputs);
   const int64_t tokens = values.size(0);
   const int64_t key_width = inputs.keys.size(2);
   const int64_t kept = std::ssize(ends.kept_runs);
@@ -107,6 +118,7 @@ RecurrenceResult recurrence(const Backend& backend, const RecurrenceInputs& inpu
 
   check(tensors, plan.initial);
   check_runs("recurrence", runs, tokens, INT64_MAX);
+  if (backend.uses_gpu_kernel(values) && inputs.betas.defined()) spread_as_in_kda(tensors);
   const RecurrenceMethod method = choose_method(backend, tensors);
   const Tensor rows = differentiable(tensors, [&](const Wanted&) {
     return Recorded{method.forward(tensors, plan), tensors,

@@ -1,4 +1,4 @@
-// The gated linear recurrences of KDA and Mamba-2, as kernels/cpu/recurrence.h defines them.
+// The gated linear recurrences of KDA, Gated DeltaNet and Mamba-2, as kernels/cpu/recurrence.h defines them.
 #pragma once
 
 #include "ops/attention.h"

@@ -32,6 +32,14 @@ int64_t steps_of_finished_run(const fs::path& output) {
   return has_both ? read_versioned(output / kRunFile).value("finished_steps", 0) : 0;
 }
 
+// A start that failed before its first step has left only a record of itself.
+bool holds_work(const std::vector<fs::path>& results) {
+  return std::ranges::any_of(results, [](const fs::path& result) {
+    if (result.filename() == kMetricsFile) return read_file(result).find(R"("loss")") != std::string::npos;
+    return checkpoint_step(result) || result == final_folder(result.parent_path());
+  });
+}
+
 bool was_saved_by_clock(const fs::path& checkpoint) {
   const fs::path file = checkpoint / "trainer/state.json";
   const Json state = fs::exists(file) ? Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false) : Json();
@@ -102,7 +110,7 @@ RunFiles RunFolder::files() const {
 void RunFolder::require_room() const {
   const auto [results, strangers] = files();
   refuse_strangers(strangers);
-  require(results.empty() || settings_.existing != Existing::kRefuse, settings_.folder.string(),
+  require(!holds_work(results) || settings_.existing != Existing::kRefuse, settings_.folder.string(),
           " already holds results",
           ". Use --resume to go on from them, --overwrite to replace them, or another --output-dir.");
   if (settings_.existing != Existing::kOverwrite) return;

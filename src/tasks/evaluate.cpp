@@ -73,7 +73,7 @@ Json evaluate_answers(const JobSettings& settings, World& world) {
   Scorer scorer(job.engine());
   Json metrics{{"prompts", job.dataset().examples()}};
   metrics.update(make_method(settings.method, job.engine(), {world, settings.data.text_options, {}})
-                     ->evaluate(scorer, job.dataset(), {}));
+                     ->evaluate(scorer, job.dataset(), {1, 1}));
   return metrics;
 }
 

@@ -240,11 +240,13 @@ class Trainer {
   }
 
   void rank(double loss) {
-    const Best candidate{state_.step, loss, validation_.fingerprint()};
+    const uint64_t yardstick = method_->yardstick();
+    const Best candidate{state_.step, loss,
+                         validation_.fingerprint() + (yardstick == 0 ? "" : concat("-", std::hex, yardstick))};
     const Best& best = state_.best;
     if (best.step > 0 && best.set != candidate.set) {
-      log::warning("the set that decides what is best has changed, so the ", traits().measure, " of step ", best.step,
-                   " no longer counts.");
+      log::warning("the set that decides what is best", yardstick == 0 ? "" : ", or a reward,", " has changed, so the ",
+                   traits().measure, " of step ", best.step, " no longer counts.");
     }
     if (std::isfinite(candidate.loss) && (best.set != candidate.set || candidate.loss < best.loss)) {
       state_.best = candidate;

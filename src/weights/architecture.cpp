@@ -32,6 +32,7 @@ Json architecture_of(const Config& file_config) {
   for (const char* key : kSizes) {
     if (text.has(key)) record[key] = text.value(key);
   }
+  if (record.contains("n_routed_experts")) record["n_routed_experts"] = routed_experts(text);
   return record;
 }
 

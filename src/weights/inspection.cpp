@@ -21,18 +21,22 @@ constexpr auto kParts = std::to_array<PartRule>({{"embedding", "embed_tokens."},
                                                  {"norms and connections", ".hc_"},
                                                  {"attention", ".self_attn."},
                                                  {"indexers", ".indexer."},
+                                                 {"attention", ".linear_attn."},
                                                  {"Mamba", ".mamba."},
                                                  {"dense MLPs", "mlp."},
                                                  {"routers", ".mlp.gate."},
-                                                 {"shared experts", ".shared_experts."},
+                                                 {"routers", ".router."},
+                                                 {"shared experts", ".shared_expert"},
                                                  {"routed experts", ".experts."},
                                                  {"head", "lm_head."},
-                                                 {"vision tower", "visual."}});
+                                                 {"vision tower", "visual."},
+                                                 {"vision tower", "vision_tower."},
+                                                 {"vision tower", "mm_projector."}});
 constexpr std::string_view kMtpPart = "MTP block";
 constexpr std::string_view kOtherPart = "others";
 
 std::string_view part_of(const std::string& name, int64_t layers) {
-  if (layer_of(name) >= layers) return kMtpPart;
+  if (layer_of(name) >= layers || name.starts_with("mtp.")) return kMtpPart;
   std::string_view part = kOtherPart;
   for (const PartRule& rule : kParts) {
     if (name.find(rule.mark) != std::string::npos) part = rule.name;

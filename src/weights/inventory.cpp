@@ -11,8 +11,10 @@ void add_mtp_copies(const Model& model, std::vector<TensorInfo>& tensors) {
   const std::string model_type = model.file_config().text("model_type");
   if (model_type == "glm_moe_dsa" || model_type == "glm5_next") return;
   const Shape shape{model.config().size("vocab_size"), model.config().size("hidden_size")};
+  const std::string& table = model.decoder().embedding.table().name;
+  const std::string path = table.substr(0, table.rfind("embed_tokens"));
   for (const char* module : {"embed_tokens", "shared_head.head"}) {
-    tensors.push_back({concat("model.layers.", model.layers(), ".", module, ".weight"), tensors.front().type, shape});
+    tensors.push_back({concat(path, "layers.", model.layers(), ".", module, ".weight"), tensors.front().type, shape});
   }
 }
 

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "device/gpu.h"
+#include "formats/adapter_form.h"
 #include "model/index_pattern.h"
 #include "weights/adapters.h"
 #include "weights/base_model.h"
@@ -48,6 +49,15 @@ void require_confirmation(Model& model, const LoraConfig& stored, const TuningSe
           "--target-modules");
 }
 
+void require_loadable_experts(const Model& model) {
+  const auto is_adapted_expert = [](const Projection& each) { return each.is_routed() && each.adapted(); };
+  const std::string type = model.file_config().text("model_type");
+  require<UsageError>(
+      peft_reads_single_experts(type) || std::ranges::none_of(model.registry().projections, is_adapted_expert),
+      "PEFT would load this adapter without its factors for the routed experts of ", type,
+      ". Leave those out of --target-modules, or train them with --tuner full --train-only experts.");
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
@@ -62,6 +72,7 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
   } else if (tuning.tuner == Tuner::kLora) {
     add_fresh(tuning);
   }
+  if (tuning.tuner == Tuner::kLora) require_loadable_experts(model_);
   if (lora_) whole_ = gloam::whole_tensors(model_, *lora_);
   choose_what_trains(model_, tuning, whole_);
   apply_nora(model_, tuning.nora);

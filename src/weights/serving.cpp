@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/log.h"
+#include "formats/config_defaults.h"
 #include "formats/peft.h"
 
 namespace gloam {
@@ -21,9 +22,9 @@ bool shares_in_vain(const Model& model) {
 // In the families that it runs with DeepSeek's code, it does so only for the published numbers of experts.
 bool sglang_fuses_shared_expert(const Model& model) {
   const std::string type = model.file_config().text("model_type");
-  const int64_t routed = model.config().size("n_routed_experts");
+  const int64_t routed = routed_experts(model.config());
   return model.config().size("n_shared_experts", 1) == 1 &&
-         (type == "glm4_moe_lite" || type == "glm5_next" || routed == 256 || routed == 384);
+         (type == "glm4_moe" || type == "glm4_moe_lite" || type == "glm5_next" || routed == 256 || routed == 384);
 }
 
 // The servers find the dense layers by their number alone, except in glm5_next.
@@ -62,7 +63,7 @@ std::optional<std::string_view> why_vllm_ignores(const Projection& projection) {
   const std::string& module = projection.name();
   if (matches_target(module, "kv_b_proj")) return "may attend with a copy of the base's matrix";
   if (module.find(".forget_gate.") != std::string::npos) return "does not know PEFT's name for the forget gate";
-  if (module == "lm_head") return "adapts the head only in some families, and only on request";
+  if (matches_target(module, "lm_head")) return "adapts the head only in some families, and only on request";
   return std::nullopt;
 }
 
@@ -75,8 +76,8 @@ std::optional<std::string_view> why_sglang_ignores(const Model& model, const Pro
   if (has_plain_query && is_any_of(module, {"q_proj", "kv_a_proj_with_mqa"})) {
     return "adapts the inputs of latent attention only where it has a query latent";
   }
-  if (is_any_of(module, {"b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "in_proj", "out_proj",
-                         "input_linear", "output_linear"})) {
+  if (is_any_of(module, {"b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj", "in_proj", "mamba.out_proj",
+                         "in_proj_a", "in_proj_b", "shared_expert_gate", "input_linear", "output_linear"})) {
     return "has no LoRA for some modules";
   }
   return std::nullopt;

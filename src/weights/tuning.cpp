@@ -110,7 +110,8 @@ void choose_what_trains(Model& model, const TuningSettings& tuning, std::span<co
                       " has nothing to act on: these layers have no indexer. `gloam export --model-type glm_moe_dsa` "
                       "adds them to dense latent attention.");
   require<UsageError>(has_router || tuning.router_bias_rate == 0,
-                      "--router-bias-rate has nothing to act on: these layers have no experts.");
+                      "--router-bias-rate has nothing to act on: these layers have no ",
+                      model.has_experts() ? "routers with biases." : "experts.");
   require<UsageError>(has_softmax || !tuning.losses.peak_logits, tuning.qk_clip ? "--qk-clip" : "--log-max-logit",
                       " has nothing to act on: these layers have no softmax attention.");
   require<UsageError>(!tuning.qk_clip || has(model, &Parameter::scales_logits),

@@ -35,9 +35,9 @@ class Layers : public testing::Test {
 TEST_F(Layers, GroupedAttentionNormalisesEachHead) {
   constexpr int64_t kWidth = 8;
   const Config config({{"hidden_size", kHidden}, {"num_attention_heads", 4}, {"num_key_value_heads", 2}}, "");
-  const HeadNorms norms{RmsNorm(scope().child("q_norm"), kWidth, 1e-6), RmsNorm(scope().child("k_norm"), kWidth, 1e-6)};
+  const AttentionStyle style{kWidth, 0.3, false, false, AttentionStyle::HeadNorms{1e-6}};
   const Tensor x = at::randn({kTokens, kHidden});
-  const Tensor found = forward(GroupedAttention(scope(), config, kWidth, 0.3, norms), x);
+  const Tensor found = forward(GroupedAttention(scope(), config, style), x);
 
   const auto heads = [&](const char* module) { return project(x, module).unflatten(1, {-1, kWidth}).transpose(0, 1); };
   const Tensor queries = at::rms_norm(heads("q_proj"), {kWidth}, weight("q_norm"), 1e-6);
@@ -59,9 +59,8 @@ class LargestChannelRouter final : public Router {
 };
 
 TEST_F(Layers, MoeFollowsTheRouterThatItIsGiven) {
-  const Config config({{"hidden_size", kHidden}, {"moe_intermediate_size", 8}, {"n_shared_experts", 0}}, "");
   const Tensor x = at::randn({kTokens, kHidden});
-  const Tensor found = forward(Moe(scope(), config, std::make_unique<LargestChannelRouter>(), INFINITY), x);
+  const Tensor found = forward(Moe(scope(), {kHidden, 8}, std::make_unique<LargestChannelRouter>()), x);
 
   Tensors rows = x.split(1);
   for (Tensor& row : rows) {

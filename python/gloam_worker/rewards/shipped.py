@@ -39,7 +39,9 @@ def numeric_answer(group: Group) -> list[float]:
     accepted = []
     for text in _accepted_texts(group):
         if (number := _final_number(text)) is None or _FORMULA.search(_without_latex(_marked(text) or text)):
-            raise WorkerError(f"the reference {text[-80:]!r} gives no plain number; use a reward of your own")
+            raise WorkerError(
+                f"the reference {text[-80:]!r} gives no plain number; mend it, or use a reward of your own"
+            )
         accepted.append(number)
     # The last number of a cut answer is just where the limit fell, and may be half of one.
     results = [

@@ -70,6 +70,11 @@ Json text_options(const Options& options) {
   if (values.contains("columns")) {
     for (Json& name : values["columns"]) name = name.is_string() ? name : Json(name.is_null() ? "" : to_line(name));
   }
+  for (const std::string& reward :
+       options.find<std::vector<std::string>>("reward").value_or(std::vector<std::string>())) {
+    const bool is_shipped = reward.find(':') == std::string::npos;
+    if (is_shipped && options.find<std::string>("objective") == "grpo") values["reward"].push_back(reward);
+  }
   if (const auto file = options.find<std::string>("chat-template")) values["chat-template"] = read_template(*file);
   return values;
 }

@@ -18,7 +18,7 @@ constexpr auto kObjective = std::to_array<Option>({
     {"sft-coef", kNumber, "X", "", kTraining, "add the sft loss of the preferred answers, with this weight (default: 0, and 1 for orpo)"},
     {"desirable-weight", kNumber, "X", "1", kTraining, "under kto, the weight of an answer that is labelled true"},
     {"undesirable-weight", kNumber, "X", "1", kTraining, "and of one that is labelled false"},
-    {"reward", kRepeated, "FILE.py:FUNCTION", "", kMeasuring, "scores grpo's answers, and is called as TRL calls it; or exact_match, numeric_answer or tool_call; repeat it to add more"},
+    {"reward", kRepeated, "FILE.py:FUNCTION", "", kMeasuring | kPreview | kPrepare, "scores grpo's answers, and is called as TRL calls it; or exact_match, numeric_answer or tool_call; repeat it to add more"},
     {"reward-weights", kList, "X,Y", "", kMeasuring, "one for each --reward (default: 1 each)"},
     {"num-generations", kInteger, "N", "", kTraining, "answers for each prompt (default: 8, and 1 for distill)", 1, 65536},
     {"max-new-tokens", kInteger, "N", "1024", kMeasuring, "cut an answer after so many", 1},
@@ -69,6 +69,35 @@ void check_bearing(const Options& options) {
            {"num-generations", "max-new-tokens", "temperature", "stop-token", "stop-id", "num-iterations", "clip-low",
             "clip-high", "importance-sampling-level", "loss-mean", "max-sampler-ratio", "routing-replay", "sampler",
             "answers-in-flight", "max-sampler-gap", "save-rollouts"});
+}
+
+Json defaults_of(const std::string& objective, const std::string& level) {
+  if (objective == "sft") return Json::object();
+  if (objective != "grpo" && objective != "distill") {
+    return {{"beta", objective == "simpo" ? 2.0 : 0.1}, {"sft-coef", objective == "orpo" ? 1.0 : 0.0}};
+  }
+  return {{"beta", 0.0},
+          {"num-generations", objective == "distill" ? 1 : 8},
+          {"clip-low", level == "token" ? 0.2 : 3e-4},
+          {"clip-high", level == "token" ? 0.28 : 4e-4},
+          {"loss-mean", level}};
+}
+
+// A resolved recipe spells its objective's defaults out. Under another objective they would make another loss.
+void refuse_inherited_defaults(const Options& options) {
+  const Json theirs = defaults_of(options.in_recipe("objective").value_or("sft"),
+                                  options.in_recipe("importance-sampling-level").value_or("token"));
+  const Json own = objective_defaults(options);
+  for (const auto& item : own.items()) {
+    const std::string& name = item.key();
+    const Json& value = item.value();
+    const Json in_recipe = options.in_recipe(name).value_or(Json());
+    require<UsageError>(!options.in_recipe("objective") || options.flagged(name) || in_recipe.is_null() ||
+                            in_recipe == value || in_recipe != theirs.value(name, Json()),
+                        "the recipe's ", name, " of ", excerpt(in_recipe),
+                        " is the default of its own objective, and this one's is ", excerpt(value), ". Choose with --",
+                        name, ".");
+  }
 }
 
 // The option's value or its default. `eval` has few of them, and does not use the others.
@@ -180,21 +209,12 @@ Example example_of(const Options& options) {
 }
 
 Json objective_defaults(const Options& options) {
-  const std::string objective = objective_of(options);
-  if (objective == "sft") return Json::object();
-  if (example_of(options) != Example::kPrompt) {
-    return {{"beta", objective == "simpo" ? 2.0 : 0.1}, {"sft-coef", objective == "orpo" ? 1.0 : 0.0}};
-  }
-  const std::string level = options.find<std::string>("importance-sampling-level").value_or("token");
-  return {{"beta", 0.0},
-          {"num-generations", objective == "distill" ? 1 : 8},
-          {"clip-low", level == "token" ? 0.2 : 3e-4},
-          {"clip-high", level == "token" ? 0.28 : 4e-4},
-          {"loss-mean", level}};
+  return defaults_of(objective_of(options), options.find<std::string>("importance-sampling-level").value_or("token"));
 }
 
 MethodSettings method_settings(const Options& options) {
   check_bearing(options);
+  if (options.command() != kEval) refuse_inherited_defaults(options);
   const Example example = example_of(options);
   require<UsageError>(example == Example::kDemonstration || options.find<std::string>("tuner") != "indexer",
                       "--tuner indexer learns from attention alone, and has no use for --objective ",

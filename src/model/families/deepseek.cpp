@@ -8,6 +8,13 @@ Decoder assemble_deepseek_v3(const Scope& root, const Config& config, const std:
   return assemble_latent_experts(root, config, index_pattern);
 }
 
+// Kimi K2 beside a vision tower, which is carried through.
+Decoder assemble_kimi_k25(const Scope& root, const Config& config, const std::string& index_pattern) {
+  root.carry("vision_tower");
+  root.carry("mm_projector");
+  return assemble_latent_experts(root.child("language_model"), config, index_pattern);
+}
+
 // Its attention turns interleaved pairs, but its indexer pairs each channel with one in the other half.
 Decoder assemble_deepseek_v32(const Scope& root, const Config& config, const std::string& index_pattern) {
   config.expect("rope_interleave", true);

@@ -1,8 +1,9 @@
-// Granite 4: Mamba-2 layers with a few of grouped-query attention, and constant factors on everything.
+// Granite 4: Mamba-2 layers with a few of grouped-query attention, perhaps experts, and constant factors on everything.
 #include "model/families/families.h"
 #include "model/layers/grouped_attention.h"
 #include "model/layers/mamba.h"
-#include "model/layers/mlp.h"
+#include "model/layers/moe.h"
+#include "model/layers/softmax_router.h"
 
 namespace gloam {
 namespace {
@@ -14,12 +15,23 @@ bool is_mamba(const Config& config, int64_t layer) {
   return type == "mamba" || type == "linear_attention";
 }
 
+std::unique_ptr<Block> make_mlp(const Scope& layer, const Config& config) {
+  const int64_t hidden = config.size("hidden_size");
+  const auto shared = [&] {
+    return std::make_unique<StackedMlp>(layer.child("shared_mlp"), hidden, config.size("shared_intermediate_size"));
+  };
+  if (config.integer("num_local_experts", 0) == 0) return shared();
+  const Scope moe = layer.child("block_sparse_moe");
+  return std::make_unique<Moe>(moe, MlpShape{hidden, config.size("intermediate_size")},
+                               std::make_unique<SoftmaxRouter>(moe, "router.layer", config, /*normalise=*/true),
+                               shared);
+}
+
 }  // namespace
 
 Decoder assemble_granitemoehybrid(const Scope& root, const Config& config, const std::string& /*index_pattern*/) {
-  config.expect("num_local_experts", 0);
-  const int64_t hidden = config.size("hidden_size");
-  const int64_t head_width = config.size("head_dim", hidden / config.size("num_attention_heads"));
+  AttentionStyle attention = AttentionStyle::of(config);
+  attention.scale = config.number("attention_multiplier", 1);
   const double epsilon = config.number("rms_norm_eps");
   const std::string positions = config.text("position_embedding_type", "nope");
   if (positions != "rope") config.expect("position_embedding_type", "nope");
@@ -29,16 +41,15 @@ Decoder assemble_granitemoehybrid(const Scope& root, const Config& config, const
     if (is_mamba(config, index)) {
       made.mixer = std::make_unique<Mamba>(layer.child("mamba"), config, epsilon);
     } else {
-      made.mixer = std::make_unique<GroupedAttention>(layer.child("self_attn"), config, head_width,
-                                                      config.number("attention_multiplier", 1));
+      made.mixer = std::make_unique<GroupedAttention>(layer.child("self_attn"), config, attention);
     }
-    made.mlp = std::make_unique<StackedMlp>(layer.child("shared_mlp"), hidden, config.size("shared_intermediate_size"));
+    made.mlp = make_mlp(layer, config);
     made.around_mixer = std::make_unique<Residual>(config.number("residual_multiplier", 1));
     made.around_mlp = std::make_unique<Residual>(config.number("residual_multiplier", 1));
     return made;
   };
   return assemble_decoder(root, config,
-                          {.rope_width = positions == "rope" ? head_width : 0,
+                          {.rope_width = positions == "rope" ? attention.head_width : 0,
                            .norm_epsilon = epsilon,
                            .blocks = blocks,
                            .embedding_scale = config.number("embedding_multiplier", 1),

@@ -7,7 +7,15 @@ namespace gloam {
 
 std::unique_ptr<Block> make_moe(const Scope& layer, const Config& config, double swiglu_limit) {
   const Scope mlp = layer.child("mlp");
-  return std::make_unique<Moe>(mlp, config, std::make_unique<SigmoidRouter>(mlp, config), swiglu_limit);
+  const MlpShape expert{config.size("hidden_size"), config.size("moe_intermediate_size"), swiglu_limit};
+  const auto shared = [&]() -> std::unique_ptr<Block> {
+    const int64_t width = config.integer("n_shared_experts", 0, 1) * expert.width;
+    if (width > 0)
+      return std::make_unique<Mlp>(mlp.child("shared_experts"), MlpShape{expert.hidden, width, swiglu_limit});
+    mlp.carry("shared_experts");  // transformers saves them with no channels
+    return nullptr;
+  };
+  return std::make_unique<Moe>(mlp, expert, std::make_unique<SigmoidRouter>(mlp, config), shared);
 }
 
 std::unique_ptr<Block> make_mlp_or_experts(const Scope& layer, const Config& config, int64_t index,

@@ -8,15 +8,14 @@ namespace gloam {
 Decoder assemble_llama(const Scope& root, const Config& config, const std::string& /*index_pattern*/) {
   config.expect("rope_interleaved", false);
   const int64_t hidden = config.size("hidden_size");
-  const int64_t head_width = config.size("head_dim", ceil_div(hidden, config.size("num_attention_heads")));
+  const AttentionStyle attention = AttentionStyle::of(config);
   const auto blocks = [&](const Scope& layer, int64_t /*index*/) {
-    return LayerBlocks{
-        std::make_unique<GroupedAttention>(layer.child("self_attn"), config, head_width, 1 / std::sqrt(head_width)),
-        std::make_unique<Mlp>(layer.child("mlp"), MlpShape{.hidden = hidden,
-                                                           .width = config.size("intermediate_size"),
-                                                           .bias = config.flag("mlp_bias", false)})};
+    return LayerBlocks{std::make_unique<GroupedAttention>(layer.child("self_attn"), config, attention),
+                       std::make_unique<Mlp>(layer.child("mlp"), MlpShape{.hidden = hidden,
+                                                                          .width = config.size("intermediate_size"),
+                                                                          .bias = config.flag("mlp_bias", false)})};
   };
-  return assemble_decoder(root, config, {head_width, config.number("rms_norm_eps"), blocks});
+  return assemble_decoder(root, config, {attention.head_width, config.number("rms_norm_eps"), blocks});
 }
 
 }  // namespace gloam

@@ -3,18 +3,6 @@
 #include "model/layers/sequence.h"
 
 namespace gloam {
-namespace {
-
-constexpr double kLengthEpsilon = 1e-6;
-
-// Each head as a unit vector, times `scale`. That is an RMS norm with a constant weight.
-Tensor unit_heads(const ops::Backend& backend, const Tensor& heads, double scale) {
-  const auto width = static_cast<double>(heads.size(2));
-  const Tensor weight = at::full({heads.size(2)}, scale / std::sqrt(width), float32_like(heads));
-  return ops::rms_norm(backend, heads.flatten(0, 1), weight, kLengthEpsilon / width).view(heads.sizes());
-}
-
-}  // namespace
 
 DeltaAttention::DeltaAttention(const Scope& scope, const DeltaShape& shape)
     : Block(scope),

@@ -52,4 +52,18 @@ Footprint StackedMlp::footprint(const MicroBatchShape& micro_batch) const {
   return gated_footprint(micro_batch, hidden_, width_, *gate_and_up_, *down_);
 }
 
+GatedMlp::GatedMlp(const Scope& scope, const std::string& name, const MlpShape& shape)
+    : Block(scope), mlp_(scope.child(name), shape), gate_(&scope.projection(name + "_gate", 1, shape.hidden)) {}
+
+State GatedMlp::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
+  const Tensor gates = gate_->apply(input.hidden, at::kFloat).sigmoid().to(input.hidden.scalar_type());
+  return {mlp_.forward(input, micro_batch, choices).hidden * gates, input.selection};
+}
+
+Footprint GatedMlp::footprint(const MicroBatchShape& micro_batch) const {
+  Footprint sum = mlp_.footprint(micro_batch);
+  sum.kept += micro_batch.bytes_of(gate_->inner());
+  return sum;
+}
+
 }  // namespace gloam

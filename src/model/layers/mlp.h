@@ -45,4 +45,19 @@ class StackedMlp final : public Block {
   const Projection* down_;
 };
 
+// An MLP whose output each token weighs by a gate of its own.
+class GatedMlp final : public Block {
+ public:
+  // The gate is the module `name` with "_gate" added.
+  GatedMlp(const Scope& scope, const std::string& name, const MlpShape& shape);
+
+  State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
+  std::string kind() const override { return mlp_.kind(); }
+  Footprint footprint(const MicroBatchShape& micro_batch) const override;
+
+ private:
+  Mlp mlp_;
+  const Projection* gate_;
+};
+
 }  // namespace gloam

@@ -11,12 +11,12 @@ constexpr int64_t kMostTokensAtOnce = 32768;
 
 }  // namespace
 
-Moe::Moe(const Scope& scope, const Config& config, std::unique_ptr<Router> router, double swiglu_limit)
+Moe::Moe(const Scope& scope, const MlpShape& expert, std::unique_ptr<Router> router, const Shared& shared)
     : Block(scope),
       ranks_(&scope.mesh().expert),
-      hidden_(config.size("hidden_size")),
-      width_(config.size("moe_intermediate_size")),
-      swiglu_limit_(swiglu_limit),
+      hidden_(expert.hidden),
+      width_(expert.width),
+      swiglu_limit_(expert.swiglu_limit),
       router_(std::move(router)),
       gates_(&scope.bank()),
       ups_(&scope.bank()),
@@ -25,20 +25,16 @@ Moe::Moe(const Scope& scope, const Config& config, std::unique_ptr<Router> route
   require(experts >= ranks_->size(), "--expert-parallel ", ranks_->size(), " is more than the model's ", experts,
           " experts.");
   for (int64_t index = 0; index < experts; ++index) {
-    const Scope expert = scope.child("experts").as_expert(index, experts);
-    const Projection& gate = expert.projection("gate_proj", width_, hidden_);
-    const Projection& up = expert.projection("up_proj", width_, hidden_);
-    const Projection& down = expert.projection("down_proj", hidden_, width_);
-    if (!expert.held()) continue;
+    const Scope own = scope.child("experts").as_expert(index, experts);
+    const Projection& gate = own.projection("gate_proj", width_, hidden_);
+    const Projection& up = own.projection("up_proj", width_, hidden_);
+    const Projection& down = own.projection("down_proj", hidden_, width_);
+    if (!own.held()) continue;
     gates_->add(gate);
     ups_->add(up);
     downs_->add(down);
   }
-  if (const int64_t shared = config.integer("n_shared_experts", 0, 1); shared > 0) {
-    shared_.emplace(scope.child("shared_experts"), MlpShape{hidden_, shared * width_, swiglu_limit});
-  } else {
-    scope.carry("shared_experts");  // transformers saves them with no channels
-  }
+  if (shared) shared_ = shared();
 }
 
 State Moe::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {

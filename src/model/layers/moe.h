@@ -2,9 +2,6 @@
 // gets the answers back. No token is dropped.
 #pragma once
 
-#include <optional>
-
-#include "formats/config.h"
 #include "model/bank.h"
 #include "model/layers/expert_exchange.h"
 #include "model/layers/mlp.h"
@@ -14,7 +11,10 @@ namespace gloam {
 
 class Moe final : public Block {
  public:
-  Moe(const Scope& scope, const Config& config, std::unique_ptr<Router> router, double swiglu_limit);
+  // Declares what every token passes through as well. It is called once the routed experts have been declared.
+  using Shared = std::function<std::unique_ptr<Block>()>;
+
+  Moe(const Scope& scope, const MlpShape& expert, std::unique_ptr<Router> router, const Shared& shared = nullptr);
 
   State forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const override;
   std::string kind() const override { return "a mixture of experts"; }
@@ -37,7 +37,7 @@ class Moe final : public Block {
   Bank* gates_;
   Bank* ups_;
   Bank* downs_;
-  std::optional<Mlp> shared_;
+  std::unique_ptr<Block> shared_;
 };
 
 }  // namespace gloam

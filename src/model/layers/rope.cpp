@@ -55,6 +55,19 @@ double yarn_magnitude(const Config& scaling) {
 
 }  // namespace
 
+int64_t rotary_width(const Config& config, int64_t head_width, std::optional<double> usual_share) {
+  constexpr const char* kKey = "partial_rotary_factor";
+  const Config rope = rope_section(config);
+  if (!usual_share) {
+    config.expect(kKey, 1);
+    rope.expect(kKey, 1);
+    return head_width;
+  }
+  const double share = rope.number(kKey, config.number(kKey, usual_share));
+  config.check(share <= 1, kKey, " is ", share, ", but must be at most 1.");
+  return static_cast<int64_t>(static_cast<double>(head_width) * share);
+}
+
 double long_context_sharpening(const Config& config) {
   const Config rope = rope_section(config);
   return rope_type(rope) == "default" ? 1 : std::pow(yarn_gain(rope, rope.number("mscale_all_dim", 0)), 2);
@@ -64,8 +77,6 @@ double long_context_sharpening(const Config& config) {
 Rope::Rope(const Config& config, int64_t width) {
   config.check(width % 2 == 0, "the rotary width is ", width, ", but must be even.");
   const Config rope = rope_section(config);
-  config.expect("partial_rotary_factor", 1);
-  rope.expect("partial_rotary_factor", 1);
   const double base = rope.number("rope_theta", config.number("rope_theta", 10000));
   rope.check(base > 0, "rope_theta must be positive.");
   frequencies_ = at::pow(base, at::arange(0, width, 2, at::kFloat) / width).reciprocal();

@@ -19,6 +19,9 @@ class Rope {
   double magnitude_ = 1;
 };
 
+// How many of a head's channels turn. A family that turns them all has no `usual_share`, and refuses any other.
+int64_t rotary_width(const Config& config, int64_t head_width, std::optional<double> usual_share);
+
 // The factor by which YaRN sharpens the softmax of latent attention, and otherwise 1.
 double long_context_sharpening(const Config& config);
 

@@ -22,6 +22,16 @@ class Router {
   // Makes or replays `choices.experts`, and returns their float32 weights, [tokens, experts for each token].
   virtual Tensor route(const Tensor& x, Choices& choices) const = 0;
 
+ protected:
+  // The scores that a top-k is taken of. `taken` is defined in an audit: [tokens, experts], true for the replayed ones.
+  using Offer = std::function<Tensor(const Tensor& taken)>;
+  void choose(const Offer& offer, bool on_gpu_kernels, Choices& choices) const;
+
+  // [rows, width], true at `columns`.
+  static Tensor mask_of(const Tensor& columns, int64_t width);
+
+  static Tensor normalised(const Tensor& weights) { return weights / (weights.sum(1, /*keepdim=*/true) + 1e-20); }
+
  private:
   int64_t experts_;
   int64_t experts_per_token_;

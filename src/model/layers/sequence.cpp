@@ -1,6 +1,7 @@
 #include "model/layers/sequence.h"
 
 #include "ops/convolution.h"
+#include "ops/rowwise.h"
 #include "parallel/collectives.h"
 
 namespace gloam {
@@ -124,6 +125,14 @@ Tensor convolve_samples(const ops::Backend& backend, const Tensor& x, const Tens
   }
   return ops::short_convolution(backend, halo.rows.defined() ? at::cat({x, halo.rows}) : x,
                                 index_tensor(sources).view({x.size(0), taps}), weight.squeeze(1), bias);
+}
+
+// That is an RMS norm with a constant weight.
+Tensor unit_heads(const ops::Backend& backend, const Tensor& heads, double scale) {
+  constexpr double kLengthEpsilon = 1e-6;
+  const auto width = static_cast<double>(heads.size(2));
+  const Tensor weight = at::full({heads.size(2)}, scale / std::sqrt(width), float32_like(heads));
+  return ops::rms_norm(backend, heads.flatten(0, 1), weight, kLengthEpsilon / width).view(heads.sizes());
 }
 
 Tensor recur_samples(const ops::Backend& backend, const ops::RecurrenceInputs& inputs, const MicroBatch& micro_batch,

@@ -11,6 +11,9 @@ namespace gloam {
 Tensor convolve_samples(const ops::Backend& backend, const Tensor& x, const Tensor& weight, const Tensor& bias,
                         const MicroBatch& micro_batch, const void* owner);
 
+// Each head of [rows, heads, width] as a unit vector, times `scale`, as the delta rule wants its queries and keys.
+Tensor unit_heads(const ops::Backend& backend, const Tensor& heads, double scale);
+
 // Returns [rows, heads, value width], float32.
 Tensor recur_samples(const ops::Backend& backend, const ops::RecurrenceInputs& inputs, const MicroBatch& micro_batch,
                      const void* owner);

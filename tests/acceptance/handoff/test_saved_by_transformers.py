@@ -16,10 +16,11 @@ import tiny
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_keys_that_have_their_defaults_may_be_left_out(tmp_path, family):
     """`inspect` counts the parameters from the config alone."""
-    usual = transformers.AutoConfig.for_model(family, **({"num_local_experts": 0} if "granite" in family else {}))
+    needed = {"head_dim": 128} if family == "glm4_moe" else {}  # Its other defaults give an odd rotary width.
+    usual = transformers.AutoConfig.for_model(family, **needed)
     usual.to_json_file(tmp_path / "spelled.json", use_diff=False)
     spelled = usual.to_dict()
-    bare = {key: spelled[key] for key in ("model_type", "num_local_experts", "layer_types") if key in spelled}
+    bare = {key: spelled[key] for key in ("model_type", "num_local_experts", "layer_types", *needed) if key in spelled}
     bare |= {key: spelled[key] for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in spelled}
     if "text_config" in spelled:
         bare["text_config"] = {}

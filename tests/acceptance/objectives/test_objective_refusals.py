@@ -7,6 +7,7 @@ import pytest
 
 import objectives
 import product
+import reference
 import tiny
 from chats import say
 from stand_in import StandIn, serving
@@ -159,3 +160,38 @@ def test_an_option_of_another_objective_only_warns_once_the_objective_is_named(l
 def test_eval_has_no_logprobs_for_answers_that_it_draws(tmp_path, llama, dataset):
     words = "eval --model", llama, "--dataset", dataset, GRPO, "--logprobs", tmp_path / "logprobs.jsonl"
     assert "`gloam generate`" in product.error(*words, status=2)
+
+
+def test_a_reference_that_a_shipped_reward_cannot_use_is_found_before_the_first_step(tmp_path, chat_model):
+    rows = [{"question": "Q", "answer": answer} for answer in ("1", "2", r"\sqrt{36}")]
+    options = "--objective grpo --reward numeric_answer --max-new-tokens 2 --batch-size 1 --no-shuffle"
+    message = refusal(tmp_path, chat_model, options, rows=rows)
+    assert "rows.jsonl:3" in message and "no plain number" in message and "saved" not in message
+    steps = product.train(
+        chat_model, tmp_path / "rows.jsonl", tmp_path / "run", options, "--bad-rows skip --max-steps 3"
+    )
+    assert len(steps) == 3
+
+
+def test_a_resolved_recipes_defaults_are_not_handed_on_to_another_objective(tmp_path, llama):
+    pairs = tiny.write_dataset([ROWS["token-pair"]], tmp_path / "pairs.jsonl")
+    product.train(llama, pairs, tmp_path / "dpo", "--objective dpo")
+    orpo = ["train", tmp_path / "dpo/resolved-recipe.yaml", "--objective orpo --output-dir", tmp_path / "orpo"]
+    assert "Choose with --sft-coef" in product.error(*orpo, status=2)
+    product.run(*orpo, "--sft-coef 1")
+
+
+def test_an_adapter_is_no_teacher(tmp_path, llama):
+    adapter = tiny.write_adapter(reference.load(llama), tmp_path / "adapter")
+    assert "gloam export" in refusal(tmp_path, llama, "--objective distill --teacher", adapter)
+
+
+def test_a_start_that_failed_in_its_first_step_leaves_the_folder_free(tmp_path, llama):
+    prompts, reward = tiny.write_dataset([{"input_ids": [5, 6]}], tmp_path / "prompts.jsonl"), tmp_path / "mine.py"
+    command = product.training(
+        llama, prompts, tmp_path / "run", f"--objective grpo --max-new-tokens 2 --reward {reward}:f"
+    )
+    reward.write_text("def f(completion_ids):\n    raise ValueError\n")
+    assert "ValueError" in product.error(*command)
+    reward.write_text("def f(completion_ids):\n    return [sum(ids) for ids in completion_ids]\n")
+    product.run(*command)

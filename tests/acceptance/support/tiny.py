@@ -31,6 +31,15 @@ DSA = dict(index_topk=16, index_n_heads=24, index_head_dim=16)
 # Every expert and every key is taken, so rounding has no top-k choice to turn.
 NO_CHOICE = dict(n_routed_experts=4, num_experts_per_tok=4, index_topk=480)
 KDA = dict(linear_num_heads=4, linear_head_dim=16)
+GQA = dict(num_hidden_layers=3, num_key_value_heads=2, head_dim=32)
+SOFTMAX_MOE = dict(moe_intermediate_size=48, num_experts=8, num_experts_per_tok=2)
+DELTA_NET = dict(
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_key_head_dim=16,
+    linear_value_head_dim=24,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
 YARN = dict(
     rope_type="yarn",
     rope_theta=1e4,
@@ -69,6 +78,15 @@ FAMILIES = {
     "deepseek_v3": COMMON | MLA | MOE | dict(num_hidden_layers=3, first_k_dense_replace=1, q_lora_rank=None),
     "glm4_moe_lite": COMMON | MLA | MOE | dict(num_hidden_layers=3),
     "llama": COMMON | dict(num_hidden_layers=2, num_key_value_heads=2, tie_word_embeddings=True),
+    "glm4_moe": COMMON
+    | GQA
+    | MOE
+    | dict(attention_bias=True, use_qk_norm=True, routed_scaling_factor=2.5, num_mtp_layers=0),
+    "qwen2": COMMON | dict(num_hidden_layers=2, num_key_value_heads=2),
+    "qwen3": COMMON | GQA | dict(tie_word_embeddings=True),
+    "qwen3_moe": COMMON | GQA | SOFTMAX_MOE | dict(norm_topk_prob=True, mlp_only_layers=[1]),
+    "qwen3_5_text": COMMON | GQA | DELTA_NET,
+    "qwen3_5_moe_text": COMMON | GQA | DELTA_NET | SOFTMAX_MOE | dict(shared_expert_intermediate_size=64),
     "granitemoehybrid": COMMON
     | dict(
         num_hidden_layers=3,
@@ -88,6 +106,13 @@ FAMILIES = {
     ),
 }
 VISION = dict(depth=1, hidden_size=32, num_heads=2, intermediate_size=32, projection_intermediate_size=32)
+# For each multimodal model type, the family of its text and the config of its tower.
+TOWERS = {
+    "glm5_next": ("glm5_next", VISION),
+    "qwen3_5": ("qwen3_5_text", VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", VISION),
+    "kimi_k25": ("deepseek_v3", dict(num_hidden_layers=1, hidden_size=32, num_attention_heads=2, intermediate_size=32)),
+}
 
 # ACCEPTANCE_VARIANT names a JSON file with another "seed", other sample "lengths" and per-family overrides.
 VARIANT = json.loads(Path(os.environ["ACCEPTANCE_VARIANT"]).read_text()) if "ACCEPTANCE_VARIANT" in os.environ else {}
@@ -96,20 +121,22 @@ LENGTHS = VARIANT.get("lengths", [131, 7, 40, 22])
 
 
 def model_class(family: str) -> type:
-    return transformers.AutoModelForImageTextToText if family == "glm5_next" else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText if family in TOWERS else transformers.AutoModelForCausalLM
 
 
 def make_config(family: str, fields: dict) -> transformers.PreTrainedConfig:
-    if family == "glm5_next":
-        vision = VISION | dict(out_hidden_size=fields["hidden_size"])
-        return transformers.AutoConfig.for_model(family, text_config=fields, vision_config=vision)
+    if family in TOWERS:
+        vision = TOWERS[family][1] | dict(out_hidden_size=fields["hidden_size"])
+        kimi = dict(tie_word_embeddings=False, projection_hidden_size=32) if family == "kimi_k25" else {}
+        return transformers.AutoConfig.for_model(family, text_config=fields, vision_config=vision, **kimi)
     return transformers.AutoConfig.for_model(family, **fields)
 
 
 def write_model(family: str, folder: Path, **overrides) -> Path:
     """A checkpoint in which no tensor has a neutral value, so that none can be ignored unnoticed."""
     torch.manual_seed(SEED)
-    config = make_config(family, FAMILIES[family] | VARIANT.get(family, {}) | overrides)
+    text = TOWERS[family][0] if family in TOWERS else family
+    config = make_config(family, FAMILIES[text] | VARIANT.get(text, {}) | overrides)
     model = model_class(family).from_config(config)
     with torch.no_grad():
         for name, tensor in model.state_dict().items():

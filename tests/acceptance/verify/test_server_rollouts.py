@@ -15,7 +15,9 @@ from gloam_worker.remote_model import remote_model
 from stand_in import BASE, StandIn, serving
 
 PROMPTS = [[5, 6, 7], [9, 8]]
-DRAW = dict(prompts=PROMPTS, answers_per_prompt=3, max_new_tokens=6, temperature=1, stop_ids=[], seed=2**64 - 1)
+DRAW = dict(
+    prompts=PROMPTS, answers_per_prompt=3, max_new_tokens=[6] * len(PROMPTS), temperature=1, stop_ids=[], seed=2**64 - 1
+)
 
 both_kinds = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 
