@@ -1,6 +1,6 @@
-"""What narrow types cost on a CPU, and a run on an FP8 model that is larger than memory.
+"""What narrow types cost on a CPU, and a run on a quantised model that is larger than memory.
 
-    python benchmarks/precision.py step            times a LoRA step in float32, in bfloat16 and on an FP8 base
+    python benchmarks/precision.py step            times a LoRA step in float32, in bfloat16 and on quantised bases
     python benchmarks/precision.py large MODEL     watches the memory of LoRA steps on 1,024 tokens, and then verifies a
                                                    step on 4,096 against the reference kernels
 
@@ -22,6 +22,8 @@ ATTENTION = "--target-modules q_a_proj,q_b_proj,kv_a_proj_with_mqa,kv_b_proj,o_p
 FORMS = {
     "float32": ("model", "float32"),
     "FP8 base": ("fp8", "float32"),
+    "NVFP4 experts": ("nvfp4", "float32"),
+    "INT4 experts": ("int4", "float32"),
     "bfloat16": ("bfloat16", "bfloat16"),
     "bfloat16, FP8 base": ("fp8", "bfloat16"),
 }
@@ -31,7 +33,7 @@ def step(work: Path, rounds: int) -> None:
     """The forms take turns, so that the machine's drift falls on all alike."""
     write_model(work, SMALL)
     write_data(work, [2048], vocabulary=8192)
-    for saved in ("fp8", "bfloat16"):
+    for saved in ("fp8", "nvfp4", "int4", "bfloat16"):
         gloam("export", "--model", work / "model", "--save-dtype", saved, "--output-dir", work / saved)
     best = dict.fromkeys(FORMS, float("inf"))
     for _ in range(rounds):

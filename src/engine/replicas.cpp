@@ -72,7 +72,9 @@ Replicas::Fetch Replicas::start_fetch(int64_t unit) const {
   for (const Bucket& bucket : sharded_weights_[unit]) {
     Tensors slices;
     for (const Parameter* parameter : bucket) {
-      slices.push_back(at::empty(parameter->placement.slice.shape(), parameter->shard.options()));
+      Shape shape = parameter->placement.slice.shape();
+      if (parameter->working.has_nibbles()) shape[1] = parameter->shard.size(1);
+      slices.push_back(at::empty(shape, parameter->shard.options()));
     }
     fetch.buckets.emplace_back(bucket, std::move(slices));
   }

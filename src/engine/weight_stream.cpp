@@ -11,16 +11,31 @@ void touch_pages(const Tensor& weight) {
   constexpr int64_t kPageBytes = 4096;
   if (weight.numel() == 0) return;
   const auto* bytes = static_cast<const volatile char*>(weight.const_data_ptr());
-  const int64_t extent =
-      (weight.numel() + (weight.size(0) - 1) * (weight.stride(0) - weight.numel() / weight.size(0))) *
-      weight.element_size();
+  int64_t extent = weight.element_size();
+  for (int64_t axis = 0; axis < weight.dim(); ++axis) {
+    extent += (weight.size(axis) - 1) * weight.stride(axis) * weight.element_size();
+  }
   for (int64_t offset = 0; offset < extent; offset += kPageBytes) static_cast<void>(+bytes[offset]);
 }
 
-void list_member(const Parameter& stack, size_t member, const Tensor& stacked, Tensors& sources,
+void list_member(const Parameter& stack, size_t member, const Stored& stacked, Tensors& sources,
                  Tensors& destinations) {
-  sources.push_back(stack.members[member]->shard);
-  destinations.push_back(Stored(stacked).member(static_cast<int64_t>(member), std::ssize(stack.members)).values);
+  for (const auto bulk : stacked.bulk_tensors()) {
+    sources.push_back(stack.members[member]->on_host.*bulk);
+    destinations.push_back(
+        Stored(stacked.*bulk).member(static_cast<int64_t>(member), std::ssize(stack.members)).values);
+  }
+}
+
+// With memory of its own for the bulk of the matrix, or of all the stack's members.
+Stored room_for(const Parameter& parameter) {
+  Stored room = parameter.working;
+  for (const auto bulk : room.bulk_tensors()) {
+    Shape shape = (parameter.on_host.*bulk).sizes().vec();
+    shape[0] *= std::max<int64_t>(std::ssize(parameter.members), 1);
+    room.*bulk = at::empty(shape, (room.*bulk).options());
+  }
+  return room;
 }
 
 }  // namespace
@@ -34,9 +49,11 @@ WeightStream::WeightStream(Model& model) : offloaded_(model.head_unit() + 1), ma
       offloaded_[parameter.unit].push_back(&parameter);
       if (!uploader_) uploader_.emplace(compute_device());
     } else if (parameter.working.values.is_cpu() && parameter.unit > 0) {  // the embedding is read by row
-      const bool sharded = parameter.placement.sharding == Sharding::kWeights;
-      mapped_bytes += static_cast<int64_t>(
-          mapped_[parameter.unit].emplace_back(sharded ? parameter.shard : parameter.working.values).nbytes());
+      Stored own = parameter.working;
+      if (parameter.placement.sharding == Sharding::kWeights) own.values = parameter.shard;
+      for (const auto bulk : own.bulk_tensors()) {
+        mapped_bytes += static_cast<int64_t>(mapped_[parameter.unit].emplace_back(own.*bulk).nbytes());
+      }
     }
   }
   // Weights that stay in memory are read once, and those of idle experts never.
@@ -53,11 +70,12 @@ WeightStream::Fetch WeightStream::start_fetch(int64_t unit) {
   Tensors sources;
   Tensors destinations;
   for (const Parameter* parameter : offloaded_[unit]) {
-    const Tensor weight =
-        fetch.weights.emplace_back(at::empty(parameter->placement.slice.shape(), parameter->working.values.options()));
+    const Stored& weight = fetch.weights.emplace_back(room_for(*parameter));
     if (parameter->members.empty()) {
-      sources.push_back(parameter->shard);
-      destinations.push_back(weight);
+      for (const auto bulk : weight.bulk_tensors()) {
+        sources.push_back(parameter->on_host.*bulk);
+        destinations.push_back(weight.*bulk);
+      }
       continue;
     }
     Presence& presence = presence_[parameter];
@@ -78,7 +96,7 @@ void WeightStream::fetch_missing(const Parameter& stack, const std::vector<int64
   Tensors destinations;
   for (size_t member = 0; member < counts.size(); ++member) {
     if (counts[member] == 0) continue;
-    if (!presence.uploaded[member]) list_member(stack, member, stack.working.values, sources, destinations);
+    if (!presence.uploaded[member]) list_member(stack, member, stack.working, sources, destinations);
     presence.used[member] = presence.uploaded[member] = true;
   }
   if (sources.empty()) return;
@@ -96,7 +114,8 @@ void WeightStream::acquire(int64_t unit, std::optional<int64_t> next_unit) {
     uploader_->hand_over();
     for (size_t index = 0; index < fetch->weights.size(); ++index) {
       Parameter& parameter = *offloaded_[unit][index];
-      parameter.working.values.set_data(fetch->weights[index]);
+      for (const auto bulk : parameter.working.bulk_tensors())
+        (parameter.working.*bulk).set_data(fetch->weights[index].*bulk);
       if (parameter.members.empty()) continue;
       parameter.demand = [this, &parameter](const std::vector<int64_t>& counts) { fetch_missing(parameter, counts); };
     }
@@ -106,7 +125,10 @@ void WeightStream::acquire(int64_t unit, std::optional<int64_t> next_unit) {
 
 void WeightStream::release(int64_t unit) {
   for (Parameter* parameter : offloaded_[unit]) {
-    parameter->working.values.set_data(at::empty({0}, parameter->working.values.options()));
+    for (const auto bulk : parameter->working.bulk_tensors()) {
+      const Tensor& tensor = parameter->working.*bulk;
+      tensor.set_data(at::empty({0}, tensor.options()));
+    }
     parameter->demand = nullptr;
     Presence& presence = presence_[parameter];
     if (!presence.used.empty()) presence.expected = std::exchange(presence.used, {});

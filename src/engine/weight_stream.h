@@ -27,7 +27,7 @@ class WeightStream {
  private:
   struct Fetch {
     int64_t unit;
-    Tensors weights;  // on the device
+    std::vector<Stored> weights;  // on the device
     std::future<void> queued;
   };
 

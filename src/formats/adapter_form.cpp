@@ -100,7 +100,10 @@ Json saved_config(const LoraConfig& config, const std::vector<std::string>& modu
     if (is_router(module)) {
       values["target_parameters"].push_back(module + ".weight");
     } else {
-      values["target_modules"].push_back(module);
+      // Kimi K2.5's own code has this prefix, and transformers another. PEFT converts the tensors' names, but not
+      // these.
+      constexpr std::string_view kPrefix = "language_model.model.";
+      values["target_modules"].push_back(module.starts_with(kPrefix) ? module.substr(kPrefix.size()) : module);
     }
   }
   for (const char* key : kPatternKeys) {

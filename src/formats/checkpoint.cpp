@@ -45,21 +45,6 @@ uint64_t sample_in_strides(const MappedTensor& tensor, size_t most_windows) {
 
 }  // namespace
 
-std::optional<std::array<int64_t, 2>> read_block_size(const Config& config) {
-  const Config owner =
-      config.has("quantization_config") || !config.has("text_config") ? config : config.section("text_config");
-  if (!owner.has("quantization_config")) return std::nullopt;
-  const Config scheme = owner.section("quantization_config");
-  scheme.check(scheme.text("quant_method", "absent") == "fp8", "quant_method is ",
-               scheme.text("quant_method", "absent"),
-               ". gloam reads float32, bfloat16, float16 and block-scaled fp8 checkpoints.");
-  scheme.expect("fmt", "e4m3");
-  const Json& sizes = scheme.value("weight_block_size");
-  scheme.check(sizes.is_array() && sizes.size() == 2, "weight_block_size must list two sizes.");
-  const Config block({{"rows", sizes[0]}, {"columns", sizes[1]}}, "weight_block_size");
-  return std::array{block.size("rows"), block.size("columns")};
-}
-
 std::optional<int64_t> layer_of(std::string_view name) {
   constexpr std::string_view kLayers = ".layers.";
   const size_t at = name.find(kLayers);
@@ -80,7 +65,7 @@ Config read_model_config(const fs::path& folder) {
           fs::exists(folder / "adapter_config.json")
               ? " It holds an adapter: give it as --adapter, and its base as --model."
               : " --model wants a Hugging Face checkpoint folder or a hub id.");
-  return Config::read(folder / "config.json");
+  return with_quantization_of(folder, Config::read(folder / "config.json"));
 }
 
 Config text_config(const Config& config) {
@@ -91,38 +76,36 @@ Config text_config(const Config& config) {
   return with_transformers_defaults(Config(text, config.where() + ": text_config"), model_type);
 }
 
-Weights::Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block)
-    : tensors_(std::move(tensors)), where_(std::move(where)), block_(block.value_or(std::array<int64_t, 2>{1, 1})) {
-  for (const TensorInfo& info : list()) {
-    if (info.type != at::kFloat8_e4m3fn) continue;
-    auto scales = tensors_.extract(info.name + kScaleSuffix);
-    require(block.has_value(), where_, ": ", info.name, " is FP8, but the config has no quantization_config.");
-    require(!scales.empty(), where_, ": ", info.name, " is FP8, but ", info.name, kScaleSuffix, " is missing.");
-    require(info.shape.size() == 2, where_, ": ", info.name, " is FP8, but is not a matrix.");
-    const Shape blocks = block_counts(info.shape, block_);
-    require(scales.mapped().info().shape == blocks, where_, ": ", scales.key(), " has shape ",
-            at::IntArrayRef(scales.mapped().info().shape), ", but the config's block size gives ",
-            at::IntArrayRef(blocks), ".");
-    scales_.emplace(info.name, std::move(scales.mapped()));
-  }
-}
+Weights::Weights(MappedTensors tensors, std::string where, const SchemeHints& hints)
+    : tensors_(std::move(tensors)), where_(std::move(where)), entries_(find_quantized(tensors_, hints, where_)) {}
 
 std::vector<TensorInfo> Weights::list() const {
   std::vector<TensorInfo> infos;
-  infos.reserve(tensors_.size());
-  for (const auto& [name, tensor] : tensors_) infos.push_back(tensor.info());
+  infos.reserve(entries_.size());
+  for (const auto& [name, info] : entries_) infos.push_back(info);
   return infos;
 }
 
 const TensorInfo* Weights::find(const std::string& name) const {
-  const auto found = tensors_.find(name);
-  return found == tensors_.end() ? nullptr : &found->second.info();
+  const auto found = entries_.find(name);
+  return found == entries_.end() ? nullptr : &found->second;
 }
 
 Stored Weights::view(const std::string& name) const {
-  const Tensor values = tensors_.at(name).view();
-  const auto scales = scales_.find(name);
-  return scales == scales_.end() ? values : Stored::float8_blocks(values, scales->second.view().to(at::kFloat), block_);
+  const TensorInfo& info = entries_.at(name);
+  return info.quantized ? view_quantized(info, tensors_) : Stored(view_part(name));
+}
+
+std::vector<const MappedTensor*> Weights::parts_of(const TensorInfo& tensor) const {
+  if (!tensor.quantized) return {&tensors_.at(tensor.name)};
+  std::vector<const MappedTensor*> parts;
+  parts.reserve(tensor.quantized->parts.size());
+  for (const TensorInfo& part : tensor.quantized->parts) parts.push_back(&tensors_.at(part.name));
+  return parts;
+}
+
+void Weights::release(const std::string& name) const {
+  for (const MappedTensor* part : parts_of(entries_.at(name))) part->release();
 }
 
 void Weights::check(const std::string& name, const Shape& shape) const {
@@ -131,30 +114,29 @@ void Weights::check(const std::string& name, const Shape& shape) const {
           at::IntArrayRef(shape), ".");
   require(info->shape == shape, where_, ": the tensor ", name, " has shape ", at::IntArrayRef(info->shape),
           ", but the config calls for ", at::IntArrayRef(shape), ".");
-  constexpr std::array kReadable = {at::kFloat, at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn};
-  require(std::ranges::count(kReadable, info->type) > 0, where_, ": the tensor ", name, " has type ", info->type,
-          ". gloam reads float32, bfloat16, float16 and fp8 weights.");
+  constexpr std::array kReadable = {at::kFloat, at::kBFloat16, at::kHalf};
+  require(info->quantized || std::ranges::count(kReadable, info->type) > 0, where_, ": the tensor ", name, " has type ",
+          info->type, ". gloam reads float32, bfloat16, float16, fp8 and 4-bit weights.");
 }
 
 uint64_t Weights::fingerprint(ByteSample sample) const {
-  const size_t windows = std::max(kSampledWindows / std::max<size_t>(tensors_.size(), 1), kLeastWindows);
+  const size_t windows = std::max(kSampledWindows / std::max<size_t>(entries_.size(), 1), kLeastWindows);
   uint64_t hash = 0;
   size_t index = 0;
-  for (const auto& [name, tensor] : tensors_) {
-    hash = derive(hash, concat(name, tensor.info().type, at::IntArrayRef(tensor.info().shape)));
+  for (const auto& [name, info] : entries_) {
+    hash = derive(hash, concat(name, info.type, at::IntArrayRef(info.shape)));
     if (sample == ByteSample::kStrides) {
-      hash = derive(hash, sample_in_strides(tensor, windows));
-      if (scales_.contains(name)) hash = derive(hash, sample_in_strides(scales_.at(name), windows));
-    } else if (index++ % (tensors_.size() / kSampledStarts + 1) == 0) {
-      hash = derive(hash, tensor.bytes().substr(0, kStartBytes));
+      for (const MappedTensor* part : parts_of(info)) hash = derive(hash, sample_in_strides(*part, windows));
+    } else if (index++ % (entries_.size() / kSampledStarts + 1) == 0) {
+      hash = derive(hash, parts_of(info).front()->bytes().substr(0, kStartBytes));
     }
   }
   return hash;
 }
 
 Weights read_model_weights(const fs::path& folder, const Config& config, const TensorFilter& wanted) {
-  const auto block = read_block_size(config);
-  return {with_published_names(read_tensor_files(folder, "model", wanted), config), folder.string(), block};
+  const SchemeHints hints = read_scheme_hints(config);
+  return {with_published_names(read_tensor_files(folder, "model", wanted), config), folder.string(), hints};
 }
 
 }  // namespace gloam

@@ -3,12 +3,10 @@
 
 #include <optional>
 
-#include "formats/config.h"
+#include "formats/quantization_config.h"
 #include "formats/tensor_files.h"
 
 namespace gloam {
-
-inline constexpr const char* kScaleSuffix = "_scale_inv";
 
 Config read_model_config(const fs::path& folder);
 
@@ -20,21 +18,21 @@ enum class ByteSample : uint8_t {
   kStarts,   // of a few tensors, as runs of format 1 record it
 };
 
-// Named tensors whose FP8 ones are paired with their scales.
+// Named tensors in which the parts of each quantised matrix count as one.
 class Weights {
  public:
-  // `block` is needed if any tensor is FP8. `where` starts error messages.
-  Weights(MappedTensors tensors, std::string where, std::optional<std::array<int64_t, 2>> block = std::nullopt);
+  // `where` starts error messages.
+  Weights(MappedTensors tensors, std::string where, const SchemeHints& hints = {});
 
   const std::string& where() const { return where_; }
-  std::array<int64_t, 2> block() const { return block_; }
 
-  // In the order of their names, and without the scales.
+  // In the order of their names.
   std::vector<TensorInfo> list() const;
 
   const TensorInfo* find(const std::string& name) const;
   Stored view(const std::string& name) const;
-  void release(const std::string& name) const { tensors_.at(name).release(); }
+  Tensor view_part(const std::string& name) const { return tensors_.at(name).view(); }
+  void release(const std::string& name) const;
 
   // Refuses a tensor that is missing, or is not a floating-point one of this shape.
   void check(const std::string& name, const Shape& shape) const;
@@ -43,16 +41,14 @@ class Weights {
   uint64_t fingerprint(ByteSample sample) const;
 
  private:
-  MappedTensors tensors_;
-  MappedTensors scales_;  // under the names of their weights
+  std::vector<const MappedTensor*> parts_of(const TensorInfo& tensor) const;
+
+  MappedTensors tensors_;  // as the files have them
   std::string where_;
-  std::array<int64_t, 2> block_;
+  std::map<std::string, TensorInfo> entries_;
 };
 
 Weights read_model_weights(const fs::path& folder, const Config& config, const TensorFilter& wanted = nullptr);
-
-// The extent of the FP8 blocks, or nothing for a config with no quantization_config. Other schemes are refused.
-std::optional<std::array<int64_t, 2>> read_block_size(const Config& config);
 
 // The decoder layer that a tensor or a module belongs to.
 std::optional<int64_t> layer_of(std::string_view name);

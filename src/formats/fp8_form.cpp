@@ -2,6 +2,8 @@
 
 #include <set>
 
+#include "formats/quantization_config.h"
+
 namespace gloam {
 namespace {
 
@@ -74,6 +76,11 @@ std::set<std::string> paths_to_fp8(std::span<const TensorInfo> tensors) {
 
 bool is_router_bias(std::string_view name) { return name.ends_with(".e_score_correction_bias"); }
 
+bool is_quantizable(const TensorInfo& tensor) {
+  return tensor.shape.size() == 2 && tensor.name.ends_with(".weight") && contains(tensor.name, ".layers.") &&
+         !contains(tensor.name, "visual.") && is_fp8_elsewhere(Path(tensor.name));
+}
+
 void choose_published_types(const Config& config, std::span<TensorInfo> tensors) {
   const std::string model_type = config.text("model_type");
   std::set<std::string> latent_attention;
@@ -83,10 +90,7 @@ void choose_published_types(const Config& config, std::span<TensorInfo> tensors)
   for (TensorInfo& tensor : tensors) {
     if (!at::isFloatingType(tensor.type)) continue;
     const Path path(tensor.name);
-    const bool is_projection = tensor.shape.size() == 2 && tensor.name.ends_with(".weight") &&
-                               contains(tensor.name, ".layers.") && !contains(tensor.name, "visual.");
-    if (is_projection &&
-        (model_type == "glm5_next" ? is_fp8_in_flash(path, latent_attention) : is_fp8_elsewhere(path))) {
+    if (is_quantizable(tensor) && (model_type != "glm5_next" || is_fp8_in_flash(path, latent_attention))) {
       tensor.type = at::kFloat8_e4m3fn;
     } else {
       tensor.type = is_float32(model_type, path) ? at::kFloat : at::kBFloat16;
@@ -121,9 +125,10 @@ std::optional<std::string> routed_beside(const std::string& name) {
 void describe_fp8(Json& config, std::span<const TensorInfo> tensors, std::array<int64_t, 2> block,
                   const std::function<bool(size_t index)>& is_news) {
   if (std::ranges::none_of(tensors, is_fp8)) {
-    config.erase("quantization_config");
+    erase_quantization(config);
     return;
   }
+  if (!config.contains("quantization_config")) erase_quantization(config);  // a nested one is written anew
   Json& scheme = config["quantization_config"];
   if (!scheme.is_object() || scheme.value("quant_method", Json()) != "fp8") {
     scheme = {{"activation_scheme", "dynamic"}, {"fmt", "e4m3"}, {"quant_method", "fp8"}};

@@ -14,6 +14,9 @@ inline constexpr std::array<int64_t, 2> kPublishedBlock{128, 128};
 // Real ones sit near 34 and differ by tenths, which bfloat16 cannot hold. They are float32 in every checkpoint.
 bool is_router_bias(std::string_view name);
 
+// Whether it is a projection of a layer, and not one that publishers leave as it is, such as a router.
+bool is_quantizable(const TensorInfo& tensor);
+
 // Gives each floating-point tensor of a checkpoint the type that it has in the family's published FP8 checkpoints.
 void choose_published_types(const Config& config, std::span<TensorInfo> tensors);
 

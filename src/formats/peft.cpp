@@ -27,21 +27,6 @@ const std::set<std::string> kPlainInitialisations = {"gaussian", "eva", "orthogo
 
 bool is_switched_off(const Json& value) { return value.empty() || value == false; }
 
-bool matches_whole(const std::string& text, const std::string& pattern, const Config& config) {
-  constexpr size_t kLongestPattern = 4096;  // std::regex recurses for each character
-  config.check(pattern.size() <= kLongestPattern, "a pattern has more than ", grouped_digits(kLongestPattern),
-               " characters, which is the limit. List the modules instead.");
-  static std::map<std::string, std::regex> compiled;
-  try {
-    // Backtracking can take exponential time. This matcher of libstdc++ does none, and refuses back-references.
-    compiled.try_emplace(pattern, pattern, std::regex::ECMAScript | std::regex_constants::__polynomial);
-    return std::regex_match(text, compiled.at(pattern));
-  } catch (const std::regex_error& error) {
-    config.check(false, "gloam cannot read the pattern ", pattern, " (", error.what(), "). List the modules instead.");
-  }
-  return false;
-}
-
 Json as_list(const Json& value) { return value.is_array() || value.is_null() ? value : Json::array({value}); }
 
 // "model.layers.3.mlp.experts.17.up_proj" without the 17, which is how PEFT wants all experts of a layer listed.
@@ -68,6 +53,21 @@ void drop_wrapped_copies(MappedTensors& tensors) {
 }
 
 }  // namespace
+
+bool matches_whole(const std::string& text, const std::string& pattern, const Config& config) {
+  constexpr size_t kLongestPattern = 4096;  // std::regex recurses for each character
+  config.check(pattern.size() <= kLongestPattern, "a pattern has more than ", grouped_digits(kLongestPattern),
+               " characters, which is the limit. List the modules instead.");
+  static std::map<std::string, std::regex> compiled;
+  try {
+    // Backtracking can take exponential time. This matcher of libstdc++ does none, and refuses back-references.
+    compiled.try_emplace(pattern, pattern, std::regex::ECMAScript | std::regex_constants::__polynomial);
+    return std::regex_match(text, compiled.at(pattern));
+  } catch (const std::regex_error& error) {
+    config.check(false, "gloam cannot read the pattern ", pattern, " (", error.what(), "). List the modules instead.");
+  }
+  return false;
+}
 
 std::string factor_name(const std::string& module, char factor) {
   return concat(kPeftPrefix, module, ".lora_", factor, ".weight");

@@ -20,6 +20,9 @@ std::string base_weight_name(const std::string& module);
 // Whether `module` is `target` or ends with a dot and `target`, which is how PEFT reads a list of targets.
 bool matches_target(const std::string& module, const std::string& target);
 
+// For a regular expression of `config`, which an error names.
+bool matches_whole(const std::string& text, const std::string& pattern, const Config& config);
+
 // In transformers a router is no linear layer, so PEFT adapts its weight by way of target_parameters.
 inline bool is_router(const std::string& module) { return matches_target(module, "mlp.gate"); }
 

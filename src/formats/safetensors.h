@@ -11,11 +11,14 @@
 
 namespace gloam {
 
+struct Quantization;
+
 struct TensorInfo {
   std::string name;
   at::ScalarType type;
   Shape shape;
   bool tuned = false;  // gloam has changed it, so a later narrowing must not round the change away
+  std::shared_ptr<const Quantization> quantized{};  // if several tensors of the files store it: see formats/schemes.h
 
   int64_t bytes() const { return c10::multiply_integers(shape) * static_cast<int64_t>(at::elementSize(type)); }
 };
@@ -40,6 +43,11 @@ class MappedTensor {
 
   // Some of its elements, as a tensor of their own. A view of that is a copy, unless they are contiguous.
   MappedTensor part(std::string name, Shape shape, Strided elements) const;
+
+  // A matrix of bytes, as int32 words.
+  MappedTensor as_words() const {
+    return {{info_.name, at::kInt, {info_.shape[0], info_.shape[1] / 4}}, file_, bytes_};
+  }
 
   // For a tensor that has been copied elsewhere: its pages need not stay resident.
   void release() const {

@@ -8,12 +8,20 @@
 
 namespace gloam::kernels {
 
-// Sums are always float32. Float16 and float8 (e4m3) are read only, as frozen weights.
-enum class Element : uint8_t { kFloat32, kBFloat16, kFloat16, kFloat8 };
+// Sums are always float32. All but the first two are read only, as frozen weights or their scales.
+enum class Element : uint8_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kFloat8,    // e4m3
+  kExponent,  // a byte e, for 2^(e - 127)
+  kNibble,    // see kernels/nibbles.h
+};
 
 constexpr int64_t bytes_of(Element element) {
   if (element == Element::kFloat32) return 4;
-  return element == Element::kFloat8 ? 1 : 2;
+  if (element == Element::kNibble) return 0;  // it has no address of its own
+  return element == Element::kBFloat16 || element == Element::kFloat16 ? 2 : 1;
 }
 
 // How one axis of a float8 matrix runs through its blocks of scales.

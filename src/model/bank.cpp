@@ -8,7 +8,10 @@ namespace {
 // Either may be absent.
 bool are_alike(const Parameter* one, const Parameter* other) {
   if (one == nullptr || other == nullptr) return one == other;
-  return one->shape == other->shape && one->trainable == other->trainable && one->offloaded == other->offloaded &&
+  const std::vector<Tensor Stored::*> sides = one->working.side_tensors();
+  const auto has_one_type = [&](auto side) { return (one->working.*side).dtype() == (other->working.*side).dtype(); };
+  return sides == other->working.side_tensors() && std::ranges::all_of(sides, has_one_type) &&
+         one->shape == other->shape && one->trainable == other->trainable && one->offloaded == other->offloaded &&
          one->shard.scalar_type() == other->shard.scalar_type() && one->working.encoding == other->working.encoding;
 }
 
@@ -17,25 +20,33 @@ template <typename Part>
 Tensor joined(const std::vector<Parameter*>& members, const Part& part) {
   const Tensor& first = part(*members.front());
   Tensors bytes;
-  for (const Parameter* member : members) bytes.push_back(part(*member).detach().contiguous().view(at::kByte));
+  for (const Parameter* member : members) {
+    const Tensor rows = part(*member).detach();  // `contiguous` would leave the stride of a single column as it is
+    bytes.push_back(
+        (rows.stride(-1) == 1 ? rows.contiguous() : rows.clone(at::MemoryFormat::Contiguous)).view(at::kByte));
+  }
   return at::cat(bytes).view(first.scalar_type());
 }
 
 // The stack is placed as its members are together: see parallel/placement.h.
 void gather_into(Parameter& stack, const std::vector<Parameter*>& members) {
-  const int64_t rows = stack.shape[0];
   stack.name = stack.bank;
   stack.shape[0] *= std::ssize(members);
   stack.placement.slice = Box::whole(stack.shape);
   stack.placement.stack_size = 1;
   stack.members = members;
+  stack.working.extent[0] *= std::ssize(members);
   for (const auto side : stack.working.side_tensors()) {
-    stack.working.*side = joined(members, [side](const Parameter& member) { return member.working.*side; });
+    const bool stays_on_host = stack.offloaded && std::ranges::count(stack.working.bulk_tensors(), side) > 0;
+    stack.working.*side = stays_on_host
+                              ? at::empty_like(stack.working.*side)
+                              : joined(members, [side](const Parameter& member) { return member.working.*side; });
   }
   const bool is_whole = !stack.offloaded && stack.placement.sharding != Sharding::kWeights;
   if (is_whole) {
     stack.working.values = joined(members, [](const Parameter& member) { return member.working.values; });
-    stack.shard = rows_of(stack.working.values.detach(), stack.placement.shard_rows());
+    stack.shard = stack.working.values.detach();
+    if (!stack.working.has_nibbles()) stack.shard = rows_of(stack.shard, stack.placement.shard_rows());
   } else {
     stack.working.values = at::empty({0}, stack.working.values.options());
     stack.shard = stack.offloaded ? Tensor() : joined(members, [](const Parameter& member) { return member.shard; });
@@ -43,9 +54,10 @@ void gather_into(Parameter& stack, const std::vector<Parameter*>& members) {
   for (Parameter* member : members) {
     const int64_t place = member->placement.place_in_stack;
     member->stack = &stack;
-    member->working = is_whole ? rows_of(stack.working.values.detach(), Range{place, place + 1}.scaled(rows))
+    member->working = is_whole ? Stored(stack.working.values.detach()).member(place, std::ssize(members)).values
                                : member->working.values.detach();
-    if (!stack.offloaded) member->shard = member->part_of(stack.shard);
+    if (stack.offloaded) continue;
+    member->shard = is_whole && stack.working.has_nibbles() ? member->working.values : member->part_of(stack.shard);
   }
   if (stack.trainable) stack.working.values.requires_grad_();
 }

@@ -15,21 +15,29 @@ void Parameter::assign(const Stored& whole) {
   }
   if (offloaded) placement.sharding = Sharding::kNothing;  // a machine's ranks share the mapped files anyway
   const at::Device device = compute_device();
+  // Shards are exchanged as rows, so those must be rows of words too.
+  const bool repacks = whole.has_nibbles() && !changes() && placement.sharding == Sharding::kWeights;
   const auto take = [&](const Box& box) {
-    const Stored part = box.cut(whole);
+    const Stored part =
+        repacks ? whole.slice(0, box.ranges[0]).with_words_in_rows().slice(1, box.ranges[1]) : box.cut(whole);
     // Kernels read vectors in float32, and would otherwise widen them for each use.
     if (!changes() && !device.is_cpu() && shape.size() == 1) return part.to_float32().to(device);
     if (!changes()) return offloaded ? part.values : part.values.to(device);
     return at::empty(box.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
   };
   working = changes() ? Stored() : placement.slice.cut(whole);
+  if (repacks) working.encoding.nibbles.packs_outputs = false;
+  if (offloaded) {
+    on_host = working;
+    for (const auto bulk : working.bulk_tensors()) working.*bulk = at::empty({0}, (working.*bulk).options());
+  }
   for (const auto side : working.side_tensors()) working.*side = (working.*side).to(device);  // these stay whole
   if (offloaded || placement.sharding == Sharding::kWeights) {
     shard = take(placement.shard());
     working.values = at::empty({0}, shard.options().device(device));
   } else {
     working.values = take(placement.slice);
-    shard = rows_of(working.values.detach(), placement.shard_rows());
+    shard = working.has_nibbles() ? working.values : rows_of(working.values.detach(), placement.shard_rows());
   }
   if (trainable) working.values.requires_grad_();
 }

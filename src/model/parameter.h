@@ -52,12 +52,14 @@ struct Parameter {
   bool unit_columns = false;     // NoRA: it is used with each column scaled to length 1
   bool trainable = false;
   bool balanced = false;   // a router's bias that follows the experts' loads, and no gradient
-  bool offloaded = false;  // it is frozen, and stays on the host as its `shard`: see engine/weight_stream.h
+  bool offloaded = false;  // it is frozen, and stays on the host: see engine/weight_stream.h
 
   // The slice that layers compute with. Frozen, it is a view of the mapped file or a copy on the GPU; trainable, it is
   // a float32 leaf. Offloaded or under Sharding::kWeights, it has data only while its unit runs.
   Stored working{};
-  Tensor shard{};     // the rows that this rank updates. Unless the weights are sharded, a view of `working`.
+  Stored on_host{};   // if offloaded: the slice, in the mapped file
+  Tensor shard{};     // the rows that this rank updates. Unless the weights are sharded, a view of `working`, and for
+                      // nibbles all of it.
   Tensor gradient{};  // of `shard`, summed over all ranks
 
   // On a GPU, one more Parameter holds the matrices of a bank's experts, by rows: see model/bank.h. Layers, replicas

@@ -3,6 +3,7 @@
 #include <deque>
 #include <set>
 
+#include "formats/schemes.h"
 #include "model/bank.h"
 
 namespace gloam {
@@ -26,6 +27,7 @@ struct Registry {
   }
 
   bool carries(const std::string& name) const {
+    if (is_cache_scale(name)) return true;
     for (size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
       if (carried.contains(name.substr(0, dot))) return true;
     }

@@ -24,7 +24,7 @@ void matmul_reference(const Matmul& matmul) {
   if (matmul.accumulate) sum.copy_(matmul.out);
   for (const auto& [left, right] : matmul.terms) {
     const Tensor wide_left = left.to_float32();
-    const int64_t parts = ceil_div(right.values.numel(), kMostWidenedAtOnce);
+    const int64_t parts = ceil_div(c10::multiply_integers(right.shape()), kMostWidenedAtOnce);
     for (int64_t index = 0; index < parts; ++index) {
       const Range columns = share(sum.size(1), parts, index);
       slice_of(sum, 1, columns).addmm_(wide_left, right.slice(1, columns).to_float32());
@@ -33,12 +33,12 @@ void matmul_reference(const Matmul& matmul) {
   matmul.out.copy_(sum);
 }
 
-kernels::Matmul view_of(const Matmul& matmul, bool may_round) {
+kernels::Matmul view_of(const Matmul& matmul, bool may_round, std::list<kernels::Nibbles>& described) {
   kernels::Matmul view{matrix_view(matmul.out), {}, matmul.accumulate};
   require(view.out.column_stride == 1, "matmul: the output's rows are not contiguous");
   for (const auto& [left, right] : matmul.terms) {
     const bool is_narrow = left.values.scalar_type() == at::kBFloat16 || right.values.scalar_type() == at::kBFloat16;
-    view.terms.push_back({matrix_view(left), matrix_view(right), is_narrow && may_round});
+    view.terms.push_back({matrix_view(left, described), matrix_view(right, described), is_narrow && may_round});
   }
   return view;
 }
@@ -48,9 +48,10 @@ kernels::Matmul view_of(const Matmul& matmul, bool may_round) {
 void run_matmuls(const Backend& backend, const std::vector<Matmul>& matmuls) {
   std::ranges::for_each(matmuls, check);
   std::vector<kernels::Matmul> views;
+  std::list<kernels::Nibbles> described;
   for (const Matmul& matmul : matmuls) {
     if (backend.uses_cpu_kernel(matmul.out)) {
-      views.push_back(view_of(matmul, backend.type == at::kBFloat16));
+      views.push_back(view_of(matmul, backend.type == at::kBFloat16, described));
     } else {
       matmul_reference(matmul);
     }

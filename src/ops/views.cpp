@@ -19,15 +19,10 @@ bool has_contiguous_rows(const Tensor& tensor) {
   return tensor.stride(-1) == 1 || tensor.size(-1) == 1 || tensor.numel() == 0;
 }
 
-}  // namespace
-
-Tensor with_contiguous_rows(const Tensor& tensor) { return has_contiguous_rows(tensor) ? tensor : tensor.contiguous(); }
-
-kernels::Matrix matrix_view(const Stored& matrix) {
-  const Tensor& values = matrix.values;
+kernels::Matrix view_of(const Tensor& values, kernels::Element element) {
   require(values.dim() == 2, "a kernel wants a matrix, and was given shape ", values.sizes());
   kernels::Matrix view{.data = values.data_ptr(),
-                       .element = element_of(values),
+                       .element = element,
                        .rows = values.size(0),
                        .columns = values.size(1),
                        .row_stride = values.stride(0)};
@@ -37,6 +32,45 @@ kernels::Matrix matrix_view(const Stored& matrix) {
     view.row_stride = 1;
     view.column_stride = values.stride(1);
   }
+  return view;
+}
+
+// FP8 scales have no scales of their own.
+kernels::Matrix scales_view(const Tensor& scales) {
+  static constexpr float kOne = 1;
+  kernels::Matrix view =
+      view_of(scales, scales.scalar_type() == at::kByte ? kernels::Element::kExponent : element_of(scales));
+  view.scales = &kOne;
+  view.row_blocks.block = view.column_blocks.block = INT32_MAX;
+  return view;
+}
+
+}  // namespace
+
+Tensor with_contiguous_rows(const Tensor& tensor) { return has_contiguous_rows(tensor) ? tensor : tensor.contiguous(); }
+
+kernels::Nibbles nibbles_view(const Stored& matrix) {
+  constexpr kernels::Element kWord = kernels::Element::kFloat32;  // for its size
+  return {.format = matrix.encoding.nibbles,
+          .words = view_of(matrix.values, kWord),
+          .scales = scales_view(matrix.scales),
+          .zeros = matrix.zeros.defined() ? view_of(matrix.zeros, kWord) : kernels::Matrix(),
+          .groups = matrix.groups.defined() ? matrix.groups.const_data_ptr<int32_t>() : nullptr,
+          .outer = float_data(matrix.outer),
+          .group_size = matrix.encoding.block[1],
+          .first_output = matrix.origin[0],
+          .first_input = matrix.origin[1]};
+}
+
+kernels::Matrix matrix_view(const Stored& matrix, std::list<kernels::Nibbles>& described) {
+  if (!matrix.has_nibbles()) return matrix_view(matrix);
+  const kernels::Nibbles& nibbles = described.emplace_back(nibbles_view(matrix));
+  const auto [rows, columns] = matrix.extent;
+  return matrix.turned ? nibbles.matrix(columns, rows).transposed() : nibbles.matrix(rows, columns);
+}
+
+kernels::Matrix matrix_view(const Stored& matrix) {
+  kernels::Matrix view = view_of(matrix.values, element_of(matrix.values));
   require(view.element != kernels::Element::kFloat8 || !matrix.is_plain(), "an FP8 matrix has no scales");
   if (!matrix.is_plain()) {
     view.scales = matrix.scales.const_data_ptr<float>();

@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "formats/schemes.h"
 #include "model/layers/router.h"
 #include "ops/gpu/grouped_matmul.h"
 #include "plan/micro_batch_size.h"
@@ -140,8 +141,8 @@ class Estimator::Stage {
     const double streamed = offload_.base && !tied ? holding.streamed * part : 0;
     const double frozen = (holding.streamed + holding.resident) * part - streamed;
     const double trained = holding.trained * part * kFloatBytes;
-    sum.streamed += streamed;
-    sum.frozen += streamed + frozen * (shards_weights ? shard : 1);
+    sum.streamed += streamed + (offload_.base ? holding.scales * part : 0);
+    sum.frozen += streamed + holding.scales * part + frozen * (shards_weights ? shard : 1);
     sum.trained += trained * (shards_weights ? shard : 1);
     sum.state += holding.state * part * kFloatBytes * shard;
     sum.slice_gradients += trained;
@@ -320,9 +321,10 @@ class Estimator::Stage {
     double frozen = 0;
     for (int64_t unit = units_.begin; offload_.base && unit < units_.end; ++unit) {
       const Unit& parameters = estimator_.units_[unit];
-      frozen += parameters.whole.streamed +
-                parameters.split.streamed * std::min(1.0, real(ranks) / real(mesh_.tensor)) +
-                parameters.routed.streamed * std::min(1.0, real(ranks) / real(mesh_.expert));
+      frozen +=
+          parameters.whole.streamed + parameters.whole.scales +
+          parameters.split.streamed * std::min(1.0, real(ranks) / real(mesh_.tensor)) +
+          (parameters.routed.streamed + parameters.routed.scales) * std::min(1.0, real(ranks) / real(mesh_.expert));
     }
     return {.frozen = frozen,
             .activations = real(ranks) * in_flight_ * offloaded_inputs() * pinned_overhead(),
@@ -403,18 +405,20 @@ Estimator::Estimator(const Model& model, std::span<const TensorInfo> stored, con
       workload_(workload),
       hidden_size_(model.config().size("hidden_size")),
       units_(model.head_unit() + 1) {
-  std::unordered_map<std::string_view, at::ScalarType> types;
-  for (const TensorInfo& tensor : stored) types.emplace(tensor.name, tensor.type);
+  std::unordered_map<std::string_view, const TensorInfo*> by_name;
+  for (const TensorInfo& tensor : stored) by_name.emplace(tensor.name, &tensor);
   for (const Parameter& parameter : model.registry().parameters) {
-    const auto found = types.find(parameter.name);
-    add(parameter, found == types.end() ? at::kFloat : found->second, std::ssize(state_names(optimizer, parameter)));
+    const auto found = by_name.find(parameter.name);
+    add(parameter, found == by_name.end() ? TensorInfo{"", at::kFloat, parameter.shape} : *found->second,
+        std::ssize(state_names(optimizer, parameter)));
   }
   for (int64_t layer = 0; layer < model.layers_in_use(); ++layer) {
     if (const Router* router = model.layer(layer).mlp().router()) experts_ = router->experts();
   }
 }
 
-void Estimator::add(const Parameter& parameter, at::ScalarType type, int64_t states) {
+void Estimator::add(const Parameter& parameter, const TensorInfo& stored, int64_t states) {
+  const at::ScalarType type = stored.type;
   Unit& unit = units_[parameter.unit];
   const int64_t granules = parameter.placement.granules;
   Holding& placed = granules > 0 ? unit.split : unit.whole;
@@ -426,6 +430,9 @@ void Estimator::add(const Parameter& parameter, at::ScalarType type, int64_t sta
     holding.trained += real(elements);
     holding.state += real(elements * states);
     trained_elements_ += elements;
+  } else if (type == kFourBits) {
+    holding.streamed += real(elements) / 2;
+    (parameter.routed ? holding : unit.whole).scales += real(stored_bytes(stored)) - real(elements) / 2;
   } else {
     (is_matrix ? holding.streamed : holding.resident) += real(TensorInfo{"", type, parameter.shape}.bytes());
   }

@@ -88,6 +88,7 @@ class Estimator {
   // Some parameters, whole.
   struct Holding {
     double streamed = 0;  // bytes of frozen matrices, which --offload base leaves on the host
+    double scales = 0;    // bytes of those of 4-bit matrices, which are streamed too, but never cut
     double resident = 0;  // bytes of other frozen tensors
     double trained = 0;   // elements
     double state = 0;     // elements of the optimizer's
@@ -126,8 +127,8 @@ class Estimator {
 
   Estimate over_stages(const Layout& layout, std::optional<int64_t> full_micro_batch) const;
 
-  // `type` is the stored one, and `states` the number of tensors that the optimizer would keep for it.
-  void add(const Parameter& parameter, at::ScalarType type, int64_t states);
+  // `states` is the number of tensors that the optimizer would keep for it.
+  void add(const Parameter& parameter, const TensorInfo& stored, int64_t states);
 
   const Model* model_;
   Workload workload_;

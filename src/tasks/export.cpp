@@ -64,8 +64,8 @@ void add_new_indexers(CheckpointWriter& writer, const Model& model, const Weight
     if (parameter.role != Role::kIndexer) continue;
     const int64_t layer = parameter.in_mtp_block ? model.config().size("num_hidden_layers") : parameter.unit - 1;
     const char* module = parameter.shape.size() == 2 ? "q_b_proj" : "q_a_layernorm";
-    const Stored like = weights.view(concat("model.layers.", layer, ".self_attn.", module, ".weight"));
-    writer.add_new({parameter.name, like.values.scalar_type(), parameter.shape},
+    const TensorInfo* like = weights.find(concat("model.layers.", layer, ".self_attn.", module, ".weight"));
+    writer.add_new({parameter.name, like->type, parameter.shape},
                    [&parameter, seed] { return parameter.initial_values(seed); });
   }
 }
@@ -182,12 +182,15 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   text.require_own();
   const Json saved_config = model.own_config();
   require_dense_layers_first(saved_config);
-  if (model.file_config().has("quantization_config") && !settings.type) {
-    log::info("The config's quantization_config is left out. --save-dtype fp8 writes the published FP8 form.");
+  if (model.file_config().has("quantization_config") && !settings.type && !settings.four_bits) {
+    log::info(
+        "The config's quantization_config is left out. --save-dtype fp8, nvfp4 or int4 writes a quantised model.");
   }
 
   World world;
   CheckpointWriter writer(saved_config, settings.type, world);
+  std::optional<Quantizer> quantizer;
+  if (settings.four_bits) writer.quantize_with(quantizer.emplace(*settings.four_bits));
   const at::ScalarType type = settings.type ? at::kFloat : declared_type(model.config());
   for (const Parameter& parameter : model.registry().parameters) {
     writer.add_new({parameter.name, type, parameter.shape},
@@ -196,8 +199,7 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   ExportFolder(settings.folder, settings.overwrite, source).write(writer, text, settings.most_shard_bytes);
 }
 
-std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings,
-                                      const ExportSettings& settings) {
+ExportResult export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings) {
   World world;
   TextWorker worker;
   const Mesh mesh;
@@ -220,6 +222,8 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   }
   const Json config = (converted ? *converted : model).own_config();
   CheckpointWriter writer(head_to_untie(model) != nullptr ? with_untied_head(config) : config, settings.type, world);
+  std::optional<Quantizer> quantizer;
+  if (settings.four_bits) writer.quantize_with(quantizer.emplace(*settings.four_bits));
   if (converted && settings.new_indexers) {
     add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   }
@@ -227,7 +231,8 @@ std::optional<MergeLoss> export_model(const Sources& sources, const ModelSetting
   if (const PeftAdapter* adapter = loaded.stored_adapter()) merger.emplace(loaded.weights(), *adapter);
   add_tensors(writer, loaded, merger ? &*merger : nullptr);
   ExportFolder(settings.folder, settings.overwrite, folders.model).write(writer, text, settings.most_shard_bytes);
-  return merger ? std::optional(merger->loss()) : std::nullopt;
+  return {merger ? std::optional(merger->loss()) : std::nullopt,
+          quantizer ? std::optional(quantizer->error()) : std::nullopt};
 }
 
 }  // namespace gloam

@@ -13,6 +13,7 @@ struct ExportSettings {
   std::optional<at::ScalarType> type;
   int64_t most_shard_bytes;
   std::optional<NewIndexers> new_indexers{};  // which make the model a glm_moe_dsa one
+  std::optional<std::string> four_bits{};     // instead of `type`: nvfp4 or int4
 };
 
 // Random weights for a config. Tokenizer files beside the config are copied too.
@@ -25,8 +26,12 @@ struct MergeLoss {
   double error = 0;  // all of it
 };
 
+struct ExportResult {
+  std::optional<MergeLoss> merge;
+  std::optional<double> quantization_error;  // see Quantizer::error
+};
+
 // Leaves out the layers that --layers cuts, and the indexers of shared layers.
-std::optional<MergeLoss> export_model(const Sources& sources, const ModelSettings& model_settings,
-                                      const ExportSettings& settings);
+ExportResult export_model(const Sources& sources, const ModelSettings& model_settings, const ExportSettings& settings);
 
 }  // namespace gloam

@@ -70,6 +70,10 @@ void take_tables(MappedTensors& tensors, const fs::path& adapter, const Decoder&
   for (const auto& [own_name, table] : tables) {
     const std::string& name = own_name == kHeadWeight ? decoder.head.weight_name() : own_name;
     const auto base = tensors.find(name);
+    const std::string module = name.substr(0, name.rfind('.'));
+    require(!tensors.contains(module + ".weight_scale") && !tensors.contains(module + ".scales"), adapter.string(),
+            " replaces ", name,
+            ", which is quantised in its base. Widen the base with `gloam export --save-dtype bfloat16`.");
     if (base == tensors.end()) continue;  // which is refused, with all else that is missing or has no place
     const bool fits = base->second.info().shape == table.info().shape;
     if (fits && (config.saves_whole(name) || values_of(base->second).equal(values_of(table)))) continue;
@@ -89,13 +93,13 @@ Config model_config(const Folders& folders) {
 
 Weights model_weights(const Folders& folders, const Model& model) {
   const Config config = read_model_config(folders.model);
-  const auto block = read_block_size(config);
+  const SchemeHints hints = read_scheme_hints(config);
   MappedTensors tensors =
       with_published_names(read_tensor_files(folders.model, "model", in_first_layers(folders.fetched_layers)), config);
   const Decoder& decoder = model.decoder();
   if (text_config(config).flag("tie_word_embeddings", false) && !decoder.head.is_tied()) untie(tensors, decoder);
   if (folders.adapter) take_tables(tensors, *folders.adapter, decoder);
-  return {std::move(tensors), folders.model.string(), block};
+  return {std::move(tensors), folders.model.string(), hints};
 }
 
 }  // namespace gloam

@@ -5,6 +5,7 @@
 #include "formats/fp8_form.h"
 #include "ops/precision/float8.h"
 #include "ops/precision/rounding.h"
+#include "weights/inventory.h"
 #include "weights/serving.h"
 
 namespace gloam {
@@ -28,6 +29,11 @@ Stored among_blocks(const Tensor& values, const Box& box, const Tensor& scales, 
   return part;
 }
 
+// gloam writes the makers' FP8 form from any values. A matrix of another scheme it can only copy.
+bool is_only_copied(const TensorInfo& tensor) {
+  return tensor.type == kFourBits || (tensor.quantized && tensor.quantized->scheme->method != "fp8");
+}
+
 void write_scales(const std::string& name, const Tensor& scales, TensorFileWriter& files) {
   files.write(name + kScaleSuffix, Box::whole(scales.sizes()), scales);
 }
@@ -38,12 +44,12 @@ CheckpointWriter::CheckpointWriter(Json config, std::optional<at::ScalarType> ty
     : config_(std::move(config), "the saved config"),
       type_(type),
       world_(&world),
-      block_(kPublishedBlock),
+      block_(type ? kPublishedBlock : read_block_size(config_).value_or(kPublishedBlock)),
       power_of_two_scales_(has_power_of_two_scales(config_)) {}
 
 void CheckpointWriter::add_unchanged(const Weights& source, const TensorInfo& original, const std::string& name) {
+  if ((type_ || quantizer_ != nullptr) && is_cache_scale(original.name)) return;
   entries_.push_back({.original = original, .source = &source, .changed_as = original.tuned ? name : ""});
-  if (!type_) block_ = source.block();
 }
 
 void CheckpointWriter::add_new(const TensorInfo& original, std::function<Tensor()> values) {
@@ -69,7 +75,16 @@ std::vector<TensorInfo> CheckpointWriter::choose_types() const {
   for (const Entry& entry : entries_) {
     saved.push_back(entry.original);
     saved.back().tuned = !entry.changed_as.empty();
-    if (entry.came_as_fp8() && entry.source == nullptr) widened.insert(served_module(entry.original.name));
+    if (entry.came_quantized() && entry.source == nullptr) widened.insert(served_module(entry.original.name));
+  }
+  for (TensorInfo& info : saved) {
+    const bool must_widen = is_only_copied(info) && (type_ || widened.contains(served_module(info.name)) ||
+                                                     widened.contains(routed_beside(info.name).value_or("")));
+    if (must_widen || (quantizer_ != nullptr && (info.type == kFp8 || info.type == kFourBits))) {
+      info.type = declared_type(text_config(config_)) == at::kHalf ? at::kHalf : at::kBFloat16;
+      info.quantized = nullptr;
+    }
+    if (!is_only_copied(info)) info.quantized = nullptr;
   }
   if (type_ == kFp8) {
     choose_published_types(config_, saved);
@@ -77,12 +92,13 @@ std::vector<TensorInfo> CheckpointWriter::choose_types() const {
   }
   for (size_t index = 0; index < saved.size(); ++index) {
     TensorInfo& info = saved[index];
-    if (!at::isFloatingType(info.type)) continue;
+    if (info.quantized || !at::isFloatingType(info.type)) continue;
     // A shared expert follows the routed ones and not the reverse, which would double the checkpoint.
     const std::string module = routed_beside(info.name).value_or(served_module(info.name));
     if (info.type == kFp8 && widened.contains(module)) info.type = at::kBFloat16;
     info.type = is_router_bias(info.name) ? at::kFloat : entries_[index].exact_type.value_or(type_.value_or(info.type));
   }
+  if (quantizer_ != nullptr) quantizer_->choose(config_, saved);
   return saved;
 }
 
@@ -141,7 +157,7 @@ void CheckpointWriter::write_trained(const Entry& entry, const TensorInfo& saved
 }
 
 void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const {
-  const Stored whole = entry.source != nullptr ? entry.source->view(saved.name) : Stored(entry.values());
+  const Stored whole = entry.whole();
   const Box box = Box::whole(saved.shape);
   const bool as_it_came =
       whole.values.scalar_type() == saved.type && (saved.type != kFp8 || whole.encoding.block == block_);
@@ -167,6 +183,36 @@ void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, 
   if (scales.defined()) write_scales(saved.name, scales, files);
 }
 
+void CheckpointWriter::write_parts(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const {
+  const std::vector<TensorInfo>& parts = saved.quantized->parts;
+  if (quantizer_ == nullptr) {
+    for (const TensorInfo& part : parts)
+      files.write(part.name, Box::whole(part.shape), entry.source->view_part(part.name));
+    return;
+  }
+  const Stored codes = quantizer_->encode(saved, [&](const std::string& name) {
+    const auto is_named = [&](const Entry& other) { return other.original.name == name; };
+    return ops::converted((name == saved.name ? entry : *std::ranges::find_if(entries_, is_named)).whole(), at::kFloat);
+  });
+  const Tensors values = parts_of(codes, *saved.quantized->scheme);
+  for (size_t index = 0; index < parts.size(); ++index)
+    files.write(parts[index].name, Box::whole(parts[index].shape), values[index]);
+  if (entry.witness) entry.witness({0, saved.shape[0]}, codes);
+}
+
+void CheckpointWriter::describe_precision(Json& config, const std::vector<TensorInfo>& saved) const {
+  if (quantizer_ != nullptr) return describe_quantized(config, saved);
+  if (std::ranges::none_of(saved, is_only_copied)) {
+    return describe_fp8(config, saved, block_,
+                        [&](size_t index) { return type_ == kFp8 || entries_[index].came_quantized(); });
+  }
+  std::vector<std::string> widened;
+  for (size_t index = 0; index < saved.size(); ++index) {
+    if (entries_[index].came_quantized() && !saved[index].quantized) widened.push_back(saved[index].name);
+  }
+  describe_widened(config, widened);
+}
+
 Json CheckpointWriter::saved_config(const std::vector<TensorInfo>& saved) const {
   Json config = config_.values();
   add_server_keys(config);
@@ -180,7 +226,7 @@ Json CheckpointWriter::saved_config(const std::vector<TensorInfo>& saved) const 
       config["text_config"]["dtype"] = name;
     }
   }
-  describe_fp8(config, saved, block_, [&](size_t index) { return type_ == kFp8 || entries_[index].came_as_fp8(); });
+  describe_precision(config, saved);
   return config;
 }
 
@@ -192,15 +238,17 @@ void CheckpointWriter::write(const fs::path& folder, const TextFiles& text, int6
     const Entry& entry = entries_[index];
     const TensorInfo& info = saved[index];
     const bool own_turn = static_cast<int64_t>(index) % world_->size() == world_->rank();  // at a whole tensor
-    tensors.push_back({info, [this, &entry, &info, own_turn](TensorFileWriter& files) {
+    std::vector<TensorInfo> parts = info.quantized ? info.quantized->parts : std::vector{info};
+    if (!info.quantized && info.type == kFp8)
+      parts.push_back({info.name + kScaleSuffix, at::kFloat, block_counts(info.shape, block_)});
+    tensors.push_back({parts.front(), [this, &entry, &info, own_turn](TensorFileWriter& files) {
                          if (entry.parameter != nullptr) return write_trained(entry, info, files);
-                         if (own_turn) write_whole(entry, info, files);
-                         if (own_turn && entry.source != nullptr) entry.source->release(info.name);
+                         if (!own_turn) return;
+                         info.quantized ? write_parts(entry, info, files) : write_whole(entry, info, files);
+                         if (entry.source != nullptr) entry.source->release(info.name);
                        }});
-    if (info.type == kFp8) {  // written along with the codes
-      tensors.push_back(
-          {{info.name + kScaleSuffix, at::kFloat, block_counts(info.shape, block_)}, [](TensorFileWriter&) {}});
-    }
+    // These are written along with the codes.
+    for (const TensorInfo& part : std::span(parts).subspan(1)) tensors.push_back({part, [](TensorFileWriter&) {}});
   }
   write_tensors(folder, "model", tensors, *world_, most_shard_bytes);
   world_->together([&] {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/text_files.h"
+#include "weights/quantizer.h"
 #include "weights/saving.h"
 
 namespace gloam {
@@ -11,10 +12,13 @@ class CheckpointWriter {
   // Is shown some rows of a computed matrix as the file holds them.
   using Witness = std::function<void(Range rows, const Stored& saved)>;
 
-  // With no `type`, each tensor is saved as it came, or in bfloat16 if it came as FP8 and it has changed, or one that
+  // With no `type`, each tensor is saved as it came, or widened if it came quantised and it has changed, or one that
   // servers stack with it has. Shared experts take the precision of the routed ones. FP8 means the family's published
   // choice of tensors.
   CheckpointWriter(Json config, std::optional<at::ScalarType> type, World& world);
+
+  // Instead of a `type`, on one rank. What the quantizer leaves is saved as it came, but widened.
+  void quantize_with(Quantizer& quantizer) { quantizer_ = &quantizer; }
 
   // One that was tuned earlier is rounded like a changed one. `name` is its own, or that of the tensor it copies.
   void add_unchanged(const Weights& source, const TensorInfo& original, const std::string& name);
@@ -41,7 +45,8 @@ class CheckpointWriter {
     std::optional<at::ScalarType> exact_type{};
     Tensor scales{};  // of a trained matrix that goes as FP8
 
-    bool came_as_fp8() const { return original.type == at::kFloat8_e4m3fn; }
+    Stored whole() const { return source != nullptr ? source->view(original.name) : Stored(values()); }
+    bool came_quantized() const { return original.type == at::kFloat8_e4m3fn || original.type == kFourBits; }
   };
 
   std::vector<TensorInfo> choose_types() const;
@@ -51,10 +56,13 @@ class CheckpointWriter {
   static Stored rounded(const Entry& entry, const TensorInfo& saved, const Box& box, const Stored& part);
   void write_trained(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const;
   void write_whole(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const;
+  void write_parts(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const;
+  void describe_precision(Json& config, const std::vector<TensorInfo>& saved) const;
   Json saved_config(const std::vector<TensorInfo>& saved) const;
 
   Config config_;
   std::optional<at::ScalarType> type_;
+  Quantizer* quantizer_ = nullptr;
   World* world_;
   std::array<int64_t, 2> block_;
   bool power_of_two_scales_;

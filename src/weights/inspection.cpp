@@ -44,8 +44,9 @@ std::string_view part_of(const std::string& name, int64_t layers) {
   return part;
 }
 
-std::string precision_name(at::ScalarType type) {
-  return type == at::kFloat8_e4m3fn ? "fp8" : std::string(c10::getDtypeNames(type).first);
+std::string precision_name(const TensorInfo& tensor) {
+  return tensor.quantized ? std::string(tensor.quantized->scheme->name)
+                          : std::string(c10::getDtypeNames(tensor.type).first);
 }
 
 // "model.layers.3.mlp.experts.17.up_proj" is "mlp.experts.*.up_proj".
@@ -84,8 +85,7 @@ Tensor squared_base(const Weights* base, const Parameter& weight) {
 
 }  // namespace
 
-std::vector<ModelPart> sort_into_parts(const Model& model, std::span<const TensorInfo> tensors,
-                                       std::array<int64_t, 2> block) {
+std::vector<ModelPart> sort_into_parts(const Model& model, std::span<const TensorInfo> tensors) {
   std::vector<ModelPart> parts;
   parts.reserve(kParts.size() + 2);
   for (const PartRule& rule : kParts) parts.push_back({rule.name});
@@ -93,9 +93,9 @@ std::vector<ModelPart> sort_into_parts(const Model& model, std::span<const Tenso
   const int64_t layers = model.config().size("num_hidden_layers");
   for (const TensorInfo& tensor : tensors) {
     ModelPart& part = *std::ranges::find(parts, part_of(tensor.name, layers), &ModelPart::name);
-    part.totals.add(tensor, block);
+    part.totals.add(tensor);
     part.parameters += c10::multiply_integers(tensor.shape);
-    part.precisions.insert(precision_name(tensor.type));
+    part.precisions.insert(precision_name(tensor));
   }
   std::erase_if(parts, [](const ModelPart& part) { return part.totals.tensors == 0; });
   return parts;

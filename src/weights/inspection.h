@@ -17,8 +17,7 @@ struct ModelPart {
 };
 
 // In the order in which a token meets them, and without those that the model lacks.
-std::vector<ModelPart> sort_into_parts(const Model& model, std::span<const TensorInfo> tensors,
-                                       std::array<int64_t, 2> block);
+std::vector<ModelPart> sort_into_parts(const Model& model, std::span<const TensorInfo> tensors);
 
 // Those that one token's forward pass reads, counting only the experts that it is routed to.
 int64_t active_parameters(const Model& model);

@@ -29,7 +29,7 @@ at::ScalarType declared_type(const Config& config) {
 }
 
 std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings settings) {
-  const bool is_fp8 = read_block_size(config).has_value();
+  const std::optional<BlockSize> fp8_block = read_block_size(config);
   const Config text = text_config(config);
   settings.mtp = announces_mtp(config, settings);
   const Mesh mesh;
@@ -40,16 +40,25 @@ std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings se
     tensors.push_back({parameter.name, is_router_bias(parameter.name) ? at::kFloat : type, parameter.shape});
   }
   if (settings.mtp) add_mtp_copies(model, tensors);
-  if (is_fp8) choose_published_types(config, tensors);
+  if (!fp8_block) {
+    quantize_as_listed(config, tensors);
+    return tensors;
+  }
+  choose_published_types(config, tensors);
+  for (TensorInfo& tensor : tensors) {
+    if (tensor.type == at::kFloat8_e4m3fn) tensor = quantized_as(tensor, find_scheme("fp8", "fp8"), *fp8_block);
+  }
   return tensors;
 }
 
-void Totals::add(const TensorInfo& tensor, std::array<int64_t, 2> block) {
-  const bool is_fp8 = tensor.type == at::kFloat8_e4m3fn;
-  const int64_t scales = is_fp8 ? c10::multiply_integers(block_counts(tensor.shape, block)) : 0;
-  tensors += is_fp8 ? 2 : 1;
-  elements += c10::multiply_integers(tensor.shape) + scales;
-  bytes += tensor.bytes() + scales * static_cast<int64_t>(sizeof(float));
+void Totals::add(const TensorInfo& tensor) {
+  if (tensor.quantized) {
+    for (const TensorInfo& part : tensor.quantized->parts) add(part);
+    return;
+  }
+  ++tensors;
+  elements += c10::multiply_integers(tensor.shape);
+  bytes += tensor.bytes();
 }
 
 Totals& Totals::operator+=(const Totals& other) {

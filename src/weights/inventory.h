@@ -10,16 +10,16 @@ namespace gloam {
 at::ScalarType declared_type(const Config& config);
 
 // What a checkpoint of this config holds, as its family is published: with the MTP block unless --layers cuts the
-// model, and in FP8 if the config says so. Neither scales nor a vision tower are listed.
+// model, and quantised as the config says. A vision tower is not listed.
 std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings settings);
 
-// As the headers of the files would count them, so with the scales of FP8 tensors.
+// As the headers of the files would count them, so with the scales of quantised tensors.
 struct Totals {
   int64_t tensors = 0;
   int64_t elements = 0;
   int64_t bytes = 0;
 
-  void add(const TensorInfo& tensor, std::array<int64_t, 2> block);
+  void add(const TensorInfo& tensor);
   Totals& operator+=(const Totals& other);
 };
 

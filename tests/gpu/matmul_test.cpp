@@ -7,6 +7,7 @@
 #include "ops/head_loss.h"
 #include "ops/linear.h"
 #include "parallel/differentiable.h"
+#include "unit/nibbles.h"
 
 namespace gloam::test {
 namespace {
@@ -27,6 +28,18 @@ TEST(Dequantize, GivesEveryCodeTimesItsScale) {
     EXPECT_TRUE(is_close(ops::to_bfloat16(cut(moved)).cpu().nan_to_num(7), right, kExact));
   }
   expect_launches({kernels::cuda::Dequantize::kName}, [&] { ops::to_bfloat16(moved); });
+}
+
+TEST(DecodeNibbles, GivesTheReferencesValuesOfAnyPart) {
+  for (const Stored& matrix : every_kind_of_nibbles(40)) {
+    const Stored moved = on_gpu(matrix);
+    for (const auto& [rows, columns] :
+         {std::pair<Range, Range>({0, 40}, {0, 96}), {{3, 37}, {32, 72}}, {{9, 20}, {5, 91}}}) {
+      const Tensor right = matrix.slice(0, rows).slice(1, columns).to_float32().to(at::kBFloat16);
+      EXPECT_TRUE(is_close(ops::to_bfloat16(moved.slice(0, rows).slice(1, columns)).cpu(), right, kExact));
+    }
+    expect_launches({kernels::cuda::DecodeNibbles::kName}, [&] { ops::to_bfloat16(moved); });
+  }
 }
 
 // The inputs are x, A and B, and then W if it trains.

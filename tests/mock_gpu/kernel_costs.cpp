@@ -37,6 +37,11 @@ Cost passes(const Extent& extent, std::initializer_list<AnyRows> arrays) {
 Cost cost_of(const Dequantize& problem) {
   return work(0, int64_t{problem.matrices} * problem.rows * problem.columns * (1 + kNarrow));
 }
+Cost cost_of(const DecodeNibbles& problem) {
+  const int64_t elements = int64_t{problem.matrices} * problem.rows * problem.columns;
+  return work(0, elements / 2 + elements / problem.matrix.group_size * bytes_of(problem.matrix.scales.element) +
+                     elements * kNarrow);
+}
 Cost cost_of(const RmsNorm& problem) { return passes(problem.extent, {problem.x, problem.out}); }
 Cost cost_of(const RmsNormBackward& problem) {
   return passes(problem.extent, {problem.x, problem.out_gradient, problem.x_gradient});
@@ -173,11 +178,11 @@ std::map<std::string_view, std::function<Cost(const void*)>> costs_of() {
 
 Cost cost_of_kernel(std::string_view problem_name, const void* problem) {
   static const auto kCosts =
-      costs_of<Dequantize, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate, GateBackward,
-               CopyToSlots, SumOverSlots, Rotate, Convolution, ConvolutionBackward, ConvolutionTransposed, MixStreams,
-               MixStreamsBackward, Sinkhorn, SinkhornBackward, SparseAttention, SparseWeights, SparseQueryGradients,
-               SumByKey, IndexerScores, IndexerTopK, IndexerLoss, kda::Prepare, kda::Scan, kda::ScanBackward,
-               kda::Gradients>();
+      costs_of<Dequantize, DecodeNibbles, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate,
+               GateBackward, CopyToSlots, SumOverSlots, Rotate, Convolution, ConvolutionBackward, ConvolutionTransposed,
+               MixStreams, MixStreamsBackward, Sinkhorn, SinkhornBackward, SparseAttention, SparseWeights,
+               SparseQueryGradients, SumByKey, IndexerScores, IndexerTopK, IndexerLoss, kda::Prepare, kda::Scan,
+               kda::ScanBackward, kda::Gradients>();
   const auto found = kCosts.find(problem_name);
   TORCH_CHECK(found != kCosts.end(), "the trace knows no cost of ", problem_name, ". Add it to ", __FILE__);
   return found->second(problem);

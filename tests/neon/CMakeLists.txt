@@ -12,7 +12,8 @@ file(COPY /usr/include/nlohmann /usr/include/xxhash.h DESTINATION "${PROJECT_BIN
 include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include" /usr/src/googletest/googletest/include)
 include_directories("${root}/src" "${root}/src/parallel/gloo_declarations" /usr/src/googletest/googletest)
 
-file(GLOB kernel_sources "${root}/src/base/*.cpp" "${root}/src/kernels/cpu/*.cpp")
+file(GLOB kernel_sources "${root}/src/base/*.cpp" "${root}/src/kernels/cpu/*.cpp"
+     "${root}/src/kernels/cpu/precision/*.cpp")
 add_library(gloam_kernels STATIC ${kernel_sources})
 target_compile_options(gloam_kernels PRIVATE -O3)
 target_link_libraries(gloam_kernels PRIVATE ${TORCH_OPENMP})

@@ -9,7 +9,13 @@ void run_export(const Options& typed, World& world) {
   const Options options = with_result_of_recipe(typed);
   const ExportSettings settings = export_settings(options);
   Json result{{"output", settings.folder.string()}};
-  if (const std::optional<MergeLoss> loss = export_model(sources(options), model_settings(options), settings)) {
+  const auto [loss, quantization_error] = export_model(sources(options), model_settings(options), settings);
+  if (quantization_error) {
+    result["quantization_error"] = *quantization_error;
+    log::info("Rounding to four bits has changed those matrices by ", fixed(100 * *quantization_error, 1),
+              "% of their norm.");
+  }
+  if (loss) {
     result.update({{"change_lost", loss->lost}, {"rounding_error", loss->error}});
     if (loss->error > 0) {
       log::info("Rounded without bias, the merged weights keep ", fixed(100 * (1 - loss->lost), 1),

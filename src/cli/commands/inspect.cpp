@@ -3,7 +3,6 @@
 #include "base/table.h"
 #include "cli/commands.h"
 #include "cli/settings.h"
-#include "formats/fp8_form.h"
 #include "weights/inspection.h"
 #include "weights/sources.h"
 
@@ -161,8 +160,7 @@ void run_inspect(const Options& options, World& world) {
   Report report;
   add_architecture(report, model);
   const std::vector<TensorInfo> tensors = weights ? weights->list() : published_tensors(config, settings);
-  add_parts(report, model, sort_into_parts(model, tensors, read_block_size(config).value_or(kPublishedBlock)),
-            weights.has_value());
+  add_parts(report, model, sort_into_parts(model, tensors), weights.has_value());
   if (weights) add_findings(report, compare_with_files(model, *weights));
   if (names.adapter) {
     const fs::path adapter = find_adapter(*names.adapter, /*with_weights=*/true, worker, world);

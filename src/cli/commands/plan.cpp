@@ -3,7 +3,6 @@
 #include "cli/resumed_options.h"
 #include "cli/settings.h"
 #include "cli/settings/planning.h"
-#include "formats/fp8_form.h"
 #include "formats/peft.h"
 #include "plan/layout_search.h"
 #include "plan/micro_batch_size.h"
@@ -141,8 +140,7 @@ void run_plan(const Options& typed, World& world) {
   const bool fits = capacity.holds(asked, given.estimate);
 
   Totals totals;
-  const std::array<int64_t, 2> block = read_block_size(config).value_or(kPublishedBlock);
-  for (const TensorInfo& tensor : tensors) totals.add(tensor, block);
+  for (const TensorInfo& tensor : tensors) totals.add(tensor);
   const Workload& step = estimator.workload();
   Json data{{"tensors", totals.tensors},
             {"elements", totals.elements},

@@ -14,7 +14,8 @@ constexpr auto kOutput = std::to_array<Option>({
     {"overwrite", kFlag, "", "false", kTraining | kConverting, "replace the results that it holds"},
     {"resume", kFlag, "", "false", kTraining, "go on from its newest checkpoint, on any layout"},
     {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; with 0, --save-interval decides"},
-    {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kUpdating | kConverting, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
+    {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kUpdating, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
+    {"save-dtype", kChoice, "float32|bfloat16|fp8|nvfp4|int4", "", kConverting, "the precision of saved weights; fp8 is the form that the family is published in; the last two round the routed experts, or all projections of a model without any (default: each as it came)"},
     {"max-shard-size", kBytes, "SIZE", "5GB", kConverting, "the most bytes of weights in one file"},
     {"log-max-logit", kFlag, "", "false", kUpdating, "log each step's largest attention logit, as --qk-clip does"},
     {"profile", kText, "STEPS", "", kTraining, "trace a step or a range of them, such as 5 or 5-7, into profile/, and print its time by scope"},
@@ -96,8 +97,14 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
 }
 
 ExportSettings export_settings(const Options& options) {
-  return {options.get<std::string>("output-dir"), options.get<bool>("overwrite"), saved_type(options),
-          options.get<int64_t>("max-shard-size"), new_indexers(options)};
+  const std::optional<std::string> type = options.find<std::string>("save-dtype");
+  const bool four_bits = type == "nvfp4" || type == "int4";
+  return {options.get<std::string>("output-dir"),
+          options.get<bool>("overwrite"),
+          four_bits ? std::nullopt : saved_type(options),
+          options.get<int64_t>("max-shard-size"),
+          new_indexers(options),
+          four_bits ? type : std::nullopt};
 }
 
 }  // namespace gloam::cli

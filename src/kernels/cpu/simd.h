@@ -49,6 +49,22 @@ struct Copy {
   int64_t columns;
 };
 
+// Words of eight 4-bit codes, to each of which `bias` is added first.
+struct NibbleWords {
+  const uint32_t* words;
+  int64_t count;
+  uint32_t bias;
+  float* to;
+};
+
+// values = (values - zeros) * scales
+struct Scaling {
+  float* values;
+  int64_t count;
+  const float* zeros;
+  const float* scales;
+};
+
 // [keys, width] attention scores, with a column for each query or head. The width is a multiple of kPadding.
 struct Scores {
   float* data;
@@ -110,6 +126,14 @@ struct Simd {
   void (*round_to_float8)(const Copy&, float scale);
   // Of the float32 values that would be copied. NaN counts as the largest.
   float (*largest_magnitude)(const Copy&);
+
+  // All eight codes of each word, as integers or as E2M1. Nibble i of `order` is the place of the i-th.
+  void (*unpack_nibbles)(const NibbleWords&, uint32_t order, bool floats);
+  // One code of each word, as an integer.
+  void (*pick_nibbles)(const NibbleWords&, uint32_t place);
+  void (*scale_each)(const Scaling&);
+  // With a zero and a scale for each group of `size` values, of which the first lacks its first `skipped`.
+  void (*scale_groups)(const Scaling&, int64_t size, int64_t skipped);
 
   // Sets score (key, column) to -inf unless bit `column` of visible[key] is set.
   void (*mask_scores)(Scores, const uint64_t* visible);

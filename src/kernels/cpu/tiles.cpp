@@ -1,8 +1,11 @@
 #include "kernels/cpu/tiles.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "base/error.h"
+#include "kernels/cpu/precision/nibbles.h"
 
 namespace gloam::kernels {
 namespace {
@@ -22,6 +25,15 @@ void read_float8(const Matrix& from, To* to, int64_t stride, void (*convert)(con
   }
 }
 
+void read_exponents(const Matrix& from, float* to, int64_t stride) {
+  for (int64_t row = 0; row < from.rows; ++row) {
+    const auto* exponents = static_cast<const uint8_t*>(from.address(row, 0));
+    for (int64_t column = 0; column < from.columns; ++column) {
+      to[row * stride + column] = std::bit_cast<float>(std::max(uint32_t{exponents[column]} << 23U, 1U << 22U));
+    }
+  }
+}
+
 // as_float32, for a matrix with contiguous rows.
 InRows rows_as_float32(const Matrix& matrix, Scratch& storage) {
   if (matrix.element == Element::kFloat32) return {static_cast<const float*>(matrix.data), matrix.row_stride};
@@ -33,8 +45,8 @@ InRows rows_as_float32(const Matrix& matrix, Scratch& storage) {
 
 // Like read_rows, for a matrix with contiguous columns.
 void read_columns(const Matrix& from, float* to, int64_t stride) {
-  thread_local Scratch converted;
-  const InRows columns = rows_as_float32(from.transposed(), converted);
+  thread_local std::array<Scratch, 2> converted;  // a 4-bit matrix may read its scales through here
+  const InRows columns = rows_as_float32(from.transposed(), converted.at(from.element == Element::kNibble ? 1 : 0));
   simd().transpose_float32({columns.data, columns.stride, to, stride, from.columns, from.rows});
 }
 
@@ -47,6 +59,8 @@ void read_rows(const Matrix& from, float* to, int64_t stride) {
     case Element::kBFloat16: return simd().widen_bfloat16(copy);
     case Element::kFloat16: return simd().widen_float16(copy);
     case Element::kFloat8: return read_float8(from, to, stride, simd().widen_float8);
+    case Element::kExponent: return read_exponents(from, to, stride);
+    case Element::kNibble: return read_nibbles(from, to, stride);
   }
 }
 

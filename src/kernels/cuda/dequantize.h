@@ -1,8 +1,8 @@
-// FP8 (e4m3) blocks to bfloat16: each value is code times scale in float32, rounded once.
+// FP8 (e4m3) blocks and 4-bit codes to bfloat16: each value is computed in float32, and rounded once.
 #pragma once
 
 #include "kernels/cuda/problem.h"
-#include "kernels/matrix.h"
+#include "kernels/nibbles.h"
 
 namespace gloam::kernels::cuda {
 
@@ -21,6 +21,23 @@ struct Dequantize {
   const int32_t* chosen = nullptr;  // null for the first alone
   int64_t codes_spacing = 0;
   int64_t scales_spacing = 0;
+  int64_t out_spacing = 0;
+};
+
+struct DecodeNibbles {
+  static constexpr std::string_view kName = "4-bit dequantisation";
+  Nibbles matrix;
+  int32_t rows = 0;
+  int32_t columns = 0;
+  RowsOf<BFloat16> out;
+
+  // As above. The outer scales of a stack are neighbours.
+  int32_t matrices = 1;
+  const int32_t* chosen = nullptr;
+  int64_t words_spacing = 0;
+  int64_t scales_spacing = 0;
+  int64_t zeros_spacing = 0;
+  int64_t groups_spacing = 0;
   int64_t out_spacing = 0;
 };
 

@@ -8,7 +8,7 @@
 
 namespace gloam::ops {
 
-// A matrix with contiguous rows. FP8 is code times scale, rounded once.
+// A matrix with contiguous rows. Codes are decoded in float32, and rounded once.
 Tensor to_bfloat16(const Stored& matrix);
 
 // Some members of a stack, ascending: [members], int32, on the host and on the device.

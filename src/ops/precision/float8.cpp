@@ -1,6 +1,7 @@
 #include "ops/precision/float8.h"
 
-#include "kernels/cpu/float8.h"
+#include "kernels/cpu/precision/float8.h"
+#include "kernels/cpu/precision/nibbles.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
@@ -8,7 +9,9 @@ namespace gloam::ops {
 Tensor converted(const Stored& tensor, at::ScalarType type) {
   if (tensor.is_plain()) return tensor.values.to(type);
   const Tensor values = at::empty(tensor.shape(), type == at::kBFloat16 ? type : at::kFloat);
-  kernels::dequantize(matrix_view(tensor), matrix_view(values));
+  std::list<kernels::Nibbles> described;
+  (tensor.has_nibbles() ? kernels::decode_nibbles : kernels::dequantize)(matrix_view(tensor, described),
+                                                                         matrix_view(values));
   return values.to(type);
 }
 

@@ -5,7 +5,7 @@
 
 namespace gloam::ops {
 
-// The values in float32, bfloat16 or float16. FP8 codes are multiplied by their scales in float32, and rounded once.
+// The values in float32, bfloat16 or float16. Codes are decoded in float32, and rounded once.
 Tensor converted(const Stored& tensor, at::ScalarType type);
 
 // In the next two, `part` is a float32 view of a matrix that is to become FP8, with that matrix's blocks and scales.

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "base/random.h"
-#include "kernels/cpu/rounding.h"
+#include "kernels/cpu/precision/rounding.h"
 
 namespace gloam::ops {
 namespace {

@@ -8,6 +8,7 @@ import torch
 import checks
 import layouts
 import product
+import quantized
 import reference
 import tiny
 from gpus import CUDA, HAS_GPU, use_mock
@@ -52,7 +53,9 @@ def on_layouts(**more):
     return pytest.mark.parametrize("layout", [pytest.param(flags, id=name) for name, flags in (more | LAYOUTS).items()])
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "glm5_next", "deepseek_v32", "llama", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "family", ["glm_moe_dsa", "glm5_next", "deepseek_v32", "llama", "granitemoehybrid", "glm4_moe", "qwen3_5_moe_text"]
+)
 def test_a_full_step_has_the_reference_gradients(tmp_path, model, family, dtype):
     step_is_right(tmp_path, dtype, "full", model(family))
 
@@ -61,6 +64,23 @@ def test_a_lora_step_on_fp8_has_the_reference_gradients(tmp_path, glm, dtype):
     fp8 = tiny.write_fp8(glm, tmp_path / "fp8", block=32)
     truth = tiny.write_weights(tmp_path / "truth", tiny.dequantize(tiny.read_weights(fp8), 32), tiny.read_config(glm))
     step_is_right(tmp_path, dtype, "lora", fp8, OFFLOAD, "--micro-batch-tokens 50", truth=truth)
+
+
+@pytest.mark.parametrize(
+    ("layout", "attention", "options"),
+    [
+        ("modelopt-nvfp4", "modelopt-fp8", OFFLOAD),
+        ("nvfp4", "nvfp4", f"--nproc 2 {TP} 2 {EP} 2"),
+        ("mxfp4", None, ""),
+        ("int4-asymmetric", "fp8-channel", "--nproc 2 --zero 3"),
+        ("awq", "awq", OFFLOAD),
+        ("awq", None, "--nproc 2"),
+        ("gptq-v2-act-order", "gptq-v2-act-order", OFFLOAD),
+    ],
+)
+def test_a_lora_step_on_four_bits_has_the_reference_gradients(tmp_path, dtype, layout, attention, options):
+    stored, plain = quantized.write(layout, "glm_moe_dsa", tmp_path, attention)
+    step_is_right(tmp_path, dtype, "lora", stored, options, truth=plain)
 
 
 def test_nested_recomputation_from_the_host_has_the_reference_gradients(tmp_path, model, dtype):

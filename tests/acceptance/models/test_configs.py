@@ -48,7 +48,7 @@ REFUSED = {
     "num_key_value_heads": ("llama", 3),
     "num_attention_heads": ("llama", 0),
     "hidden_size": ("llama", "96"),
-    "quantization_config": ("llama", dict(quant_method="awq", bits=4)),
+    "quantization_config": ("llama", dict(quant_method="bitsandbytes")),
     "scoring_func": ("glm_moe_dsa", "softmax"),
     "topk_method": ("glm_moe_dsa", "greedy"),
     "rope_interleave": ("glm_moe_dsa", False),

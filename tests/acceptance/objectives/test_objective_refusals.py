@@ -141,7 +141,6 @@ def test_a_missing_reward_function_is_refused_before_the_first_step(tmp_path, ll
         (f"{GRPO} --reward-weights much", "one of --reward-weights"),
         (f"{GRPO} --temperature 0", "a --temperature above 0"),
         (f"{GRPO} --num-generations 1", "--num-generations 2 or more"),
-        (f"{GRPO} --routing-replay", "these layers have no experts"),
         (f"{GRPO} --sampler vllm", "must be a server's URL"),
         (f"{GRPO} --sampler URL --tuner full", "needs --tuner lora"),
         (f"{GRPO} --sampler URL --routing-replay", "needs gloam's own sampler"),
@@ -150,6 +149,12 @@ def test_a_missing_reward_function_is_refused_before_the_first_step(tmp_path, ll
 )
 def test_options_that_make_no_sense_are_usage_errors(tmp_path, llama, url, options, cause):
     assert cause in refusal(tmp_path, llama, options.replace("URL", url), status=2)
+
+
+def test_routing_replay_needs_experts(tmp_path, llama):
+    assert "have no experts" in refusal(
+        tmp_path, llama, "--objective distill --routing-replay --teacher", llama, status=2
+    )
 
 
 def test_an_option_of_another_objective_only_warns_once_the_objective_is_named(llama):

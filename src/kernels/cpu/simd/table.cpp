@@ -2,6 +2,7 @@
 // GLOAM_TABLE, GLOAM_TABLE_NAME, GLOAM_LANES and GLOAM_REGISTERS.
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/simd/copies.h"
+#include "kernels/cpu/simd/nibbles.h"
 #include "kernels/cpu/simd/pairs.h"
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/softmax.h"
@@ -28,6 +29,10 @@ extern constinit const Simd GLOAM_TABLE = {
     .float8_to_bfloat16 = float8_to_bfloat16,
     .round_to_float8 = round_to_float8,
     .largest_magnitude = largest_magnitude,
+    .unpack_nibbles = unpack_nibbles,
+    .pick_nibbles = pick_nibbles,
+    .scale_each = scale_each,
+    .scale_groups = scale_groups,
     .mask_scores = mask_scores,
     .softmax_step = softmax_step,
     .softmax_gradient = softmax_gradient,

@@ -1,4 +1,4 @@
-#include "kernels/cpu/rounding.h"
+#include "kernels/cpu/precision/rounding.h"
 
 #include <algorithm>
 #include <bit>

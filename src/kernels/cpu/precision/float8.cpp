@@ -1,4 +1,4 @@
-#include "kernels/cpu/float8.h"
+#include "kernels/cpu/precision/float8.h"
 
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/threads.h"
