@@ -114,8 +114,9 @@ void WeightStream::acquire(int64_t unit, std::optional<int64_t> next_unit) {
     uploader_->hand_over();
     for (size_t index = 0; index < fetch->weights.size(); ++index) {
       Parameter& parameter = *offloaded_[unit][index];
-      for (const auto bulk : parameter.working.bulk_tensors())
+      for (const auto bulk : parameter.working.bulk_tensors()) {
         (parameter.working.*bulk).set_data(fetch->weights[index].*bulk);
+      }
       if (parameter.members.empty()) continue;
       parameter.demand = [this, &parameter](const std::vector<int64_t>& counts) { fetch_missing(parameter, counts); };
     }

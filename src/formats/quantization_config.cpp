@@ -104,8 +104,9 @@ std::vector<Group> read_groups(const Config& scheme) {
   scheme.expect("bits", 4);
   scheme.expect("zero_point", true);
   if (method == "awq") expect_one_of(scheme, "version", {"gemm", "GEMM"});
-  if (method != "awq")
+  if (method != "awq") {
     expect_one_of(scheme, scheme.has("checkpoint_format") ? "checkpoint_format" : "format", {"gptq", "gptq_v2"});
+  }
   for (const Config& exception : sections_in(scheme, "dynamic")) exception.expect("bits", 4);
   Group& all = groups.emplace_back(Group{&find_scheme(method == "awq" ? "awq" : "gptq", method), {}, {"qzeros"}, {}});
   if (const int64_t size = scheme.integer("group_size", -1, 128); size > 0) all.block = {1, size};
@@ -129,18 +130,25 @@ std::vector<std::string> ignored_by(const Config& scheme) {
   std::vector<std::string> list = texts_in(scheme, method_of(scheme) == "awq" ? "modules_to_not_convert" : "ignore");
   const Json& exceptions = scheme.value("dynamic");
   for (const auto& item : exceptions.items()) list.push_back(item.key());
-  if (!scheme.has("config_groups") && !scheme.has("quant_algo") && !scheme.flag("lm_head", false))
+  if (!scheme.has("config_groups") && !scheme.has("quant_algo") && !scheme.flag("lm_head", false)) {
     list.emplace_back("lm_head");
+  }
   return list;
 }
 
 std::string module_of(const std::string& weight) { return weight.substr(0, weight.rfind('.')); }
 bool is_routed(const std::string& name) { return name.find(".experts.") != std::string::npos; }
-std::string escaped(const std::string& module) { return join(split(module, '.'), "\\."); }
+
+// Servers put the layers of a multimodal model under another path, and leave patterns as they are.
+std::string pattern_of(const std::string& module) {
+  const size_t at = module.find("model.layers.");
+  return (at == std::string::npos ? "" : ".*") +
+         join(split(module.substr(at == std::string::npos ? 0 : at), '.'), "\\.");
+}
 
 // All experts of a layer are one module to a server.
 std::string for_compressed(const std::string& weight) {
-  return is_routed(weight) ? concat(kRegex, escaped(served_module(weight)), "\\..*") : module_of(weight);
+  return is_routed(weight) ? concat(kRegex, pattern_of(served_module(weight)), "\\..*") : module_of(weight);
 }
 
 void add_to(Json& list, const std::string& entry) {
@@ -259,14 +267,15 @@ void describe_widened(Json& config, const std::vector<std::string>& weights) {
     for (const std::string& module : {is_routed(weight) ? stack : module_of(weight), stack}) {
       if (method == "awq") add_to(scheme["modules_to_not_convert"], module);
       if (method == "modelopt") add_to(scheme["ignore"], is_routed(weight) ? module + "*" : module);
-      if (method.starts_with("gptq")) exceptions[concat(kExcluded, escaped(module), "(\\..*)?$")] = Json::object();
+      if (method.starts_with("gptq")) exceptions[concat(kExcluded, pattern_of(module), "(\\..*)?$")] = Json::object();
       if (scheme.contains("quantized_layers")) scheme["quantized_layers"].erase(module);
     }
     if (scheme.contains("quantized_layers")) scheme["quantized_layers"].erase(module_of(weight));
   }
   if (exceptions.empty()) return;
-  if (scheme.contains("dynamic") && scheme["dynamic"].is_object())
+  if (scheme.contains("dynamic") && scheme["dynamic"].is_object()) {
     exceptions.update(scheme["dynamic"]);  // the first match counts
+  }
   scheme["dynamic"] = exceptions;
 }
 

@@ -176,14 +176,16 @@ TensorInfo quantized_as(TensorInfo matrix, const Scheme& scheme, BlockSize block
     stored->parts.push_back({module_of(matrix.name) + name, type, as_stored(shape, scheme)});
   };
   Shape codes = matrix.shape;
-  if (!scheme.is_fp8())
+  if (!scheme.is_fp8()) {
     codes[scheme.format.packs_outputs ? 0 : 1] /= 2 * static_cast<int64_t>(at::elementSize(scheme.codes.type));
+  }
   const Shape blocks = block_counts(matrix.shape, block);
   add(scheme.codes.name, scheme.codes.type, codes);
   add(scheme.scales.name, scheme.scales.type, blocks);
   if (scheme.outer != nullptr) add(scheme.outer, at::kFloat, {1});
-  if (scheme.zeros != nullptr && required.contains(scheme.zeros))
+  if (scheme.zeros != nullptr && required.contains(scheme.zeros)) {
     add(scheme.zeros, at::kInt, {ceil_div(blocks[0], kCodesInWord), blocks[1]});
+  }
   if (scheme.groups != nullptr && required.contains(scheme.groups)) add(scheme.groups, at::kInt, {matrix.shape[1]});
   if (scheme.shape != nullptr) add(scheme.shape, at::kLong, {2});
   stored->parts.front().tuned = matrix.tuned;

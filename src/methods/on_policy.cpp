@@ -65,6 +65,7 @@ Experience OnPolicy::roll_out(Engine& engine, const Dataset& dataset, std::span<
               : engine.generate(prompts, sampling, {.observer = records_routing ? &routing : nullptr});
   const auto each = static_cast<size_t>(sampling.answers_per_prompt);
   std::vector<AnswerGroup> groups;
+  groups.reserve(prompts.size());
   for (size_t index = 0; index < prompts.size(); ++index) {
     groups.push_back({examples[index], prompts[index], std::span(answers).subspan(index * each, each)});
   }
@@ -72,8 +73,9 @@ Experience OnPolicy::roll_out(Engine& engine, const Dataset& dataset, std::span<
   Experience experience = experience_of(dataset, groups, rewards_.judge(dataset, groups, finished), moment);
   const Batch batch(experience.samples);
   const auto add_column = [&](const char* name, const Tensors& values) {
-    for (size_t index = 0; index < values.size(); ++index)
+    for (size_t index = 0; index < values.size(); ++index) {
       experience.samples[index].columns.push_back({name, values[index]});
+    }
   };
   if (server_) server_->check(engine, experience.samples, settings_.loss.temperature);
   if (records_routing) add_column(kExpertsColumn, routing.finish(batch, sampling.answers_per_prompt));

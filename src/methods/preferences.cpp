@@ -18,6 +18,7 @@ TokenRow mismatched(const Sample& asking, const Sample& answering) {
 // The mean gain of each prompt with the completion of the sample before it, over the whole step.
 double kto_baseline(const std::vector<Sample>& samples, Scorer& scorer) {
   std::vector<TokenRow> rows;
+  rows.reserve(samples.size());
   const Sample* before = &samples.back();
   for (const Sample& sample : samples) rows.push_back(mismatched(sample, *std::exchange(before, &sample)));
   const Batch batch = batch_of(rows);

@@ -45,8 +45,9 @@ Verdicts Rewards::judge(const Dataset& dataset, std::span<const AnswerGroup> gro
   Tensors weighted;
   for (size_t function = 0; function < names_.size(); ++function) {
     std::vector<double> values;
-    for (const Json& score : result.at("scores").at(function))
+    for (const Json& score : result.at("scores").at(function)) {
       values.push_back(score.is_null() ? NAN : score.get<double>());
+    }
     const Tensor scores = at::tensor(values, at::kDouble);
     weighted.push_back(scores * weights_[function]);
     if (names_.size() > 1) verdicts.metrics["rewards/" + names_[function]] = scores.nanmean().item<double>();

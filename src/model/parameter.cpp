@@ -6,6 +6,20 @@
 #include "device/gpu.h"
 
 namespace gloam {
+namespace {
+
+// A part of it, where and as the parameter keeps it.
+Tensor values_for(const Parameter& parameter, const Stored& part) {
+  const at::Device device = compute_device();
+  if (parameter.changes()) {
+    return at::empty(part.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
+  }
+  // Kernels read vectors in float32, and would otherwise widen them for each use.
+  if (!device.is_cpu() && parameter.shape.size() == 1) return part.to_float32().to(device);
+  return parameter.offloaded ? part.values : part.values.to(device);
+}
+
+}  // namespace
 
 void Parameter::assign(const Stored& whole) {
   if (stack != nullptr) {
@@ -18,12 +32,8 @@ void Parameter::assign(const Stored& whole) {
   // Shards are exchanged as rows, so those must be rows of words too.
   const bool repacks = whole.has_nibbles() && !changes() && placement.sharding == Sharding::kWeights;
   const auto take = [&](const Box& box) {
-    const Stored part =
-        repacks ? whole.slice(0, box.ranges[0]).with_words_in_rows().slice(1, box.ranges[1]) : box.cut(whole);
-    // Kernels read vectors in float32, and would otherwise widen them for each use.
-    if (!changes() && !device.is_cpu() && shape.size() == 1) return part.to_float32().to(device);
-    if (!changes()) return offloaded ? part.values : part.values.to(device);
-    return at::empty(box.shape(), at::device(device).dtype(at::kFloat)).copy_(part.to_float32());
+    return values_for(
+        *this, repacks ? whole.slice(0, box.ranges[0]).with_words_in_rows().slice(1, box.ranges[1]) : box.cut(whole));
   };
   working = changes() ? Stored() : placement.slice.cut(whole);
   if (repacks) working.encoding.nibbles.packs_outputs = false;

@@ -81,8 +81,9 @@ void spread_as_in_kda(Tensors& inputs) {
     const int64_t group = heads / inputs[shared].size(1);
     if (group > 1) inputs[shared] = inputs[shared].unsqueeze(2).expand({-1, -1, group, -1}).contiguous().flatten(1, 2);
   }
-  if (inputs[kLogDecays].size(2) == 1)
+  if (inputs[kLogDecays].size(2) == 1) {
     inputs[kLogDecays] = inputs[kLogDecays].expand(inputs[kKeys].sizes()).contiguous();
+  }
 }
 
 void check(const Tensors& inputs, const Tensor& state) {

@@ -402,7 +402,7 @@ Workload Workload::of(const Dataset& dataset, int64_t batch_size) {
 Estimator::Estimator(const Model& model, std::span<const TensorInfo> stored, const OptimizerSettings& optimizer,
                      Workload workload)
     : model_(&model),
-      workload_(workload),
+      workload_(std::move(workload)),
       hidden_size_(model.config().size("hidden_size")),
       units_(model.head_unit() + 1) {
   std::unordered_map<std::string_view, const TensorInfo*> by_name;

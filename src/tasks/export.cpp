@@ -223,7 +223,7 @@ ExportResult export_model(const Sources& sources, const ModelSettings& model_set
   const Json config = (converted ? *converted : model).own_config();
   CheckpointWriter writer(head_to_untie(model) != nullptr ? with_untied_head(config) : config, settings.type, world);
   std::optional<Quantizer> quantizer;
-  if (settings.four_bits) writer.quantize_with(quantizer.emplace(*settings.four_bits));
+  if (settings.four_bits) writer.quantize_with(quantizer.emplace(*settings.four_bits, &loaded.weights()));
   if (converted && settings.new_indexers) {
     add_new_indexers(writer, *converted, loaded.weights(), settings.new_indexers->seed);
   }

@@ -200,13 +200,15 @@ class Trainer {
   }
 
   void report(const std::vector<Validation::Score>& scores, const char* remark = "") {
-    for (const auto& [set, metrics, objective] : scores) {
+    for (const Validation::Score& score : scores) {
+      const Json& metrics = score.metrics;
       log::info("step ", state_.step, remark, ": ", traits().measure, " ", fixed(metrics.at(traits().measure), 4),
-                metrics.contains("accuracy") ? concat(", accuracy ", fixed(metrics["accuracy"], 3)) : "", " on ", set);
+                metrics.contains("accuracy") ? concat(", accuracy ", fixed(metrics["accuracy"], 3)) : "", " on ",
+                score.set);
       if (!folder_) continue;
-      Json line{{"step", state_.step}, {"eval_set", set}};
+      Json line{{"step", state_.step}, {"eval_set", score.set}};
       for (const auto& item : metrics.items()) line["eval_" + item.key()] = item.value();
-      if (objective) line["eval_objective"] = *objective;
+      if (score.objective) line["eval_objective"] = *score.objective;
       folder_->log(line);
     }
   }

@@ -65,8 +65,9 @@ std::vector<Validation::Score> Validation::score(Method& method, Engine& engine,
 }
 
 double Validation::rank(Score& first, const Method& method, Engine& engine) const {
-  if (ranked_by_)
+  if (ranked_by_) {
     return first.objective.emplace(measure_objective(sets_.front().dataset, ranked_by_->language, engine));
+  }
   const double measure = first.metrics.at(method.traits().measure);
   return method.traits().measure_rises ? -measure : measure;
 }

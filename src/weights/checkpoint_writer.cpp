@@ -1,7 +1,5 @@
 #include "weights/checkpoint_writer.h"
 
-#include <unordered_set>
-
 #include "formats/fp8_form.h"
 #include "ops/precision/float8.h"
 #include "ops/precision/rounding.h"
@@ -68,6 +66,17 @@ void CheckpointWriter::add_trained(const TensorInfo& original, const Parameter& 
       {.original = original, .changed_as = parameter.name, .parameter = &parameter, .exact_type = exact_type});
 }
 
+// `widened` has the served modules of which a matrix has changed. Afterwards only what is copied has parts.
+void CheckpointWriter::widen_unless_copied(TensorInfo& info, const std::unordered_set<std::string>& widened) const {
+  const bool must_widen = is_only_copied(info) && (type_ || widened.contains(served_module(info.name)) ||
+                                                   widened.contains(routed_beside(info.name).value_or("")));
+  if (must_widen || (quantizer_ != nullptr && (info.type == kFp8 || info.type == kFourBits))) {
+    info.type = declared_type(text_config(config_)) == at::kHalf ? at::kHalf : at::kBFloat16;
+    info.quantized = nullptr;
+  }
+  if (!is_only_copied(info)) info.quantized = nullptr;
+}
+
 std::vector<TensorInfo> CheckpointWriter::choose_types() const {
   std::vector<TensorInfo> saved;
   saved.reserve(entries_.size());
@@ -77,15 +86,7 @@ std::vector<TensorInfo> CheckpointWriter::choose_types() const {
     saved.back().tuned = !entry.changed_as.empty();
     if (entry.came_quantized() && entry.source == nullptr) widened.insert(served_module(entry.original.name));
   }
-  for (TensorInfo& info : saved) {
-    const bool must_widen = is_only_copied(info) && (type_ || widened.contains(served_module(info.name)) ||
-                                                     widened.contains(routed_beside(info.name).value_or("")));
-    if (must_widen || (quantizer_ != nullptr && (info.type == kFp8 || info.type == kFourBits))) {
-      info.type = declared_type(text_config(config_)) == at::kHalf ? at::kHalf : at::kBFloat16;
-      info.quantized = nullptr;
-    }
-    if (!is_only_copied(info)) info.quantized = nullptr;
-  }
+  for (TensorInfo& info : saved) widen_unless_copied(info, widened);
   if (type_ == kFp8) {
     choose_published_types(config_, saved);
     return saved;
@@ -186,8 +187,9 @@ void CheckpointWriter::write_whole(const Entry& entry, const TensorInfo& saved, 
 void CheckpointWriter::write_parts(const Entry& entry, const TensorInfo& saved, TensorFileWriter& files) const {
   const std::vector<TensorInfo>& parts = saved.quantized->parts;
   if (quantizer_ == nullptr) {
-    for (const TensorInfo& part : parts)
+    for (const TensorInfo& part : parts) {
       files.write(part.name, Box::whole(part.shape), entry.source->view_part(part.name));
+    }
     return;
   }
   const Stored codes = quantizer_->encode(saved, [&](const std::string& name) {
@@ -195,8 +197,9 @@ void CheckpointWriter::write_parts(const Entry& entry, const TensorInfo& saved, 
     return ops::converted((name == saved.name ? entry : *std::ranges::find_if(entries_, is_named)).whole(), at::kFloat);
   });
   const Tensors values = parts_of(codes, *saved.quantized->scheme);
-  for (size_t index = 0; index < parts.size(); ++index)
+  for (size_t index = 0; index < parts.size(); ++index) {
     files.write(parts[index].name, Box::whole(parts[index].shape), values[index]);
+  }
   if (entry.witness) entry.witness({0, saved.shape[0]}, codes);
 }
 
@@ -239,8 +242,9 @@ void CheckpointWriter::write(const fs::path& folder, const TextFiles& text, int6
     const TensorInfo& info = saved[index];
     const bool own_turn = static_cast<int64_t>(index) % world_->size() == world_->rank();  // at a whole tensor
     std::vector<TensorInfo> parts = info.quantized ? info.quantized->parts : std::vector{info};
-    if (!info.quantized && info.type == kFp8)
+    if (!info.quantized && info.type == kFp8) {
       parts.push_back({info.name + kScaleSuffix, at::kFloat, block_counts(info.shape, block_)});
+    }
     tensors.push_back({parts.front(), [this, &entry, &info, own_turn](TensorFileWriter& files) {
                          if (entry.parameter != nullptr) return write_trained(entry, info, files);
                          if (!own_turn) return;

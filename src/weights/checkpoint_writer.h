@@ -1,6 +1,8 @@
 // Writing a Hugging Face checkpoint, tensor by tensor: in which precision each goes, and what its config then says.
 #pragma once
 
+#include <unordered_set>
+
 #include "formats/text_files.h"
 #include "weights/quantizer.h"
 #include "weights/saving.h"
@@ -49,6 +51,7 @@ class CheckpointWriter {
     bool came_quantized() const { return original.type == at::kFloat8_e4m3fn || original.type == kFourBits; }
   };
 
+  void widen_unless_copied(TensorInfo& info, const std::unordered_set<std::string>& widened) const;
   std::vector<TensorInfo> choose_types() const;
   Tensor new_scales(const TensorInfo& saved) const;
   void turn_peaks_into_scales(const std::string& name, const Tensor& peaks) const;

@@ -52,13 +52,11 @@ std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings se
 }
 
 void Totals::add(const TensorInfo& tensor) {
-  if (tensor.quantized) {
-    for (const TensorInfo& part : tensor.quantized->parts) add(part);
-    return;
+  for (const TensorInfo& part : tensor.quantized ? std::span(tensor.quantized->parts) : std::span(&tensor, 1)) {
+    ++tensors;
+    elements += c10::multiply_integers(part.shape);
+    bytes += part.bytes();
   }
-  ++tensors;
-  elements += c10::multiply_integers(tensor.shape);
-  bytes += tensor.bytes();
 }
 
 Totals& Totals::operator+=(const Totals& other) {

@@ -1,7 +1,7 @@
 #include "weights/quantizer.h"
 
+#include "base/log.h"
 #include "base/random.h"
-#include "formats/checkpoint.h"
 #include "formats/fp8_form.h"
 #include "ops/precision/float8.h"
 #include "ops/precision/nibbles.h"
@@ -40,24 +40,53 @@ void Quantizer::choose(const Config& config, std::vector<TensorInfo>& tensors) {
   }
   require<UsageError>(!fused_.empty(), "--save-dtype ", scheme_->name,
                       " has nothing to act on: no loader takes this model's experts quantised.");
+  if (has_experts && scheme_->format.floats) {
+    log::warning("transformers 5.27 loads NVFP4 experts without their outer scales, and so computes another model. ",
+                 "This one is for gloam and vLLM. For transformers, use --save-dtype int4.");
+  }
 }
 
-// A tuned matrix may have come from four bits, and its nearest codes would then be the old ones.
+// The matrix as its base has it, if that is with the scales that it is to have.
+std::optional<Stored> Quantizer::in_same_form(const TensorInfo& matrix) const {
+  const TensorInfo* stored = base_ != nullptr ? base_->find(matrix.name) : nullptr;
+  if (stored == nullptr || !stored->quantized || stored->quantized->scheme->name != scheme_->name) return std::nullopt;
+  Stored like = base_->view(matrix.name);
+  const bool is_same = like.encoding.block == matrix.quantized->block &&
+                       like.scales.scalar_type() == scheme_->scales.type && !like.zeros.defined() &&
+                       !like.groups.defined();
+  return is_same ? std::optional(std::move(like)) : std::nullopt;
+}
+
+float Quantizer::shared_peak(const std::string& name, const Values& values) {
+  auto& [names, peak] = fused_.at(fused_name(name));
+  if (peak) return *peak;
+  float largest = 0;
+  for (const std::string& each : names) largest = std::max(largest, values(each).abs().max().item<float>());
+  return peak.emplace(largest);
+}
+
+// Rounding to the nearest has half the squared error, and favours no direction unless the matrix lies next to such
+// codes already. It would then give them back, and lose what was learned.
 Stored Quantizer::encode(const TensorInfo& matrix, const Values& values) {
   const int64_t group = matrix.quantized->block[1];
-  Fused& fused = fused_.at(fused_name(matrix.name));
-  const auto peak_of = [](const Tensor& some) { return some.abs().max().item<float>(); };
-  float peak = fused.peak.value_or(0);
-  for (const std::string& other : fused.names) {
-    if (scheme_->format.floats && !fused.peak && other != matrix.name) peak = std::max(peak, peak_of(values(other)));
-  }
+  const std::optional<Stored> like = in_same_form(matrix);
+  const bool floats = scheme_->format.floats;
+  const float peak = floats && !like ? shared_peak(matrix.name, values) : 0;
   const Tensor whole = values(matrix.name);
   require(whole.isfinite().all().item<bool>(), matrix.name,
           " has values that are not finite, and four bits cannot hold them.");
-  fused.peak = peak = std::max(peak, peak_of(whole));
-
-  const std::optional<uint64_t> key = matrix.tuned ? std::optional(derive(group, matrix.name)) : std::nullopt;
-  Stored codes = scheme_->format.floats ? ops::to_nvfp4(whole, group, peak, key) : ops::to_int4(whole, group, key);
+  Stored codes;
+  if (like) {
+    codes = ops::with_scales_of(*like, whole, derive(group, matrix.name));
+  } else {
+    codes = floats ? ops::to_nvfp4(whole, group, peak) : ops::to_int4(whole, group);
+  }
+  if (const TensorInfo* stored = base_ != nullptr ? base_->find(matrix.name) : nullptr;
+      !like && stored != nullptr && stored->tuned) {
+    log::warning_once(
+        "these weights have been tuned. If that began from the same four bits, rounding undoes much of it. "
+        "Merge an adapter straight into such a base, with the same --save-dtype.");
+  }
   squares_ += squared_norm(whole);
   squared_error_ += squared_norm(ops::converted(codes, at::kFloat) - whole);
   return codes;

@@ -1,8 +1,7 @@
 // Making a 4-bit checkpoint: which matrices, and their codes.
 #pragma once
 
-#include "formats/config.h"
-#include "formats/schemes.h"
+#include "formats/checkpoint.h"
 
 namespace gloam {
 
@@ -10,8 +9,9 @@ class Quantizer {
  public:
   using Values = std::function<Tensor(const std::string& name)>;  // of any matrix, in float32
 
-  // `name` is nvfp4 or int4.
-  explicit Quantizer(std::string_view name) : scheme_(&find_scheme(name, "compressed-tensors")) {}
+  // `name` is nvfp4 or int4. `base` is what the matrices come from, if they are not new.
+  explicit Quantizer(std::string_view name, const Weights* base = nullptr)
+      : scheme_(&find_scheme(name, "compressed-tensors")), base_(base) {}
 
   // Gives its scheme to the routed experts, or without any to all projections, but not to those of an MTP block.
   void choose(const Config& config, std::vector<TensorInfo>& tensors);
@@ -29,7 +29,11 @@ class Quantizer {
     std::optional<float> peak;
   };
 
+  std::optional<Stored> in_same_form(const TensorInfo& matrix) const;
+  float shared_peak(const std::string& name, const Values& values);
+
   const Scheme* scheme_;
+  const Weights* base_;
   std::map<std::string, Fused> fused_;
   double squares_ = 0;
   double squared_error_ = 0;

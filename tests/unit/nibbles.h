@@ -28,7 +28,8 @@ inline std::vector<Stored> every_kind_of_nibbles(int64_t rows) {
   all.push_back(Stored::nibbles(words(rows / 8, 96), scales(rows, 3, at::kHalf), 32, awq));
   all.push_back(Stored::nibbles(words(12, rows).t(), scales(3, rows, at::kHalf).t(), 32, {.zero_bias = 0x11111111}));
   for (Stored& matrix : std::span(all).last(3)) matrix.zeros = words(3, rows / 8).t();
-  all.emplace_back(Stored(all.back())).groups = at::randint(3, {1, 96}, at::kInt);
+  all.push_back(all.back());
+  all.back().groups = at::randint(3, {1, 96}, at::kInt);
   all.push_back(all.back().with_words_in_rows());
   return all;
 }

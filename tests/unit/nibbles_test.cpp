@@ -42,8 +42,7 @@ TEST(NibblesKernel, MatmulsTakeThemEitherWay) {
 
 TEST(Nibbles, ZerosAndTinyGroupsRoundToZero) {
   const Tensor matrix = at::cat({at::zeros({1, 32}), at::full({1, 32}, 1e-30), at::full({1, 32}, 6.0)});
-  for (const Stored& codes :
-       {ops::to_int4(matrix, 32), ops::to_nvfp4(matrix, 16, 6), ops::to_nvfp4(matrix, 16, 6, 1)}) {
+  for (const Stored& codes : {ops::to_int4(matrix, 32), ops::to_nvfp4(matrix, 16, 6)}) {
     EXPECT_TRUE(codes.to_float32().allclose(matrix, 0.07, 1e-20));
   }
   EXPECT_FALSE(ops::to_nvfp4(at::zeros({1, 16}), 16, 0).to_float32().any().item<bool>());

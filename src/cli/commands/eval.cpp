@@ -40,8 +40,9 @@ void run_eval(const Options& typed, World& world) {
   const Options options = with_result_of_recipe(typed);
   const JobSettings settings = job_settings(options);
   const std::optional<std::string> logprobs = options.find<std::string>("logprobs");
-  if (settings.data.example != Example::kPrompt)
+  if (settings.data.example != Example::kPrompt) {
     return print_losses(options, world, evaluate(settings, logprobs, world));
+  }
   require<UsageError>(!logprobs,
                       "--logprobs scores given answers, and this --objective draws its own. `gloam generate` "
                       "writes those with their log-probabilities.");

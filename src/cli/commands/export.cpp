@@ -18,7 +18,7 @@ void run_export(const Options& typed, World& world) {
   if (loss) {
     result.update({{"change_lost", loss->lost}, {"rounding_error", loss->error}});
     if (loss->error > 0) {
-      log::info("Rounded without bias, the merged weights keep ", fixed(100 * (1 - loss->lost), 1),
+      log::info("Once rounded, the merged weights keep ", fixed(100 * (1 - loss->lost), 1),
                 "% of the adapter's change, beside noise of ", fixed(100 * loss->error, 1), "% of its size.");
     }
   }

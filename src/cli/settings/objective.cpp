@@ -102,7 +102,7 @@ void refuse_inherited_defaults(const Options& options) {
 
 // The option's value or its default. `eval` has few of them, and does not use the others.
 template <typename Value>
-Value setting(const Options& options, const std::string& name, Value without = {}) {
+Value setting(const Options& options, const std::string& name, const Value& without = {}) {
   return options.find<Value>(name).value_or(objective_defaults(options).value(name, without));
 }
 

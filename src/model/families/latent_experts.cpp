@@ -10,8 +10,9 @@ std::unique_ptr<Block> make_moe(const Scope& layer, const Config& config, double
   const MlpShape expert{config.size("hidden_size"), config.size("moe_intermediate_size"), swiglu_limit};
   const auto shared = [&]() -> std::unique_ptr<Block> {
     const int64_t width = config.integer("n_shared_experts", 0, 1) * expert.width;
-    if (width > 0)
+    if (width > 0) {
       return std::make_unique<Mlp>(mlp.child("shared_experts"), MlpShape{expert.hidden, width, swiglu_limit});
+    }
     mlp.carry("shared_experts");  // transformers saves them with no channels
     return nullptr;
   };

@@ -201,14 +201,30 @@ def test_matrices_that_servers_fuse_share_their_outer_scale(tmp_path, write):
 @pytest.mark.parametrize("kind", ["nvfp4", "int4"])
 def test_a_small_change_survives_a_merge_into_the_same_four_bits(tmp_path, write, kind):
     plain = write("fp8-channel", family="llama")[1]
-    product.run("export --save-dtype", kind, "--model", plain, "--output-dir", tmp_path / "base")
+    afresh = product.report("export --save-dtype", kind, "--model", plain, "--output-dir", tmp_path / "base")
     adapter = tiny.write_adapter(
         reference.load(plain), tmp_path / "adapter", targets=("up_proj", "down_proj", "o_proj")
     )
     config = json.loads((adapter / "adapter_config.json").read_text())
     (adapter / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": config["lora_alpha"] / 20}))
     export = ["export --model", tmp_path / "base", "--adapter", adapter, "--output-dir", tmp_path / "out"]
-    assert product.report(*export, "--save-dtype", kind)["change_lost"] < 0.05
+    report = product.report(*export, "--save-dtype", kind)
+    assert report["change_lost"] < 0.1 and report["quantization_error"] < afresh["quantization_error"]
+    before, after = tiny.read_weights(tmp_path / "base"), tiny.read_weights(tmp_path / "out")
+    assert all(have_same_bytes(after[name], before[name]) for name in before if "_scale" in name)
+
+    export[1] = plain
+    report = product.report(*export, "--save-dtype", kind, "--overwrite")
+    assert report["quantization_error"] < 0.11, "a base in full precision is rounded to the nearest"
+
+
+def test_transformers_computes_an_int4_export_of_experts(tmp_path, write):
+    pytest.importorskip("compressed_tensors")
+    source = write("fp8-channel", family="qwen3_moe")[1]
+    product.run("export --save-dtype int4 --model", source, "--output-dir", tmp_path / "small")
+    product.run("export --save-dtype float32 --model", tmp_path / "small", "--output-dir", tmp_path / "wide")
+    theirs, ours = (reference.load(tmp_path / name).model.layers[0].mlp.experts for name in ("small", "wide"))
+    torch.testing.assert_close(theirs.down_proj.float(), ours.down_proj, rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["nvfp4", "int4"])
