@@ -15,8 +15,8 @@ constexpr std::string_view kExcluded = "-:";
 
 // A multimodal model may have it in the config of its text.
 std::optional<Config> section_of(const Config& config) {
-  if (config.has(kKey)) return config.section(kKey);
-  return config.has("text_config") ? section_of(config.section("text_config")) : std::nullopt;
+  const Config owner = !config.has(kKey) && config.has("text_config") ? config.section("text_config") : config;
+  return owner.has(kKey) ? std::optional(owner.section(kKey)) : std::nullopt;
 }
 
 std::string method_of(const Config& scheme) {
@@ -65,9 +65,9 @@ Group read_group(const Config& group, const std::string& method) {
   weights.check(bits == 4 || (bits == 8 && floats), "num_bits is ", bits, " and type is ", weights.text("type"),
                 ". gloam reads 4-bit integers, 4-bit floats and 8-bit floats.");
   const int64_t size = weights.integer("group_size", -1, -1);
-  const char* four_bits = size == 32 ? "mxfp4" : "nvfp4";
-  Group result{
-      &find_scheme(bits == 8 ? "fp8" : (floats ? four_bits : "int4"), method), {}, {}, texts_in(group, "targets")};
+  const char* four_bit_floats = size == 32 ? "mxfp4" : "nvfp4";
+  const char* four_bits = floats ? four_bit_floats : "int4";
+  Group result{&find_scheme(bits == 8 ? "fp8" : four_bits, method), {}, {}, texts_in(group, "targets")};
   if (size > 0) result.block = {1, size};
   if (weights.has("block_structure")) result.block = block_in(weights, "block_structure");
   weights.check(!floats || weights.flag("symmetric", true), "symmetric is false, which gloam reads only of integers.");
@@ -264,18 +264,18 @@ void describe_widened(Json& config, const std::vector<std::string>& weights) {
       continue;
     }
     const std::string stack = served_module(weight);
+    const char* members = is_routed(weight) ? "*" : "";
     for (const std::string& module : {is_routed(weight) ? stack : module_of(weight), stack}) {
       if (method == "awq") add_to(scheme["modules_to_not_convert"], module);
-      if (method == "modelopt") add_to(scheme["ignore"], is_routed(weight) ? module + "*" : module);
+      if (method == "modelopt") add_to(scheme["ignore"], module + members);
       if (method.starts_with("gptq")) exceptions[concat(kExcluded, pattern_of(module), "(\\..*)?$")] = Json::object();
-      if (scheme.contains("quantized_layers")) scheme["quantized_layers"].erase(module);
     }
-    if (scheme.contains("quantized_layers")) scheme["quantized_layers"].erase(module_of(weight));
+    if (!scheme.contains("quantized_layers")) continue;
+    scheme["quantized_layers"].erase(stack);
+    scheme["quantized_layers"].erase(module_of(weight));
   }
   if (exceptions.empty()) return;
-  if (scheme.contains("dynamic") && scheme["dynamic"].is_object()) {
-    exceptions.update(scheme["dynamic"]);  // the first match counts
-  }
+  if (scheme["dynamic"].is_object()) exceptions.update(scheme["dynamic"]);  // the first match counts
   scheme["dynamic"] = exceptions;
 }
 

@@ -208,7 +208,9 @@ class Trainer {
       if (!folder_) continue;
       Json line{{"step", state_.step}, {"eval_set", score.set}};
       for (const auto& item : metrics.items()) line["eval_" + item.key()] = item.value();
-      if (score.objective) line["eval_objective"] = *score.objective;
+      if (const double objective = score.objective.value_or(NAN); !std::isnan(objective)) {
+        line["eval_objective"] = objective;
+      }
       folder_->log(line);
     }
   }
