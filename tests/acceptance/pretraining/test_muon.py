@@ -6,6 +6,7 @@ import torch
 import checks
 import layouts
 import product
+import recipe_losses
 import reference
 import tiny
 from layouts import CP, EP, PP, TP
@@ -26,6 +27,18 @@ def test_each_lora_factor_is_one_matrix(tmp_path, glm):
         out = tmp_path / f"out{index}"
         product.train(glm, dataset, out, "--optimizer muon --learning-rate 0.01 --adapter", adapter, layout)
         checks.assert_moved(factors, tiny.read_weights(out / "final"), updates, tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("momentum", "options"), [(0.95, ""), (0, "--muon-momentum 0"), (0.5, f"--muon-momentum 0.5 --nproc 4 {TP} 2")]
+)
+def test_the_momentum_can_be_chosen(tmp_path, llama, dataset, momentum, options):
+    adapter = tiny.write_adapter(reference.load(llama), tmp_path / "adapter")
+    factors = tiny.read_weights(adapter)
+    updates = recipe_losses.muon_updates(llama, factors, tiny.make_samples(0), 0.1, momentum, steps=3)
+    muon = "--threads 1 --optimizer muon --learning-rate 0.1 --max-steps 3"
+    product.train(llama, dataset, tmp_path / "out", muon, "--adapter", adapter, options)
+    checks.assert_moved(factors, tiny.read_weights(tmp_path / "out/final"), updates, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("layout", [f"--nproc 4 {TP} 2 {CP} 2 {EP} 2 --zero 0", f"--nproc 4 {PP} 2 --zero 3"])
