@@ -1,4 +1,4 @@
-"""Streams a data file as rows of tokens."""
+"""Streams a data file, or documents, as rows of tokens."""
 
 import importlib.metadata
 from pathlib import Path
@@ -9,7 +9,7 @@ from gloam_worker.options import Objective, Options
 from gloam_worker.preferences.encoders import PairEncoder, RatingEncoder
 from gloam_worker.replies import Replies
 from gloam_worker.rollout_prompts import RolloutEncoder
-from gloam_worker.row_stream import Source, convert_rows
+from gloam_worker.row_stream import Documents, Source, convert_rows
 
 _ENCODERS: dict[Objective, type[Encoder]] = {
     Objective.SFT: SftEncoder,
@@ -20,12 +20,13 @@ _ENCODERS: dict[Objective, type[Encoder]] = {
 _LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 
-def tokenize(source: Source, model: Path, options: Options, processes: int) -> Replies:
+def tokenize(source: Source | Documents, model: Path, options: Options, processes: int) -> Replies:
     """Any number of samples for each row, as the objective needs them: see each encoder.
 
     Beside `input_ids` and `labels`, a sample may have `weights`, one for each token, and an object of `facts`.
     """
-    encoder = _ENCODERS[options.objective](model, options, with_manners=isinstance(source.rows, list))
+    is_listed = isinstance(source, Source) and isinstance(source.rows, list)
+    encoder = _ENCODERS[options.objective](model, options, with_manners=is_listed)
     notes = yield from convert_rows(source, encoder.layouts, options.bad_rows, encoder.samples, processes)
     yield replies.result(libraries=_library_records(), manner=notes.manner and vars(notes.manner))
 

@@ -10,6 +10,7 @@ from gloam_worker import cells, dialogues, keys, kinds, oddities, row_weights, t
 from gloam_worker.conversation import Conversation, Message
 from gloam_worker.dialogues import ANSWERS, DIALOGUES, QUESTIONS, one_of, take_text
 from gloam_worker.errors import LayoutError, WorkerError
+from gloam_worker.files.rows import Verbatim
 from gloam_worker.messages import holds_messages
 from gloam_worker.notes import Note, Notes
 from gloam_worker.spelling import plain, plain_fields
@@ -148,7 +149,8 @@ def take_example(fields: dict[str, Any], layout: str, notes: Notes) -> Example:
     if layout == "input_ids":
         return Tokens(token_fields.ids_and_labels(lists, weight))
     if layout == "text":
-        if isinstance(fields["text"], str) and holds_messages(fields["text"]):
+        given = fields["text"]
+        if isinstance(given, str) and not isinstance(given, Verbatim) and holds_messages(given):
             raise WorkerError('"text" holds messages, which must not be taught as text; use --columns text=messages')
         if not (text := take_text(fields, "text")):
             raise WorkerError('"text" must be a string that is not empty')

@@ -24,7 +24,7 @@ _COPY = re.compile(r"( - Copy| copy| ?\(\d+\))+$")
 
 
 def refuse_mixture(source: str, names: list[str]) -> None:
-    if paperwork := list(filter(_is_paperwork, names)):
+    if paperwork := list(filter(is_paperwork, names)):
         raise refusal(source, f"would give {some_of(paperwork)} as data")
     if len(names) < 2:
         return
@@ -53,7 +53,7 @@ def some_of(names: list[str], most: int = 10) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _is_paperwork(name: str) -> bool:
+def is_paperwork(name: str) -> bool:
     stem, suffix = files.stem_and_suffix(PurePosixPath(name).name)
     return suffix in (".txt", ".md", "") and bool(_PAPERWORK.fullmatch(stem))
 

@@ -5,9 +5,10 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
 
     op        fields                                          result, and a row's fields beside its line and number
     resolve   id, kind, weights, shards, revision             folder
-    split     source, choice, defaults, names                 files
-    unmixed   source, files                                   nothing
-    tokenize  model, dataset, options, processes              libraries, manner; input_ids, labels
+    split     source, choice, defaults, names                 files, documents
+    unmixed   source, files                                   nothing, or files and documents
+    tokenize  model, dataset or documents, options,           libraries, manner; input_ids, labels
+              processes
     prompts   model, dataset, name, options, and `Wanted`     stop_ids; ids, context, columns, reference
     prompt    model, text, system, chat, thinking, options,   ids, stop_ids
               stop_tokens
@@ -18,6 +19,11 @@ A request is answered by any number of `{"row": …}` and `{"note": "text for th
 
 A `dataset` is a file's path, or a list of rows. A conversation in a list gives rows that have its `manner`: for
 `tokenize` always, and for `prompts` if the request has `manners`.
+
+A result has `"documents": true` if each of its `files` is one document: for a local folder, whose `choice` may be
+`files` to ask for that, or for a glob or a single file. `tokenize` takes those paths as `documents`, and makes one
+stream of them. A row's `line` and `number` are then both the place of its file in the list, from 1, also for the parts
+of a long file.
 
 These serve GRPO and distillation. Each request to a server also has its `url` and a `timeout`.
 
@@ -36,7 +42,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gloam_worker import answers, dataset, hub, mixing, prompt, prompt_rows, replies, splits, strict_json, vocabulary
+from gloam_worker import answers, dataset, documents, hub, prompt, prompt_rows, replies, splits, strict_json, vocabulary
 from gloam_worker.errors import WorkerError, located, summarize
 from gloam_worker.habits import learn_habits
 from gloam_worker.manner import Manner
@@ -44,7 +50,7 @@ from gloam_worker.options import Options
 from gloam_worker.replies import Replies
 from gloam_worker.rewards.groups import Group
 from gloam_worker.rewards.scoring import Rewards
-from gloam_worker.row_stream import Source
+from gloam_worker.row_stream import Documents, Source
 from gloam_worker.stop_signals import outlive_stop_signals
 from gloam_worker.tokenizer import load_tokenizer
 
@@ -98,10 +104,11 @@ def _dispatch(request: object) -> Replies:
             yield from hub.resolve(name, hub.ADAPTER if weights else hub.ADAPTER_WITHOUT_WEIGHTS, _revision(rest))
         case {"op": "split", "source": str(source), "choice": str(choice), "defaults": list(defaults), **rest}:
             wanted, names = splits.Request(source, choice, defaults), rest.get("names")
-            yield from splits.of_folder(wanted, names) if isinstance(names, list) else splits.of_repository(wanted)
+            yield from documents.of_folder(wanted, names) if isinstance(names, list) else splits.of_repository(wanted)
         case {"op": "unmixed", "source": str(source), "files": list(files)}:
-            mixing.refuse_mixture(source, files)
-            yield replies.result()
+            yield from documents.of_matches(source, files)
+        case {"op": "tokenize", "model": str(model), "documents": list(paths), "processes": int(count), **rest}:
+            yield from dataset.tokenize(Documents(paths), Path(model), _options(rest), count)
         case {
             "op": "tokenize",
             "model": str(model),

@@ -29,23 +29,18 @@ class Request(NamedTuple):
     defaults: list[str]  # With no split named, the first of these that there is.
 
 
-def of_folder(request: Request, names: list[str]) -> Replies:
-    chosen = yield from _choose(request, Path(request.source), names)
-    yield replies.result(files=[str(Path(request.source, name)) for name in chosen])
-
-
 def of_repository(request: Request) -> Replies:
     snapshot = hub.Snapshot(request.source, "dataset", None, first=[_CARD, _BARE_CARD, _SAVED_SPLITS])
-    chosen = yield from _choose(request, snapshot.folder, sorted(snapshot.sizes))
+    chosen = yield from choose(request, snapshot.folder, sorted(snapshot.sizes))
     yield from snapshot.fetch(chosen)
     yield replies.result(files=[str(snapshot.folder / name) for name in chosen])
 
 
-def _choose(request: Request, folder: Path, names: list[str]) -> Generator[Reply, None, list[str]]:
+def choose(request: Request, folder: Path, names: list[str]) -> Generator[Reply, None, list[str]]:
     """In the order of `names`. Of the folder's files, only the card is read."""
     source = request.source
     subset, _, split = request.choice.rpartition("/")
-    if not (data := _data_files(names)):
+    if not (data := data_files(names)):
         raise WorkerError(f"{source} has no JSON, CSV, Parquet, Arrow or text files, and gloam runs no loading script")
     try:
         splits, listed = _splits(source, folder, subset, data)
@@ -71,7 +66,13 @@ def _choose(request: Request, folder: Path, names: list[str]) -> Generator[Reply
     return chosen
 
 
-def _data_files(names: list[str]) -> list[str]:
+def has_configs(folder: Path) -> bool:
+    """Whether a card says what the splits are. It is not parsed, as the README of any code may lie there."""
+    cards = (folder / name for name in (_CARD, _BARE_CARD))
+    return any(card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) for card in cards)
+
+
+def data_files(names: list[str]) -> list[str]:
     from datasets.data_files import FILES_TO_IGNORE
 
     saved = {path.parent for path in map(PurePosixPath, names) if path.suffix == ".arrow"}

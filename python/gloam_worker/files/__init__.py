@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gloam_worker.errors import WorkerError, summarize
 from gloam_worker.files import columnar, json_rows, plain_text, table
-from gloam_worker.files.decoding import Text
+from gloam_worker.files.decoding import Text, refuse_lfs_pointer
 from gloam_worker.files.rows import Rows
 from gloam_worker.notes import Notes
 
@@ -25,8 +25,7 @@ def read_rows(path: str, is_header: table.IsHeader, notes: Notes) -> Rows:
     suffix = stem_and_suffix(path)[1]
     try:
         with Path(path).open("rb") as file:
-            if file.peek().startswith(b"version https://git-lfs"):
-                raise WorkerError(f"{path} is a Git LFS pointer and not the data; run `git lfs pull` in its folder")
+            refuse_lfs_pointer(file, path)
             if suffix == ".parquet" or file.peek().startswith(b"PAR1"):
                 yield from columnar.read_parquet(file, path)
             elif suffix == ".arrow":

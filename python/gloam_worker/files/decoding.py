@@ -23,6 +23,11 @@ def naming_damage(path: str) -> Iterator[None]:
         raise WorkerError(f"{path} is cut short or damaged ({summarize(error)}); download or copy it again") from error
 
 
+def refuse_lfs_pointer(file: io.BufferedReader, path: str) -> None:
+    if file.peek().startswith(b"version https://git-lfs"):
+        raise WorkerError(f"{path} is a Git LFS pointer and not the data; run `git lfs pull` in its folder")
+
+
 class Text:
     """A file's text, with every line ended by a line feed."""
 

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterable, Iterator
 
 from gloam_worker.errors import WorkerError
 from gloam_worker.files.decoding import Text
@@ -22,15 +23,22 @@ def read(text: Text, is_header: IsHeader, notes: Notes) -> Rows:
             f"{text.path} seems to hold {found}, but a .txt file is read as one document. Rename it; or, if it is a "
             'document, save it as a row {"text": …} of a .jsonl file'
         )
+    for count, (start, part) in enumerate(parts(itertools.chain(opening, text.lines()))):
+        notes.add(Note.PARTED_TEXT, count=count > 0)
+        if part.strip():
+            yield Row(start, {"text": part.strip("\n")})
+
+
+def parts(numbered_lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Each with the line that it starts on. The last may be empty."""
     start, lines, size = 1, [], 0
-    for number, line in itertools.chain(opening, text.lines()):
+    for number, line in numbered_lines:
         lines.append(line)
         size += len(line)
         if size >= (_PART if line.isspace() else 2 * _PART):
-            notes.add(Note.PARTED_TEXT)
-            yield from _document(start, lines)
+            yield start, "".join(lines)
             start, lines, size = number + 1, [], 0
-    yield from _document(start, lines)
+    yield start, "".join(lines)
 
 
 def _rows_in(lines: list[str], is_header: IsHeader) -> str | None:
@@ -48,8 +56,3 @@ def _rows_in(lines: list[str], is_header: IsHeader) -> str | None:
         if len(names) > 1 and all(name.count(" ") < 3 for name in names) and is_header(names) and not is_prose:
             return "a table (.csv or .tsv)"
     return None
-
-
-def _document(start: int, lines: list[str]) -> Rows:
-    if (content := "".join(lines).strip("\n")).strip():
-        yield Row(start, {"text": content})

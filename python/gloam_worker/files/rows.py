@@ -15,4 +15,8 @@ class Row(NamedTuple):
     value: object | WorkerError  # An error, if this row is unreadable and the next ones need not be.
 
 
+class Verbatim(str):
+    """A document's text, which is taught as it is even if it spells messages."""
+
+
 Rows: TypeAlias = Iterator[Row]
