@@ -5,8 +5,7 @@
 namespace gloam {
 
 AttentionStyle AttentionStyle::of(const Config& config) {
-  const int64_t width =
-      config.size("head_dim", std::max<int64_t>(config.size("hidden_size") / config.size("num_attention_heads"), 1));
+  const int64_t width = config.size("head_dim", config.size("hidden_size") / config.size("num_attention_heads"));
   const bool bias = config.flag("attention_bias", false);
   return {width, 1 / std::sqrt(width), bias, bias};
 }

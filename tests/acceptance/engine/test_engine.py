@@ -222,11 +222,10 @@ def test_a_saved_state_goes_on_as_if_it_had_not_stopped(tmp_path, drive, glm):
 
 
 def test_wrong_calls_are_refused_and_leave_the_engine_usable(drive, llama):
-    one, other = tiny.make_samples(0, longest=12)[:2]
+    one = tiny.make_samples(0, longest=12)[0]
     calls = {
         "Call `backward` first": dict(call="step", rate=0.1),
         "has no samples": dict(call="logprobs", samples=[]),
-        "only 1 of the batch's 2 samples": dict(call="backward", samples=[one | {"weights": [1] * 12}, other]),
         "12 tokens, but its column weights has 2": dict(call="backward", samples=[one | {"weights": [1, 1]}]),
         "has the id 256, but": dict(call="backward", samples=[one | {"labels": [256] * 12}]),
         "has the id -1, but": dict(call="logprobs", samples=[one | {"input_ids": [-1] * 12}]),

@@ -84,7 +84,7 @@ def test_a_selection_is_shared_across_a_recurrent_layer_and_a_stage_border(tmp_p
 @pytest.mark.parametrize(
     "family, key, value",
     [
-        ("granitemoehybrid", "num_local_experts", 4),
+        ("granitemoehybrid", "position_embedding_type", "alibi"),
         ("glm5_next", "index_kpool_always_select_tail", False),
         ("glm5_next", "mhc", False),
         ("deepseek_v3", "scoring_func", "softmax"),

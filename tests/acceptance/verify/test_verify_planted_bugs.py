@@ -54,8 +54,8 @@ MASK_IGNORES_PACKING = Patch(
 )
 ROUTED_WITHOUT_BIAS = Patch(
     "model/layers/sigmoid_router.cpp",
-    "offer_best_groups(steered, {}, choices)",
-    "offer_best_groups(scores.detach(), {}, choices)",
+    ": steered, taken, choices)",
+    ": scores.detach(), taken, choices)",
 )
 ABSORBED_WITHOUT_ADAPTER = Patch(
     "model/projection.cpp",
