@@ -14,38 +14,49 @@ gloam() {
   "${GLOAM:-build/gloam}" "$@"
 }
 
+data=(--dataset "$out/old-testament.txt" --dataset "$out/new-testament.txt" --max-length 512)
+
 # Usage: score LABEL MODEL [OPTION...]
 score() {
-  gloam eval --dataset $out/data/held-out.jsonl --json --model "${@:2}" |
+  gloam eval "${data[@]}" --eval-share 0.02 --json --model "${@:2}" |
     jq -r --arg name "$1" '[$name, .loss] | @tsv' | tee -a $out/held-out.tsv
 }
 
-bible -l100000 gen1:1-rev22:21 | "$venv/bin/python" $here/prepare.py $out/data
+mkdir -p $out
+bible -l100000 gen1:1-mal4:6 >$out/old-testament.txt
+bible -l100000 mat1:1-rev22:21 >$out/new-testament.txt
 : >$out/held-out.tsv
 
-cp $here/dense.json $out/data/config.json # beside the tokenizer, which init copies
-gloam init --config $out/data/config.json --output-dir $out/new --overwrite
+gloam init --config $here/model/config.json --output-dir $out/new --overwrite
 gloam train $here/1-dense.yaml --overwrite
-score "dense" $out/dense/final
+score "dense, on 128 tokens" $out/dense/final
+gloam train $here/2-longer.yaml --overwrite
+score "dense, on 512 tokens" $out/longer/final
 
-gloam export --model $out/dense/final --output-dir $out/indexed --overwrite \
-  --model-type glm_moe_dsa --index-topk 16 --index-n-heads 4 --index-head-dim 32
+checkpoints=("$out"/longer/checkpoint-*)
+gloam export --model "${checkpoints[0]}" --output-dir $out/indexed --overwrite \
+  --model-type glm_moe_dsa --index-topk 32 --index-n-heads 4 --index-head-dim 32
 score "sparse, random indexers" $out/indexed
-gloam train $here/2-warm-up.yaml --overwrite
+gloam train $here/3-warm-up.yaml --overwrite
 score "sparse, after warm-up" $out/warm-up/final
-gloam train $here/3-sparse.yaml --overwrite
+gloam train $here/4-sparse.yaml --overwrite
 score "sparse, after sparse training" $out/sparse/final
 
-gloam index-search --model $out/sparse/final --dataset $out/data/search.jsonl --search-samples 32 --keep 2 --json \
-  >$out/search.json
+gloam index-search --model $out/sparse/final "${data[@]}" --search-samples 16 --keep 2 --json >$out/search.json
 searched=$(jq -r '.rounds[-1].pattern' $out/search.json)
 uniform=$(jq -r '.rounds[-1].uniform_pattern' $out/search.json)
 gloam export --model $out/sparse/final --index-pattern "$searched" --output-dir $out/pruned --overwrite
 score "searched pattern $searched" $out/pruned
 score "uniform pattern $uniform" $out/sparse/final --index-pattern "$uniform"
-"$venv/bin/python" $here/score_with_transformers.py $out/pruned $out/data/held-out.jsonl
 
-gloam init --config $here/hybrid.json --output-dir $out/hybrid --overwrite
+gloam preview --model $out/pruned "${data[@]}" --limit 32 --json | jq -c '{input_ids}' >$out/some.jsonl
+gloam eval --model $out/pruned --dataset $out/some.jsonl
+"$venv/bin/python" $here/score_with_transformers.py $out/pruned $out/some.jsonl
+
+mkdir -p $out/hybrid-config
+cp $here/model/tokenizer*.json $out/hybrid-config # which init takes from beside a config.json
+cp $here/hybrid.json $out/hybrid-config/config.json
+gloam init --config $out/hybrid-config/config.json --output-dir $out/hybrid --overwrite
 gloam train $here/runaway.yaml --output-dir $out/unclipped --overwrite
 gloam train $here/runaway.yaml --output-dir $out/clipped --overwrite --qk-clip 30
 

@@ -1,6 +1,7 @@
 # A KDA hybrid at a rate so high that its attention logits run away, unless --qk-clip holds them.
 model: runs/pretrain/hybrid
-dataset: runs/pretrain/data/train.jsonl
+dataset: runs/pretrain/old-testament.txt
+max-length: 256
 nproc: 2
 zero: 1
 tuner: full

@@ -20,7 +20,8 @@ from gloam.errors import Error, UsageError
 from gloam_native import compiled_file, matching_torch
 from gloam_native.command import program_environment
 
-_REPEATED = ("dataset", "eval_dataset", "reward", "stop_token", "stop_id")  # Other options take a list with commas.
+# Other options take a list with commas.
+_REPEATED = ("dataset", "eval_dataset", "reward", "stop_token", "stop_id", "token_weights")
 _ERROR_MARK = "gloam: error: "
 _WRONG_USAGE = 2
 _STOPPED = 75  # A run has saved and stopped before its end.

@@ -59,6 +59,12 @@ pid_t spawn(const std::vector<std::string>& command, const Environment& addition
   _exit(127);
 }
 
+int wait_for(pid_t child) {
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0) require_system(errno == EINTR, "cannot wait for a child process");
+  return status;
+}
+
 std::string describe_exit(int status) {
   if (WIFSIGNALED(status)) {
     return concat("was killed by signal ", WTERMSIG(status), " (", strsignal(WTERMSIG(status)), ")");

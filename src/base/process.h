@@ -18,6 +18,9 @@ using Environment = std::map<std::string, std::string>;
 // `errors` its stderr.
 pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel = -1, int errors = -1);
 
+// Returns the child's status, as waitpid(2) gives it.
+int wait_for(pid_t child);
+
 // "exited with status 3" or "was killed by signal 9 (Killed)", from a status of waitpid(2).
 std::string describe_exit(int status);
 

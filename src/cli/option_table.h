@@ -67,16 +67,16 @@ struct Section {
   std::span<const Option> options;
 };
 
-extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kRecipeSection, kLengthSection,
-    kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection, kRanksSection,
-    kHardwareSection, kServerSection, kObjectiveSection, kRolloutsSection;
+extern const Section kInputsSection, kModelSection, kDataSection, kTuningSection, kRecipeSection, kBatchesSection,
+    kLengthSection, kPhasesSection, kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection,
+    kExecutionSection, kRanksSection, kHardwareSection, kServerSection, kObjectiveSection, kRolloutsSection;
 
 // In the order of the help.
 inline auto option_sections() {
-  return std::array{kInputsSection,    kModelSection,      kDataSection,     kTuningSection,
-                    kObjectiveSection, kRolloutsSection,   kRecipeSection,   kLengthSection,
-                    kLongRunsSection,  kGenerationSection, kIndexersSection, kOutputSection,
-                    kExecutionSection, kRanksSection,      kHardwareSection, kServerSection};
+  return std::array{kInputsSection,   kModelSection,      kDataSection,     kTuningSection, kObjectiveSection,
+                    kRolloutsSection, kRecipeSection,     kBatchesSection,  kLengthSection, kPhasesSection,
+                    kLongRunsSection, kGenerationSection, kIndexersSection, kOutputSection, kExecutionSection,
+                    kRanksSection,    kHardwareSection,   kServerSection};
 }
 
 }  // namespace gloam::cli

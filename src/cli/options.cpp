@@ -29,17 +29,6 @@ std::string our_word_for(const std::string& name) {
   return kOurs.contains(name) ? kOurs.at(name) : name;
 }
 
-// Two options that settle one thing. A flag for either sets aside a recipe's value for the other. Empty if it has none.
-std::string rival_of(const std::string& name) {
-  using Pair = std::pair<const char*, const char*>;
-  for (const auto& [one, other] : {Pair{"max-steps", "epochs"}, Pair{"warmup-steps", "warmup-ratio"},
-                                   Pair{"prompt", "dataset"}, Pair{"resume", "overwrite"}}) {
-    if (name == one) return other;
-    if (name == other) return one;
-  }
-  return "";
-}
-
 std::string with_hyphens(std::string name) {
   std::ranges::replace(name, '_', '-');
   return name;
@@ -91,6 +80,21 @@ std::vector<std::string> as_flag_values(const Option& option, const YAML::Node& 
 
 }  // namespace
 
+std::vector<std::string> rivals_of(const std::string& name) {
+  static const std::vector<std::vector<std::string>> kRivals = {{"max-steps", "max-tokens", "epochs"},
+                                                                {"batch-size", "batch-tokens"},
+                                                                {"batch-size", "batch-ramp"},
+                                                                {"dataset-weights", "token-weights"},
+                                                                {"warmup-steps", "warmup-ratio"},
+                                                                {"prompt", "dataset"},
+                                                                {"resume", "overwrite"}};
+  std::vector<std::string> others;
+  for (const std::vector<std::string>& group : kRivals) {
+    if (std::ranges::count(group, name) > 0) std::ranges::remove_copy(group, std::back_inserter(others), name);
+  }
+  return others;
+}
+
 Json Options::read_flags(const std::vector<std::string>& arguments, std::optional<std::string>& recipe) const {
   Json flags = Json::object();
   for (size_t at = 0; at < arguments.size(); ++at) {
@@ -131,7 +135,8 @@ Options::Options(std::string_view command_name, Commands command, const std::vec
   if (recipe) read_recipe(*recipe);
   for (const auto& flag : flags.items()) {
     flagged_.insert(flag.key());
-    if (flag.value() != false) given_.erase(rival_of(flag.key()));
+    if (flag.value() == false) continue;
+    for (const std::string& rival : rivals_of(flag.key())) given_.erase(rival);
   }
   given_.update(flags);
 

@@ -11,6 +11,10 @@
 
 namespace gloam::cli {
 
+// The options that settle the same thing as this one. A flag for it sets aside their values in a recipe or an earlier
+// run.
+std::vector<std::string> rivals_of(const std::string& name);
+
 class Options {
  public:
   // Every value is checked here, and a wrong one is a UsageError.

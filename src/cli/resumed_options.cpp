@@ -1,6 +1,7 @@
 #include "cli/resumed_options.h"
 
 #include "base/log.h"
+#include "cli/continued_options.h"
 #include "run/run_folder.h"
 
 namespace gloam::cli {
@@ -11,25 +12,18 @@ constexpr std::array kLasting = {"model",          "adapter",        "dataset", 
                                  "save-dtype",     "eval-dataset",   "eval-steps",        "keep-best",
                                  "log-max-logit",  "tensorboard",    "teacher",           "sampler",
                                  "server-timeout", "reward-timeout", "answers-in-flight", "max-sampler-gap",
-                                 "save-rollouts"};
+                                 "save-rollouts",  "max-tokens",     "save-last"};
 
-// The options of a run's identity, by name, with null for those that had no value.
-Json defining_options(const Json& record) {
-  Json values = Json::object();
-  for (const auto& item : record.at("identity").items()) {
-    if (item.key().starts_with("--")) values[item.key().substr(2)] = item.value();
+// What a run computed before there was an option to compute something else.
+Json predated_options(const Json& recorded) {
+  Json values{{"objective", "sft"},      {"muon-momentum", 0.95},  {"z-loss-coef", 0},
+              {"router-z-loss-coef", 0}, {"balance-loss-coef", 0}, {"skip-steps", 0}};
+  for (const char* name :
+       {"mtp-steps", "rope-theta", "rope-scaling", "batch-tokens", "token-weights", "continue-from"}) {
+    values[name] = nullptr;
   }
+  if (recorded.value("eval-share", Json(0)) > 0) values["hold-out-tails"] = false;
   return values;
-}
-
-// Format 1 has them only in the run's resolved recipe.
-Json recorded_lasting_options(const Options& options, const fs::path& folder) {
-  if (const Json record = started_record(folder); record.contains("options")) return record["options"];
-  const fs::path recipe = folder / kRecipeFile;
-  if (fs::exists(recipe)) return lasting_options(Options("train", kTrain, {fs::absolute(recipe)}));
-  require(options.given("max-steps") || options.given("epochs"), "cannot resume ", folder.string(),
-          ": its length was recorded in ", recipe.string(), ", which is missing. Give --max-steps or --epochs.");
-  return Json::object();
 }
 
 // The first option that the command gives another value.
@@ -42,7 +36,7 @@ std::optional<std::string> find_change(const Options& options, const Json& recor
   return std::nullopt;
 }
 
-Json options_left_out(const Options& options, const fs::path& folder) {
+Json options_of_resumed_run(const Options& options, const fs::path& folder) {
   const Json saved = resumed_record(folder);
   const Json record = saved.is_null() ? started_record(folder) : saved;
   if (record.is_null()) return Json::object();
@@ -51,13 +45,19 @@ Json options_left_out(const Options& options, const fs::path& folder) {
     if (saved.is_null()) return Json::object();  // nothing was saved, so a new run may take that one's place
     refuse_change(folder, "--" + *name, values[*name], options.get<Json>(*name));
   }
-  values.update(recorded_lasting_options(options, folder));
-  if (options.given("epochs")) values.erase("max-steps");
-  Json left_out = Json::object();
-  for (const auto& item : values.items()) {
-    if (!options.given(item.key()) && !item.value().is_null()) left_out[item.key()] = item.value();
+  Json lasting = recorded_lasting_options(folder);
+  if (lasting.is_null()) {
+    require(options.given("max-steps") || options.given("epochs"), "cannot resume ", folder.string(),
+            ": its length was recorded in ", (folder / kRecipeFile).string(),
+            ", which is missing. Give --max-steps or --epochs.");
+    return values;
   }
-  return left_out;
+  for (const char* name : {"max-steps", "max-tokens", "epochs"}) {
+    if (!options.given(name)) continue;
+    for (const std::string& rival : rivals_of(name)) lasting.erase(rival);
+  }
+  values.update(lasting);
+  return values;
 }
 
 }  // namespace
@@ -68,18 +68,47 @@ Json lasting_options(const Options& options) {
   return values;
 }
 
-Options with_those_of_resumed_run(Options options, World& world) {
-  const std::optional<std::string> folder = options.find<std::string>("output-dir");
-  if (!folder || !options.get<bool>("resume")) return options;
-  const Json left_out = world.from_leader([&] { return options_left_out(options, *folder); });
+Json defining_options(const Json& record) {
+  Json recorded = Json::object();
+  for (const auto& item : record.at("identity").items()) {
+    if (item.key().starts_with("--")) recorded[item.key().substr(2)] = item.value();
+  }
+  Json values = predated_options(recorded);
+  values.update(recorded);
+  return values;
+}
+
+// Format 1 has them only in the run's resolved recipe.
+Json recorded_lasting_options(const fs::path& folder) {
+  if (const Json record = started_record(folder); record.contains("options")) return record["options"];
+  const fs::path recipe = folder / kRecipeFile;
+  return fs::exists(recipe) ? lasting_options(Options("train", kTrain, {fs::absolute(recipe)})) : Json();
+}
+
+// A record is a file, so it may name an option that is not for a record to set, such as a command.
+void fill_in(Options& options, const Json& values, const std::string& whose) {
+  const Json defining = options.defining_result();
   std::vector<std::string> unusual;
-  for (const auto& item : left_out.items()) {
+  for (const auto& item : values.items()) {
+    const bool is_recorded = defining.contains("--" + item.key()) || std::ranges::count(kLasting, item.key()) > 0;
+    if (!is_recorded || options.given(item.key()) || item.value().is_null()) continue;
     if (options.find<Json>(item.key()).value_or(Json()) != item.value()) {
       unusual.push_back(concat("--", item.key(), " ", excerpt(item.value())));
     }
     options.set(item.key(), item.value());
   }
-  if (!unusual.empty()) log::info("As the run in ", *folder, " had them: ", join(unusual), ".");
+  if (!unusual.empty()) log::info("As ", whose, " had them: ", join(unusual), ".");
+}
+
+Options with_those_of_earlier_run(Options options, World& world) {
+  const std::string folder = options.find<std::string>("output-dir").value_or("");
+  const bool resumes = !folder.empty() && options.get<bool>("resume");
+  const Json own =
+      resumes ? world.from_leader([&] { return options_of_resumed_run(options, folder); }) : Json::object();
+  fill_in(options, own, "the run in " + folder);
+  if (!own.empty() || !options.given("continue-from")) return options;
+  fill_in(options, world.from_leader([&] { return inherited_options(options); }),
+          "the run of " + options.get<std::string>("continue-from"));
   return options;
 }
 

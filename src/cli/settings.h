@@ -23,6 +23,7 @@ Example example_of(const Options& options);
 Json objective_defaults(const Options& options);
 MethodSettings method_settings(const Options& options);
 JobSettings job_settings(const Options& options);
+OrderSettings order_settings(const Options& options, const JobSettings& job);
 void read_recipe_settings(const Options& options, TuningSettings& tuning);
 void keep_from_resumed_run(const Options& options, World& world, TrainSettings& settings);
 double learning_rate(const Options& options, Tuner tuner);

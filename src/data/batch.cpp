@@ -10,7 +10,7 @@ bool is_label(int32_t label) { return label != kNoLabel; }
 }  // namespace
 
 Sample Sample::part(int64_t start, int64_t count) const {
-  Sample piece{ids.subspan(start, count), labels.subspan(start, count), columns};
+  Sample piece{ids.subspan(start, count), labels.subspan(start, count), columns, widened};
   for (Column& column : piece.columns) column.values = column.values.narrow(0, start, count);
   return piece;
 }
@@ -51,9 +51,9 @@ void Batch::require_within(int64_t vocabulary) const {
   }
 }
 
-int64_t Batch::labelled_two_ahead() const {
+int64_t Batch::labelled_ahead(int64_t ahead) const {
   int64_t count = labelled_;
-  for (const Sample& sample : samples_) count -= sample.size() > 1 && sample.labels[1] != kNoLabel ? 1 : 0;
+  for (const Sample& sample : samples_) count -= sample.first(std::min(ahead, sample.size())).labelled();
   return count;
 }
 

@@ -24,6 +24,8 @@ struct Sample {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
   std::vector<Column> columns{};
+  std::shared_ptr<const std::vector<int32_t>>
+      widened{};  // what the spans point to, if a file has the ids in another type
 
   int64_t size() const { return std::ssize(ids); }
   Sample part(int64_t start, int64_t count) const;
@@ -47,7 +49,7 @@ class Batch {
   const std::vector<int64_t>& lengths() const { return lengths_; }
   int64_t tokens() const { return starts_.back(); }
   int64_t labelled() const { return labelled_; }
-  int64_t labelled_two_ahead() const;  // the MTP block's targets
+  int64_t labelled_ahead(int64_t ahead) const;  // those with a row so far before them: the MTP block's targets
 
   // Refuses an id or a label that a vocabulary of this size does not have.
   void require_within(int64_t vocabulary) const;

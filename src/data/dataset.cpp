@@ -1,5 +1,6 @@
 #include "data/dataset.h"
 
+#include <cmath>
 #include <limits>
 
 #include "base/error.h"
@@ -15,8 +16,8 @@ namespace {
 bool is_all_labelled(const TokenStore::Row& row) { return row.labelled == row.length - 1; }
 
 // A config that states none sets no limit.
-int64_t context_of(const fs::path& model) {
-  const Config config = text_config(read_model_config(model));
+int64_t context_of(const fs::path& model, const RopeChange& rope) {
+  const Config config = text_config(with_rope(read_model_config(model), rope));
   const Json& context = config.value("max_position_embeddings");
   config.check(context.is_null() || (context.is_number() && context > 1), "max_position_embeddings is ",
                excerpt(context), ", but must be a number above 1.");
@@ -60,28 +61,45 @@ DataSettings DataSettings::applied_to(const fs::path& source) const {
 
 Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vocabulary, TextWorker& worker)
     : settings_(settings),
-      most_(settings.max_length ? *settings.max_length : context_of(model) - (example() == Example::kPrompt ? 1 : 0)),
+      most_(settings.max_length ? *settings.max_length
+                                : context_of(model, settings.rope) - (example() == Example::kPrompt ? 1 : 0)),
       window_(settings.max_length.value_or(std::min(most_, DataSettings::kUsualLength))) {
   TokenCache cache({model, vocabulary, worker_options(settings), settings.processes}, worker);
-  for (size_t source = 0; source < settings.sources.size(); ++source) {
-    Census census;
-    for (const fs::path& path : find_data_files(settings.sources[source], worker, settings.use)) {
-      const TokenStore store = cache.tokens_of(path);
-      for (const std::string& note : store.notes()) log::warning(path.string(), ": ", note);
-      require(!store.rows().empty(), path.string(), " has no rows.");
-      const auto file = static_cast<int32_t>(files_.size());
-      files_.push_back({path, source, store});
-      fingerprint_ = derive(fingerprint_, store.fingerprint());
-      for (int64_t row = 0; row < std::ssize(store.rows()); row += samples_per_example()) {
-        example() == Example::kDemonstration ? add_row({row, file, 0}, census) : add_example({row, file, 0}, census);
-      }
-    }
-    report(settings.sources[source], census);
-  }
+  for (size_t source = 0; source < settings.sources.size(); ++source) add_source(source, cache, worker);
   require(size() > 0, "no sample is left: all are longer than ", describe_limit(), ". Raise --max-length",
           example() == Example::kDemonstration ? ", or use --overlong truncate." : ".");
   if (settings.held_out_share > 0) set_share_aside();
   measure();
+}
+
+void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
+  const size_t first_file = files_.size();
+  Source own{settings_.sources[source], 0, {}};
+  double rows = 0;
+  for (DataFile& data : find_data_files(settings_.sources[source], worker, settings_.use)) {
+    const TokenStore store = cache.tokens_of(data);
+    for (const std::string& note : store.notes()) log::warning(data.path.string(), ": ", note);
+    require(!store.rows().empty(), data.path.string(), " has no rows.");
+    require(store.rows().size() < INT32_MAX, data.path.string(),
+            " has more than 2^31 rows, which is the limit. Split it.");
+    files_.push_back({std::make_shared<const DataFile>(std::move(data)), source, store});
+    fingerprint_ = derive(fingerprint_, store.fingerprint());
+    own.fingerprint = derive(own.fingerprint, store.fingerprint());
+    rows += static_cast<double>(store.rows().size());
+  }
+  while (std::ranges::count(sources_, own.name, &Source::name) > 0) own.name += "'";
+  while (std::ranges::count(sources_, own.fingerprint, &Source::fingerprint) > 0) ++own.fingerprint;
+  sources_.push_back(own);
+
+  Census census;
+  for (auto file = static_cast<int32_t>(first_file); file < std::ssize(files_); ++file) {
+    files_[file].gives_tails = settings_.holds_out_tails && rows * settings_.held_out_share < 1;
+    for (int32_t row = 0; row < std::ssize(files_[file].store.rows());
+         row += static_cast<int32_t>(samples_per_example())) {
+      example() == Example::kDemonstration ? add_row({row, file}, census) : add_example({row, file}, census);
+    }
+  }
+  report(settings_.sources[source], census);
 }
 
 bool Dataset::is_windowed(const TokenStore::Row& row) const {
@@ -126,33 +144,46 @@ void Dataset::add_example(Entry first, Census& census) {
     if (!keeps_answers) return;
   }
   ++census.samples;
-  for (const Entry& side : sides) census.tokens += std::min<int64_t>(row_of(entries_.emplace_back(side)).length, most_);
+  for (Entry side : sides) {
+    side.length = static_cast<int32_t>(std::min<int64_t>(row_of(side).length, most_));
+    census.tokens += entries_.emplace_back(side).length;
+  }
+}
+
+// Nothing predicts a window's first token, so that is the last of the window before.
+void Dataset::add_windows(std::vector<Entry>& entries, Entry entry, Range tokens, Census& census) const {
+  for (const Range predicting : pieces({tokens.begin, tokens.end - 1}, window_ - 1)) {
+    entry.start = static_cast<int32_t>(predicting.begin);
+    entry.length = static_cast<int32_t>(predicting.size() + 1);
+    entries.push_back(entry);
+    ++census.samples;
+    census.tokens += entry.length;
+  }
 }
 
 void Dataset::add_row(Entry entry, Census& census) {
   const TokenStore::Row& row = row_of(entry);
-  const int64_t most = is_windowed(row) ? window_ : most_;
-  const auto add = [&] {
-    entries_.push_back(entry);
-    ++census.samples;
-    census.tokens += std::min<int64_t>(row.length - entry.start, most);
-  };
   ++census.rows;
   if (is_windowed(row)) {
-    // Nothing predicts a window's first token, so that is the last of the window before.
-    for (; entry.start + 1 < row.length; entry.start += static_cast<int32_t>(most - 1)) add();
+    const double tail = files_[entry.file].gives_tails ? std::ceil(settings_.held_out_share * (row.length - 1)) : 0;
+    const int64_t cut = row.length - static_cast<int64_t>(tail);
+    add_windows(entries_, entry, {0, cut}, census);
+    add_windows(set_aside_, entry, {cut - 1, row.length}, census);
     ++census.windowed;
     return;
   }
-  if (row.length > most) {
+  if (row.length > most_) {
     if (settings_.overlong == Overlong::kError) refuse_overlong(entry);
     ++census.overlong;
     census.overlong_texts += is_all_labelled(row) ? 1 : 0;
     census.longest_row = std::max<int64_t>(census.longest_row, row.length);
     if (settings_.overlong == Overlong::kDrop) return;
   }
-  add();
-  if (row.first_labelled < std::min<int64_t>(row.length, most)) return;
+  entry.length = static_cast<int32_t>(std::min<int64_t>(row.length, most_));
+  entries_.push_back(entry);
+  ++census.samples;
+  census.tokens += entry.length;
+  if (row.first_labelled < entry.length) return;
   ++census.unlabelled;
   census.labels_cut_off += row.labelled > 0 ? 1 : 0;
 }
@@ -181,17 +212,23 @@ void Dataset::report(const fs::path& source, const Census& census) const {
   }
 }
 
-// The samples of one row share their text, and so stay together.
+// The samples of one row share their text, and so stay together. Any tails have been set aside already.
 void Dataset::set_share_aside() {
   std::vector<HeldOutRows> rows;
   rows.reserve(files_.size());
-  for (const DataFile& file : files_) {
-    rows.emplace_back(file.path, settings_.held_out_share);
+  if (!set_aside_.empty()) fingerprint_ = derive(fingerprint_, "tails");
+  for (const StoredFile& file : files_) {
+    // A folder's name may be spelled with a slash after it.
+    rows.emplace_back(file.data->documents.empty() ? file.data->path : "documents", settings_.held_out_share);
     fingerprint_ = derive(fingerprint_, rows.back().start);  // under another name, other rows are held out
   }
-  const auto is_held_out = [&](const Entry& entry) { return rows[entry.file].include(row_of(entry).place.number); };
+  const auto is_held_out = [&](const Entry& entry) {
+    const bool gave_its_tail = files_[entry.file].gives_tails && is_windowed(row_of(entry));
+    return !gave_its_tail && rows[entry.file].include(row_of(entry).place.number);
+  };
   std::ranges::copy_if(entries_, std::back_inserter(set_aside_), is_held_out);
   std::erase_if(entries_, is_held_out);
+  std::ranges::stable_sort(set_aside_, {}, [](const Entry& entry) { return std::pair(entry.file, entry.row); });
   require(!entries_.empty() && !set_aside_.empty(), "--eval-share ", settings_.held_out_share, " leaves no sample to ",
           entries_.empty() ? "train" : "evaluate", " on. Change it, or use more data.");
   log::info("--eval-share holds out ", counted(std::ssize(set_aside_) / samples_per_example(), noun_of(example())),
@@ -201,7 +238,12 @@ void Dataset::set_share_aside() {
 
 void Dataset::measure() {
   longest_ = 0;
-  for (int64_t index = 0; index < size(); ++index) longest_ = std::max(longest_, sample(index).size());
+  for (const Entry& entry : entries_) longest_ = std::max<int64_t>(longest_, entry.length);
+  for (int64_t example = 0; Source& source : sources_) {
+    source.examples.begin = example;
+    while (example < examples() && &sources_[source_of(example)] == &source) ++example;
+    source.examples.end = example;
+  }
 }
 
 Dataset Dataset::held_out() const {
@@ -213,8 +255,34 @@ Dataset Dataset::held_out() const {
 
 Sample Dataset::sample(int64_t index) const {
   const Entry entry = entries_.at(index);
-  const Sample whole = files_[entry.file].store.sample(entry.row);
-  return whole.part(entry.start, std::min(whole.size() - entry.start, is_windowed(row_of(entry)) ? window_ : most_));
+  return files_[entry.file].store.sample(entry.row, Range{0, entry.length}.shifted(entry.start));
+}
+
+int64_t Dataset::tokens_of_example(int64_t example) const {
+  const int64_t first = example * samples_per_example();
+  return length(first) + (samples_per_example() > 1 ? length(first + 1) : 0);
+}
+
+// A row's last token predicts nothing, and is not counted.
+std::vector<Range> Dataset::spans_of(size_t source) const {
+  const Range own = sources_[source].examples;
+  std::vector<Range> spans;
+  spans.reserve(own.size());
+  int64_t start = 0;
+  for (int32_t file = 0; file < std::ssize(files_); ++file) {
+    if (files_[file].source != source) continue;
+    for (int32_t number = 0; const TokenStore::Row& row : files_[file].store.rows()) {
+      const Range whole{start, start + std::max(row.length - 1, 1)};
+      while (std::ssize(spans) < own.size()) {
+        const Entry& entry = entries_[(own.begin + std::ssize(spans)) * samples_per_example()];
+        if (entry.file != file || entry.row != number) break;
+        spans.push_back(is_windowed(row) ? Range{0, entry.length - 1}.shifted(start + entry.start) : whole);
+      }
+      start = whole.end;
+      ++number;
+    }
+  }
+  return spans;
 }
 
 std::vector<Sample> Dataset::samples_of(std::span<const int64_t> examples) const {
@@ -229,9 +297,8 @@ std::vector<Sample> Dataset::samples_of(std::span<const int64_t> examples) const
 
 int64_t Dataset::labelled(int64_t index) const {
   const TokenStore::Row& row = row_of(entries_[index]);
-  const Sample used = sample(index);
-  if (is_all_labelled(row)) return used.size() - 1;
-  return used.size() == row.length ? row.labelled : used.labelled();
+  if (is_all_labelled(row)) return length(index) - 1;
+  return length(index) == row.length ? row.labelled : sample(index).labelled();
 }
 
 bool Dataset::has_labels() const {
@@ -244,7 +311,7 @@ bool Dataset::has_labels() const {
 Json Dataset::manners() const {
   const std::vector<MixturePart> mixture = parts();
   Json manners = Json::array();
-  for (const DataFile& file : files_) {
+  for (const StoredFile& file : files_) {
     if (file.store.manner().is_null()) continue;
     Json& manner = manners.emplace_back(file.store.manner());
     if (settings_.weights.empty()) continue;
@@ -256,18 +323,20 @@ Json Dataset::manners() const {
 
 std::string Dataset::origin(int64_t index) const { return origin_of(entries_.at(index)); }
 
-std::string Dataset::origin_of(const Entry& entry) const { return row_of(entry).place.in(files_[entry.file].path); }
+std::string Dataset::origin_of(const Entry& entry) const {
+  const DataFile& data = *files_[entry.file].data;
+  const RowPlace place = row_of(entry).place;
+  return data.documents.empty() ? place.in(data.path) : data.documents.at(place.line - 1);
+}
 
 std::vector<MixturePart> Dataset::parts() const {
   if (settings_.weights.empty()) return {{examples(), 1}};
   std::vector<MixturePart> parts;
   parts.reserve(settings_.weights.size());
-  for (const double weight : settings_.weights) parts.push_back({0, weight});
-  for (const Entry& entry : entries_) ++parts[files_[entry.file].source].samples;
-  for (size_t source = 0; source < parts.size(); ++source) {
-    parts[source].samples /= samples_per_example();
-    require(parts[source].samples > 0, settings_.sources[source].string(),
+  for (const Source& source : sources_) {
+    require(!source.examples.empty(), source.name,
             " has no sample left to train on, so it cannot have its share of --dataset-weights.");
+    parts.push_back({source.examples.size(), settings_.weights[parts.size()]});
   }
   return parts;
 }

@@ -4,6 +4,7 @@
 #include "data/sample_order.h"
 #include "data/sources.h"
 #include "data/token_cache.h"
+#include "formats/rope_config.h"
 
 namespace gloam {
 
@@ -35,8 +36,10 @@ struct DataSettings {
   Json text_options;  // for the worker
   int64_t processes = 1;
   double held_out_share = 0;
-  bool wants_held_out = false;  // as opposed to the rest
+  bool holds_out_tails = false;  // of the long texts of a source that has too few rows to give one
+  bool wants_held_out = false;   // as opposed to the rest
   std::vector<NamedSource> eval_sets;
+  RopeChange rope{};  // which may extend the model's context
 
   // The same treatment for the whole of one other source.
   DataSettings applied_to(const fs::path& source) const;
@@ -53,10 +56,13 @@ class Dataset {
 
   int64_t size() const { return std::ssize(entries_); }
   Sample sample(int64_t index) const;
+  int64_t length(int64_t index) const { return entries_[index].length; }
 
+  const DataSettings& settings() const { return settings_; }
   Example example() const { return settings_.example; }
   int64_t samples_per_example() const { return example() == Example::kPair ? 2 : 1; }
   int64_t examples() const { return size() / samples_per_example(); }
+  int64_t tokens_of_example(int64_t example) const;
   std::vector<Sample> samples_of(std::span<const int64_t> examples) const;
 
   // Of a sample: see TokenStore::facts.
@@ -71,7 +77,18 @@ class Dataset {
   // In its file, from 1.
   int64_t row_number(int64_t index) const { return row_of(entries_[index]).place.number; }
 
-  // One for each source, in examples.
+  struct Source {
+    std::string name;      // as it was given, and distinct
+    uint64_t fingerprint;  // of its tokens, however they are cut into samples, and distinct
+    Range examples;
+  };
+  const std::vector<Source>& sources() const { return sources_; }
+  size_t source_of(int64_t example) const { return files_[entries_[example * samples_per_example()].file].source; }
+
+  // Where each example of a source lies in its rows, laid end to end. They ascend, and no --max-length moves a token.
+  std::vector<Range> spans_of(size_t source) const;
+
+  // One for each source that has a weight, in examples, or one for all.
   std::vector<MixturePart> parts() const;
 
   // Those of the files that have conversations, each counted as often as it is drawn: see TokenStore::manner.
@@ -83,16 +100,18 @@ class Dataset {
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
-  struct DataFile {
-    fs::path path;
+  struct StoredFile {
+    std::shared_ptr<const DataFile> data;
     size_t source;
     TokenStore store;
+    bool gives_tails = false;
   };
 
   struct Entry {
-    int64_t row;
+    int32_t row;
     int32_t file;
-    int32_t start;  // of a window
+    int32_t start = 0;  // of a window
+    int32_t length = 0;
   };
 
   struct Census;
@@ -102,6 +121,8 @@ class Dataset {
   std::string describe_limit() const;
   [[noreturn]] void refuse_overlong(const Entry& entry) const;
   std::string origin_of(const Entry& entry) const;
+  void add_source(size_t source, TokenCache& cache, TextWorker& worker);
+  void add_windows(std::vector<Entry>& entries, Entry entry, Range tokens, Census& census) const;
   void add_row(Entry entry, Census& census);
   void add_example(Entry first, Census& census);
   void report(const fs::path& source, const Census& census) const;
@@ -111,7 +132,8 @@ class Dataset {
   DataSettings settings_;
   int64_t most_;    // tokens in a sample
   int64_t window_;  // tokens in a text's window
-  std::vector<DataFile> files_;
+  std::vector<StoredFile> files_;
+  std::vector<Source> sources_;
   std::vector<Entry> entries_;
   std::vector<Entry> set_aside_;
   int64_t longest_ = 0;

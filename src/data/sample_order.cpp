@@ -6,7 +6,6 @@
 #include <ranges>
 
 #include "base/random.h"
-#include "base/range.h"
 
 namespace gloam {
 namespace {
@@ -32,24 +31,27 @@ void shuffle(std::vector<int64_t>& items, uint64_t seed) {
 
 }  // namespace
 
-SampleOrder::SampleOrder(const OrderSettings& settings, std::vector<MixturePart> parts)
-    : settings_(settings),
-      parts_(std::move(parts)),
+std::vector<int64_t> permutation(int64_t count, std::optional<uint64_t> seed) {
+  std::vector<int64_t> items(count);
+  std::iota(items.begin(), items.end(), 0);
+  if (seed) shuffle(items, *seed);
+  return items;
+}
+
+SampleOrder::SampleOrder(std::vector<MixturePart> parts, std::optional<uint64_t> seed)
+    : parts_(std::move(parts)),
+      seed_(seed),
       quotas_(share_out(parts_)),
-      order_(std::reduce(quotas_.begin(), quotas_.end())),
-      total_(settings.max_steps
-                 ? *settings.max_steps * settings.batch_size
-                 : std::max<int64_t>(1, std::llround(settings.epochs * static_cast<double>(order_.size())))) {}
+      order_(std::reduce(quotas_.begin(), quotas_.end())) {}
 
-int64_t SampleOrder::steps() const { return ceil_div(total_, settings_.batch_size); }
+int64_t SampleOrder::at(int64_t draw) {
+  if (const int64_t epoch = draw / epoch_size(); epoch != epoch_) begin_epoch(epoch);
+  return order_[draw % epoch_size()];
+}
 
-std::vector<int64_t> SampleOrder::batch(int64_t step) {
-  const Range draws = Range{step - 1, step}.scaled(settings_.batch_size).overlap({0, total_});
-  std::vector<int64_t> samples;
-  for (int64_t draw = draws.begin; draw < draws.end; ++draw) {
-    if (const int64_t epoch = draw / std::ssize(order_); epoch != epoch_) begin_epoch(epoch);
-    samples.push_back(order_[draw % std::ssize(order_)]);
-  }
+std::vector<int64_t> SampleOrder::first(int64_t draws) {
+  std::vector<int64_t> samples(draws);
+  for (int64_t draw = 0; draw < draws; ++draw) samples[draw] = at(draw);
   return samples;
 }
 
@@ -73,7 +75,7 @@ void SampleOrder::begin_epoch(int64_t epoch) {
     std::ranges::sort(timed);
     std::ranges::copy(std::views::values(timed), order_.begin());
   }
-  if (settings_.shuffle) shuffle(order_, derive(derive(settings_.seed, "sample order"), epoch));
+  if (seed_) shuffle(order_, derive(derive(*seed_, "sample order"), epoch));
 }
 
 // This epoch's stretch of the part's endless sequence of rounds.
@@ -85,7 +87,7 @@ std::vector<int64_t> SampleOrder::draws_from(size_t part) const {
   for (int64_t draw = epoch_ * quotas_[part]; std::ssize(draws) < quotas_[part]; ++draw) {
     if (draws.empty() || draw % samples == 0) {
       std::iota(round.begin(), round.end(), 0);
-      if (settings_.shuffle) shuffle(round, derive(derive(derive(settings_.seed, "mixture"), part), draw / samples));
+      if (seed_) shuffle(round, derive(derive(derive(*seed_, "mixture"), part), draw / samples));
     }
     draws.push_back(round[draw % samples]);
   }

@@ -8,6 +8,8 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "data/token_rows.h"
+#include "formats/megatron.h"
 
 namespace gloam {
 namespace {
@@ -20,11 +22,15 @@ std::pair<fs::path, std::string> place_and_choice(const fs::path& source) {
   return {text.substr(0, colon), text.substr(colon + 1)};
 }
 
+bool has_data_suffix(const fs::path& path) {
+  static const std::regex kFile(R"(\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|gz|zst|xz|bz2|bin|idx)$)",
+                                std::regex::icase);
+  return std::regex_search(path.native(), kFile);
+}
+
 bool is_hub_id(const fs::path& place) {
   static const std::regex kId(R"(\w[\w.-]{0,99}/\w[\w.-]{0,99})");
-  static const std::regex kFile(R"(\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow|gz|zst|xz|bz2)$)", std::regex::icase);
-  const std::string& name = place.native();
-  return std::regex_match(name, kId) && !std::regex_search(name, kFile) && !fs::exists(place);
+  return std::regex_match(place.native(), kId) && !has_data_suffix(place) && !fs::exists(place);
 }
 
 bool is_pattern(const fs::path& source) {
@@ -55,9 +61,8 @@ std::vector<fs::path> files_below(const fs::path& folder) {
   return files;
 }
 
-// `place` is a folder or a hub id.
-std::vector<std::string> files_of_split(const fs::path& place, const std::string& choice, DataUse use,
-                                        TextWorker& worker) {
+// `place` is a folder or a hub id. Returns the `files`, and whether they are `documents`.
+Json files_of_split(const fs::path& place, const std::string& choice, DataUse use, TextWorker& worker) {
   static const std::map<DataUse, std::vector<std::string>> kDefaults = {
       {DataUse::kTraining, {"train"}},
       {DataUse::kMeasuring, {"train", "validation", "test"}},
@@ -68,12 +73,21 @@ std::vector<std::string> files_of_split(const fs::path& place, const std::string
     request["names"] = Json::array();
     for (const fs::path& file : files_below(place)) request["names"].push_back(file.lexically_relative(place).string());
   }
-  return worker.request(request).at("files");
+  return worker.request(request);
 }
 
 std::vector<fs::path> paths_named_by(const fs::path& source) {
   if (is_pattern(source)) return matches_of(source);
   return fs::exists(source) || fs::is_symlink(source) ? std::vector{source} : std::vector<fs::path>();
+}
+
+std::vector<DataFile> data_files_of(const fs::path& source, const Json& found) {
+  const std::vector<std::string> names = found.at("files");
+  if (found.value("documents", false)) return {{source, names}};
+  std::vector<DataFile> files;
+  files.reserve(names.size());
+  for (const std::string& name : names) files.push_back({name});
+  return files;
 }
 
 }  // namespace
@@ -83,24 +97,29 @@ DataUse use_as_eval_set(const fs::path& source, const std::vector<fs::path>& tra
   return std::ranges::any_of(trained_on, draws_on_it) ? DataUse::kHeldOut : DataUse::kValidation;
 }
 
-std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker, DataUse use) {
-  std::vector<std::string> files;
+std::vector<DataFile> find_data_files(const fs::path& source, TextWorker& worker, DataUse use) {
+  if (const std::optional<fs::path> corpus = megatron_corpus_at(source)) return {{*corpus}};
   if (const auto [place, choice] = place_and_choice(source); fs::is_directory(place) || is_hub_id(place)) {
-    files = files_of_split(place, choice, use, worker);
-    return {files.begin(), files.end()};
+    return data_files_of(place, files_of_split(place, choice, use, worker));
   }
   const std::vector<fs::path> matches = paths_named_by(source);
   require(!matches.empty(), "the dataset ", source.string(),
           is_pattern(source) ? " matches no file." : " does not exist.");
+  std::vector<std::string> files;
   for (const fs::path& match : matches) {
-    std::ranges::copy(fs::is_directory(match) ? files_of_split(match, "", use, worker) : std::vector{match.string()},
-                      std::back_inserter(files));
+    if (fs::is_directory(match)) {
+      for (const Json& file : Json(files_of_split(match, "", use, worker)["files"])) files.push_back(file);
+    } else if (const fs::path file = megatron_corpus_at(match).value_or(match); files.empty() || files.back() != file) {
+      files.push_back(file);  // a corpus may match by both of its files
+    }
   }
-  if (matches.size() > 1) {
-    worker.request({{"op", "unmixed"}, {"source", source.string()}, {"files", files}});
-    log::info(source.string(), " is ", list_some(files), ".");
+  Json found{{"files", files}};
+  const fs::path first = files.front();
+  if (matches.size() > 1 || (!has_data_suffix(first) && fs::is_regular_file(first) && !starts_with_token_row(first))) {
+    found.update(worker.request({{"op", "unmixed"}, {"source", source.string()}, {"files", files}}));
   }
-  return {files.begin(), files.end()};
+  if (matches.size() > 1 && !found.contains("documents")) log::info(source.string(), " is ", list_some(files), ".");
+  return data_files_of(source, found);
 }
 
 }  // namespace gloam

@@ -16,8 +16,14 @@ enum class DataUse : uint8_t {
 // The use of a set to evaluate on, in a run on the sources `trained_on`.
 DataUse use_as_eval_set(const fs::path& source, const std::vector<fs::path>& trained_on);
 
+// What has one token store: a file of rows, a Megatron corpus, or all the files of a folder or glob of documents.
+struct DataFile {
+  fs::path path;
+  std::vector<std::string> documents{};
+};
+
 // A file, a glob's matches, or a split of a folder or a hub id, in the order of their names. Tells the user which were
 // read and which left out. To find none is an error, and so are files that do not belong together.
-std::vector<fs::path> find_data_files(const fs::path& source, TextWorker& worker, DataUse use);
+std::vector<DataFile> find_data_files(const fs::path& source, TextWorker& worker, DataUse use);
 
 }  // namespace gloam

@@ -32,7 +32,7 @@ Json summarize(int64_t samples, const Count& count_of) {
 
 DataStatistics::DataStatistics(const Dataset& dataset)
     : facts_{{"samples", dataset.size()},
-             {"tokens", summarize(dataset.size(), [&](int64_t index) { return dataset.sample(index).size(); })},
+             {"tokens", summarize(dataset.size(), [&](int64_t index) { return dataset.length(index); })},
              {"labelled_tokens", summarize(dataset.size(), [&](int64_t index) { return dataset.labelled(index); })}} {}
 
 std::string DataStatistics::table() const {

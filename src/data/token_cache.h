@@ -1,7 +1,7 @@
 // From a data file to its token store, which is kept until anything that went into it changes.
 #pragma once
 
-#include "data/text_worker.h"
+#include "data/sources.h"
 #include "data/token_store.h"
 
 namespace gloam {
@@ -18,17 +18,18 @@ class TokenCache {
   TokenCache(Tokenizing settings, TextWorker& worker);
 
   // JSON Lines of `input_ids` are read without the worker, and cached only if there are many.
-  TokenStore tokens_of(const fs::path& file);
+  TokenStore tokens_of(const DataFile& data);
 
  private:
-  fs::path path_for(const fs::path& file) const;
+  fs::path path_for(const DataFile& data);
+  uint64_t tokenizer_fingerprint();
   uint64_t settings_fingerprint();
-  std::optional<TokenStore> find(const fs::path& file, const fs::path& path);
-  TokenStore build(const fs::path& file, const fs::path& path, bool of_token_rows);
+  std::optional<TokenStore> find(const DataFile& data, const fs::path& path);
+  TokenStore build(const DataFile& data, const fs::path& path, bool of_token_rows);
 
   Tokenizing settings_;
   TextWorker* worker_;
-  std::optional<uint64_t> settings_fingerprint_;
+  std::optional<uint64_t> tokenizer_fingerprint_;
 };
 
 }  // namespace gloam

@@ -15,7 +15,7 @@
 namespace gloam {
 namespace {
 
-constexpr uint64_t kFormat = derive(4, "gloam tokens");
+constexpr uint64_t kFormat = derive(5, "gloam tokens");
 constexpr size_t kBufferBytes = size_t{1} << 20U;
 
 struct Trailer {
@@ -36,6 +36,18 @@ std::string_view bytes_of(std::span<const Item> items) {
 template <typename Item>
 std::span<const Item> items_of(std::string_view bytes) {
   return {reinterpret_cast<const Item*>(bytes.data()), bytes.size() / sizeof(Item)};
+}
+
+// A corpus may have terabytes, so only a small one is read whole.
+uint64_t sampled_checksum(std::string_view bytes) {
+  constexpr int64_t kWindows = 4096;
+  constexpr int64_t kWindowBytes = 4096;
+  uint64_t hash = 0;
+  for (int64_t window = 0; window < kWindows; ++window) {
+    const Range part = share(std::ssize(bytes), kWindows, window);
+    hash = derive(hash, checksum(bytes.substr(part.begin, std::min(part.size(), kWindowBytes))));
+  }
+  return hash;
 }
 
 // Of all that comes before the trailer, and of the trailer but for its stamp, which changes and vouches for itself.
@@ -105,21 +117,72 @@ void TokenStore::restamp(const fs::path& path, uint64_t stamp) {
   fs::last_write_time(path, written);
 }
 
-Sample TokenStore::sample(int64_t row) const {
+TokenStore TokenStore::of(const MegatronCorpus& corpus, int64_t vocabulary) {
+  constexpr int64_t kTriedRows = 256;
+  constexpr int64_t kTriedTokens = 1024;
+  TokenStore store;
+  store.file_ = std::make_shared<const MappedFile>(corpus.path);
+  store.fingerprint_ = sampled_checksum(store.file_->bytes());
+  std::vector<Row> rows;
+  rows.reserve(corpus.documents.size());
+  for (int64_t number = 0; const Range document : corpus.documents) {
+    ++number;
+    if (document.size() > INT32_MAX) {
+      fail(corpus.path.string(), ":", number, ": the document has more than 2^31 tokens, which is the limit.");
+    }
+    store.fingerprint_ = derive(store.fingerprint_, document.end);
+    const auto length = static_cast<int32_t>(document.size());
+    if (length > 0) {
+      rows.push_back({document.begin * corpus.id_bytes, {number, number}, length, 1, length - 1, 0, 0, 0});
+    }
+  }
+  if (const int64_t empty = std::ssize(corpus.documents) - std::ssize(rows); empty > 0) {
+    store.notes_.push_back(concat(counted(empty, "empty document"), " left out"));
+  }
+  store.corpus_ = std::make_shared<const Corpus>(Corpus{corpus.path, corpus.id_bytes, vocabulary, std::move(rows)});
+  store.rows_ = store.corpus_->rows;
+  // A corpus of another tokenizer should not wait for a late step to be refused.
+  for (const Range some : pieces({0, std::ssize(store.rows_)}, std::ssize(store.rows_) / kTriedRows + 1)) {
+    store.sample(some.begin, {0, std::min<int64_t>(store.rows_[some.begin].length, kTriedTokens)});
+  }
+  return store;
+}
+
+Sample TokenStore::sample_of_corpus(const Row& row, Range tokens) const {
+  const int64_t width = corpus_->id_bytes;
+  const std::string_view bytes = file_->bytes().substr(row.offset + tokens.begin * width, tokens.size() * width);
+  const auto read = [&]<typename Id>(std::span<const Id> ids) -> Sample {
+    const auto stranger = std::ranges::find_if(ids, [&](int64_t id) { return id < 0 || id >= corpus_->vocabulary; });
+    if (stranger != ids.end()) {
+      fail(row.place.in(corpus_->path), ": the document has the id ", *stranger, ", but the model's ids are from 0 to ",
+           corpus_->vocabulary - 1, ". Make the corpus with the model's tokenizer.");
+    }
+    if constexpr (std::is_same_v<Id, int32_t>) {
+      return {ids, ids};
+    } else {
+      const auto widened = std::make_shared<const std::vector<int32_t>>(ids.begin(), ids.end());
+      return {*widened, *widened, {}, widened};
+    }
+  };
+  if (width == sizeof(uint16_t)) return read(items_of<uint16_t>(bytes));
+  return width == sizeof(int32_t) ? read(items_of<int32_t>(bytes)) : read(items_of<int64_t>(bytes));
+}
+
+Sample TokenStore::sample(int64_t row, Range tokens) const {
   const Row& entry = rows_[row];
-  const std::span<const int32_t> words = items_of<int32_t>(file_->bytes().substr(entry.offset));
-  const size_t length = entry.length;
-  Sample sample{words.first(length), words.subspan(length, length)};
+  if (corpus_) return sample_of_corpus(entry, tokens);
+  const std::span<const int32_t> words = items_of<int32_t>(file_->bytes().substr(entry.offset)).subspan(tokens.begin);
+  Sample sample{words.first(tokens.size()), words.subspan(entry.labels, tokens.size())};
   if (entry.weights == 0) return sample;
-  const Tensor weights = at::empty({entry.weights}, at::kFloat);
-  std::memcpy(weights.data_ptr(), &words[2 * length], weights.nbytes());
+  const Tensor weights = at::empty({tokens.size()}, at::kFloat);
+  std::memcpy(weights.data_ptr(), &words[entry.length + entry.labels], weights.nbytes());
   sample.columns.push_back({kWeightsColumn, weights});
   return sample;
 }
 
 Json TokenStore::facts(int64_t row) const {
   const Row& entry = rows_[row];
-  const size_t words = 2 * static_cast<size_t>(entry.length) + entry.weights;
+  const size_t words = static_cast<size_t>(entry.length) + entry.labels + entry.weights;
   return Json::parse(file_->bytes().substr(entry.offset + words * sizeof(int32_t), entry.bytes_of_facts));
 }
 
@@ -141,12 +204,17 @@ void TokenStoreWriter::add(const Sample& sample, RowPlace place, std::string_vie
   const Tensor column = sample.column(kWeightsColumn);
   const auto weights =
       column.defined() ? std::span(column.const_data_ptr<float>(), column.numel()) : std::span<const float>();
+  const std::span<const int32_t> labels =
+      sample.labels.first(std::ranges::equal(sample.ids, sample.labels) ? 0 : sample.size());
   unwritten_rows_.push_back({bytes_, place, static_cast<int32_t>(sample.size()),
-                             static_cast<int32_t>(sample.first_labelled()), sample.labelled(),
-                             static_cast<int32_t>(weights.size()), static_cast<int32_t>(facts.size())});
+                             static_cast<int32_t>(sample.first_labelled()), static_cast<int32_t>(sample.labelled()),
+                             static_cast<int32_t>(labels.size()), static_cast<int32_t>(weights.size()),
+                             static_cast<int32_t>(facts.size())});
   const int64_t before = std::ssize(unwritten_tokens_);
   for (const std::string_view bytes : {bytes_of(sample.ids), bytes_of(sample.labels), bytes_of(weights), facts}) {
     if (!bytes.empty()) fingerprint_ = derive(fingerprint_, bytes);
+  }
+  for (const std::string_view bytes : {bytes_of(sample.ids), bytes_of(labels), bytes_of(weights), facts}) {
     unwritten_tokens_ += bytes;
   }
   unwritten_tokens_.resize(round_up(std::ssize(unwritten_tokens_), alignof(TokenStore::Row)));

@@ -1,8 +1,8 @@
 // The tokens of one data file, in a file of their own that is mapped and never loaded.
 //
-// Format 4, little-endian: for each row its int32 ids, its labels, any float32 weights and any facts in JSON, padded to
-// 8 bytes; the table of rows; a JSON object with the notes and the worker's result; and the trailer, with a checksum of
-// it all. Only the user who made it can read it.
+// Format 5, little-endian: for each row its int32 ids, its labels unless they are those, any float32 weights and any
+// facts in JSON, padded to 8 bytes; the table of rows; a JSON object with the notes and the worker's result; and the
+// trailer, with a checksum of it all. Only the user who made it can read it.
 #pragma once
 
 #include <memory>
@@ -12,6 +12,7 @@
 
 #include "base/json.h"
 #include "data/batch.h"
+#include "formats/megatron.h"
 
 namespace gloam {
 
@@ -38,7 +39,8 @@ class TokenStore {
     RowPlace place;
     int32_t length;
     int32_t first_labelled;  // the first position after 0 with a label, or `length`
-    int64_t labelled;
+    int32_t labelled;
+    int32_t labels;   // as many as tokens, or none
     int32_t weights;  // as many as tokens, or none
     int32_t bytes_of_facts;
   };
@@ -46,11 +48,14 @@ class TokenStore {
   // Reads the file through. Nothing, if it is missing, damaged or of another format.
   static std::optional<TokenStore> open(const fs::path& path);
 
+  // A Megatron corpus serves as it is. Each sample's ids are checked as it is read.
+  static TokenStore of(const MegatronCorpus& corpus, int64_t vocabulary);
+
   // Records another stamp in the store's file, if that can be written.
   static void restamp(const fs::path& path, uint64_t stamp);
 
   std::span<const Row> rows() const { return rows_; }
-  Sample sample(int64_t row) const;
+  Sample sample(int64_t row, Range tokens) const;
   // What an objective needs beside the tokens, such as a prompt's other columns.
   Json facts(int64_t row) const;
   const Provenance& provenance() const { return provenance_; }
@@ -66,7 +71,17 @@ class TokenStore {
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
+  struct Corpus {
+    fs::path path;
+    int64_t id_bytes;
+    int64_t vocabulary;
+    std::vector<Row> rows;
+  };
+
+  Sample sample_of_corpus(const Row& row, Range tokens) const;
+
   std::shared_ptr<const MappedFile> file_;
+  std::shared_ptr<const Corpus> corpus_;  // null for a file of ours
   std::span<const Row> rows_;
   Provenance provenance_;
   std::vector<std::string> notes_;

@@ -10,13 +10,18 @@ class BatchMetrics {
  public:
   BatchMetrics(const Model& model, const LossTerms& terms, const Batch& batch);
 
-  // What a layer's summed indexer loss, and the MTP block's summed loss, are multiplied by in the whole loss.
-  double indexer_weight(int64_t layer) const { return terms_.indexer_coefficient * share_of_indexer(layer) / tokens_; }
-  double mtp_weight() const { return terms_.mtp_coefficient / mtp_labels_; }
+  // A sum over some rows, which may be undefined, and what it is multiplied by in the whole loss.
+  struct Term {
+    Tensor sum;
+    double weight;
+  };
 
-  // `mtp_loss` is summed over the micro-batch, and undefined for all layers but the MTP block's.
-  void add_layer(int64_t layer, const LabelledMicroBatch& packed, const SideResults& side, const Choices& choices,
-                 const Tensor& mtp_loss);
+  // Returns the layer's terms. `layer` is as for Model::layer, and `mtp_loss` is undefined for all but the MTP block.
+  std::vector<Term> add_layer(int64_t layer, const LabelledMicroBatch& packed, const SideResults& side,
+                              const Choices& choices, const Tensor& mtp_loss);
+
+  double z_weight() const { return terms_.z_coefficient / at_least_one(labels_); }
+  void add_z_loss(const Tensor& sum) { z_loss_.add_(sum); }
 
   // Joins the counts of all ranks. What follows is for afterwards, and is the same on all of them.
   void finish();
@@ -24,6 +29,9 @@ class BatchMetrics {
     language_loss_ = loss;
     logprobs_ = std::move(logprobs);
   }
+
+  // Makes the auxiliary losses and the recalls those of both batches together.
+  void join(BatchMetrics other);
 
   // The language loss, or the indexers' if they train alone.
   double loss() const { return terms_.language ? language_loss_ : indexer_loss(); }
@@ -38,16 +46,21 @@ class BatchMetrics {
   Json metrics() const;
 
  private:
+  static double at_least_one(int64_t count) { return static_cast<double>(std::max<int64_t>(count, 1)); }
+  std::array<Tensor*, 7> sums();
+
   // An indexer's loss and recall are means over the layers that it serves.
   double share_of_indexer(int64_t layer) const;
   double indexer_loss() const;
-  double mtp_loss() const { return mtp_loss_.item<double>() / mtp_labels_; }
+  // Each by its key in the metrics, with its coefficient.
+  std::vector<std::tuple<const char*, double, double>> auxiliary_losses() const;
   Json indexer_recalls() const;
 
   const Model* model_;
   LossTerms terms_;
   double tokens_;
-  double mtp_labels_;
+  int64_t labels_;
+  std::vector<int64_t> mtp_labels_;  // by step
   std::vector<int64_t> indexer_of_;  // for each layer, the one whose selection it uses, or -1
   double language_loss_ = 0;
   Tensor logprobs_;
@@ -57,7 +70,10 @@ class BatchMetrics {
   Tensor loads_;
   Tensor indexer_losses_;  // [layers in use]
   Tensor recalls_;         // [layers in use, 2], as ops::attention_recall gives them
-  Tensor mtp_loss_;
+  Tensor mtp_losses_;      // [steps]
+  Tensor balance_loss_;
+  Tensor router_z_loss_;
+  Tensor z_loss_;
 };
 
 }  // namespace gloam

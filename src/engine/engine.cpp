@@ -17,7 +17,8 @@ EngineSettings completed(EngineSettings settings) {
   TuningSettings& tuning = settings.tuning;
   tuning.losses.peak_logits |= tuning.qk_clip.has_value();
   tuning.losses.expert_loads |= tuning.router_bias_rate > 0;
-  settings.model.mtp = tuning.losses.mtp_coefficient > 0;
+  if (tuning.losses.mtp_coefficient > 0) tuning.losses.mtp_steps = std::max<int64_t>(tuning.losses.mtp_steps, 1);
+  settings.model.mtp_steps = tuning.losses.mtp_steps;
   const auto& [base, activations, optimizer] = settings.execution.offload;
   require<UsageError>(gpu() != nullptr || !(base || activations || optimizer),
                       "--offload has nothing to act on: this run computes on the CPU.");
@@ -72,8 +73,8 @@ std::string Engine::describe_execution() const {
 }
 
 // One rank writes each row, and the others leave it 0, so a sum over the ranks is exact.
-Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training,
-                     const Tensor& logprobs, const Weighing& weighing) const {
+Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* terms, const Tensor& logprobs,
+                     const Weighing& weighing) const {
   require<SharedError>(!batch.samples().empty(), "the batch has no samples.");
   batch.require_within(model().config().size("vocab_size"));
   require<SharedError>(options.temperature > 0, "the temperature of a log-probability must be above 0, and is ",
@@ -82,7 +83,7 @@ Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const L
       (weighing.packing ? *weighing.packing : pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()))
           .at(mesh_.data.rank());
   const auto pack_one = [=, this, &batch](int64_t index) {
-    return pack_micro_batch(batch, members[index], model(), execution(), options.predict, training);
+    return pack_micro_batch(batch, members[index], model(), execution(), options.predict, terms);
   };
   const auto head = [=, this](const LabelledMicroBatch& packed, const Tensor& features, int64_t /*variant*/) {
     const Tensor rows = packed.batch_rows.index_select(0, packed.targets.rows);
@@ -95,8 +96,11 @@ Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const L
     } else if (weighing.weigh) {
       targets.weigh = [&](const Tensor& some, Range chunk) { return weighing.weigh(some, rows_of(rows, chunk)); };
     }
+    targets.z_weight = weighing.z_weight;
     const ops::HeadLoss result = run();
-    if (mesh_.tensor.rank() == 0) logprobs.index_copy_(0, rows, result.logprobs);
+    if (mesh_.tensor.rank() > 0) return result.loss;
+    logprobs.index_copy_(0, rows, result.logprobs);
+    if (result.z_loss.defined()) weighing.metrics->add_z_loss(result.z_loss);
     return result.loss;
   };
   return {.micro_batches = std::ssize(members),
@@ -110,6 +114,24 @@ Tensor Engine::logprobs(const Batch& batch, const LogprobsOptions& options) {
   const Tensor own = zeros_on_device(batch.tokens());
   executor_.run(work_on(batch, options, nullptr, own, {}));
   return mesh_.all.all_reduce(own.cpu());
+}
+
+BatchMetrics Engine::measure(const Batch& batch) {
+  const LossTerms terms = loss_terms().measured();
+  BatchMetrics metrics(model(), terms, batch);
+  const Tensor own = zeros_on_device(batch.tokens());
+  Work work = work_on(batch, {}, &terms, own, {});
+  work.metrics = &metrics;
+  work.pack = [pack_one = work.pack](int64_t index) {
+    LabelledMicroBatch packed = pack_one(index);
+    packed.inputs.only_measured = true;
+    for (MtpInputs& step : packed.mtp) step.inputs.only_measured = true;
+    return packed;
+  };
+  executor_.run(work);
+  metrics.finish();
+  metrics.set_language_loss(NAN, mesh_.all.all_reduce(own.cpu()));
+  return metrics;
 }
 
 // A group that lies in one micro-batch is weighed there, at the price of a second run of the head. If the groups do not
@@ -169,9 +191,13 @@ BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, co
   const LogprobsOptions scoring{.temperature = objective.temperature(), .observer = options.observer};
   BatchMetrics metrics(model(), terms, batch);
   const Tensor own = zeros_on_device(batch.tokens());
-  Work work = work_on(batch, scoring, &terms, own, plan_weighing(batch, objective, scoring));
+  Weighing weighing = plan_weighing(batch, objective, scoring);
+  if (terms.z_coefficient > 0) weighing.z_weight = metrics.z_weight() / objective.scale();
+  weighing.metrics = &metrics;
+  Work work = work_on(batch, scoring, &terms, own, weighing);
   if (!terms.language) work.head = nullptr;
   work.metrics = &metrics;
+  work.backward = true;
   work.loss_scale = objective.scale();
   work.last_before_update = options.last_before_step;
   work.one_at_a_time = options.one_at_a_time;

@@ -39,6 +39,15 @@ struct StepMetrics {
   std::optional<int64_t> clipped_heads{};  // under QK-Clip
 };
 
+// By the name of each tensor whose optimizer state is younger than the run: the updates that came before it.
+using MissedUpdates = std::map<std::string, int64_t>;
+
+// Counts of trained tensors, by what became of their optimizer state.
+struct CarriedState {
+  int64_t kept = 0;
+  int64_t fresh = 0;
+};
+
 class Engine {
  public:
   // It sees a model whose shapes have been checked, and whose base takes no memory yet. It may refuse the model, and
@@ -53,6 +62,9 @@ class Engine {
 
   // [the batch's rows], float32, on the host: the log-probability of what each row predicts, or 0 if that is nothing.
   Tensor logprobs(const Batch& batch, const LogprobsOptions& options = {});
+
+  // The labels' log-probabilities as above, and the losses and recalls of the indexers and the MTP block that train.
+  BatchMetrics measure(const Batch& batch);
 
   // Adds the gradient of the objective, and of the auxiliary losses, to that of all calls since the last step.
   BatchMetrics backward(const Batch& batch, const Objective& objective, const BackwardOptions& options = {});
@@ -80,7 +92,10 @@ class Engine {
   void save(const fs::path& folder, std::optional<at::ScalarType> type = std::nullopt);
   // The same in float32, with the optimizer's state under trainer/. Every tensor is whole, so any layout can load it.
   void save_state(const fs::path& folder);
-  void load_state(const fs::path& folder, int64_t updates);
+  void load_state(const fs::path& folder, int64_t updates, MissedUpdates missed = {});
+  // The same for a state that was saved when other tensors trained, or another optimizer. What it lacks starts afresh.
+  CarriedState adopt_state(const fs::path& folder, int64_t updates, MissedUpdates missed);
+  const MissedUpdates& missed_updates() const { return missed_updates_; }
 
   LoadedModel& loaded() { return loaded_; }
   const LoadedModel& loaded() const { return loaded_; }
@@ -113,14 +128,17 @@ class Engine {
   struct Weighing {
     std::optional<Packing> packing{};  // nothing for the usual one
     Weigh weigh = nullptr;
-    bool whole_micro_batch = false;  // `weigh` needs all of its targets at once, so the head runs twice
+    bool whole_micro_batch = false;   // `weigh` needs all of its targets at once, so the head runs twice
+    double z_weight = 0;              // see ops::HeadTargets
+    BatchMetrics* metrics = nullptr;  // for that loss
   };
   Weighing plan_weighing(const Batch& batch, const Objective& objective, const LogprobsOptions& scoring);
 
   // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `logprobs`.
-  Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* training, const Tensor& logprobs,
+  Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* terms, const Tensor& logprobs,
                const Weighing& weighing) const;
   void prepare_folder(const fs::path& folder);
+  void restore_optimizer(const Weights& saved, int64_t updates, MissedUpdates missed);
 
   EngineSettings settings_;
   World& world_;
@@ -129,6 +147,7 @@ class Engine {
   Executor executor_;
   std::optional<Optimizer> optimizer_;  // from its first use
   int64_t updates_ = 0;
+  MissedUpdates missed_updates_;
 
   // Since the last step.
   bool has_gradients_ = false;

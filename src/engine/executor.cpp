@@ -10,12 +10,18 @@
 namespace gloam {
 namespace {
 
+struct MtpStep {
+  Choices choices;
+  SideResults side;
+  Tensor loss;  // undefined if the head does not run
+};
+
 // What a unit's forward item leaves for its backward item.
 struct Tape {
   State input;
   std::optional<State> output{};  // nothing if the unit is to be recomputed
   Choices choices{};
-  Tensor mtp_loss{};                    // of the head's unit
+  std::vector<MtpStep> mtp{};           // of the head's unit
   std::optional<c10::Event> fetched{};  // once what was parked is on its way back
 };
 
@@ -85,7 +91,7 @@ class Executor::Run {
         model_(executor.loaded_.model()),
         settings_(executor.settings_),
         work_(work),
-        training_(work.metrics != nullptr),
+        training_(work.backward),
         units_(model_.held_units()),
         downstream_(model_.mesh().pipeline, +1),
         upstream_(model_.mesh().pipeline, -1) {
@@ -130,8 +136,6 @@ class Executor::Run {
   bool has_variants() const { return !first_units_.empty(); }
   bool parks(int64_t unit) const { return training_ && executor_.parking_ != nullptr && is_layer(unit); }
   bool is_layer(int64_t unit) const { return 0 < unit && unit < model_.head_unit(); }
-  // The head's unit has one too, if the MTP block is in use.
-  bool has_layer(int64_t unit) const { return 0 < unit && unit <= model_.layers_in_use(); }
 
   std::string name_of(int64_t unit) const {
     if (is_layer(unit)) return concat("layer.", unit - 1);
@@ -157,12 +161,13 @@ class Executor::Run {
     return state;
   }
 
+  Choices imposed_choices(int64_t layer, const LabelledMicroBatch& packed) const {
+    return work_.observer != nullptr ? work_.observer->before(layer, packed) : Choices();
+  }
+
   Choices choices_for(const Item& item, const MicroBatchState& state) const {
-    Choices choices;
-    if (work_.observer != nullptr && has_layer(item.unit)) {
-      choices = work_.observer->before(item.unit - 1, *state.packed);
-    }
-    if (!is_layer(item.unit)) return choices;
+    if (!is_layer(item.unit)) return {};
+    Choices choices = imposed_choices(item.unit - 1, *state.packed);
     if (training_ && settings_.recompute == Recompute::kPartial) choices.memo = std::make_shared<ops::Memo>();
     // A layer that is handed a selection does not run its indexer.
     if (has_variants() && work_.index_patterns[item.variant][item.unit - 1] == 'S') {
@@ -183,9 +188,10 @@ class Executor::Run {
     if (has_variants() || model_.inherits_selection(item.unit)) {
       state.activations = {output.hidden, output.selection, output.scoring};
     }
-    if (work_.observer != nullptr && has_layer(item.unit)) {
+    if (work_.observer != nullptr && is_layer(item.unit)) {
       work_.observer->after(item.unit - 1, *state.packed, tape.choices);
     }
+    if (!training_ && work_.metrics != nullptr) count_side_results(item, *state.packed, output, tape);
     // A frozen embedding has no graph, and keeping its output would hold the first layer's input on the device.
     if (keep_graph) tape.output = item.unit > 0 || output.hidden.requires_grad() ? output : State{};
     if (parks(item.unit)) park(*executor_.parking_, tape, state);
@@ -217,25 +223,47 @@ class Executor::Run {
     const Decoder& decoder = model_.decoder();
     if (item.unit == 0) return {decoder.embedding.forward(packed.inputs, settings_.type), {}};
     if (is_layer(item.unit)) return decoder.layers[item.unit - 1].forward(tape.input, packed.inputs, tape.choices);
-    return work_.head ? compute_head(item, packed, tape) : State{};
+    return work_.head || !packed.mtp.empty() ? compute_head(item, packed, tape) : State{};
   }
 
-  // Its "hidden" is the summed loss, and its side results are the MTP block's.
+  // Its "hidden" is the summed loss.
   State compute_head(const Item& item, const LabelledMicroBatch& packed, Tape& tape) const {
     const Decoder& decoder = model_.decoder();
-    const Tensor features = decoder.head.features(tape.input.hidden);
-    const Tensor loss = work_.head(packed, features, item.variant);
-    if (!decoder.mtp || !packed.mtp) return {loss, {}};
+    Tensor features = decoder.head.features(tape.input.hidden);
+    const Tensor loss = work_.head ? work_.head(packed, features, item.variant) : Tensor();
+    if (!decoder.mtp) return {loss, {}};
 
-    const ops::TimedScope timed("mtp");
-    const auto& [inputs, targets, real_rows, weights] = *packed.mtp;
-    const State drafted = decoder.mtp->forward(features, decoder.embedding.look_up(inputs, settings_.type),
-                                               rows_of(real_rows, inputs.layout.resident_rows()), inputs, tape.choices);
-    const auto weigh = [&](const Tensor& /*logprobs*/, Range rows) {
-      return weights.defined() ? rows_of(weights, rows) : weights;
-    };
-    tape.mtp_loss = decoder.head.loss(drafted.hidden, inputs, targets.rows, {targets.ids, 1, weigh}).loss;
-    return {loss, {}, {}, drafted.side};
+    for (const MtpInputs& given : packed.mtp) {
+      const ops::TimedScope timed("mtp");
+      const MicroBatch& inputs = given.inputs;
+      const int64_t layer = model_.layers() + std::ssize(tape.mtp);
+      MtpStep& step = tape.mtp.emplace_back(MtpStep{imposed_choices(layer, packed), {}, {}});
+      const State drafted =
+          decoder.mtp->forward(features, decoder.embedding.look_up(inputs, settings_.type),
+                               rows_of(given.real_rows, inputs.layout.resident_rows()), inputs, step.choices);
+      if (work_.observer != nullptr) work_.observer->after(layer, packed, step.choices);
+      features = drafted.hidden;
+      step.side = drafted.side;
+      const auto weigh = [&](const Tensor& /*logprobs*/, Range rows) {
+        return given.weights.defined() ? rows_of(given.weights, rows) : given.weights;
+      };
+      if (work_.head) {
+        step.loss = decoder.head.loss(features, inputs, given.targets.rows, {given.targets.ids, 1, weigh}).loss;
+      }
+    }
+    return {loss, {}};
+  }
+
+  // Once for each unit and micro-batch. Returns the terms that they add to the loss.
+  std::vector<BatchMetrics::Term> count_side_results(const Item& item, const LabelledMicroBatch& packed,
+                                                     const State& output, const Tape& tape) const {
+    if (is_layer(item.unit)) return work_.metrics->add_layer(item.unit - 1, packed, output.side, tape.choices, {});
+    std::vector<BatchMetrics::Term> terms;
+    for (int64_t layer = model_.layers(); const MtpStep& step : tape.mtp) {
+      std::ranges::copy(work_.metrics->add_layer(layer++, packed, step.side, step.choices, step.loss),
+                        std::back_inserter(terms));
+    }
+    return terms;
   }
 
   // The next layer's tape comes back while this layer computes. None does beside the head, whose logits make that the
@@ -267,11 +295,9 @@ class Executor::Run {
     Tensors outputs = differentiable_parts(output);
     Tensors gradients = std::exchange(state.gradients, {});
     outputs.resize(gradients.size());
-    if (has_layer(item.unit)) {
-      BatchMetrics& metrics = *work_.metrics;
-      metrics.add_layer(item.unit - 1, *state.packed, output.side, tape.choices, tape.mtp_loss);
-      outputs.insert(outputs.end(), {output.side.indexer_loss, tape.mtp_loss});
-      gradients.insert(gradients.end(), {scalar(metrics.indexer_weight(item.unit - 1)), scalar(metrics.mtp_weight())});
+    for (const auto& [sum, weight] : count_side_results(item, *state.packed, output, tape)) {
+      outputs.push_back(sum);
+      gradients.push_back(scalar(weight));
     }
     backpropagate_where_possible(outputs, gradients);
     executor_.replicas_.add_gradients(item.unit,

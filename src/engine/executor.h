@@ -12,7 +12,7 @@
 
 namespace gloam {
 
-// Hands a layer its top-k choices before its forward pass, and sees them afterwards.
+// Hands a layer its top-k choices before its forward pass, and sees them afterwards. `layer` is as for Model::layer.
 class ChoiceObserver {
  public:
   ChoiceObserver() = default;
@@ -34,8 +34,10 @@ struct Work {
   std::function<Tensor(const LabelledMicroBatch& packed, const Tensor& features, int64_t variant)> head;
   ChoiceObserver* observer = nullptr;
 
-  // For a backward pass, which adds to the parameters' gradients.
   BatchMetrics* metrics = nullptr;
+
+  // For a backward pass, which needs those and adds to the parameters' gradients.
+  bool backward = false;
   double loss_scale = 1;
   bool last_before_update = false;
   bool one_at_a_time = false;

@@ -1,12 +1,14 @@
 #include "engine/micro_batches.h"
 
+#include <numeric>
+
 #include "device/gpu.h"
 #include "ops/attention.h"
 
 namespace gloam {
 namespace {
 
-// In both, `samples` has one for each run, and nothing is read beyond a sample's end.
+// In these three, `samples` has one for each run, and nothing is read beyond a sample's end.
 std::vector<int64_t> ids_ahead(const ops::Runs& runs, const std::vector<const Sample*>& samples, int64_t ahead) {
   std::vector<int64_t> ids;
   for (size_t index = 0; index < runs.size(); ++index) {
@@ -33,10 +35,32 @@ Targets targets_ahead(const ops::Runs& runs, const std::vector<const Sample*>& s
   return {index_tensor(rows, compute_device()), index_tensor(ids, compute_device())};
 }
 
+// Without the rows that have no token so far ahead.
+ops::Runs runs_ahead(ops::Runs runs, const std::vector<const Sample*>& samples, int64_t ahead) {
+  for (size_t index = 0; index < runs.size(); ++index) {
+    ops::Run& run = runs[index];
+    run.rows.end -= std::clamp<int64_t>(run.reach() + ahead - samples[index]->size(), 0, run.rows.size());
+  }
+  return runs;
+}
+
+// `lengths` are those of the micro-batch's samples.
+RoutedSamples routed_samples(const ops::Runs& own, int64_t own_rows, const std::vector<int64_t>& lengths, int64_t ahead,
+                             bool balances) {
+  std::vector<int64_t> first_keys(lengths.size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), first_keys.begin(), int64_t{0});
+  const Tensor of_row = at::full({own_rows}, std::ssize(lengths), at::kLong);
+  for (const ops::Run& run : own) {
+    rows_of(of_row, run.rows).fill_(std::ranges::lower_bound(first_keys, run.first_key) - first_keys.begin());
+  }
+  const Tensor rows = at::cat({index_tensor(lengths) - ahead, index_tensor({1})}).clamp_min(1).to(at::kFloat);
+  return {upload(of_row, compute_device()), upload(rows, compute_device()), balances};
+}
+
 }  // namespace
 
 LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers& members, const Model& model,
-                                    const ExecutionSettings& settings, Predict predict, const LossTerms* training) {
+                                    const ExecutionSettings& settings, Predict predict, const LossTerms* terms) {
   std::vector<int64_t> lengths;
   std::unordered_map<int64_t, int64_t> sample_at_key;
   int64_t first_key = 0;
@@ -55,28 +79,30 @@ LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers&
       batch_rows.push_back(batch.tokens_of(member).begin + position);
     }
   }
-  const auto inputs_ahead = [&](int64_t ahead, const ops::Runs& real_runs) {
+  const auto inputs_ahead = [&](int64_t ahead) {
     MicroBatch inputs = model.make_micro_batch(layout, ids_ahead(layout.runs(), samples, ahead), settings.attention);
-    if (training == nullptr) return inputs;
+    if (terms == nullptr) return inputs;
     inputs.nested = ahead == 0 && settings.recompute == Recompute::kNested;  // the MTP block is never recomputed
-    inputs.wants_peaks = training->peak_logits;
-    if (training->indexer_coefficient > 0) inputs.indexer_loss_runs = runs_within(real_runs, layout.own_rows());
+    inputs.wants_peaks = terms->peak_logits;
+    const ops::Runs own = runs_within(runs_ahead(layout.runs(), samples, ahead), layout.own_rows());
+    if (terms->indexer_coefficient > 0) inputs.indexer_loss_runs = own;
+    if (terms->has_router_losses()) {
+      inputs.routed_samples =
+          routed_samples(own, layout.own_rows().size(), lengths, ahead, terms->balance_coefficient > 0);
+    }
     return inputs;
   };
-  LabelledMicroBatch packed{inputs_ahead(0, layout.runs()), targets_ahead(layout.runs(), samples, 1, predict),
+  LabelledMicroBatch packed{inputs_ahead(0), targets_ahead(layout.runs(), samples, 1, predict),
                             index_tensor(batch_rows, compute_device())};
-  if (training == nullptr || !model.decoder().mtp) return packed;
-
-  ops::Runs real_runs = layout.runs();
-  std::vector<int64_t> real_rows(layout.rows(), 1);
-  for (size_t index = 0; index < samples.size(); ++index) {
-    if (real_runs[index].reach() == samples[index]->size()) real_rows[--real_runs[index].rows.end] = 0;
-  }
-  packed.mtp = {inputs_ahead(1, real_runs), targets_ahead(layout.runs(), samples, 2, predict),
-                index_tensor(real_rows, compute_device()).to(at::kBool)};
-  if (const Tensor weights = batch.weights_ahead(2); weights.defined()) {
-    packed.mtp->weights = upload(weights.index_select(0, index_tensor(batch_rows)), compute_device())
-                              .index_select(0, packed.mtp->targets.rows);
+  for (int64_t step = 1; terms != nullptr && step <= model.mtp_steps(); ++step) {
+    const Tensor real_rows = at::zeros({layout.rows()}, at::kBool);
+    for (const ops::Run& run : runs_ahead(layout.runs(), samples, step)) rows_of(real_rows, run.rows).fill_(true);
+    packed.mtp.push_back({inputs_ahead(step), targets_ahead(layout.runs(), samples, step + 1, predict),
+                          upload(real_rows, compute_device())});
+    if (const Tensor weights = batch.weights_ahead(step + 1); weights.defined()) {
+      packed.mtp.back().weights = upload(weights.index_select(0, index_tensor(batch_rows)), compute_device())
+                                      .index_select(0, packed.mtp.back().targets.rows);
+    }
   }
   return packed;
 }

@@ -18,23 +18,23 @@ struct Targets {
   Tensor ids;
 };
 
-// The same rows as the MTP block sees them.
+// The same rows as step k of the MTP block sees them.
 struct MtpInputs {
-  MicroBatch inputs;  // with the next tokens as its ids
+  MicroBatch inputs;  // with the tokens k ahead as its ids
   Targets targets;    // the labels after those
-  Tensor real_rows;   // [rows], boolean: all but each sample's last, which has no next token
+  Tensor real_rows;   // [rows], boolean: all but each sample's last k, which have no such token
   Tensor weights{};   // [targets], if the samples have any
 };
 
 struct LabelledMicroBatch {
   MicroBatch inputs;
   Targets targets{};
-  Tensor batch_rows{};             // [rows], int64: each row's place in the batch
-  std::optional<MtpInputs> mtp{};  // if that block trains
+  Tensor batch_rows{};           // [rows], int64: each row's place in the batch
+  std::vector<MtpInputs> mtp{};  // for each step of that block, if it trains or is measured
 };
 
-// `training` is null for a micro-batch that only runs forward.
+// `terms` is null for a micro-batch that is only scored.
 LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers& members, const Model& model,
-                                    const ExecutionSettings& settings, Predict predict, const LossTerms* training);
+                                    const ExecutionSettings& settings, Predict predict, const LossTerms* terms);
 
 }  // namespace gloam

@@ -1,4 +1,5 @@
-// Engine::save, save_state and load_state. Making a folder appear whole or not at all is left to run/checkpoints.h.
+// Engine::save, and the saving and loading of its state. Making a folder appear whole or not at all is left to
+// run/checkpoints.h.
 #include "engine/engine.h"
 
 namespace gloam {
@@ -18,6 +19,11 @@ void for_each_state(const Model& model, const Optimizer& optimizer, const Visit&
       visit(concat(parameter.name, ".", kinds[kind]), parameter, optimizer.state(parameter, kind));
     }
   }
+}
+
+std::unique_ptr<Weights> read_optimizer_state(const fs::path& folder) {
+  return std::make_unique<Weights>(read_tensor_files(folder / "trainer", kOptimizerStem),
+                                   (folder / "trainer").string());
 }
 
 }  // namespace
@@ -47,12 +53,24 @@ void Engine::save_state(const fs::path& folder) {
   write_tensors(folder / "trainer", kOptimizerStem, tensors, world_, kDefaultShardBytes);
 }
 
-void Engine::load_state(const fs::path& folder, int64_t updates) {
+void Engine::restore_optimizer(const Weights& saved, int64_t updates, MissedUpdates missed) {
+  for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
+    optimizer().set_missed_updates(parameter, missed.contains(parameter.name) ? missed[parameter.name] : 0);
+    if (!shard.defined() || saved.find(name) == nullptr) return;
+    shard.copy_(parameter.placement.shard().cut(saved.view(name)).values);
+    saved.release(name);
+  });
+  share_updates();
+  updates_ = updates;
+  missed_updates_ = std::move(missed);
+}
+
+void Engine::load_state(const fs::path& folder, int64_t updates, MissedUpdates missed) {
   const Optimizer& own = optimizer();
-  std::optional<Weights> saved;
+  std::unique_ptr<Weights> saved;
   world_.together([&] {
     loaded_.check_restorable(folder);
-    saved.emplace(read_tensor_files(folder / "trainer", kOptimizerStem), (folder / "trainer").string());
+    saved = read_optimizer_state(folder);
     size_t count = 0;
     for_each_state(model(), own, [&](const std::string& name, const Parameter& parameter, const Tensor&) {
       saved->check(name, parameter.shape);
@@ -63,13 +81,31 @@ void Engine::load_state(const fs::path& folder, int64_t updates) {
   });
   discard_gradients();
   loaded_.restore(folder);
-  for_each_state(model(), optimizer(), [&](const std::string& name, const Parameter& parameter, const Tensor& shard) {
-    if (!shard.defined()) return;
-    shard.copy_(parameter.placement.shard().cut(saved->view(name)).values);
-    saved->release(name);
+  restore_optimizer(*saved, updates, std::move(missed));
+}
+
+CarriedState Engine::adopt_state(const fs::path& folder, int64_t updates, MissedUpdates missed) {
+  const Optimizer& own = optimizer();
+  const bool holds_an_adapter = fs::exists(folder / kAdapterConfigFile);
+  std::unique_ptr<Weights> saved;
+  std::set<std::string_view> kept;
+  std::set<std::string_view> fresh;
+  world_.together([&] {
+    if (holds_an_adapter) loaded_.check_restorable(folder);
+    saved = read_optimizer_state(folder);
+    for_each_state(model(), own, [&](const std::string& name, const Parameter& parameter, const Tensor&) {
+      if (saved->find(name) != nullptr) saved->check(name, parameter.shape);
+      (saved->find(name) != nullptr ? kept : fresh).insert(parameter.name);
+    });
   });
-  share_updates();
-  updates_ = updates;
+  std::erase_if(missed, [&](const auto& entry) { return !kept.contains(entry.first); });
+  for (const std::string_view name : fresh) {
+    kept.erase(name);
+    missed[std::string(name)] = updates;
+  }
+  if (holds_an_adapter == loaded_.has_adapter()) loaded_.restore(folder);
+  restore_optimizer(*saved, updates, std::move(missed));
+  return {std::ssize(kept), std::ssize(fresh)};
 }
 
 }  // namespace gloam

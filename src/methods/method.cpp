@@ -1,5 +1,6 @@
 #include "methods/method.h"
 
+#include "methods/held_out_metrics.h"
 #include "methods/on_policy.h"
 #include "methods/preferences.h"
 #include "objectives/sft.h"
@@ -22,8 +23,7 @@ class Supervised final : public Method {
   }
 
   Json evaluate(Scorer& scorer, const Dataset& dataset, Moment /*moment*/) override {
-    const Evaluation result = measure_loss(dataset, scorer.engine());
-    return {{"loss", result.loss()}, {"labelled_tokens", result.labelled_tokens}};
+    return held_out_metrics(dataset, scorer.engine());
   }
 };
 

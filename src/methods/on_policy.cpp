@@ -16,7 +16,8 @@ constexpr double kLeastDivergence = 1e-5;  // beyond rounding
 
 // Whether every sample of a step counts for something beside the objective.
 bool observes_all_samples(const LossTerms& terms) {
-  return terms.indexer_coefficient > 0 || terms.mtp_coefficient > 0 || terms.peak_logits || terms.expert_loads;
+  return terms.has_own_measures() || terms.has_router_losses() || terms.z_coefficient > 0 || terms.peak_logits ||
+         terms.expert_loads;
 }
 
 // The samples of the groups that have a gradient. If none has, the first stands for them, so that the step is taken.

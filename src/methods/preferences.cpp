@@ -49,12 +49,8 @@ Lesson Preferences::prepare(const Experience& experience, Scorer& scorer) const 
 
 Json Preferences::evaluate(Scorer& scorer, const Dataset& dataset, Moment moment) {
   // KTO's baseline takes neighbours for strangers, and in a file they often share their prompt.
-  const OrderSettings all{.batch_size = dataset.examples(),
-                          .max_steps = {},
-                          .epochs = 1,
-                          .shuffle = settings_.loss == Preference::kKto,
-                          .seed = 0};
-  const std::vector<int64_t> examples = SampleOrder(all, dataset.examples()).batch(1);
+  const auto seed = settings_.loss == Preference::kKto ? std::optional<uint64_t>(0) : std::nullopt;
+  const std::vector<int64_t> examples = SampleOrder({{dataset.examples(), 1}}, seed).first(dataset.examples());
   const Experience experience = gather(scorer.engine(), dataset, examples, moment);
   const Lesson lesson = prepare(experience, scorer);
   const Tensor logprobs = scorer.logprobs(lesson.batch, {});

@@ -52,16 +52,6 @@ void Evaluation::add(const Sample& sample, const Tensor& logprobs) {
   summed_loss -= (weights.defined() ? logprobs * weights.roll(-1) : logprobs).sum(at::kDouble).item<double>();
 }
 
-Evaluation measure_loss(const Dataset& dataset, Engine& engine) {
-  Evaluation result;
-  while (result.samples < dataset.size()) {
-    const Batch batch = next_batch(dataset, result.samples, engine);
-    const Tensors logprobs = engine.logprobs(batch).split_with_sizes(batch.lengths());
-    for (size_t index = 0; index < logprobs.size(); ++index) result.add(batch.samples()[index], logprobs[index]);
-  }
-  return result;
-}
-
 double measure_objective(const Dataset& dataset, bool needs_labels, Engine& engine) {
   double sum = 0;
   double tokens = 0;

@@ -41,10 +41,7 @@ struct Evaluation {
   double loss() const { return summed_loss / static_cast<double>(labelled_tokens); }
 };
 
-// SFT's loss, which may not be finite.
-Evaluation measure_loss(const Dataset& dataset, Engine& engine);
-
-// The same with the auxiliary losses, as a mean over the tokens. It discards the engine's gradients.
+// SFT's loss with the auxiliary losses, as a mean over the tokens. It discards the engine's gradients.
 double measure_objective(const Dataset& dataset, bool needs_labels, Engine& engine);
 
 }  // namespace gloam

@@ -36,7 +36,10 @@ State DecoderLayer::forward(const State& input, const MicroBatch& micro_batch, C
   if (blocks_.mixer->selector() != Selector::kOwnIndexer) output.scoring = input.scoring;
   output.hidden = blocks_.around_mlp->around(mixed, [&](const Tensor& x) {
     const ops::TimedScope timed(blocks_.mlp->router() != nullptr ? "experts" : "mlp");
-    return blocks_.mlp->forward({mlp_norm_(x), {}}, micro_batch, choices).hidden;
+    const State fed = blocks_.mlp->forward({mlp_norm_(x), {}}, micro_batch, choices);
+    output.side.balance_loss = fed.side.balance_loss;
+    output.side.router_z_loss = fed.side.router_z_loss;
+    return fed.hidden;
   });
   return output;
 }

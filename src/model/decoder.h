@@ -81,12 +81,12 @@ class Head {
 };
 
 // Multi-token prediction: one more layer, which turns a token's features and the next token's embedding into features
-// from which the model's own head predicts the token after that.
+// from which the model's own head predicts the token after that. Given its own features, it looks one step further.
 class MtpBlock {
  public:
   MtpBlock(const Scope& scope, LayerBlocks blocks, int64_t hidden, double norm_epsilon);
 
-  // A sample's last row has no next token. `real_rows`, [resident rows], is 0 there, which blanks the layer's input.
+  // A sample's last rows have no such token. `real_rows`, [resident rows], is 0 there, which blanks the layer's input.
   State forward(const Tensor& features, const Tensor& next_embeddings, const Tensor& real_rows,
                 const MicroBatch& micro_batch, Choices& choices) const;
   const DecoderLayer& layer() const { return layer_; }

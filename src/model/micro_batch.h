@@ -18,6 +18,13 @@ enum class AttentionForm : uint8_t { kAuto, kAbsorbed, kExpanded };
 // More would leave a GPU idle, since a recurrence has few heads and is serial in each.
 inline constexpr int64_t kNestedParts = 2;
 
+// For the routers' losses. Rows that take no part in them have the sample `lengths.size(0) - 1`, which is no real one.
+struct RoutedSamples {
+  Tensor of_row;   // [own rows], int64: the index of its sample in the micro-batch
+  Tensor lengths;  // [samples + 1], float32: how many rows of each take part, on all ranks together
+  bool balances;
+};
+
 struct MicroBatch {
   TokenLayout layout;
   Tensor ids;          // [rows], int64
@@ -30,7 +37,11 @@ struct MicroBatch {
 
   // While the indexers train: the queries that teach them, as runs of the own rows.
   std::optional<ops::Runs> indexer_loss_runs{};
+  std::optional<RoutedSamples> routed_samples{};
+  bool only_measured = false;  // no backward pass follows
 
+  // A pass without autograd leaves them to its recomputation.
+  bool wants_side_losses() const { return only_measured || at::GradMode::is_enabled(); }
   bool decodes() const { return cache && cache->decodes(); }
 
   // What the attention operations raise to their heads' largest logits. It is undefined if those are not wanted.
@@ -58,6 +69,7 @@ struct MicroBatch {
 struct Choices {
   Tensor selection;       // [rows, slots], int32, if the layer has an indexer and a sample is long enough to need it
   Tensor experts;         // [own rows, experts for each token], int64
+  Tensor favourites{};    // like `experts`, but by the plain scores alone, for the balance loss
   Tensor loads{};         // [parts of those rows, experts], on the host: how many rows chose each
   bool audit = false;     // whether to measure how far the replayed ones are from what the layer would choose
   double regret = 0;      // that measure: see ops::regret
@@ -68,9 +80,12 @@ struct Choices {
 // What a layer finds beside its output, on this rank's part of a micro-batch. Each is undefined unless the micro-batch
 // asks for it.
 struct SideResults {
-  Tensor peak_logits{};   // [this rank's heads]
-  Tensor indexer_loss{};  // summed over the own rows. It is left out while autograd is off, to come with recomputation.
-  Tensor recall{};        // with the loss: see ops::attention_recall
+  Tensor peak_logits{};  // [this rank's heads]
+  // The losses are summed over the own rows: see MicroBatch::wants_side_losses.
+  Tensor indexer_loss{};
+  Tensor recall{};  // with that loss: see ops::attention_recall
+  Tensor balance_loss{};
+  Tensor router_z_loss{};
 };
 
 // All that passes from one layer to the next.

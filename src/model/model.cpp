@@ -62,26 +62,29 @@ bool announces_mtp(const Config& file_config, const ModelSettings& settings) {
   return config.integer("num_nextn_predict_layers", 0, 0) > 0 && settings.layers.value_or(all) == all;
 }
 
-Model::Model(Config config, const ModelSettings& settings, const Mesh& mesh)
-    : file_config_(std::move(config)),
+Model::Model(const Config& config, const ModelSettings& settings, const Mesh& mesh)
+    : file_config_(with_rope(config, settings.rope)),
       config_(checked_text_config(file_config_)),
       mesh_(&mesh),
       layers_(count_layers(config_, settings, mesh)),
+      mtp_steps_(settings.mtp_steps),
       dense_(settings.dense),
       index_pattern_(choose_pattern(family_of(file_config_), config_, settings, layers_)),
       decoder_(family_of(file_config_)
-                   .assemble(Scope(registry_, mesh, layers_, settings.mtp, config_.number("initializer_range", 0.02)),
+                   .assemble(Scope(registry_, mesh, layers_, mtp_steps_ > 0, config_.number("initializer_range", 0.02)),
                              config_, index_pattern_)) {
   require<UsageError>(mesh.expert.alone() || has_experts(),
                       "--expert-parallel has nothing to act on: these layers have no experts.");
   require<UsageError>(!dense_ || !index_pattern_.empty(),
                       "--dense-warmup has nothing to act on: this model has no indexer, and attends densely anyway.");
+  require<UsageError>(settings.rope.empty() || decoder_.rope.turns(),
+                      "--rope-theta and --rope-scaling have nothing to act on: this model has no RoPE.");
   require(!inherits_selection(0), "the IndexShare pattern ", index_pattern_,
           " must have an F at the first layer with sparse attention.");
 }
 
 const DecoderLayer& Model::layer(int64_t index) const {
-  return index == layers_ && decoder_.mtp ? decoder_.mtp->layer() : decoder_.layers.at(index);
+  return index >= layers_ && decoder_.mtp ? decoder_.mtp->layer() : decoder_.layers.at(index);
 }
 
 bool Model::can_share_selections() const { return family_of(file_config_).indexers == Indexers::kByPattern; }

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "formats/rope_config.h"
 #include "model/decoder.h"
 #include "model/registry.h"
 
@@ -14,8 +15,9 @@ namespace gloam {
 struct ModelSettings {
   std::optional<int64_t> layers;
   std::optional<std::string> index_pattern;
-  bool dense = false;  // sparse attention takes every earlier token
-  bool mtp = false;    // the MTP block is in use, and not just carried through
+  bool dense = false;     // sparse attention takes every earlier token
+  int64_t mtp_steps = 0;  // how often the MTP block runs. With 0 it is just carried through.
+  RopeChange rope{};
 };
 
 // Whether the config announces an MTP block that belongs in a checkpoint of these layers.
@@ -23,7 +25,7 @@ bool announces_mtp(const Config& file_config, const ModelSettings& settings);
 
 class Model {
  public:
-  Model(Config config, const ModelSettings& settings, const Mesh& mesh);
+  Model(const Config& config, const ModelSettings& settings, const Mesh& mesh);
   Model(const Model&) = delete;  // its layers point into its registry
   Model& operator=(const Model&) = delete;
   ~Model() = default;
@@ -44,6 +46,8 @@ class Model {
 
   // The decoder's layers, and then the MTP block's if that is in use.
   int64_t layers_in_use() const { return layers_ + (decoder_.mtp ? 1 : 0); }
+  int64_t mtp_steps() const { return mtp_steps_; }
+  // Each index from `layers()` on is a step of the MTP block.
   const DecoderLayer& layer(int64_t index) const;
 
   bool has_experts() const;
@@ -73,6 +77,7 @@ class Model {
   Config config_;
   const Mesh* mesh_;
   int64_t layers_;
+  int64_t mtp_steps_;
   bool dense_;
   std::string index_pattern_;
   Registry registry_;

@@ -82,7 +82,18 @@ struct Chunk {
 
   // Once `logprobs` are known: [rows, 1], by which the logits' gradient is multiplied. It is undefined for ones.
   std::function<Tensor()> factors;
+
+  Tensor log_sums;  // undefined without a z-loss
+  double z_weight;
 };
+
+// Under a z-loss, the logits' gradient is the probabilities times the first of these, less the second at the target.
+std::pair<Tensor, Tensor> factors_with_z_loss(const Chunk& chunk, const Columns& columns) {
+  const Tensor given = chunk.factors();
+  const Tensor of_z_loss = chunk.log_sums.unsqueeze(1) * (2 * chunk.z_weight / chunk.temperature);
+  const Tensor factors = given.defined() ? given : at::ones_like(of_z_loss);
+  return {factors + of_z_loss, factors * columns.held};
+}
 
 void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight, const VocabularyShard& shard,
                 const Wanted& wanted, Tensors& gradients) {
@@ -94,11 +105,17 @@ void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight
   const auto [log_sums, logprobs] =
       combine(log_sum_exp(backend, logits), logits.gather(1, columns.index), columns, shard.group);
   chunk.logprobs.copy_(logprobs);
+  if (chunk.log_sums.defined()) chunk.log_sums.copy_(log_sums);
   if (std::ranges::count(wanted, true) == 0) return;
 
   to_probabilities(backend, logits, log_sums);
-  logits.scatter_add_(1, columns.index, -columns.held.to(at::kFloat));
-  if (const Tensor factors = chunk.factors(); factors.defined()) logits.mul_(factors);
+  if (chunk.log_sums.defined()) {
+    const auto [of_all, of_target] = factors_with_z_loss(chunk, columns);
+    logits.mul_(of_all).scatter_add_(1, columns.index, -of_target);
+  } else {
+    logits.scatter_add_(1, columns.index, -columns.held.to(at::kFloat));
+    if (const Tensor factors = chunk.factors(); factors.defined()) logits.mul_(factors);
+  }
   const Side outer = matmul.with_low_rank(logits.unsqueeze(1), Direction::kInward);
   matmul.add_gradients(inner, outer, wanted, gradients);
   if (wanted.back()) {
@@ -125,13 +142,20 @@ void take_chunk_on_gpu(const Backend& backend, const Chunk& chunk, const Weight&
     chunk.logprobs.copy_(logprobs);
     picked_logprobs = logits.add_((own_log_sums - log_sums).unsqueeze(1)).gather(1, columns.index);
   }
+  if (chunk.log_sums.defined()) chunk.log_sums.copy_((picked - picked_logprobs).squeeze(1));
   if (std::ranges::count(wanted, true) == 0) return;
 
   Tensor to_logits = at::empty(logits.sizes(), logits.options().dtype(at::kBFloat16));
   at::exp_out(to_logits, std::exchange(logits, {}));
-  scatter_distinct(to_logits, 1, columns.index,
-                   (picked_logprobs.exp() - columns.held.to(at::kFloat)).to(at::kBFloat16));
-  if (const Tensor factors = chunk.factors(); factors.defined()) to_logits.mul_(factors);
+  if (chunk.log_sums.defined()) {
+    const auto [of_all, of_target] = factors_with_z_loss(chunk, columns);
+    scatter_distinct(to_logits.mul_(of_all), 1, columns.index,
+                     (picked_logprobs.exp() * of_all - of_target).to(at::kBFloat16));
+  } else {
+    scatter_distinct(to_logits, 1, columns.index,
+                     (picked_logprobs.exp() - columns.held.to(at::kFloat)).to(at::kBFloat16));
+    if (const Tensor factors = chunk.factors(); factors.defined()) to_logits.mul_(factors);
+  }
   const DenseMatmul::Side outer = matmul.with_low_rank({to_logits}, Direction::kInward);
   matmul.add_gradients(inner, outer, wanted, gradients);
   if (wanted.back()) chunk.x_gradient.copy_(matmul.project(outer, Direction::kInward, chunk.x.scalar_type()).front());
@@ -149,6 +173,7 @@ HeadLoss head_loss(const Backend& backend, const Tensor& x, const Weight& weight
       std::min(rows, ceil_div(rows * widest, most_logits.value_or(most_logits_at_once(widest, !x.is_cpu()))));
 
   HeadLoss result{at::empty({rows}, float32_like(x)), {}};
+  const Tensor log_sums = targets.z_weight > 0 ? at::empty_like(result.logprobs) : Tensor();
   result.loss = differentiable({weight.base.values, weight.a, weight.b, x}, [&](const Wanted& wanted) {
     const Tensor x_gradient = wanted.back() ? at::empty(x.sizes(), x.options()) : Tensor();
     Tensors gradients(wanted.size() - 1);
@@ -160,12 +185,14 @@ HeadLoss head_loss(const Backend& backend, const Tensor& x, const Weight& weight
       const Range own = share(rows, chunks, index);
       const auto part = [own](const Tensor& all) { return all.defined() ? rows_of(all, own) : all; };
       const auto factors = [&] { return weights.factors_for(own); };
-      const Chunk chunk{part(x),          part(targets.ids),   part(result.logprobs),
-                        part(x_gradient), targets.temperature, factors};
+      const Chunk chunk{part(x), part(targets.ids), part(result.logprobs), part(x_gradient), targets.temperature,
+                        factors, part(log_sums),    targets.z_weight};
       (on_gpu ? take_chunk_on_gpu : take_chunk)(backend, chunk, used, shard, wanted, gradients);
     }
     gradients.push_back(x_gradient);
-    return Recorded{weights.loss(), gradients, scaled_in_place};
+    if (!log_sums.defined()) return Recorded{weights.loss(), gradients, scaled_in_place};
+    result.z_loss = log_sums.square().sum();
+    return Recorded{weights.loss() + targets.z_weight * result.z_loss, gradients, scaled_in_place};
   });
   return result;
 }

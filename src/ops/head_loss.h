@@ -23,13 +23,17 @@ struct HeadTargets {
   // From the log-probabilities of some rows to their float32 weights in the loss. Each is 1 if there is no function, or
   // if its result is undefined. It is called only if a gradient is wanted.
   std::function<Tensor(const Tensor& logprobs, Range rows)> weigh = nullptr;
+
+  double z_weight = 0;  // in the loss, of each row's squared log-sum of exponentials
 };
 
 struct HeadLoss {
   Tensor logprobs;  // [rows], float32: log p(target), with no gradient
 
-  // The scalar -sum(weights * logprobs). Each rank's backward pass gives its shard's part of the gradients.
+  // The scalar -sum(weights * logprobs) + z_weight * z_loss. Each rank's backward pass gives its shard's part of the
+  // gradients.
   Tensor loss;
+  Tensor z_loss{};  // with a z_weight: the sum of those squares, with no gradient
 };
 
 // A GPU's matmuls need thousands of rows to be worth reading the head for.

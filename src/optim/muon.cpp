@@ -7,7 +7,6 @@
 namespace gloam {
 namespace {
 
-constexpr double kMomentum = 0.95;
 constexpr int kNewtonSchulzSteps = 5;
 constexpr double kLinear = 3.4445;
 constexpr double kCubic = -4.7750;
@@ -56,7 +55,8 @@ Tensor orthogonalise(const ops::Backend& backend, const Tensor& matrices) {
   return (tall ? x.mT() : x).contiguous().to(at::kFloat).mul_(scale);
 }
 
-Muon::Muon(const std::vector<Parameter*>& parameters, bool split, const Mesh& mesh) : split_(split) {
+Muon::Muon(const std::vector<Parameter*>& parameters, bool split, double momentum, const Mesh& mesh)
+    : split_(split), momentum_(momentum) {
   std::vector<const Parameter*> routed;
   std::vector<const Parameter*> others;
   for (const Parameter* parameter : parameters) (parameter->routed ? routed : others).push_back(parameter);
@@ -131,9 +131,9 @@ void Muon::step(const ops::Backend& backend, const std::function<Tensor(const Pa
       momenta.push_back(fetch_state(states.back(), weights.back().device()));
     }
     Tensors directions = at::_foreach_mul(gradients, clip);
-    at::_foreach_mul_(momenta, kMomentum);
+    at::_foreach_mul_(momenta, momentum_);
     at::_foreach_add_(momenta, directions);
-    at::_foreach_add_(directions, momenta, kMomentum);
+    at::_foreach_add_(directions, momenta, momentum_);
     for (size_t index = 0; index < states.size(); ++index) {
       store_state(states[index], std::exchange(momenta[index], {}));
     }

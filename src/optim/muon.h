@@ -19,7 +19,7 @@ Tensor orthogonalise(const ops::Backend& backend, const Tensor& matrices);
 class Muon {
  public:
   // With `split`, a tensor that has `head_matrices` is orthogonalised as those. Every rank must construct it.
-  Muon(const std::vector<Parameter*>& parameters, bool split, const Mesh& mesh);
+  Muon(const std::vector<Parameter*>& parameters, bool split, double momentum, const Mesh& mesh);
 
   // Updates the shards and their momenta. Every gradient is multiplied by `clip` first.
   void step(const ops::Backend& backend, const std::function<Tensor(const Parameter&)>& momentum_of, double rate,
@@ -53,6 +53,7 @@ class Muon {
   static Tensors hand_back(const Round& round, const Tensors& wholes);
 
   bool split_;
+  double momentum_;
   std::vector<Round> rounds_;
 };
 

@@ -1,5 +1,7 @@
 #include "optim/optimizer.h"
 
+#include <map>
+
 #include "device/gpu.h"
 #include "optim/offloaded_state.h"
 
@@ -31,7 +33,7 @@ Optimizer::Optimizer(const OptimizerSettings& settings, const std::vector<Parame
                      bool offloads_state)
     : settings_(settings),
       offloads_state_(offloads_state),
-      muon_(select(parameters, settings, /*for_muon=*/true), settings.muon_split, mesh) {
+      muon_(select(parameters, settings, /*for_muon=*/true), settings.muon_split, settings.muon_momentum, mesh) {
   form_batches(select(parameters, settings, /*for_muon=*/false));
   for (const Parameter* parameter : as_stacked(parameters)) {
     Tensors& state = states_[parameter];
@@ -68,19 +70,28 @@ Tensor Optimizer::state(const Parameter& parameter, size_t kind) const {
   return found == states_.end() ? Tensor() : found->second.at(kind);
 }
 
+void Optimizer::set_missed_updates(const Parameter& parameter, int64_t count) {
+  missed_updates_[parameter.stack != nullptr ? parameter.stack : &parameter] = count;
+}
+
 void Optimizer::step(const ops::Backend& backend, int64_t update, double rate, double clip) {
   muon_.step(
       backend, [&](const Parameter& parameter) { return state(parameter, 0); }, rate, settings_.weight_decay, clip);
   const Tensor count = at::scalar_tensor(update, at::device(compute_device()).dtype(at::kFloat));
+  std::map<int64_t, Tensor> count_without{{0, count}};
   for (const Batch& batch : batches_) {
     Tensors weights;
     Tensors gradients;
+    Tensors counts;
     for (const auto& [parameter, rows] : batch.parts) {
+      const int64_t missed = missed_updates_[parameter];
+      if (!count_without.contains(missed)) count_without[missed] = count - missed;
+      counts.push_back(count_without[missed]);
       weights.push_back(rows_of(parameter->shard, rows));
       gradients.push_back(rows_of(parameter->gradient, rows).contiguous());
     }
     if (settings_.algorithm != Algorithm::kSgd) {
-      step_adamw(batch, weights, gradients, count, rate, clip);
+      step_adamw(batch, weights, gradients, counts, rate, clip);
       continue;
     }
     if (batch.decay > 0) at::_foreach_mul_(weights, 1 - rate * batch.decay);
@@ -89,8 +100,9 @@ void Optimizer::step(const ops::Backend& backend, int64_t update, double rate, d
   if (offloads_state_) std::ignore = count.cpu();  // waits for the state to arrive, which a checkpoint may read
 }
 
-void Optimizer::step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensor& count,
+void Optimizer::step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensors& counts,
                            double rate, double clip) const {
+  const Tensor& count = counts.front();
   std::array<Tensors, 2> states;
   std::array<Tensors, 2> moments;
   for (const size_t kind : {0, 1}) {
@@ -100,8 +112,8 @@ void Optimizer::step_adamw(const Batch& batch, const Tensors& weights, const Ten
     }
   }
   const std::optional<Tensor> divisor = clip == 1 ? std::nullopt : std::optional(at::full_like(count, 1 / clip));
-  at::_fused_adamw_(weights, gradients, moments[0], moments[1], {}, Tensors(weights.size(), count), rate,
-                    settings_.beta1, settings_.beta2, batch.decay, settings_.epsilon, /*amsgrad=*/false,
+  at::_fused_adamw_(weights, gradients, moments[0], moments[1], {}, counts, rate, settings_.beta1, settings_.beta2,
+                    batch.decay, settings_.epsilon, /*amsgrad=*/false,
                     /*maximize=*/false, divisor);
   for (const size_t kind : {0, 1}) {
     for (size_t index = 0; index < weights.size(); ++index) {

@@ -15,6 +15,7 @@ struct OptimizerSettings {
   double epsilon = 1e-8;
   double weight_decay = 0;  // for tensors of two or more dimensions
   bool muon_split = true;
+  double muon_momentum = 0.95;
 };
 
 // The kinds of state that a trained parameter has. Each is float32, and of the parameter's shape.
@@ -29,6 +30,9 @@ class Optimizer {
   // `update` counts from 1. Every gradient is multiplied by `clip` first.
   void step(const ops::Backend& backend, int64_t update, double rate, double clip);
 
+  // For a parameter whose state is younger than the run, so that AdamW corrects its bias as at a start.
+  void set_missed_updates(const Parameter& parameter, int64_t count);
+
   const OptimizerSettings& settings() const { return settings_; }
 
   // This rank's shard of one of the parameter's `state_names`. It is undefined if the rank holds none.
@@ -42,7 +46,7 @@ class Optimizer {
   };
 
   void form_batches(const std::vector<Parameter*>& parameters);
-  void step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensor& count,
+  void step_adamw(const Batch& batch, const Tensors& weights, const Tensors& gradients, const Tensors& counts,
                   double rate, double clip) const;
 
   OptimizerSettings settings_;
@@ -50,6 +54,7 @@ class Optimizer {
   std::vector<Batch> batches_;  // of those that Muon does not take
   Muon muon_;
   std::unordered_map<const Parameter*, Tensors> states_;
+  std::unordered_map<const Parameter*, int64_t> missed_updates_;
 };
 
 // The norm of the whole gradient, in which every element counts once however many ranks hold it.

@@ -120,6 +120,12 @@ int watch(std::map<pid_t, int> ranks) {
 
 }  // namespace
 
+std::vector<std::string> launch_variables() {
+  std::vector<std::string> names{"GLOAM_LAUNCHER", "TORCHELASTIC_USE_AGENT_STORE", "MASTER_ADDR", "MASTER_PORT"};
+  for (const Launcher& launcher : kLaunchers) names.insert(names.end(), {launcher.rank, launcher.size});
+  return names;
+}
+
 std::optional<Launch> detect_launch() {
   for (const Launcher& launcher : kLaunchers) {
     if (!environment(launcher.rank) || !environment(launcher.size) || repeats_srun(launcher)) continue;

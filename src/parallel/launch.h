@@ -21,6 +21,9 @@ struct Launch {
 // Reads the environment of torchrun, srun, mpirun or `supervise`. Nothing, if none of them started this process.
 std::optional<Launch> detect_launch();
 
+// Without these in its environment, a process is no rank.
+std::vector<std::string> launch_variables();
+
 // Runs this program `count` times as ranks, and returns the run's exit status. The first rank to fail ends the others.
 int supervise(int count, const std::vector<std::string>& arguments);
 

@@ -60,6 +60,11 @@ class TokenLayout {
   Tensor own_to_resident(const Tensor& own) const;
   Tensor own_to_rows(const Tensor& own) const;
 
+  // From counts of each rank's own rows to those of the micro-batch.
+  Tensor sum_over_ranks(const Tensor& counts) const {
+    return mesh_->context.all_reduce(mesh_->tensor.all_reduce(counts));
+  }
+
   // The rows of all context-parallel ranks, in the order of the micro-batch.
   Tensor rows_to_micro_batch(const Tensor& x) const;
 

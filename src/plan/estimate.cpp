@@ -180,7 +180,8 @@ class Estimator::Stage {
   double kept_bytes(int64_t unit) const {
     if (unit == 0) return 0;
     const Footprint& layer = footprint(unit);
-    if (!is_layer(unit)) return graph_bytes(layer) + input_bytes(layer) + 2 * rows_ * hidden_bytes();
+    const double passes = real(std::max<int64_t>(model_.mtp_steps(), 1));
+    if (!is_layer(unit)) return passes * (graph_bytes(layer) + input_bytes(layer) + 2 * rows_ * hidden_bytes());
     if (offload_.activations) return 0;
     return input_bytes(layer) + (recomputes() ? rows_ * memo(unit).bytes * split_ : graph_bytes(layer));
   }
@@ -395,7 +396,7 @@ Workload Workload::of(const Dataset& dataset, int64_t batch_size) {
   constexpr int64_t kMostSamples = 1000;  // enough for a mean
   const int64_t count = std::min(dataset.size(), kMostSamples);
   int64_t tokens = 0;
-  for (int64_t index = 0; index < count; ++index) tokens += dataset.sample(index * dataset.size() / count).size();
+  for (int64_t index = 0; index < count; ++index) tokens += dataset.length(index * dataset.size() / count);
   return {batch_size, dataset.longest(), std::max<int64_t>(ceil_div(tokens, count), 1)};
 }
 

@@ -110,11 +110,15 @@ std::string escape_html(std::string_view text) {
   return safe;
 }
 
-std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps, double unit) {
+std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps,
+                       const std::vector<int64_t>& marks, double unit) {
   const Axis x{0, static_cast<double>(std::max<int64_t>(steps, 1)), kLeft, kRight};
   const Axis y = value_axis(lines, unit);
   std::string legend;
   std::string curves;
+  for (const int64_t mark : marks) {
+    curves += concat(R"(<path class="mark" d="M)", x.at(static_cast<double>(mark)), " ", kTop, "V", kBottom, R"("/>)");
+  }
   for (size_t index = 0; index < lines.size(); ++index) {
     const auto& [name, curve] = lines[index];
     const std::string colour = concat(R"( class="line)", index % kColours, R"(">)");

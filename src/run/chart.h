@@ -13,7 +13,8 @@ struct ChartLine {
   const Curve* curve;
 };
 
-// Values are divided by `unit`. Line N has the CSS class `lineN`, modulo six.
-std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps, double unit);
+// Values are divided by `unit`. Line N has the CSS class `lineN`, modulo six. `marks` are steps.
+std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps,
+                       const std::vector<int64_t>& marks, double unit);
 
 }  // namespace gloam

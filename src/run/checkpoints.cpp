@@ -1,9 +1,59 @@
 #include "run/checkpoints.h"
 
+#include <cstring>
+
 #include "run/checksums.h"
 
 namespace gloam {
 namespace {
+
+constexpr const char* kSeenStem = "seen";
+
+Json json_of(const DataPlace& place) {
+  Json sources = Json::array();
+  for (const auto& [fingerprint, source] : place.sources) {
+    sources.push_back({{"fingerprint", fingerprint}, {"rounds", source.rounds}, {"tokens", source.tokens}});
+  }
+  return {{"tokens", place.tokens}, {"longest", place.longest}, {"order", place.order},
+          {"draws", place.draws},   {"credits", place.credits}, {"sources", sources}};
+}
+
+// For each source, named by its fingerprint: [spans, 2], int64.
+void write_seen(const fs::path& folder, const DataPlace& place, World& world) {
+  std::vector<Outgoing> tensors;
+  for (const auto& [fingerprint, source] : place.sources) {
+    const TensorInfo info{concat(fingerprint), at::kLong, {std::ssize(source.seen), 2}};
+    tensors.push_back({info, [info, seen = &source.seen, &world](TensorFileWriter& files) {
+                         if (!world.leads() || seen->empty()) return;
+                         const Tensor spans = at::empty(info.shape, at::kLong);
+                         std::memcpy(spans.data_ptr(), seen->data(), spans.nbytes());
+                         files.write(info.name, Box::whole(info.shape), spans);
+                       }});
+  }
+  write_tensors(folder / "trainer", kSeenStem, tensors, world);
+}
+
+Json read_verified_state(const fs::path& folder, World& world) {
+  try {
+    verify_checksums(folder, world);
+  } catch (const CommunicationError&) {
+    throw;
+  } catch (const Error& error) {
+    fail<SharedError>(describe_damage(folder, error));
+  }
+  return read_versioned(folder / "trainer/state.json");
+}
+
+TrainerState trainer_state_of(const Json& state) {
+  const Json& best = state.at("best");
+  return {.step = state.at("step"),
+          .updates = state.at("updates"),
+          .failures_in_a_row = state.at("failures_in_a_row"),
+          .best = {best.at("step"), best.at("loss"), best.at("set")},
+          .schedule_start = state.value("schedule_start", int64_t{0}),
+          .manners = state.value("manners", Json::array()),
+          .generations = state.value("generations", int64_t{0})};
+}
 
 void write_whole_or_not_at_all(const fs::path& folder, const LoadedModel& loaded, RunFolder* run, World& world,
                                const std::function<void(const fs::path&)>& write) {
@@ -49,10 +99,11 @@ void save_final(const fs::path& folder, Engine& engine, std::optional<at::Scalar
                             [&](const fs::path& staged) { engine.save(staged, type); });
 }
 
-void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState& state, const RunRecord& record,
-                     RunFolder* run, World& world) {
+void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState& state,
+                     const std::optional<DataPlace>& place, const RunRecord& record, RunFolder* run, World& world) {
   write_whole_or_not_at_all(folder, engine.loaded(), run, world, [&](const fs::path& staged) {
     engine.save_state(staged);
+    if (place) write_seen(staged, *place, world);
     world.together([&] {
       if (!world.leads()) return;
       write_json(staged / "trainer/state.json",
@@ -64,7 +115,12 @@ void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState&
                   {"by_clock", state.by_clock},
                   {"manners", state.manners},
                   {"generations", state.generations},
+                  {"schedule_start", state.schedule_start},
+                  {"missed_updates", engine.missed_updates()},
+                  {"place", place ? json_of(*place) : Json()},
                   {"identity", record.identity},
+                  {"options", record.options},
+                  {"saves_bfloat16", record.saves_bfloat16},
                   {"passes", record.micro_batches}});
     });
     record_checksums(staged, world);
@@ -72,22 +128,36 @@ void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState&
 }
 
 TrainerState load_checkpoint(const fs::path& folder, Engine& engine, World& world) {
+  const Json state = read_verified_state(folder, world);
+  engine.load_state(folder, state.at("updates"), state.value("missed_updates", MissedUpdates()));
+  return trainer_state_of(state);
+}
+
+std::pair<TrainerState, CarriedState> adopt_checkpoint(const fs::path& folder, Engine& engine, World& world) {
+  const Json state = read_verified_state(folder, world);
+  return {trainer_state_of(state),
+          engine.adopt_state(folder, state.at("updates"), state.value("missed_updates", MissedUpdates()))};
+}
+
+DataPlace read_place(const fs::path& folder) {
+  const Json state = recorded_state(folder);
   try {
-    verify_checksums(folder, world);
-  } catch (const CommunicationError&) {
-    throw;
-  } catch (const Error& error) {
-    fail<SharedError>(describe_damage(folder, error));
+    const int64_t step = state.at("step");
+    const Json saved = state.value("place", Json());
+    if (saved.is_null()) return {.step = step, .draws = step * state["identity"].value("--batch-size", 0)};
+    DataPlace place{
+        step, saved.at("tokens"), saved.at("longest"), {}, saved.at("order"), saved.at("draws"), saved.at("credits")};
+    const MappedTensors seen = read_tensor_files(folder / "trainer", kSeenStem);
+    for (const Json& source : saved.at("sources")) {
+      SourcePlace& own = place.sources[source.at("fingerprint")] = {source.at("rounds"), {}, source.at("tokens")};
+      const std::string_view bytes = seen.at(concat(source["fingerprint"])).bytes();
+      own.seen.resize(bytes.size() / sizeof(Range));
+      std::ranges::copy(bytes.substr(0, own.seen.size() * sizeof(Range)), reinterpret_cast<char*>(own.seen.data()));
+    }
+    return place;
+  } catch (const std::exception& error) {
+    fail(describe_damage(folder, Error(error.what())));
   }
-  const Json state = read_versioned(folder / "trainer/state.json");
-  engine.load_state(folder, state.at("updates"));
-  const Json& best = state.at("best");
-  return {.step = state.at("step"),
-          .updates = state.at("updates"),
-          .failures_in_a_row = state.at("failures_in_a_row"),
-          .best = {best.at("step"), best.at("loss"), best.at("set")},
-          .manners = state.value("manners", Json::array()),
-          .generations = state.value("generations", int64_t{0})};
 }
 
 }  // namespace gloam

@@ -22,6 +22,10 @@ std::vector<std::pair<std::string, double>> scalars_of(const Json& line) {
   const auto add = [&](const std::string& name, const Json& value) {
     if (value.is_number() && std::isfinite(value.get<double>())) scalars.emplace_back(name, value);
   };
+  const auto add_parts = [&](const std::string& prefix, const Json& value) {
+    if (!value.is_object()) return;
+    for (const auto& part : value.items()) add(prefix + part.key(), part.value());
+  };
   if (line.contains("eval_set")) {
     const std::string name = "eval/" + line.value("eval_set", "");
     add(name, line.value("eval_loss", Json()));
@@ -30,11 +34,13 @@ std::vector<std::pair<std::string, double>> scalars_of(const Json& line) {
       const std::string key = item.key().starts_with("eval_") ? item.key().substr(5) : "";
       if (key.empty() || key == "loss" || key == "objective" || key == "labelled_tokens") continue;
       add(concat("eval ", key, "/", line.value("eval_set", "")), item.value());
+      add_parts(concat("eval ", key, "/", line.value("eval_set", ""), " "), item.value());
     }
   }
   if (!line.contains("loss")) return scalars;
   for (const auto& item : line.items()) {
     if (item.key() != "step") add("train/" + item.key(), item.value());
+    add_parts(concat("train ", item.key(), "/"), item.value());
   }
   add("train/tokens_per_second", line.value("tokens", 0.0) / line.value("step_seconds", 0.0));
   return scalars;

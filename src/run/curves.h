@@ -6,6 +6,7 @@
 namespace gloam {
 
 // The finite numbers of one line of metrics.jsonl, as "train/KEY", "eval/SET" for a set's loss, or "eval KEY/SET".
+// Those of an object are "train KEY/PART" and "eval KEY/SET PART".
 std::vector<std::pair<std::string, double>> scalars_of(const Json& line);
 
 // A curve in bounded memory: neighbouring steps are merged into ever wider spans as it grows.

@@ -1,5 +1,8 @@
 #include "run/report.h"
 
+#include <algorithm>
+#include <set>
+
 #include "base/printable.h"
 #include "base/text.h"
 #include "run/chart.h"
@@ -8,7 +11,7 @@ namespace gloam {
 namespace {
 
 struct Subject {
-  std::string_view curve;
+  std::string_view key;
   std::string_view title;  // empty for one that is not drawn
   double unit = 1;
 };
@@ -17,25 +20,32 @@ constexpr size_t kMostStepsWithAnswers = 4;
 
 // In this order. Any other curve follows under its key.
 constexpr auto kSubjects = std::to_array<Subject>({
-    {"train/reward", "Reward"},
-    {"train/teacher_kl", "KL divergence from the teacher"},
-    {"train/loss", "Loss"},
-    {"train/accuracy", "Accuracy"},
-    {"train/margin", "Margin"},
-    {"train/answer_tokens", "Tokens in an answer"},
-    {"train/cut_share", "Share of answers cut"},
-    {"train/clipped_share", "Share of tokens clipped"},
-    {"train/sampler_gap", "Gap to the sampler"},
-    {"train/learning_rate", "Learning rate"},
-    {"train/grad_norm", "Gradient norm"},
-    {"train/tokens_per_second", "Tokens a second"},
-    {"train/peak_memory_bytes", "Peak memory, GiB", 0x1p30},
-    {"train/peak_device_memory_bytes", "Peak GPU memory, GiB", 0x1p30},
-    {"train/max_attention_logit", "Peak attention logit"},
-    {"train/max_expert_load", "Busiest expert's load over the mean"},
-    {"train/tokens", ""},
-    {"train/labelled_tokens", ""},
-    {"train/step_seconds", ""},
+    {"reward", "Reward"},
+    {"teacher_kl", "KL divergence from the teacher"},
+    {"loss", "Loss"},
+    {"accuracy", "Accuracy"},
+    {"margin", "Margin"},
+    {"answer_tokens", "Tokens in an answer"},
+    {"cut_share", "Share of answers cut"},
+    {"clipped_share", "Share of tokens clipped"},
+    {"sampler_gap", "Gap to the sampler"},
+    {"learning_rate", "Learning rate"},
+    {"grad_norm", "Gradient norm"},
+    {"tokens_per_second", "Tokens a second"},
+    {"peak_memory_bytes", "Peak memory, GiB", 0x1p30},
+    {"peak_device_memory_bytes", "Peak GPU memory, GiB", 0x1p30},
+    {"max_attention_logit", "Peak attention logit"},
+    {"max_expert_load", "Busiest expert's load over the mean"},
+    {"loss_by_dataset", "Held-out loss by dataset"},
+    {"loss_by_position", "Held-out loss by position"},
+    {"mtp_loss", "MTP loss"},
+    {"indexer_loss", "Indexer loss"},
+    {"indexer_recall", "Indexer recall by layer"},
+    {"tokens_by_dataset", "Tokens taken from each dataset"},
+    {"tokens", ""},
+    {"total_tokens", ""},
+    {"labelled_tokens", ""},
+    {"step_seconds", ""},
 });
 
 constexpr std::string_view kHead = R"(<!doctype html>
@@ -61,6 +71,7 @@ text { fill: currentColor; opacity: .7; font-size: 11px; }
 .x { text-anchor: middle; }
 .y { text-anchor: end; dominant-baseline: middle; }
 .grid { stroke: #8883; }
+.mark { stroke: #888; stroke-dasharray: 3; }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.5; stroke-linejoin: round; }
 polygon { fill: currentColor; opacity: .2; }
 circle { fill: currentColor; }
@@ -77,33 +88,63 @@ void Report::add(const Json& line) {
   tokens_ += line.value("tokens", int64_t{0});
   seconds_ += line.value("step_seconds", 0.0);
   for (const auto& [name, value] : scalars_of(line)) curves_[name].add(step_, value);
+  if (line.contains("continued_from")) phases_.push_back(line);
   if (!line.contains("answers")) return;
   if (answers_.size() == kMostStepsWithAnswers) answers_.erase(answers_.begin() + 1);
   answers_.emplace_back(step_, line["answers"]);
 }
 
-// A metric of training shares its chart with the same one of each set.
-std::string Report::charts() const {
-  const auto chart = [&](const std::string& key, std::string_view title, double unit) {
-    const std::string of_sets = key == "loss" ? "eval/" : concat("eval ", key, "/");
-    std::vector<ChartLine> lines;
+// A metric of training shares its chart with the same one of each set, and so do its parts.
+std::string Report::chart(const std::string& key, std::string_view title, double unit) const {
+  std::vector<ChartLine> lines;
+  for (const std::string& prefix : {concat("train ", key, "/"), key == "loss" ? "eval/" : concat("eval ", key, "/")}) {
+    const auto first = std::ssize(lines);
     for (const auto& [name, curve] : curves_) {
-      if (name.starts_with(of_sets)) lines.push_back({name.substr(of_sets.size()), &curve});
+      if (name.starts_with(prefix)) lines.push_back({name.substr(prefix.size()), &curve});
     }
-    if (const auto own = curves_.find("train/" + key); own != curves_.end()) {
-      lines.insert(lines.begin(), {lines.empty() && key != "loss" ? "last" : "training", &own->second});
-    }
-    return lines.empty() || title.empty() ? "" : draw_chart(std::string(title), lines, step_, unit);
-  };
-  const auto key_of = [](std::string_view name) { return std::string(name.substr(name.find('/') + 1)); };
+    // Numbers in names then ascend.
+    std::stable_sort(lines.begin() + first, lines.end(),
+                     [](const auto& a, const auto& b) { return a.name.size() < b.name.size(); });
+  }
+  if (const auto own = curves_.find("train/" + key); own != curves_.end()) {
+    lines.insert(lines.begin(), {lines.empty() && key != "loss" ? "last" : "training", &own->second});
+  }
+  std::vector<int64_t> marks;
+  marks.reserve(phases_.size());
+  for (const Json& phase : phases_) marks.push_back(phase.value("step", 0));
+  return lines.empty() || title.empty() ? "" : draw_chart(std::string(title), lines, step_, marks, unit);
+}
+
+std::string Report::charts() const {
   std::string html;
-  for (const Subject& subject : kSubjects) html += chart(key_of(subject.curve), subject.title, subject.unit);
+  for (const Subject& subject : kSubjects) html += chart(std::string(subject.key), subject.title, subject.unit);
+  std::set<std::string> others;
   for (const auto& [name, curve] : curves_) {
-    if (name.starts_with("train/") && std::ranges::count(kSubjects, name, &Subject::curve) == 0) {
-      html += chart(key_of(name), key_of(name), 1);
-    }
+    const std::string rest = name.substr(name.find_first_of("/ ") + 1);
+    if (name.starts_with("train")) others.insert(name.starts_with("train/") ? rest : rest.substr(0, rest.find('/')));
+  }
+  for (const std::string& key : others) {
+    if (std::ranges::count(kSubjects, key, &Subject::key) == 0) html += chart(key, key, 1);
   }
   return html;
+}
+
+std::string Report::phases() const {
+  const auto cell = [](const Json& value) {
+    return escape_html(printable(value.is_string() ? value.get<std::string>() : to_line(value)));
+  };
+  std::string rows;
+  for (const Json& phase : phases_) {
+    std::vector<std::string> changes;
+    const Json changed = phase.value("changes", Json::object());
+    for (const auto& item : changed.items()) {
+      changes.push_back(concat(cell(item.key()), ": ", cell(item.value().back())));
+    }
+    rows += concat(R"(<tr><td class="number">)", cell(phase.value("step", Json())), "<td>",
+                   cell(phase["continued_from"]), "<td>", join(changes), "</tr>\n");
+  }
+  if (rows.empty()) return "";
+  return concat("<h2>Phases</h2>\n<table>\n<tr><th>After step<th>From<th>Changed options</tr>\n", rows, "</table>\n");
 }
 
 std::string Report::answers() const {
@@ -130,7 +171,8 @@ std::string Report::page(const std::string& title, const std::string& status, in
                 escape_html(status), ", after step ", grouped_digits(step_), " of ", grouped_digits(steps), ". ",
                 counted(tokens_, "token"), " in ", human_duration(seconds_), " of steps.",
                 skipped_ > 0 ? concat(" ", counted(skipped_, "step"), " changed nothing.") : "", "</p>\n<main>\n",
-                charts(), "</main>\n", answers(), "<h2>Recipe</h2>\n<pre>", escape_html(recipe), "</pre>\n</html>\n");
+                charts(), "</main>\n", phases(), answers(), "<h2>Recipe</h2>\n<pre>", escape_html(recipe),
+                "</pre>\n</html>\n");
 }
 
 }  // namespace gloam

@@ -16,11 +16,14 @@ class Report {
   std::string page(const std::string& title, const std::string& status, int64_t steps, const std::string& recipe) const;
 
  private:
+  std::string chart(const std::string& key, std::string_view title, double unit) const;
   std::string charts() const;
+  std::string phases() const;
   std::string answers() const;
 
   std::map<std::string, Curve> curves_;
   std::vector<std::pair<int64_t, Json>> answers_;  // of the first step, and of the latest few
+  std::vector<Json> phases_;                       // the line that begins each but the first
   int64_t step_ = 0;
   int64_t skipped_ = 0;
   int64_t tokens_ = 0;

@@ -28,8 +28,9 @@ void add_own_logs(std::vector<fs::path>& results, const fs::path& output) {
 // It looks through a link.
 std::vector<fs::path> foreign_files_in(const fs::path& folder) {
   if (!fs::is_directory(folder)) return {};
-  static const std::regex kOthers(R"(adapter_config\.json|index_pattern\.json|trainer/(state|checksums)\.json|)"
-                                  R"((adapter_model|trainer/optimizer)(-\d+-of-\d+)?\.safetensors(\.index\.json)?)");
+  static const std::regex kOthers(
+      R"((adapter_config|index_pattern|rope)\.json|trainer/(state|checksums)\.json|)"
+      R"((adapter_model|trainer/optimizer|trainer/seen)(-\d+-of-\d+)?\.safetensors(\.index\.json)?)");
   const std::vector<fs::path> own =
       fs::exists(folder / kAdapterConfigFile) ? text_files(folder) : checkpoint_files(folder);
   std::vector<fs::path> files;

@@ -8,16 +8,6 @@ namespace {
 
 constexpr double kSecondsBetweenReports = 30;
 
-Json recorded_state(const fs::path& checkpoint) {
-  try {
-    const Config state = Config::read(checkpoint / "trainer/state.json");
-    state.section("identity");
-  } catch (const Error& error) {
-    fail(describe_damage(checkpoint, error));
-  }
-  return read_versioned(checkpoint / "trainer/state.json");
-}
-
 int64_t newest_checkpoint(const fs::path& output) {
   int64_t newest = 0;
   for (const fs::path& entry : find_run_files(output, {}).results) {
@@ -64,6 +54,30 @@ Json read_versioned(const fs::path& file) {
   return content.values();
 }
 
+Json recorded_state(const fs::path& checkpoint) {
+  try {
+    const Config state = Config::read(checkpoint / "trainer/state.json");
+    state.section("identity");
+  } catch (const Error& error) {
+    fail(describe_damage(checkpoint, error));
+  }
+  return read_versioned(checkpoint / "trainer/state.json");
+}
+
+fs::path find_checkpoint(const fs::path& named) {
+  const std::string option = concat("--continue-from ", named.string());
+  if (fs::exists(named / "trainer/state.json")) return named;
+  require(fs::is_directory(named), option, ": there is no such folder.");
+  const int64_t newest = newest_checkpoint(named);
+  require(newest > 0, option,
+          " is no checkpoint of gloam's, and holds none. To start from weights alone, give them as --model ",
+          "or --adapter. --save-last keeps a checkpoint of a run's last step.");
+  require(newest >= steps_of_finished_run(named), option, ": that run ended at step ", steps_of_finished_run(named),
+          ", and its newest checkpoint is ", checkpoint_folder(named, newest).string(), ". Name that, or ",
+          "--resume that run with more steps and --save-last.");
+  return checkpoint_folder(named, newest);
+}
+
 bool has_finished(const fs::path& output) { return steps_of_finished_run(output) > 0; }
 
 Json resumed_record(const fs::path& output) {
@@ -80,7 +94,8 @@ Json started_record(const fs::path& output) {
 
 void refuse_change(const fs::path& output, const std::string& what, const Json& before, const Json& now) {
   fail("cannot resume ", output.string(), ": there is a change in ", what, ", from ", excerpt(before), " to ",
-       excerpt(now), ". Undo it, or start a new run from that one's result.");
+       excerpt(now),
+       ". Undo it, or start a new run from that one's result, or from a checkpoint with --continue-from.");
 }
 
 std::string describe_damage(const fs::path& checkpoint, const Error& cause) {
@@ -117,21 +132,39 @@ void RunFolder::require_room() const {
   for (const fs::path& result : results) refuse_strangers(additions_to(result));
 }
 
-int64_t RunFolder::begin(const RunRecord& record, const Json& former_identity, int64_t steps) {
-  const fs::path& folder = settings_.folder;
-  lock_.emplace(folder);
+int64_t RunFolder::claim(const RunRecord& record, const Json& former_identity) {
+  lock_.emplace(settings_.folder);
   require_room();
-
   record_ = record;
-  steps_ = steps;
   Json identity = record.identity;
   identity.update(former_identity);
-  start_ = settings_.existing == Existing::kResume ? resume_point(identity, steps) : 0;
-  if (start_ > steps) return start_;
+  start_ = settings_.existing == Existing::kResume ? resume_point(identity) : 0;
+  return start_;
+}
+
+bool RunFolder::begin(int64_t steps) {
+  const fs::path& folder = settings_.folder;
+  steps_ = steps;
+  const int64_t finished_steps = settings_.existing == Existing::kResume ? steps_of_finished_run(folder) : 0;
+  if (finished_steps == steps) return false;
+  require(start_ <= steps, "cannot resume ", folder.string(), ": it has reached step ", start_,
+          ", and this run has only ", steps, ".");
+  require(start_ > 0 || finished_steps == 0, "cannot resume ", folder.string(),
+          ": it finished after another number of steps, and kept no checkpoint. ", "Start a new run from its final/.");
   refuse_strangers(additions_to(final_folder(folder)));
   remove_remnants(folder);
   if (results().empty()) take_over();
-  return start_;
+  return true;
+}
+
+void RunFolder::follow(const fs::path& checkpoint, Json line) {
+  const fs::path run = fs::canonical(checkpoint).parent_path();
+  if (has_run_file(run) && fs::exists(run / kMetricsFile)) {
+    earlier_metrics_ = run / kMetricsFile;
+  } else {
+    log::info(checkpoint.string(), " is not in its run's folder, so this run's curves start after it.");
+  }
+  unwritten_.push_back(std::move(line));
 }
 
 void RunFolder::require_space(int64_t bytes) const {
@@ -144,10 +177,9 @@ void RunFolder::require_space(int64_t bytes) const {
           " free. Make room, or choose another --output-dir.");
 }
 
-int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
+int64_t RunFolder::resume_point(const Json& identity) const {
   const fs::path& folder = settings_.folder;
   const int64_t newest = newest_checkpoint(folder);
-  const int64_t finished_steps = steps_of_finished_run(folder);
   const Json recorded = resumed_record(folder);
   if (recorded.is_null()) {
     log::info(folder.string(), " has no checkpoint, so the run starts from its first step.");
@@ -159,11 +191,6 @@ int64_t RunFolder::resume_point(const Json& identity, int64_t steps) const {
     if (item.key() == kTokensKey && recorded.at("format_version") < kRunFormat) refuse_corrected_tokens(folder, newest);
     refuse_change(folder, item.key(), item.value(), now);
   }
-  if (finished_steps == steps) return steps + 1;
-  require(newest <= steps, "cannot resume ", folder.string(), ": it has reached step ", newest,
-          ", and this run has only ", steps, ".");
-  require(newest > 0, "cannot resume ", folder.string(),
-          ": it finished after another number of steps, and kept no checkpoint. ", "Start a new run from its final/.");
   return newest;
 }
 
@@ -204,11 +231,17 @@ void RunFolder::log(const Json& line) {
 
 void RunFolder::flush() {
   for (const Json& line : std::exchange(unwritten_rollouts_, {})) rollouts_->add(line);
-  for (const Json& line : std::exchange(unwritten_, {})) {
-    metrics_->add(line);
-    if (events_) events_->add(line.at("step"), scalars_of(line));
-    report_.add(line);
+  if (!earlier_metrics_.empty()) {
+    read_steps(std::exchange(earlier_metrics_, {}), unwritten_.front().at("step"),
+               [&](const Json& line) { write_line(line); });
   }
+  for (const Json& line : std::exchange(unwritten_, {})) write_line(line);
+}
+
+void RunFolder::write_line(const Json& line) {
+  metrics_->add(line);
+  if (events_) events_->add(line.value("step", 0), scalars_of(line));
+  report_.add(line);
 }
 
 void RunFolder::sync_metrics() {

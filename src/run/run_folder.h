@@ -23,10 +23,19 @@ inline constexpr const char* kFormerWeightsKey = "the files of the model or adap
 struct RunRecord {
   Json identity;       // the options and fingerprints that a resumed run must match
   Json micro_batches;  // which a resumed run keeps unless told otherwise: see plan/micro_batch_size.h
+  // These two are for a run that continues from a checkpoint, whose own tensors are float32.
+  Json options{};  // see OutputSettings::lasting_options
+  bool saves_bfloat16 = false;
 };
 
 // Reads one of our JSON files, and refuses a format of a later release.
 Json read_versioned(const fs::path& file);
+
+// The content of a checkpoint's trainer/state.json.
+Json recorded_state(const fs::path& checkpoint);
+
+// What --continue-from names: a checkpoint, or a run's folder for its newest.
+fs::path find_checkpoint(const fs::path& named);
 
 // Whether final/ holds the result of a run.
 bool has_finished(const fs::path& output);
@@ -49,10 +58,15 @@ class RunFolder {
   // `inputs` are what the run reads, which --overwrite must not remove.
   RunFolder(OutputSettings settings, LongRunSettings long_run, const std::vector<fs::path>& inputs);
 
-  // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, 0 to
-  // start afresh, or `steps` + 1 if a run that is being resumed has finished. `former_identity` is what only runs of
-  // format 1 recorded.
-  int64_t begin(const RunRecord& record, const Json& former_identity, int64_t steps);
+  // Claims the folder, once all else is known to be in order. Returns the step of the checkpoint to go on from, or 0 to
+  // start afresh. `former_identity` is what only runs of format 1 recorded.
+  int64_t claim(const RunRecord& record, const Json& former_identity);
+
+  // Once the run's last step is known. Returns false if a run that is being resumed has finished.
+  bool begin(int64_t steps);
+
+  // The log then starts with that of the checkpoint's run up to its step, and with this line.
+  void follow(const fs::path& checkpoint, Json line);
 
   // Refuses to start a run whose result could not be saved.
   void require_space(int64_t bytes) const;
@@ -81,17 +95,19 @@ class RunFolder {
   RunFiles files() const;
   std::vector<fs::path> results() const { return files().results; }
   void require_room() const;
-  int64_t resume_point(const Json& identity, int64_t steps) const;
+  int64_t resume_point(const Json& identity) const;
   void link_best(int64_t step) const;
   Json run_file() const;
   void take_over();
   void flush();
+  void write_line(const Json& line);
 
   OutputSettings settings_;
   LongRunSettings long_run_;
   RunRecord record_;
   int64_t start_ = 0;
   int64_t steps_ = 0;
+  fs::path earlier_metrics_;  // until they have been copied
   std::vector<Json> unwritten_;
   std::vector<Json> unwritten_rollouts_;
   std::optional<FolderLock> lock_;

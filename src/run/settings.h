@@ -1,4 +1,4 @@
-// Where a run writes, and how it looks after itself. None of this changes what it trains.
+// Where a run writes, where it comes from, and how it looks after itself.
 #pragma once
 
 #include "base/json.h"
@@ -19,6 +19,13 @@ struct OutputSettings {
   ProfileSettings profile{};
 };
 
+// The checkpoint of another run, from which this one takes its first step.
+struct Continuation {
+  fs::path checkpoint;
+  Json changes;      // for each option that differs, by name: its value then and now
+  bool trains_less;  // some tensor may have trained then, and not now
+};
+
 struct LongRunSettings {
   int64_t eval_steps = 0;        // 0: only after the last step
   int64_t keep_checkpoints = 0;  // 0: all
@@ -27,7 +34,10 @@ struct LongRunSettings {
   std::optional<double> time_limit;  // in seconds
   bool tensorboard = false;
   bool save_rollouts = false;
-  std::string recipe;  // every option of the run, to be saved with it
+  bool save_last = false;
+  std::optional<std::string> on_checkpoint{};  // a shell command
+  std::optional<Continuation> continuation{};  // unless the run has a checkpoint of its own
+  std::string recipe;                          // every option of the run, to be saved with it
 };
 
 }  // namespace gloam

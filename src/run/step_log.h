@@ -20,4 +20,7 @@ class StepLog {
   File file_;
 };
 
+// Shows such a file's whole lines up to the step `last`, and returns their bytes.
+int64_t read_steps(const fs::path& path, int64_t last, const StepLog::Reader& reader);
+
 }  // namespace gloam

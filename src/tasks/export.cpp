@@ -6,6 +6,7 @@
 #include "ops/precision/float8.h"
 #include "tasks/export_folder.h"
 #include "tasks/habits.h"
+#include "weights/average.h"
 #include "weights/inventory.h"
 #include "weights/loaded_model.h"
 #include "weights/loading.h"
@@ -132,9 +133,9 @@ const Projection* head_to_untie(const Model& model) {
   return found == projections.end() ? nullptr : &*found;
 }
 
-// Each tensor goes as it came, merged with its factors, or replaced by the adapter's. Its copies follow it.
-// `merger` is null without an adapter.
-void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, Merger* merger) {
+// Each tensor goes as it came, merged with its factors, replaced by the adapter's, or averaged. Its copies follow it.
+// `merger` is null without an adapter, and `average` without other checkpoints.
+void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, Merger* merger, const Average* average) {
   const Model& model = loaded.model();
   const std::unordered_map<std::string, std::string> adapted = adapted_weights(loaded);
   const std::unordered_map<std::string, std::string> replaced = replaced_weights(loaded);
@@ -154,6 +155,8 @@ void add_tensors(CheckpointWriter& writer, const LoadedModel& loaded, Merger* me
       writer.add_changed(tensor, source, [adapter = loaded.stored_adapter(), name = whole->second] {
         return adapter->factors.view(name).to_float32();
       });
+    } else if (average != nullptr && !average->is_same_in_all(source)) {
+      writer.add_changed(tensor, source, std::bind_front(&Average::of, average, source));
     } else {
       writer.add_unchanged(loaded.weights(), tensor, source);
     }
@@ -173,7 +176,7 @@ void write_new_model(const fs::path& config_file, const ModelSettings& model_set
   const Mesh mesh;
   const Config config = Config::read(file);
   ModelSettings with_mtp = model_settings;
-  with_mtp.mtp = announces_mtp(config, model_settings);
+  with_mtp.mtp_steps = announces_mtp(config, model_settings) ? 1 : 0;
   const Model model(config, with_mtp, mesh);
   if (!model_settings.index_pattern) require_one_index_pattern(model.config());
   // Only a config.json is part of a checkpoint folder, whose tokenizer belongs with it.
@@ -217,7 +220,7 @@ ExportResult export_model(const Sources& sources, const ModelSettings& model_set
   if (settings.new_indexers) {
     ModelSettings target_settings = model_settings;
     const std::string mtp = concat("model.layers.", model.layers(), ".eh_proj.weight");
-    target_settings.mtp = loaded.weights().find(mtp) != nullptr;
+    target_settings.mtp_steps = loaded.weights().find(mtp) != nullptr ? 1 : 0;
     converted.emplace(with_indexers(model.file_config(), *settings.new_indexers), target_settings, mesh);
   }
   const Json config = (converted ? *converted : model).own_config();
@@ -229,7 +232,12 @@ ExportResult export_model(const Sources& sources, const ModelSettings& model_set
   }
   std::optional<Merger> merger;
   if (const PeftAdapter* adapter = loaded.stored_adapter()) merger.emplace(loaded.weights(), *adapter);
-  add_tensors(writer, loaded, merger ? &*merger : nullptr);
+  for (const fs::path& other : settings.averaged) {
+    require(!lies_within(other, settings.folder) || !lies_within(settings.folder, other), "--output-dir ",
+            settings.folder.string(), " is one of the checkpoints to average. Choose another.");
+  }
+  const Average average(loaded.weights(), settings.averaged);
+  add_tensors(writer, loaded, merger ? &*merger : nullptr, settings.averaged.empty() ? nullptr : &average);
   ExportFolder(settings.folder, settings.overwrite, folders.model).write(writer, text, settings.most_shard_bytes);
   return {merger ? std::optional(merger->loss()) : std::nullopt,
           quantizer ? std::optional(quantizer->error()) : std::nullopt};

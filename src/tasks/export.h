@@ -14,6 +14,7 @@ struct ExportSettings {
   int64_t most_shard_bytes;
   std::optional<NewIndexers> new_indexers{};  // which make the model a glm_moe_dsa one
   std::optional<std::string> four_bits{};     // instead of `type`: nvfp4 or int4
+  std::vector<fs::path> averaged{};           // other checkpoints, whose mean with the model is written
 };
 
 // Random weights for a config. Tokenizer files beside the config are copied too.

@@ -26,8 +26,7 @@ std::string uniform_pattern(std::string pattern, const Layers& indexers, int64_t
 // At random, since a dataset is often sorted, or is several in a row. The same data always gives the same draw.
 Batch draw_samples(const Job& job, int64_t most_samples) {
   const int64_t size = job.dataset().size();
-  const OrderSettings once{.batch_size = most_samples, .max_steps = {}, .epochs = 1, .shuffle = true, .seed = 0};
-  std::vector<int64_t> indices = SampleOrder(once, size).batch(1);
+  std::vector<int64_t> indices = SampleOrder({{size, 1}}, 0).first(std::min(size, most_samples));
   std::ranges::sort(indices);
   if (most_samples < size) {
     log::info("Searching on ", most_samples, " of ", counted(size, "sample"),

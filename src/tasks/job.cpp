@@ -31,11 +31,27 @@ void Job::open(const JobSettings& job, const EngineSettings& settings, const Eng
     return settle(declared);
   });
   if (world_.size() > 1) world_.require_agreement(identity());
-  if (tuner == Tuner::kNone) return;
+  if (tuner != Tuner::kNone) teach_text(dataset_->manners(), worker);
+}
+
+void Job::teach_text(const Json& manners, TextWorker& worker) {
+  LoadedModel& loaded = engine_->loaded();
   world_.together([&] {
-    if (!world_.leads()) return;
-    engine_->loaded().set_text(text_as_taught(folders, job.data.text_options, dataset_->manners(), worker));
+    if (world_.leads()) {
+      loaded.set_text(text_as_taught(loaded.folders(), dataset_->settings().text_options, manners, worker));
+    }
   });
+}
+
+Json Job::add_manners(Json earlier) {
+  const Json own = dataset_->manners();
+  const auto is_own = [&](const Json& manner) { return std::find(own.begin(), own.end(), manner) != own.end(); };
+  std::erase_if(earlier.get_ref<Json::array_t&>(), is_own);
+  const bool has_others = !earlier.empty();
+  earlier.insert(earlier.end(), own.begin(), own.end());
+  TextWorker worker;
+  if (has_others) teach_text(earlier, worker);
+  return earlier;
 }
 
 void Job::reload(const Folders& folders, const TrainSettings& settings) {
@@ -52,7 +68,8 @@ void Job::load_result(const fs::path& folder, const ModelSettings& settings) {
   } else {
     folders.model = folder;
   }
-  const EngineSettings scoring{settings, engine_->model().mesh().settings, engine_->execution()};
+  EngineSettings scoring{settings, engine_->model().mesh().settings, engine_->execution()};
+  scoring.tuning.losses = engine_->loss_terms().measured();
   unload();
   engine_ = std::make_unique<Engine>(folders, scoring, world_);
 }
@@ -60,9 +77,10 @@ void Job::load_result(const fs::path& folder, const ModelSettings& settings) {
 void Job::read_data(const JobSettings& settings, const LoadedModel& declared, TextWorker& worker) {
   const Config& config = declared.model().config();
   log::info(settings.sources.model, ": ", declared.describe());
-  world_.machine_leaders_first([&] {
-    dataset_ = std::make_unique<Dataset>(settings.data, declared.folders().text, config.size("vocab_size"), worker);
-  });
+  DataSettings data = settings.data;
+  data.rope = declared.settings().rope;
+  world_.machine_leaders_first(
+      [&] { dataset_ = std::make_unique<Dataset>(data, declared.folders().text, config.size("vocab_size"), worker); });
   if (const Json& reach = config.value("max_position_embeddings"); reach.is_number() && reach < dataset_->longest()) {
     log::warning("the longest sample has ", dataset_->longest(),
                  " tokens, beyond the model's max_position_embeddings of ", reach, ".");

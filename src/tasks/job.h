@@ -18,6 +18,9 @@ class Job {
   // Fingerprints of the model and the data.
   const Json& identity();
 
+  // Returns these manners of earlier phases with the dataset's, all of which the saved text files then have.
+  Json add_manners(Json earlier);
+
   // Frees the engine's memory. Only the data remains.
   void unload() { engine_.reset(); }
   // Loads the model as it was at first, for settings that differ in their execution.
@@ -28,6 +31,7 @@ class Job {
  private:
   // The data is read once the model has been checked, and before it is loaded.
   void open(const JobSettings& job, const EngineSettings& settings, const Engine::Settle& settle);
+  void teach_text(const Json& manners, TextWorker& worker);
   void read_data(const JobSettings& settings, const LoadedModel& declared, TextWorker& worker);
 
   World& world_;

@@ -47,9 +47,10 @@ void require_room_for_batch(const Workload& workload, int64_t ranks_on_machine) 
   constexpr int64_t kBytesOfASample = sizeof(Sample) + 4 * sizeof(int64_t);
   const double needed = static_cast<double>(workload.samples * ranks_on_machine) *
                         static_cast<double>(kBytesOfASample + workload.typical * int64_t{sizeof(float)});
-  require<UsageError>(needed <= static_cast<double>(available_memory_bytes()), "a step of ",
-                      counted(workload.samples, "sample"), " needs ", human_bytes(needed),
-                      " only to list its tokens, which is more than this machine has. Lower --batch-size.");
+  require<UsageError>(
+      needed <= static_cast<double>(available_memory_bytes()), "a step of ", counted(workload.samples, "sample"),
+      " needs ", human_bytes(needed),
+      " only to list its tokens, which is more than this machine has. Lower --batch-size or --batch-tokens.");
 }
 
 std::string what_to_lower(const RankMemory& memory, const TuningSettings& tuning) {
@@ -81,10 +82,15 @@ class DeclaredTeacher {
 Workload workload_of(const Dataset& dataset, const OrderSettings& order) {
   constexpr int64_t kAlwaysAllowed = 65536;
   constexpr int64_t kMostRounds = 16;
+  if (!order.batch_tokens.empty()) {
+    Workload workload = Workload::of(dataset, 1);
+    workload.samples = order.examples_in_step(workload.typical * dataset.samples_per_example());
+    return workload;
+  }
   require<UsageError>(order.batch_size <= std::max(kAlwaysAllowed, kMostRounds * dataset.examples()), "--batch-size ",
                       order.batch_size, " is far more than the ",
                       counted(dataset.examples(), noun_of(dataset.example())),
-                      " of the data. It counts the samples of one step, and not their tokens.");
+                      " of the data. It counts the samples of one step, and not their tokens, as --batch-tokens does.");
   return Workload::of(dataset, order.batch_size);
 }
 

@@ -28,14 +28,16 @@ Choices ChoiceRecorder::before(int64_t layer, const LabelledMicroBatch& packed) 
 
 void ChoiceRecorder::after(int64_t layer, const LabelledMicroBatch& packed, const Choices& choices) {
   record(choices_[layer].selection, tokens_, packed.batch_rows, choices.selection);
-  record(choices_[layer].experts, tokens_, rows_of(packed.batch_rows, packed.inputs.layout.own_rows()),
-         choices.experts);
+  const Tensor own_rows = rows_of(packed.batch_rows, packed.inputs.layout.own_rows());
+  record(choices_[layer].experts, tokens_, own_rows, choices.experts);
+  record(choices_[layer].favourites, tokens_, own_rows, choices.favourites);
 }
 
 RecordedChoices ChoiceRecorder::finish(const Group& all_ranks) {
   for (Choices& recorded : choices_) {
     join_ranks(recorded.selection, tokens_, at::kInt, all_ranks);
     join_ranks(recorded.experts, tokens_, at::kLong, all_ranks);
+    join_ranks(recorded.favourites, tokens_, at::kLong, all_ranks);
   }
   return choices_;
 }
@@ -48,6 +50,7 @@ Choices ChoiceReplayer::before(int64_t layer, const LabelledMicroBatch& packed) 
     return all.index_select(0, packed.batch_rows.cpu()).to(device);
   };
   if (recorded.experts.defined()) choices.experts = rows_of_micro_batch(recorded.experts);
+  if (recorded.favourites.defined()) choices.favourites = rows_of_micro_batch(recorded.favourites);
   if (recorded.selection.defined() && packed.inputs.layout.longest_sample() > recorded.selection.size(1)) {
     choices.selection = rows_of_micro_batch(recorded.selection);
     // A selection that looks ahead cannot be attended to. Those slots are dropped, which the audit then counts.
@@ -84,7 +87,7 @@ BatchMetrics StepObserver::backward(const Batch& batch, const Objective& objecti
 
 void StepRecorder::observe(const Batch& batch, ChoiceObserver* imposer, const Pass& pass) {
   const Model& model = engine().model();
-  ChoiceRecorder recorder(model.layers_in_use(), batch.tokens(), imposer);
+  ChoiceRecorder recorder(model.layers() + model.mtp_steps(), batch.tokens(), imposer);
   pass(&recorder);
   passes_.push_back(recorder.finish(model.mesh().all));
 }

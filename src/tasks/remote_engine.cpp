@@ -308,7 +308,8 @@ class RemoteEngine {
                              .best = {},
                              .manners = taught_.manners(),
                              .generations = generations_};
-    save_checkpoint(folder_of(call), engine_, state, {{{kWeightsKey, fingerprint_}}, nullptr}, nullptr, world_);
+    save_checkpoint(folder_of(call), engine_, state, std::nullopt, {{{kWeightsKey, fingerprint_}}, nullptr}, nullptr,
+                    world_);
     return nullptr;
   }
 

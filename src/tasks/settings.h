@@ -1,8 +1,7 @@
 // What a command was asked to do, after its options have been read and checked.
 #pragma once
 
-#include "data/dataset.h"
-#include "data/sample_order.h"
+#include "data/feed.h"
 #include "engine/engine.h"
 #include "methods/settings.h"
 #include "optim/schedule.h"
@@ -29,6 +28,8 @@ struct TrainSettings {
   OptimizerSettings optimizer;
   RateSchedule schedule;
   double max_gradient_norm;
+  int64_t skipped_steps = 0;  // whose batches are passed over before the first
+  bool restarts_schedule = false;
   Json earlier_micro_batches{};  // of the run that is being resumed: see plan/micro_batch_size.h
 
   EngineSettings engine() const { return {job.model, job.mesh, job.execution, tuning, optimizer, max_gradient_norm}; }

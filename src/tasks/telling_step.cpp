@@ -20,10 +20,12 @@ Experience first_telling_experience(Job& job, const TrainSettings& settings, Met
   const bool needs_labels = settings.tuning.losses.language;
   require(job.dataset().has_labels() || !needs_labels,
           "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
-  SampleOrder order(settings.order, job.dataset().parts());
-  const int64_t steps = std::min(order.steps(), ceil_div(job.dataset().examples(), settings.order.batch_size));
-  for (int64_t step = 1; step <= steps; ++step) {
-    Experience experience = method.gather(job.engine(), job.dataset(), order.batch(step), {step, order.steps()});
+  Feed feed(settings.order, job.dataset());
+  const int64_t steps = feed.last_step();
+  for (int64_t step = 1, drawn = 0; step <= steps && drawn < job.dataset().examples(); ++step) {
+    const std::vector<int64_t> examples = feed.next();
+    drawn += std::ssize(examples);
+    Experience experience = method.gather(job.engine(), job.dataset(), examples, {step, steps});
     const Batch batch(experience.samples);
     if (needs_labels && batch.labelled() == 0) continue;
     if (!Coverage(job.engine().model(), batch).exercises_what_trains()) continue;

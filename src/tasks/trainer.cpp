@@ -7,6 +7,7 @@
 #include "device/gpu.h"
 #include "plan/micro_batch_size.h"
 #include "run/checkpointer.h"
+#include "run/phases.h"
 #include "run/run_folder.h"
 #include "run/stopping.h"
 #include "tasks/coverage.h"
@@ -21,10 +22,11 @@ namespace {
 
 constexpr int64_t kMostFailuresInARow = 3;
 
-std::vector<fs::path> inputs_of(const JobSettings& job) {
+std::vector<fs::path> inputs_of(const JobSettings& job, const LongRunSettings& long_run) {
   std::vector<fs::path> inputs = job.data.sources;
   for (const NamedSource& set : job.data.eval_sets) inputs.push_back(set.source);
   inputs.emplace_back(job.sources.model);
+  if (long_run.continuation) inputs.push_back(long_run.continuation->checkpoint);
   if (job.sources.adapter) inputs.emplace_back(*job.sources.adapter);
   if (const auto* sampled = std::get_if<OnPolicySettings>(&job.method); sampled != nullptr && sampled->teacher) {
     inputs.emplace_back(*sampled->teacher);
@@ -49,18 +51,18 @@ class Trainer {
         world_(world),
         on_step_(on_step),
         stopping_(long_run),
-        folder_(world.leads() ? std::make_unique<RunFolder>(output, long_run, inputs_of(settings.job)) : nullptr),
+        folder_(world.leads() ? std::make_unique<RunFolder>(output, long_run, inputs_of(settings.job, long_run))
+                              : nullptr),
         job_(settings, world),
-        validation_(settings.job.data, settings.tuning.losses, job_, world),
+        validation_(settings.tuning.losses, job_, world),
         method_(make_method(settings.job.method, engine(), {world, settings.job.data.text_options, output.folder})),
-        order_(settings.order, job_.dataset().parts()),
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
         liveness_(engine().model()),
-        record_{
-            output.defining_options,
-            record_of_micro_batch_size(layout_of(settings.job.mesh, engine().execution(), world), engine().model())},
-        checkpointer_(
-            std::make_unique<Checkpointer>(output.folder, folder_.get(), record_, engine(), stopping_, world)) {
+        record_{output.defining_options,
+                record_of_micro_batch_size(layout_of(settings.job.mesh, engine().execution(), world), engine().model()),
+                output.lasting_options, engine().loaded().saves_plain_bfloat16(output.type)},
+        checkpointer_(std::make_unique<Checkpointer>(output.folder, long_run.on_checkpoint, folder_.get(), record_,
+                                                     engine(), stopping_, world)) {
     require(job_.dataset().has_labels() || !settings.tuning.losses.language,
             "no token of the dataset carries loss. `gloam preview` shows the samples as the model sees them.");
     require(
@@ -73,21 +75,16 @@ class Trainer {
   }
 
   TrainResult run() {
-    const int64_t steps = order_.steps();
-    require<UsageError>(output_.profile.steps.begin <= steps, "--profile starts at step ", output_.profile.steps.begin,
-                        ", but the run has only ", counted(steps, "step"), ".");
     const fs::path destination = final_folder(output_.folder);
-    const int64_t start = world_.from_leader([&] { return claim_folder(steps); });
-    if (start > steps) {
+    const int64_t start = world_.from_leader([&] { return folder_->claim(record_, former_identity()); });
+    open_feed(start);
+    const int64_t steps = steps_;
+    if (!world_.from_leader([&] { return begin(); })) {
       log::info(output_.folder.string(), " has finished already.");
       return {destination, steps, std::nullopt, true};
     }
-    if (start > 0) resume(start);
-    settled_.manners = state_.manners = job_.dataset().manners();
-    describe_mixture();
-    log::info(counted(steps, "step"), " of ", counted(settings_.order.batch_size, noun_of(job_.dataset().example())),
-              ", in micro-batches of up to ", counted(engine().micro_batch_tokens(), "token"), ", ",
-              engine().describe_execution());
+    load_state(start);
+    describe_data();
 
     stopping_.begin();
     try {
@@ -105,6 +102,7 @@ class Trainer {
     }
     if (folder_) folder_->tidy_checkpoints(state_.best.step);  // a kill may have come between a save and its tidying
     if (folder_) folder_->record_finish();                     // whatever becomes of the evaluation
+    checkpointer_->announce(destination, steps);
     if (evaluates_saved_files()) evaluate_saved_files(destination);
     if (folder_) folder_->write_report("Finished");
     if (state_.best.step > 0) {
@@ -119,19 +117,59 @@ class Trainer {
  private:
   Engine& engine() { return job_.engine(); }
   const Method::Traits& traits() const { return method_->traits(); }
-  Moment moment() const { return {state_.step, order_.steps()}; }
+  Moment moment() const { return {state_.step, steps_}; }
   bool is_due(int64_t interval) const { return interval > 0 && state_.step % interval == 0; }
 
-  int64_t claim_folder(int64_t steps) {
-    const Json former{{kFormerWeightsKey, concat(std::hex, engine().loaded().fingerprint(ByteSample::kStarts))}};
-    const int64_t start = folder_->begin(record_, former, steps);
-    if (start <= steps) folder_->require_space(engine().loaded().least_saved_bytes(output_.type));
-    return start;
+  Json former_identity() {
+    return {{kFormerWeightsKey, concat(std::hex, engine().loaded().fingerprint(ByteSample::kStarts))}};
   }
 
-  void resume(int64_t step) {
-    settled_ = state_ = checkpointer_->load(step);
-    log::info("Resuming after step ", step, ".");
+  // `start` is the step of the run's own checkpoint, or 0.
+  void open_feed(int64_t start) {
+    DataPlace place;
+    world_.together([&] {
+      if (start > 0) {
+        place = read_place(checkpoint_folder(output_.folder, start));
+      } else if (long_run_.continuation) {
+        place = place_to_continue(*long_run_.continuation, record_.identity);
+      }
+    });
+    feed_ = std::make_unique<Feed>(settings_.order, job_.dataset(), place);
+    for (int64_t skipped = 0; start == 0 && skipped < settings_.skipped_steps; ++skipped) feed_->skip();
+    steps_ = feed_->last_step();
+    require<UsageError>(start > 0 || steps_ > place.step, "this run has no step to take: it starts after ",
+                        counted(place.step, "step"), " and ", counted(place.tokens, "token"),
+                        ", which count toward its length, as do skipped batches toward ",
+                        "--epochs. Raise --max-steps, --max-tokens or --epochs.");
+    require<UsageError>(output_.profile.steps.begin <= steps_, "--profile starts at step ", output_.profile.steps.begin,
+                        ", but the run has only ", counted(steps_, "step"), ".");
+    checkpointer_->follow(*feed_);
+    engine().loaded().set_longest_trained(std::max(place.longest, job_.dataset().longest()));
+  }
+
+  // On rank 0. Returns whether there is anything to do.
+  bool begin() {
+    if (!folder_->begin(steps_)) return false;
+    folder_->require_space(engine().loaded().least_saved_bytes(output_.type));
+    return true;
+  }
+
+  void load_state(int64_t start) {
+    if (start > 0) {
+      state_ = checkpointer_->load(start);
+      log::info("Resuming after step ", start, ".");
+    } else if (const std::optional<Continuation>& from = long_run_.continuation) {
+      Json identity = record_.identity;
+      identity.update(former_identity());
+      state_ = continue_from(*from, identity, engine(), world_);
+      if (settings_.restarts_schedule) state_.schedule_start = state_.step;
+      if (folder_) {
+        folder_->follow(from->checkpoint,
+                        {{"step", state_.step}, {"continued_from", from->checkpoint}, {"changes", from->changes}});
+      }
+    }
+    state_.manners = job_.add_manners(state_.manners);
+    settled_ = state_;
   }
 
   // The training loop. Returns why it stopped early, if it did.
@@ -146,7 +184,9 @@ class Trainer {
       progress.update(state_.step, tokens, last_measure_);
 
       if (is_due(long_run_.eval_steps) || last) validate(last);
-      if (is_due(output_.save_steps) || state_.best.step == state_.step) checkpointer_->save(state_);
+      if (is_due(output_.save_steps) || state_.best.step == state_.step || (last && long_run_.save_last)) {
+        checkpointer_->save(state_);
+      }
       const Stopping::Verdict verdict = stopping_.agree(world_);
       if (last) break;
       if (verdict.reason_to_stop) return verdict.reason_to_stop;
@@ -158,7 +198,7 @@ class Trainer {
   // Returns its tokens. Its line of metrics is that of its first update, but for what the objective says later.
   int64_t take_step(bool last) {
     const Stopwatch clock;
-    const Experience experience = method_->gather(engine(), job_.dataset(), order_.batch(state_.step), moment());
+    const Experience experience = method_->gather(engine(), job_.dataset(), feed_->next(), moment());
     if (folder_) folder_->log_rollouts(experience.rollouts);
     const Batch all(experience.samples);
     if (settings_.tuning.losses.language && all.labelled() == 0) {
@@ -167,7 +207,7 @@ class Trainer {
     }
     Scorer scorer(engine());
     const Lesson lesson = method_->prepare(experience, scorer);
-    const double rate = settings_.schedule.at(state_.step, order_.steps());
+    const double rate = settings_.schedule.at(state_.step - state_.schedule_start, steps_ - state_.schedule_start);
     Json line;
     for (int64_t update = 0; update < traits().updates_per_step; ++update) {
       const BatchMetrics metrics = engine().backward(lesson.batch, *lesson.objective,
@@ -184,13 +224,24 @@ class Trainer {
     return all.tokens();
   }
 
-  void describe_mixture() const {
-    const DataSettings& data = settings_.job.data;
-    const std::vector<MixturePart> parts = job_.dataset().parts();
-    for (size_t part = 0; part < data.weights.size(); ++part) {
-      log::info(data.sources[part].string(), ": an epoch makes ", counted(order_.quotas()[part], "draw"), " from its ",
-                counted(parts[part].samples, noun_of(data.example)), ".");
+  void describe_data() {
+    const Dataset& dataset = job_.dataset();
+    const std::vector<int64_t> quotas = feed_->quotas();
+    for (size_t index = 0; const Dataset::Source& source : dataset.sources()) {
+      if (quotas.size() > 1) {
+        log::info(source.name, ": an epoch makes ", counted(quotas[index], "draw"), " from its ",
+                  counted(source.examples.size(), noun_of(dataset.example())), ".");
+      }
+      const int64_t taken = feed_->tokens_by_source()[index++];
+      if (long_run_.continuation && taken == 0) log::info(source.name, " starts from its beginning.");
+      if (long_run_.continuation && taken > 0) log::info(source.name, " goes on after ", counted(taken, "token"), ".");
     }
+    const OrderSettings& order = settings_.order;
+    log::info(counted(steps_, "step"), " of ",
+              order.batch_tokens.empty() ? counted(order.batch_size, noun_of(dataset.example()))
+                                         : "up to " + counted(order.examples_in_step(1), "token"),
+              ", in micro-batches of up to ", counted(engine().micro_batch_tokens(), "token"), ", ",
+              engine().describe_execution());
   }
 
   std::vector<Validation::Score> score() {
@@ -294,6 +345,11 @@ class Trainer {
   Json line_of(const Batch& batch, const BatchMetrics& metrics, const StepMetrics& step, double rate) const {
     Json line{{"step", state_.step},   {"loss", metrics.loss()},   {"grad_norm", step.gradient_norm},
               {"learning_rate", rate}, {"tokens", batch.tokens()}, {"labelled_tokens", batch.labelled()}};
+    if (job_.dataset().example() != Example::kPrompt) line["total_tokens"] = feed_->tokens();
+    const std::vector<Dataset::Source>& sources = job_.dataset().sources();
+    for (size_t index = 0; sources.size() > 1 && index < sources.size(); ++index) {
+      line["tokens_by_dataset"][sources[index].name] = feed_->tokens_by_source()[index];
+    }
     line.update(metrics.metrics());
     if (step.clipped_heads) line["clipped_heads"] = *step.clipped_heads;
     return line;
@@ -338,7 +394,8 @@ class Trainer {
   Job job_;
   Validation validation_;
   std::unique_ptr<Method> method_;
-  SampleOrder order_;
+  std::unique_ptr<Feed> feed_;  // once the run's start is known
+  int64_t steps_ = 0;
   Profiler profiler_;
   Liveness liveness_;
   RunRecord record_;

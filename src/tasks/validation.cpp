@@ -29,7 +29,8 @@ class RememberingScorer final : public Scorer {
 
 }  // namespace
 
-Validation::Validation(const DataSettings& settings, const LossTerms& losses, Job& job, World& world) {
+Validation::Validation(const LossTerms& losses, Job& job, World& world) {
+  const DataSettings& settings = job.dataset().settings();
   if (!trains_the_language_model(job.engine().model())) ranked_by_ = losses;
   if (settings.held_out_share > 0) sets_.push_back({"held-out", job.dataset().held_out()});
   TextWorker worker;

@@ -15,7 +15,7 @@ class Validation {
   };
 
   // The held-out share, and then the named sets. All are read now, so that a bad row does not wait for a late step.
-  Validation(const DataSettings& settings, const LossTerms& losses, Job& job, World& world);
+  Validation(const LossTerms& losses, Job& job, World& world);
 
   bool empty() const { return sets_.empty(); }
 

@@ -151,8 +151,10 @@ std::vector<Finding> compare_totals(const Model& model, const Batch& batch, cons
   }
   std::vector<Finding> findings{
       compare_numbers("loss", found.loss, right.loss, losses.language ? of_language : of_indexers)};
-  for (const auto& [key, allowed] : {std::pair("indexer_loss", of_indexers), std::pair("mtp_loss", of_language),
-                                     std::pair("max_attention_logit", 0.0), std::pair("max_expert_load", 0.0)}) {
+  for (const auto& [key, allowed] :
+       {std::pair("indexer_loss", of_indexers), std::pair("mtp_loss", of_language), std::pair("balance_loss", 0.0),
+        std::pair("router_z_loss", 0.0), std::pair("z_loss", 0.0), std::pair("max_attention_logit", 0.0),
+        std::pair("max_expert_load", 0.0)}) {
     if (right.metrics.contains(key)) {
       findings.push_back(compare_numbers(key, found.metrics.at(key), right.metrics[key], allowed));
     }
@@ -208,12 +210,14 @@ double median_noise(const std::vector<Finding>& findings) {
   return noises.empty() ? 0 : noises[noises.size() / 2];
 }
 
-std::vector<Finding> judge_choices(const RecordedChoices& choices, const std::vector<double>& regrets, double noise) {
+std::vector<Finding> judge_choices(const RecordedChoices& choices, size_t layers, const std::vector<double>& regrets,
+                                   double noise) {
   std::vector<Finding> findings;
   for (size_t layer = 0; layer < choices.size(); ++layer) {
     if (!choices[layer].selection.defined() && !choices[layer].experts.defined()) continue;
     const double margin = choices[layer].selection.defined() ? kIndexerRegretPerNoise : kRouterRegretPerNoise;
-    findings.push_back({.name = concat("the top-k choices of layer ", layer),
+    findings.push_back({.name = layer <= layers ? concat("the top-k choices of layer ", layer)
+                                                : concat("the top-k choices of MTP step ", layer - layers + 1),
                         .kind = "top-k choices",
                         .error = regrets[layer],
                         .noise = noise,
@@ -319,7 +323,7 @@ Verification compare_with_plain(const Folders& folders, const TrainSettings& set
     }
   }
   result.totals.insert(result.totals.begin() + 1, compare_numbers("gradient norm", asked.norm, norm));
-  result.choices = judge_choices(choices, audit.regrets(), noise);
+  result.choices = judge_choices(choices, model.layers(), audit.regrets(), noise);
   result.not_exercised = list_unexercised(model, settings, batch, choices, right);
   std::vector<std::string> untaught;
   for (const Finding& finding : result.gradients) {

@@ -31,7 +31,7 @@ at::ScalarType declared_type(const Config& config) {
 std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings settings) {
   const std::optional<BlockSize> fp8_block = read_block_size(config);
   const Config text = text_config(config);
-  settings.mtp = announces_mtp(config, settings);
+  settings.mtp_steps = announces_mtp(config, settings) ? 1 : 0;
   const Mesh mesh;
   const Model model(config, settings, mesh);
   const at::ScalarType type = declared_type(text);
@@ -39,7 +39,7 @@ std::vector<TensorInfo> published_tensors(const Config& config, ModelSettings se
   for (const Parameter& parameter : model.registry().parameters) {
     tensors.push_back({parameter.name, is_router_bias(parameter.name) ? at::kFloat : type, parameter.shape});
   }
-  if (settings.mtp) add_mtp_copies(model, tensors);
+  if (settings.mtp_steps > 0) add_mtp_copies(model, tensors);
   if (!fp8_block) {
     quantize_as_listed(config, tensors);
     return tensors;

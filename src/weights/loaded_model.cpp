@@ -1,5 +1,7 @@
 #include "weights/loaded_model.h"
 
+#include <unordered_set>
+
 #include "base/log.h"
 #include "base/random.h"
 #include "device/gpu.h"
@@ -21,6 +23,17 @@ ModelSettings with_adapters_pattern(ModelSettings settings, const Folders& folde
           *pattern, ", but this model has ", counted(layers, "layer"), ". Check that the adapter was made for it.");
   log::info("The adapter was trained with --index-pattern ", *pattern, ", which is used.");
   settings.index_pattern = pattern->substr(0, layers);  // the model may be an export of the first layers
+  return settings;
+}
+
+ModelSettings with_adapters_rope(ModelSettings settings, const Folders& folders) {
+  const RopeChange trained = folders.adapter ? read_adapters_rope(*folders.adapter) : RopeChange();
+  if (!trained.empty()) {
+    log::info(
+        "The adapter was trained with other RoPE settings than its base has. They are used, where no option replaces "
+        "them.");
+  }
+  settings.rope = settings.rope.over(trained);
   return settings;
 }
 
@@ -63,8 +76,9 @@ void require_loadable_experts(const Model& model) {
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
                          bool offloads_base, const Check& before_loading)
     : folders_(std::move(folders)),
-      settings_(with_adapters_pattern(settings, folders_)),
-      model_(model_config(folders_), settings_, mesh),
+      settings_(with_adapters_rope(with_adapters_pattern(settings, folders_), folders_)),
+      given_config_(model_config(folders_)),
+      model_(given_config_, settings_, mesh),
       weights_(model_weights(folders_, model_)) {
   check_weights(model_, weights_);
   if (folders_.adapter) {
@@ -73,6 +87,11 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
     add_fresh(tuning);
   }
   if (tuning.tuner == Tuner::kLora) require_loadable_experts(model_);
+  if (tuning.tuner == Tuner::kLora && !settings_.rope.empty()) {
+    log::warning_once(
+        "PEFT and the servers take no RoPE settings from an adapter. Merge this one with `gloam export`, which puts "
+        "them in the config.");
+  }
   if (lora_) whole_ = gloam::whole_tensors(model_, *lora_);
   choose_what_trains(model_, tuning, whole_);
   apply_nora(model_, tuning.nora);
@@ -138,6 +157,7 @@ void LoadedModel::save_adapter(const fs::path& folder, const LoraConfig& config,
     if (!world.leads()) return;
     if (text_) text_->write(folder);
     if (settings_.index_pattern) write_adapters_pattern(folder, model_.whole_index_pattern());
+    if (!settings_.rope.empty()) write_adapters_rope(folder, settings_.rope);
   });
 }
 
@@ -146,6 +166,13 @@ bool LoadedModel::saves_only_factors() const { return lora_ && whole_.empty() &&
 bool LoadedModel::is_rounded_when_saved(std::optional<at::ScalarType> type) const {
   if (type || lora_) return type.value_or(at::kFloat) != at::kFloat;
   return std::ranges::any_of(weights_.list(), [](const TensorInfo& tensor) { return tensor.type != at::kFloat; });
+}
+
+bool LoadedModel::saves_plain_bfloat16(std::optional<at::ScalarType> type) const {
+  const std::vector<TensorInfo> tensors = weights_.list();
+  const auto is_quantized = [](const TensorInfo& tensor) { return tensor.quantized != nullptr; };
+  if (lora_ || (!type && std::ranges::any_of(tensors, is_quantized))) return false;
+  return type.value_or(weights_.find(model_.decoder().embedding.table().name)->type) == at::kBFloat16;
 }
 
 int64_t LoadedModel::least_saved_bytes(std::optional<at::ScalarType> type) const {
@@ -164,7 +191,7 @@ int64_t LoadedModel::least_saved_bytes(std::optional<at::ScalarType> type) const
 }
 
 uint64_t LoadedModel::fingerprint(ByteSample sample) const {
-  const uint64_t base = derive(weights_.fingerprint(sample), to_line(model_.file_config().values()));
+  const uint64_t base = derive(weights_.fingerprint(sample), to_line(given_config_.values()));
   if (!stored_) return base;
   return derive(derive(base, stored_->factors.fingerprint(sample)), to_line(stored_->config.config().values()));
 }
@@ -175,7 +202,9 @@ void LoadedModel::save(const fs::path& folder, std::optional<at::ScalarType> typ
   for (const Parameter& parameter : model_.registry().parameters) {
     if (parameter.changes()) trained.emplace(parameter.name, &parameter);
   }
-  CheckpointWriter writer(model_.whole_config(), type, world);
+  Json config = model_.whole_config();
+  extend_context(config, longest_trained_);
+  CheckpointWriter writer(config, type, world);
   for (const TensorInfo& tensor : weights_.list()) {
     const std::string source = followed_by(model_, weights_, tensor.name);
     if (const auto found = trained.find(source); found != trained.end()) {
@@ -191,7 +220,8 @@ void LoadedModel::restore(const fs::path& folder) {
   const Weights saved = lora_ ? PeftAdapter::read(folder, model_.config()).factors
                               : read_model_weights(folder, read_model_config(folder));
   for (Parameter& parameter : model_.registry().parameters) {
-    if (parameter.changes() && (!lora_ || parameter.role == Role::kAdapter)) load(parameter, saved, parameter.name);
+    const bool is_saved = lora_ ? parameter.role == Role::kAdapter : saved.find(parameter.name) != nullptr;
+    if (parameter.changes() && is_saved) load(parameter, saved, parameter.name);
   }
   for (const WholeTensor& tensor : whole_) {
     if (tensor.parameter->trainable) load(*tensor.parameter, saved, tensor.name);
@@ -210,6 +240,28 @@ void LoadedModel::check_restorable(const fs::path& folder) const {
                                                      saved.config.scale(name) == lora_->scale(name)));
     require(is_alike, folder.string(), " adapts ", name,
             " in another way. Use the --target-modules, --lora-rank and --lora-alpha that it was saved with.");
+  }
+}
+
+// Training moves all of a tensor or none of it, so some rows tell.
+void LoadedModel::require_frozen_as_in(const fs::path& folder) const {
+  constexpr int64_t kComparedRows = 16;
+  std::unordered_set<std::string_view> restored;
+  for (const Parameter& parameter : model_.registry().parameters) {
+    if (parameter.changes() && !lora_) restored.insert(parameter.name);
+  }
+  const Weights saved = read_model_weights(folder, read_model_config(folder));
+  for (const TensorInfo& tensor : weights_.list()) {
+    const TensorInfo* theirs = saved.find(tensor.name);
+    if (theirs == nullptr || tensor.shape.empty() || restored.contains(followed_by(model_, weights_, tensor.name))) {
+      continue;
+    }
+    const auto some_of = [&](const Weights& all) {
+      return all.view(tensor.name).slice(0, {0, std::min(tensor.shape[0], kComparedRows)}).to_float32();
+    };
+    require(theirs->shape == tensor.shape && some_of(saved).equal(some_of(weights_)), tensor.name,
+            " does not train in this run, and is not in ", weights_.where(), " what it is in ", folder.string(),
+            ". Give that checkpoint as --model, or a model that `gloam export` has made of it.");
   }
 }
 

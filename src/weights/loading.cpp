@@ -32,7 +32,7 @@ void check_weights(const Model& model, const Weights& weights) {
     if (parameter.role == Role::kAdapter) continue;
     require(!parameter.in_mtp_block || weights.find(parameter.name) != nullptr, weights.where(),
             ": the config announces an MTP block, but ", parameter.name,
-            " is missing. Leave out --mtp-loss-coef, or use a checkpoint that has the block.");
+            " is missing. Leave out --mtp-loss-coef and --mtp-steps, or use a checkpoint that has the block.");
     require(parameter.role != Role::kIndexer || weights.find(parameter.name) != nullptr, weights.where(),
             ": the tensor ", parameter.name, " is missing, and layer ", parameter.unit - 1,
             " needs an indexer: it is an F in the pattern ", model.index_pattern(), ".");

@@ -1,5 +1,6 @@
 #include "weights/tuning.h"
 
+#include "base/log.h"
 #include "base/name_pattern.h"
 #include "weights/adapters.h"
 
@@ -85,7 +86,7 @@ LoraConfig new_adapter_config(Model& model, const TuningSettings& tuning, const 
 }
 
 void choose_what_trains(Model& model, const TuningSettings& tuning, std::span<const WholeTensor> whole) {
-  const bool indexers_train = tuning.losses.indexer_coefficient > 0;
+  const bool indexers_train = tuning.tuner != Tuner::kNone && tuning.losses.indexer_coefficient > 0;
   bool has_indexer = false;
   bool has_router = false;
   for (Parameter& parameter : model.registry().parameters) {
@@ -112,10 +113,17 @@ void choose_what_trains(Model& model, const TuningSettings& tuning, std::span<co
   require<UsageError>(has_router || tuning.router_bias_rate == 0,
                       "--router-bias-rate has nothing to act on: these layers have no ",
                       model.has_experts() ? "routers with biases." : "experts.");
+  require<UsageError>(model.has_experts() || !tuning.losses.has_router_losses(),
+                      tuning.losses.balance_coefficient > 0 ? "--balance-loss-coef" : "--router-z-loss-coef",
+                      " has nothing to act on: these layers have no experts.");
   require<UsageError>(has_softmax || !tuning.losses.peak_logits, tuning.qk_clip ? "--qk-clip" : "--log-max-logit",
                       " has nothing to act on: these layers have no softmax attention.");
   require<UsageError>(!tuning.qk_clip || has(model, &Parameter::scales_logits),
                       "--qk-clip has nothing to act on: this model's norms of queries would undo it.");
+  if (model.mtp_steps() > 1 && model.config().flag("index_share_for_mtp_iteration", false)) {
+    log::warning_once(
+        "each of the --mtp-steps selects keys of its own, while this config has servers reuse the first step's.");
+  }
   apply_patterns(model, tuning);
 }
 

@@ -12,7 +12,7 @@ void read_as_model(const Config& config) {
   read_block_size(config);
   const int64_t layers = std::min(text_config(config).size("num_hidden_layers"), kMostLayers);
   ModelSettings settings{layers, std::nullopt};
-  settings.mtp = announces_mtp(config, settings);
+  settings.mtp_steps = announces_mtp(config, settings) ? 1 : 0;
   const Mesh mesh;
   Model(config, settings, mesh).own_config();
 }

@@ -97,8 +97,10 @@ void read_dataset(const Options& options, Prompter& prompter, TextWorker& worker
   const auto share = options.get<double>("eval-share");
   int64_t room = options.find<int64_t>("limit").value_or(INT64_MAX);
   for (const std::string& source : options.get<std::vector<std::string>>("dataset")) {
-    for (const fs::path& file : find_data_files(source, worker, data_use(options))) {
-      room -= prompter.add_file(file, share, room, prompt_settings(options));
+    for (const DataFile& file : find_data_files(source, worker, data_use(options))) {
+      require(file.documents.empty() && !megatron_corpus_at(file.path), source,
+              " is a corpus of documents, and has no prompts to answer.");
+      room -= prompter.add_file(file.path, share, room, prompt_settings(options));
     }
   }
   require(!prompter.list().prompts.empty(), "the dataset has no rows",

@@ -81,7 +81,7 @@ Workload planned_workload(const TrainSettings& settings, const Model& model, con
                           TextWorker& worker) {
   const DataSettings& data = settings.job.data;
   const int64_t length = data.max_length.value_or(DataSettings::kUsualLength);
-  if (data.sources.empty()) return {settings.order.batch_size, length, length};
+  if (data.sources.empty()) return {settings.order.examples_in_step(length), length, length};
   return workload_of(Dataset(data, folder, model.config().size("vocab_size"), worker), settings.order);
 }
 
@@ -115,7 +115,7 @@ std::string describe_search(const SearchResult& found, const Model& model, const
 }  // namespace
 
 void run_plan(const Options& typed, World& world) {
-  const Options options = with_those_of_resumed_run(typed, world);
+  const Options options = with_those_of_earlier_run(typed, world);
   const TrainSettings settings = train_settings(options, world);
   Layout asked = asked_layout(options, settings);
   const Capacity capacity = planned_capacity(options, asked);

@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "cli/commands.h"
+#include "cli/resumed_options.h"
 #include "cli/settings.h"
 #include "device/gpu.h"
 #include "formats/peft.h"
@@ -107,7 +108,9 @@ std::vector<Part> parts_of(const std::vector<Verification>& steps) {
 void run_verify(const Options& options, World& world) {
   if (options.given("server")) return run_verify_server(options, world);
   options.warn_unused({"served-adapter", "server-tolerance", "server-timeout"}, "no --server");
-  const std::vector<Verification> steps = verify(train_settings(options, world), world);
+  const std::vector<Verification> steps = verify(
+      train_settings(options.given("continue-from") ? with_those_of_earlier_run(options, world) : options, world),
+      world);
   if (steps.empty()) return;
   const std::vector<Part> parts = parts_of(steps);
   const std::vector<std::string> gaps = gaps_of(steps);

@@ -13,6 +13,8 @@ constexpr auto kLongRuns = std::to_array<Option>({
     {"eval-dataset", kRepeated, "[NAME=]SOURCE", "", kTraining | kPrepare, "a set to evaluate on during the run; repeat it to add more"},
     {"eval-steps", kInteger, "N", "0", kTraining, "evaluate every N steps; with 0, only after the last"},
     {"save-interval", kDuration, "TIME", "", kTraining, "save a checkpoint so often, and keep only the newest of those; slow saves come less often (default: 15m, unless --save-steps is given)"},
+    {"save-last", kFlag, "", "false", kTraining, "save a checkpoint of the last step too, for --continue-from"},
+    {"on-checkpoint", kText, "COMMAND", "", kTraining, "a shell command to run after each save, with the folder in $GLOAM_CHECKPOINT and the step in $GLOAM_STEP; the run waits for it"},
     {"keep-checkpoints", kInteger, "N", "0", kTraining, "remove all but the newest N checkpoints and the best; 0 keeps all"},
     {"keep-best", kFlag, "", "false", kTraining, "save a checkpoint whenever the first set's loss is the lowest yet, or its reward the highest, and link best to it"},
     {"time-limit", kDuration, "TIME", "", kTraining, "save and stop before this much time has passed, such as 90m, 23h or 23:30:00"},
@@ -44,6 +46,8 @@ LongRunSettings long_run_settings(const Options& options, const TrainSettings& s
       .time_limit = options.find<double>("time-limit"),
       .tensorboard = options.get<bool>("tensorboard"),
       .save_rollouts = options.get<bool>("save-rollouts") && settings.job.data.example == Example::kPrompt,
+      .save_last = options.get<bool>("save-last"),
+      .on_checkpoint = options.find<std::string>("on-checkpoint"),
       .recipe = resolved_recipe(options, settings, output)};
   const DataSettings& data = settings.job.data;
   const bool evaluates = data.held_out_share > 0 || !data.eval_sets.empty();

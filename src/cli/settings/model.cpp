@@ -10,13 +10,15 @@ using enum Kind;
 constexpr auto kInputs = std::to_array<Option>({
     {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id; inspect and plan also take a config file"},
     {"adapter", kText, "FOLDER|ID", "", kComputing | kExport | kInspect | kPreview | kPrepare, "a PEFT adapter, with any tokenizer and template that it holds; training starts from it, with its own rank, alpha and targets"},
-    {"dataset", kRepeated, "FILE", "", kReadingData, "JSON Lines with messages, text or input_ids rows; repeat it to add files"},
+    {"dataset", kRepeated, "FILE", "", kReadingData, "a file of rows, a Megatron corpus, a folder or glob of such files or of documents, or a hub id; repeat it to add more"},
     {"config", kText, "FILE", "", kInit, "a config.json; tokenizer files beside it are copied too"},
 });
 
 constexpr auto kModel = std::to_array<Option>({
     {"layers", kInteger, "N", "", kComputing | kConverting | kInspect, "use only the first N decoder layers", 1},
     {"index-pattern", kText, "FSSF...", "", kComputing | kConverting | kInspect, "share selections by this pattern, not the adapter's or the config's: an F layer runs its indexer"},
+    {"rope-theta", kNumber, "X", "", kComputing | kReadingData | kConverting, "the base of RoPE's frequencies, instead of the adapter's or the config's", 1, 1e15},
+    {"rope-scaling", kPairs, "JSON", "", kComputing | kReadingData | kConverting, "a scaling of RoPE in transformers' form, such as rope_type=yarn,factor=4; it extends the model's context by its factor"},
     {"dense-warmup", kFlag, "", "false", kComputing & ~kIndexSearch, "attend to every earlier token, and have the indexers that train score them all"},
     {"dtype", kChoice, "auto|float32|bfloat16", "auto", kComputing, "the precision of activations; auto is bfloat16 on a GPU and float32 on a CPU, and a resumed run keeps its own; trained weights are always float32"},
     {"seed", kInteger, "N", "0", kUpdating | kAnswering | kConverting | kEval, "for new weights, the order of samples, and sampling", 0, 9e15},
@@ -33,8 +35,10 @@ Sources sources(const Options& options) {
 }
 
 ModelSettings model_settings(const Options& options) {
-  return {options.find<int64_t>("layers"), options.find<std::string>("index-pattern"),
-          options.find<bool>("dense-warmup").value_or(false)};
+  return {.layers = options.find<int64_t>("layers"),
+          .index_pattern = options.find<std::string>("index-pattern"),
+          .dense = options.find<bool>("dense-warmup").value_or(false),
+          .rope = {options.find<double>("rope-theta"), options.find<Json>("rope-scaling").value_or(Json())}};
 }
 
 JobSettings job_settings(const Options& options) {

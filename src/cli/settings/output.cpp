@@ -1,4 +1,5 @@
 // What a command writes, and where.
+#include "cli/continued_options.h"
 #include "cli/resumed_options.h"
 #include "cli/settings.h"
 #include "run/run_folder.h"
@@ -16,6 +17,7 @@ constexpr auto kOutput = std::to_array<Option>({
     {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; with 0, --save-interval decides"},
     {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kUpdating, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
     {"save-dtype", kChoice, "float32|bfloat16|fp8|nvfp4|int4", "", kConverting, "the precision of saved weights; fp8 is the form that the family is published in; the last two round the routed experts, or all projections of a model without any (default: each as it came)"},
+    {"average", kList, "A,B", "", kExport, "write the mean of the weights of --model and of these other checkpoints"},
     {"max-shard-size", kBytes, "SIZE", "5GB", kConverting, "the most bytes of weights in one file"},
     {"log-max-logit", kFlag, "", "false", kUpdating, "log each step's largest attention logit, as --qk-clip does"},
     {"profile", kText, "STEPS", "", kTraining, "trace a step or a range of them, such as 5 or 5-7, into profile/, and print its time by scope"},
@@ -59,8 +61,12 @@ std::optional<at::ScalarType> saved_type(const Options& options) {
 
 void keep_from_resumed_run(const Options& options, World& world, TrainSettings& settings) {
   const std::optional<std::string> folder = options.find<std::string>("output-dir");
-  if (!folder || !options.get<bool>("resume")) return;
-  const Json record = world.from_leader([&] { return resumed_record(*folder); });
+  const bool resumes = folder && options.get<bool>("resume");
+  if (!resumes && !options.given("continue-from")) return;
+  const Json record = world.from_leader([&] {
+    const Json own = resumes ? resumed_record(folder.value_or("")) : Json();
+    return own.is_null() ? record_of_like_phase(options) : own;
+  });
   if (record.is_null()) return;
   settings.earlier_micro_batches = record.value("passes", Json());
   if (options.get<std::string>("dtype") != "auto") return;
@@ -99,12 +105,17 @@ OutputSettings output_settings(const Options& options, const TrainSettings& sett
 ExportSettings export_settings(const Options& options) {
   const std::optional<std::string> type = options.find<std::string>("save-dtype");
   const bool four_bits = type == "nvfp4" || type == "int4";
+  const auto averaged = options.find<std::vector<std::string>>("average").value_or(std::vector<std::string>());
+  require<UsageError>(
+      averaged.empty() || !options.given("adapter"),
+      "--average takes whole models, as the mean of factors is not that of their products. Merge each adapter first.");
   return {options.get<std::string>("output-dir"),
           options.get<bool>("overwrite"),
           four_bits ? std::nullopt : saved_type(options),
           options.get<int64_t>("max-shard-size"),
           new_indexers(options),
-          four_bits ? type : std::nullopt};
+          four_bits ? type : std::nullopt,
+          {averaged.begin(), averaged.end()}};
 }
 
 }  // namespace gloam::cli

@@ -1,4 +1,4 @@
-// What trains, how, and for how long.
+// What trains, and how.
 #include "cli/settings.h"
 
 namespace gloam::cli {
@@ -23,10 +23,9 @@ constexpr auto kTuning = std::to_array<Option>({
     {"modules-to-save", kList, "A,B", "", kUpdating, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
     {"train-only", kList, "A,B", "", kUpdating, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
     {"freeze", kList, "A,B", "", kUpdating, "leave the tensors that match one of these patterns as they are; it wins over --train-only"},
-    {"batch-size", kInteger, "N", "8", kTraining, "samples in one step, or pairs, or prompts, over all ranks together", 1},
-    {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
     {"optimizer", kChoice, "adamw|muon|sgd", "adamw", kUpdating, "AdamW as in torch; Muon for the layers' matrices and AdamW for the rest; or SGD with no momentum"},
     {"muon-split", kFlag, "", "true", kUpdating, "orthogonalise MLA's up-projections head by head"},
+    {"muon-momentum", kNumber, "X", "0.95", kUpdating, "the decay of Muon's Nesterov momentum", 0, kBelowOne},
     {"learning-rate", kNumber, "X", "", kTraining, "the peak rate (default: 2e-4 for lora, 2e-5 for full, 1e-3 for indexer; a tenth of that for preferences and grpo)"},
     {"learning-rate", kNumber, "X", "", kEngine, "for a step that names none (default: 2e-4 for lora, 2e-5 for full)"},
     {"lr-scheduler", kChoice, "constant|linear|cosine|wsd", "cosine", kTraining, "how the rate falls after warm-up"},
@@ -39,11 +38,6 @@ constexpr auto kTuning = std::to_array<Option>({
     {"adam-epsilon", kNumber, "X", "1e-8", kUpdating, "added to the root of the latter", 1e-30},
     {"weight-decay", kNumber, "X", "0", kUpdating, "for trained tensors of two or more dimensions"},
     {"max-grad-norm", kNumber, "X", "1", kUpdating, "clip the gradient to this global norm; 0 turns that off"},
-});
-
-constexpr auto kLength = std::to_array<Option>({
-    {"epochs", kNumber, "X", "1", kTraining, "times through the data", 1e-9, 1e6},
-    {"max-steps", kInteger, "N", "", kTraining, "steps in the run, instead of --epochs", 1},
 });
 // clang-format on
 
@@ -81,7 +75,7 @@ TuningSettings tuning_settings(const Options& options) {
 OptimizerSettings optimizer_settings(const Options& options) {
   const auto algorithm = options.choose<Algorithm>(
       "optimizer", {{"adamw", Algorithm::kAdamW}, {"muon", Algorithm::kMuon}, {"sgd", Algorithm::kSgd}});
-  if (algorithm != Algorithm::kMuon) options.warn_unused({"muon-split"}, "any --optimizer but muon");
+  if (algorithm != Algorithm::kMuon) options.warn_unused({"muon-split", "muon-momentum"}, "any --optimizer but muon");
   if (algorithm == Algorithm::kSgd) {
     options.warn_unused({"adam-beta1", "adam-beta2", "adam-epsilon"}, "--optimizer sgd");
   }
@@ -90,7 +84,8 @@ OptimizerSettings optimizer_settings(const Options& options) {
           options.get<double>("adam-beta2"),
           options.get<double>("adam-epsilon"),
           options.get<double>("weight-decay"),
-          options.get<bool>("muon-split")};
+          options.get<bool>("muon-split"),
+          options.get<double>("muon-momentum")};
 }
 
 RateSchedule rate_schedule(const Options& options, Tuner tuner) {
@@ -114,7 +109,6 @@ RateSchedule rate_schedule(const Options& options, Tuner tuner) {
 }  // namespace
 
 constinit const Section kTuningSection{"Tuning", true, kTuning};
-constinit const Section kLengthSection{"Length of the run", false, kLength};
 
 double learning_rate(const Options& options, Tuner tuner) {
   const std::string objective = options.find<std::string>("objective").value_or("sft");
@@ -135,15 +129,15 @@ EngineSettings engine_settings(const Options& options) {
 TrainSettings train_settings(const Options& options, World& world) {
   JobSettings job = job_settings(options);
   const TuningSettings tuning = tuning_settings(options);
-  job.model.mtp = tuning.losses.mtp_coefficient > 0;
-  const OrderSettings order{options.get<int64_t>("batch-size"), options.find<int64_t>("max-steps"),
-                            options.get<double>("epochs"), options.get<bool>("shuffle"), tuning.seed};
+  job.model.mtp_steps = tuning.losses.mtp_steps;
   TrainSettings settings{job,
                          tuning,
-                         order,
+                         order_settings(options, job),
                          optimizer_settings(options),
                          rate_schedule(options, tuning.tuner),
-                         options.get<double>("max-grad-norm")};
+                         options.get<double>("max-grad-norm"),
+                         options.get<int64_t>("skip-steps"),
+                         options.get<bool>("restart-schedule")};
   keep_from_resumed_run(options, world, settings);
   return settings;
 }

@@ -101,7 +101,7 @@ State LatentAttention::forward(const State& input, const MicroBatch& micro_batch
     return attend(inputs[0], inputs[1], rows, output, micro_batch, memo);
   };
   output.hidden = layout.from_tensor_parallel(micro_batch.mix_in_parts({latents, keys}, 0, latents.size(0), of_rows));
-  if (at::GradMode::is_enabled()) add_indexer_loss(latents, keys, micro_batch, output);
+  if (micro_batch.wants_side_losses()) add_indexer_loss(latents, keys, micro_batch, output);
   return output;
 }
 

@@ -39,10 +39,13 @@ Moe::Moe(const Scope& scope, const MlpShape& expert, std::unique_ptr<Router> rou
 
 State Moe::forward(const State& input, const MicroBatch& micro_batch, Choices& choices) const {
   const Tensor x = micro_batch.layout.resident_to_own(input.hidden);
-  const Tensor weights = router_->route(x, choices);
+  Routing routing = router_->route(x, choices);
+  const SideResults losses = router_->losses(routing, micro_batch, choices);
+  const Tensor weights = std::exchange(routing, {}).weights;
   const Tensor routed = micro_batch.layout.own_to_resident(
       mix(x, weights, choices, backend().uses_gpu_kernel(x) ? choices.memo.get() : nullptr));
-  return {shared_ ? routed + shared_->forward(input, micro_batch, choices).hidden : routed, input.selection};
+  return {
+      shared_ ? routed + shared_->forward(input, micro_batch, choices).hidden : routed, input.selection, {}, losses};
 }
 
 // Matmuls are sized on the host, so here a GPU is waited for, and nowhere else in a layer. A recomputation has the

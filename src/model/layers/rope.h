@@ -11,6 +11,8 @@ class Rope {
   // `width` channels of a head turn. The config gives the frequencies, in transformers' old spelling or its new one.
   Rope(const Config& config, int64_t width);
 
+  bool turns() const { return frequencies_.numel() > 0; }
+
   // positions: [tokens], int64
   ops::Angles at(const Tensor& positions) const;
 

@@ -6,6 +6,13 @@
 
 namespace gloam {
 
+// All are float32.
+struct Routing {
+  Tensor logits;   // [tokens, experts]
+  Tensor scores;   // the same, after the sigmoid or the softmax
+  Tensor weights;  // [tokens, experts for each token]
+};
+
 class Router {
  public:
   Router(int64_t experts, int64_t experts_per_token) : experts_(experts), experts_per_token_(experts_per_token) {}
@@ -19,8 +26,11 @@ class Router {
   // What --router-bias-rate moves, if there is such a thing.
   virtual const Parameter* bias() const { return nullptr; }
 
-  // Makes or replays `choices.experts`, and returns their float32 weights, [tokens, experts for each token].
-  virtual Tensor route(const Tensor& x, Choices& choices) const = 0;
+  // Makes or replays `choices.experts`, and weighs them.
+  virtual Routing route(const Tensor& x, Choices& choices) const = 0;
+
+  // Those that the micro-batch asks for. All ranks that share it call this together.
+  SideResults losses(const Routing& routing, const MicroBatch& micro_batch, Choices& choices) const;
 
  protected:
   // The scores that a top-k is taken of. `taken` is defined in an audit: [tokens, experts], true for the replayed ones.
@@ -33,6 +43,9 @@ class Router {
   static Tensor normalised(const Tensor& weights) { return weights / (weights.sum(1, /*keepdim=*/true) + 1e-20); }
 
  private:
+  Tensor balance_loss(const Tensor& scores, const Tensor& favourites, const RoutedSamples& samples,
+                      const TokenLayout& layout) const;
+
   int64_t experts_;
   int64_t experts_per_token_;
 };

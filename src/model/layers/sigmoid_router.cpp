@@ -45,8 +45,9 @@ Tensor SigmoidRouter::offer_best_groups(const Tensor& scores, const Tensor& take
   return members.masked_fill(offered.logical_not().unsqueeze(2), -kInfinity).flatten(1);
 }
 
-Tensor SigmoidRouter::route(const Tensor& x, Choices& choices) const {
-  const Tensor scores = gate_->apply(x, at::kFloat).sigmoid();
+Routing SigmoidRouter::route(const Tensor& x, Choices& choices) const {
+  const Tensor logits = gate_->apply(x, at::kFloat);
+  const Tensor scores = logits.sigmoid();
   const Tensor steered = scores.detach() + bias_->working.values;
   // A regret is relative to the size of the scores, which must not include what all biases have in common.
   const auto offer = [&](const Tensor& taken) {
@@ -54,7 +55,7 @@ Tensor SigmoidRouter::route(const Tensor& x, Choices& choices) const {
   };
   choose(offer, backend_->uses_gpu_kernel(x), choices);
   const Tensor weights = ops::gather_distinct(scores, choices.experts);
-  return (normalise_ ? normalised(weights) : weights) * scaling_;
+  return {logits, scores, (normalise_ ? normalised(weights) : weights) * scaling_};
 }
 
 }  // namespace gloam

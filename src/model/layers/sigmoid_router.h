@@ -12,7 +12,7 @@ class SigmoidRouter final : public Router {
   SigmoidRouter(const Scope& scope, const Config& config);
 
   const Parameter* bias() const override { return bias_; }
-  Tensor route(const Tensor& x, Choices& choices) const override;
+  Routing route(const Tensor& x, Choices& choices) const override;
 
  private:
   // The groups on offer are those with the best two scores. With `taken`, its experts' groups are among them.

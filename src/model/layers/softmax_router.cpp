@@ -16,11 +16,12 @@ SoftmaxRouter::SoftmaxRouter(const Scope& scope, const std::string& name, const 
                counted(experts(), "expert"), ".");
 }
 
-Tensor SoftmaxRouter::route(const Tensor& x, Choices& choices) const {
-  const Tensor probabilities = gate_->apply(x, at::kFloat).softmax(1);
+Routing SoftmaxRouter::route(const Tensor& x, Choices& choices) const {
+  const Tensor logits = gate_->apply(x, at::kFloat);
+  const Tensor probabilities = logits.softmax(1);
   choose([&](const Tensor& /*taken*/) { return probabilities.detach(); }, backend_->uses_gpu_kernel(x), choices);
   const Tensor weights = ops::gather_distinct(probabilities, choices.experts);
-  return normalise_ ? normalised(weights) : weights;
+  return {logits, probabilities, normalise_ ? normalised(weights) : weights};
 }
 
 }  // namespace gloam

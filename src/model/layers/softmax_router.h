@@ -12,7 +12,7 @@ class SoftmaxRouter final : public Router {
   // `name` is that of its matrix's module.
   SoftmaxRouter(const Scope& scope, const std::string& name, const Config& config, bool normalise);
 
-  Tensor route(const Tensor& x, Choices& choices) const override;
+  Routing route(const Tensor& x, Choices& choices) const override;
 
  private:
   const ops::Backend* backend_;

@@ -1,5 +1,6 @@
 """A folder or a glob of text or source files, each of which is one document."""
 
+import itertools
 import re
 import shutil
 
@@ -94,11 +95,8 @@ def test_eval_share_holds_out_whole_files(tmp_path, chat_model):
 
     options = ["--max-length 16 --text-windows --eval-share 0.3"]
     rest = [len(each) for each in product.logprobs(chat_model, folder, *options)]
-    held_out = 0
-    for lengths in windows.values():
-        if rest[: len(lengths)] == lengths:
-            rest, held_out = rest[len(lengths) :], held_out + 1
-    assert not rest and 2 <= held_out <= 5
+    some_files = (files for count in range(2, 6) for files in itertools.combinations(windows.values(), count))
+    assert any(list(itertools.chain(*files)) == rest for files in some_files)
 
 
 def test_documents_that_are_trained_on_give_nothing_to_evaluate_on(chat_model, folder):
