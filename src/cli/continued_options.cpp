@@ -126,6 +126,7 @@ std::optional<Continuation> continuation(const Options& options, const OutputSet
         options.given("adapter") && value.is_null() && std::ranges::count(kOfAnAdapter, item.key()) > 0;
     if (value != item.value() && !is_adapters_own) changes[item.key()] = Json::array({item.value(), value});
   }
+  if (options.given("batch-tokens")) changes.erase("batch-size");  // which is then unused
   for (const char* name : {"restart-schedule", "skip-steps"}) {
     if (!value_in(now, name).is_null()) changes[name] = Json::array({nullptr, now[name]});
   }

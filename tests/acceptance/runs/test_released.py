@@ -15,12 +15,12 @@ FLAGS = dict(part.split(":") for part in (RELEASED / "flags.txt").read_text().sp
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """Each run took four steps, and has the checkpoint of the second. `pattern` and `rounded` are of format 2."""
+    """Each run took four steps, and has the checkpoint of the second. The last three are of format 2."""
     monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
     return Path.cwd()
 
 
-@pytest.mark.parametrize("run", ["lora", "full", "experts", "pattern", "rounded"])
+@pytest.mark.parametrize("run", ["lora", "full", "experts", "pattern", "rounded", "phase"])
 def test_stored_run_resumes_to_the_steps_that_it_took(stored, run):
     product.run("train --resume", stored / f"{run}.yaml")
     found, recorded = product.steps(stored / run), product.steps(RELEASED / run)
