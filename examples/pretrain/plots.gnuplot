@@ -1,5 +1,5 @@
 # Draws the runs in the folder `out`, and writes the plots there.
-metric(run, key) = sprintf("< jq -r 'select(.loss) | [.step, %s] | @tsv' %s/%s/metrics.jsonl", key, out, run)
+metric(run, key) = sprintf("< jq -r 'select(.loss) | [.step, %s] | select(.[1]) | @tsv' %s/%s/metrics.jsonl", key, out, run)
 held_out(key) = sprintf("< jq -r 'select(.eval_set) | [.step, %s] | @tsv' %s/sparse/metrics.jsonl", key, out)
 phases = system(sprintf("jq -r 'select(.continued_from) | .step' %s/sparse/metrics.jsonl", out))
 rounds(key) = sprintf("< jq -r '.rounds[] | [.indexers, %s] | @tsv' %s/search.json", key, out)
@@ -22,7 +22,7 @@ unset arrow
 
 set title "Each indexer's recall of attention mass"
 set xtics 50
-plot for [layer = 0:6] metric("sparse", sprintf(".indexer_recall[\"%d\"] // \"NaN\"", layer)) linetype 1 linewidth 1 notitle
+plot for [layer = 0:6] metric("sparse", sprintf(".indexer_recall[\"%d\"]", layer)) linetype 1 linewidth 1 notitle
 
 set title "Search: loss on its own samples"
 set xlabel "indexers kept"

@@ -13,6 +13,7 @@
 #include "base/stop_signals.h"
 #include "base/version.h"
 #include "cli/caller.h"
+#include "cli/continued_options.h"
 #include "cli/help.h"
 #include "cli/settings.h"
 #include "device/gpu.h"
@@ -94,7 +95,7 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
     print(help_for(command));
     return 0;
   }
-  const Options options(command.name, command.id, {arguments.begin() + 1, arguments.end()});
+  const Options options = with_rest_of_phase({command.name, command.id, {arguments.begin() + 1, arguments.end()}});
   const bool computes = command.id != kPlan;  // whose options describe a run that it does not start
   const std::optional<int> processes = computes ? options.find<int>("nproc") : std::nullopt;
   const std::optional<int64_t> threads = computes ? options.find<int64_t>("threads") : std::nullopt;

@@ -8,6 +8,7 @@ namespace gloam::cli {
 namespace {
 
 constexpr std::array kOfOnePhase = {"continue-from", "reset", "restart-schedule", "skip-steps"};
+constexpr std::array kInSavedFiles = {"rope-theta", "rope-scaling", "index-pattern", "objective"};
 constexpr std::array kOfAnAdapter = {"lora-rank", "lora-alpha", "target-modules", "modules-to-save"};
 
 fs::path checkpoint_of(const Options& options) { return find_checkpoint(options.get<std::string>("continue-from")); }
@@ -34,8 +35,9 @@ bool trains_less(const Json& then, const Json& now) {
     return now.contains(name) && value_in(then, name) != value_in(now, name);
   };
   const auto has_ended = [&](const char* name) { return differs(name) && value_in(now, name).is_null(); };
-  return std::ranges::any_of(std::array{"tuner", "train-only", "freeze", "layers", "index-pattern", "nora"}, differs) ||
-         (then.value("tuner", "") == "lora" && std::ranges::any_of(kOfAnAdapter, differs)) ||
+  const auto narrows = [&](const char* name) { return differs(name) && !has_ended(name); };
+  return std::ranges::any_of(std::array{"tuner", "layers", "index-pattern", "nora"}, differs) ||
+         std::ranges::any_of(std::array{"train-only", "freeze"}, narrows) ||
          std::ranges::any_of(std::array{"indexer-loss-coef", "mtp-loss-coef", "mtp-steps", "router-bias-rate"},
                              has_ended);
 }
@@ -49,6 +51,8 @@ Json stated_options(const Options& options, const Json& earlier) {
     std::ranges::replace(name, '_', '-');
     require<UsageError>(earlier.contains(name), "--reset ", name, ": that is no option which a run hands on.",
                         suggestion(name, known));
+    require<UsageError>(std::ranges::count(kInSavedFiles, name) == 0, "--reset ", name,
+                        ": the checkpoint's own files state it. Give --", name, " the value that you want.");
     stated[name] = nullptr;
   }
   const Json all = options.all();
@@ -65,6 +69,14 @@ Json stated_options(const Options& options, const Json& earlier) {
     stated.emplace("mtp-steps", nullptr);
   }
   return stated;
+}
+
+// A scaling extends the context that the checkpoint states. And a run may have removed the checkpoint that was the
+// input.
+bool needs_own_config_or_weights(const Json& earlier, const Json& stated, const fs::path& checkpoint) {
+  if (fs::exists(checkpoint / kAdapterConfigFile)) return is_lost_checkpoint(earlier.value("adapter", Json()));
+  return is_lost_checkpoint(earlier.value("model", Json())) ||
+         (stated.contains("rope-scaling") && stated["rope-scaling"] != earlier.value("rope-scaling", Json()));
 }
 
 void take_checkpoint_as_input(Json& values, const fs::path& checkpoint) {
@@ -94,7 +106,15 @@ Json inherited_options(const Options& options) {
 
   Json values = earlier;
   for (const auto& item : stated.items()) values.erase(item.key());
-  if (trains_less(earlier, stated)) take_checkpoint_as_input(values, checkpoint);
+  for (const char* name : kOfAnAdapter) {
+    const bool is_fixed = earlier.value("tuner", "") == "lora" && !earlier.value("lora-rank", Json()).is_null();
+    require<UsageError>(!is_fixed || !stated.contains(name) || stated[name] == earlier.value(name, Json()), "--", name,
+                        " is not that of the adapter in ", checkpoint.string(),
+                        ", which keeps its own. To change it, merge that with `gloam export`, and start a new run.");
+  }
+  if (trains_less(earlier, stated) || needs_own_config_or_weights(earlier, stated, checkpoint)) {
+    take_checkpoint_as_input(values, checkpoint);
+  }
   if (earlier.value("tuner", "") != "lora") {
     for (const char* name : kOfAnAdapter) values.erase(name);
   }
@@ -131,6 +151,16 @@ std::optional<Continuation> continuation(const Options& options, const OutputSet
     if (!value_in(now, name).is_null()) changes[name] = Json::array({nullptr, now[name]});
   }
   return Continuation{found[0].get<std::string>(), changes, trains_less(then, now)};
+}
+
+Options with_rest_of_phase(Options options) {
+  const std::optional<Json> folder = options.in_recipe("output-dir");
+  if (!options.in_recipe("continue-from") || (options.command() & kTraining) != 0) return options;
+  const Json record = folder ? started_record(folder->get<std::string>()) : Json();
+  Json values = record.is_null() ? inherited_options(options.for_training()) : defining_options(record);
+  if (!record.is_null()) values.update(record.value("options", Json::object()));
+  options.extend_recipe(values);
+  return options;
 }
 
 Json record_of_like_phase(const Options& options) {

@@ -14,6 +14,9 @@ Json inherited_options(const Options& options);
 // Nothing without --continue-from, or once the run has a checkpoint of its own to resume from.
 std::optional<Continuation> continuation(const Options& options, const OutputSettings& output, World& world);
 
+// For a command that does not train, the recipe of a phase also has what that phase inherits.
+Options with_rest_of_phase(Options options);
+
 // The record of the checkpoint, if the memory that its micro-batches needed is what this run's will. Otherwise null.
 Json record_of_like_phase(const Options& options);
 

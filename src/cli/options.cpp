@@ -158,6 +158,23 @@ void Options::set(const std::string& name, const Json& value) {
   values_.update(given_);
 }
 
+void Options::extend_recipe(const Json& values) {
+  for (const auto& item : values.items()) {
+    const std::string& name = item.key();
+    if (item.value().is_null() || recipe_.contains(name)) continue;
+    recipe_[name] = item.value();
+    const bool is_overruled =
+        flagged(name) || std::ranges::any_of(rivals_of(name), [&](const std::string& rival) { return flagged(rival); });
+    if (find_option(name, command_) != nullptr && !is_overruled) set(name, item.value());
+  }
+}
+
+Options Options::for_training() const {
+  Options training("train", kTrain, {});
+  training.extend_recipe(recipe_);
+  return training;
+}
+
 void Options::refuse_unknown(const std::string& name, const std::string& shown) const {
   std::vector<std::string> known;
   for (const Section& section : option_sections()) {

@@ -37,6 +37,11 @@ class Options {
   // was given, and leaves the default.
   void set(const std::string& name, const Json& value);
 
+  // As if the recipe had these keys too, where it has no such key itself.
+  void extend_recipe(const Json& values);
+  // The options of `gloam train` with this recipe.
+  Options for_training() const;
+
   // A flag may switch a recipe's tuner or optimizer, and leave some of its keys with nothing to do.
   void warn_unused(std::initializer_list<const char*> names, const char* reason) const;
 

@@ -56,6 +56,12 @@ Json options_of_resumed_run(const Options& options, const fs::path& folder) {
     if (!options.given(name)) continue;
     for (const std::string& rival : rivals_of(name)) lasting.erase(rival);
   }
+  for (const char* name : {"model", "adapter"}) {
+    require(options.given(name) || !is_lost_checkpoint(lasting.value(name, Json())), "cannot resume ", folder.string(),
+            ": its --", name, ", ", excerpt(lasting.value(name, Json())),
+            ", is not there. Name its new place, or go on in another folder with --continue-from ", folder.string(),
+            ".");
+  }
   values.update(lasting);
   return values;
 }
@@ -83,6 +89,10 @@ Json recorded_lasting_options(const fs::path& folder) {
   if (const Json record = started_record(folder); record.contains("options")) return record["options"];
   const fs::path recipe = folder / kRecipeFile;
   return fs::exists(recipe) ? lasting_options(Options("train", kTrain, {fs::absolute(recipe)})) : Json();
+}
+
+bool is_lost_checkpoint(const Json& input) {
+  return input.is_string() && checkpoint_step(input.get<std::string>()) && !fs::exists(input.get<std::string>());
 }
 
 // A record is a file, so it may name an option that is not for a record to set, such as a command.

@@ -14,6 +14,9 @@ Json defining_options(const Json& record);
 // The same for the lasting ones, from the run's folder. Null if that does not have them.
 Json recorded_lasting_options(const fs::path& folder);
 
+// Whether a recorded --model or --adapter names a checkpoint that is no longer there.
+bool is_lost_checkpoint(const Json& input);
+
 // Gives `options` those of `values` that it leaves out, and names the unusual ones as those of `whose`.
 void fill_in(Options& options, const Json& values, const std::string& whose);
 

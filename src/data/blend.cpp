@@ -14,7 +14,7 @@ Blend::Blend(const Dataset& dataset, std::optional<uint64_t> seed, std::vector<d
 void Blend::begin_round(size_t source, std::span<const int32_t> counts) {
   const Dataset::Source& own = dataset_->sources()[source];
   const int32_t round = std::ranges::min(counts.subspan(own.examples.begin, own.examples.size()));
-  const auto seed = seed_ ? std::optional(derive(derive(*seed_, own.fingerprint), round)) : std::nullopt;
+  const auto seed = seed_ ? std::optional(derive(derive(*seed_, source), round)) : std::nullopt;
   const std::vector<int64_t> order = permutation(own.examples.size(), seed);
   for (const int64_t index : std::views::reverse(order)) {
     if (counts[own.examples.begin + index] == round) waiting_[source].push_back(own.examples.begin + index);

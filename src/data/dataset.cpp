@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -66,6 +67,9 @@ Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vo
       window_(settings.max_length.value_or(std::min(most_, DataSettings::kUsualLength))) {
   TokenCache cache({model, vocabulary, worker_options(settings), settings.processes}, worker);
   for (size_t source = 0; source < settings.sources.size(); ++source) add_source(source, cache, worker);
+  for (std::set<uint64_t> taken; Shard& file : files_) {
+    while (!taken.insert(file.fingerprint).second) ++file.fingerprint;
+  }
   require(size() > 0, "no sample is left: all are longer than ", describe_limit(), ". Raise --max-length",
           example() == Example::kDemonstration ? ", or use --overlong truncate." : ".");
   if (settings.held_out_share > 0) set_share_aside();
@@ -74,7 +78,7 @@ Dataset::Dataset(const DataSettings& settings, const fs::path& model, int64_t vo
 
 void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
   const size_t first_file = files_.size();
-  Source own{settings_.sources[source], 0, {}};
+  Source own{settings_.sources[source], {}};
   double rows = 0;
   for (DataFile& data : find_data_files(settings_.sources[source], worker, settings_.use)) {
     const TokenStore store = cache.tokens_of(data);
@@ -82,13 +86,13 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
     require(!store.rows().empty(), data.path.string(), " has no rows.");
     require(store.rows().size() < INT32_MAX, data.path.string(),
             " has more than 2^31 rows, which is the limit. Split it.");
-    files_.push_back({std::make_shared<const DataFile>(std::move(data)), source, store});
+    const uint64_t name =
+        derive(0, (data.path.has_filename() ? data.path : data.path.parent_path()).filename().native());
+    files_.push_back({std::make_shared<const DataFile>(std::move(data)), source, store, store.fingerprint(), name});
     fingerprint_ = derive(fingerprint_, store.fingerprint());
-    own.fingerprint = derive(own.fingerprint, store.fingerprint());
     rows += static_cast<double>(store.rows().size());
   }
   while (std::ranges::count(sources_, own.name, &Source::name) > 0) own.name += "'";
-  while (std::ranges::count(sources_, own.fingerprint, &Source::fingerprint) > 0) ++own.fingerprint;
   sources_.push_back(own);
 
   Census census;
@@ -102,8 +106,17 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
   report(settings_.sources[source], census);
 }
 
-bool Dataset::is_windowed(const TokenStore::Row& row) const {
-  return example() == Example::kDemonstration && settings_.text_windows && row.length > window_ && is_all_labelled(row);
+// It may be cut anywhere.
+bool Dataset::is_text(const TokenStore::Row& row) const {
+  return example() == Example::kDemonstration && settings_.text_windows && row.length > 1 && is_all_labelled(row);
+}
+
+// The tokens at a row's end that are held out. No --max-length changes them, so that all phases hold out the same.
+int64_t Dataset::tail_of(const Entry& entry) const {
+  constexpr double kShortestTail = 16;
+  const TokenStore::Row& row = row_of(entry);
+  const double tail = settings_.held_out_share * (row.length - 1);
+  return files_[entry.file].gives_tails && is_text(row) && tail >= kShortestTail ? std::llround(tail) : 0;
 }
 
 std::string Dataset::describe_limit() const {
@@ -164,12 +177,11 @@ void Dataset::add_windows(std::vector<Entry>& entries, Entry entry, Range tokens
 void Dataset::add_row(Entry entry, Census& census) {
   const TokenStore::Row& row = row_of(entry);
   ++census.rows;
-  if (is_windowed(row)) {
-    const double tail = files_[entry.file].gives_tails ? std::ceil(settings_.held_out_share * (row.length - 1)) : 0;
-    const int64_t cut = row.length - static_cast<int64_t>(tail);
+  if (is_text(row)) {
+    const int64_t cut = row.length - tail_of(entry);
     add_windows(entries_, entry, {0, cut}, census);
     add_windows(set_aside_, entry, {cut - 1, row.length}, census);
-    ++census.windowed;
+    census.windowed += row.length > window_ ? 1 : 0;
     return;
   }
   if (row.length > most_) {
@@ -217,14 +229,15 @@ void Dataset::set_share_aside() {
   std::vector<HeldOutRows> rows;
   rows.reserve(files_.size());
   if (!set_aside_.empty()) fingerprint_ = derive(fingerprint_, "tails");
-  for (const StoredFile& file : files_) {
+  for (const Entry& tail : set_aside_) files_[tail.file].split = 1;
+  for (Shard& file : files_) {
     // A folder's name may be spelled with a slash after it.
     rows.emplace_back(file.data->documents.empty() ? file.data->path : "documents", settings_.held_out_share);
     fingerprint_ = derive(fingerprint_, rows.back().start);  // under another name, other rows are held out
+    file.split = derive(derive(file.split, rows.back().start), rows.back().below);
   }
   const auto is_held_out = [&](const Entry& entry) {
-    const bool gave_its_tail = files_[entry.file].gives_tails && is_windowed(row_of(entry));
-    return !gave_its_tail && rows[entry.file].include(row_of(entry).place.number);
+    return tail_of(entry) == 0 && rows[entry.file].include(row_of(entry).place.number);
   };
   std::ranges::copy_if(entries_, std::back_inserter(set_aside_), is_held_out);
   std::erase_if(entries_, is_held_out);
@@ -239,10 +252,14 @@ void Dataset::set_share_aside() {
 void Dataset::measure() {
   longest_ = 0;
   for (const Entry& entry : entries_) longest_ = std::max<int64_t>(longest_, entry.length);
-  for (int64_t example = 0; Source& source : sources_) {
-    source.examples.begin = example;
-    while (example < examples() && &sources_[source_of(example)] == &source) ++example;
-    source.examples.end = example;
+  for (Source& source : sources_) source.examples = {examples(), 0};
+  int64_t example = 0;
+  for (size_t index = 0; index < files_.size(); ++index) {
+    const int64_t first = example;
+    while (example < examples() && shard_of(example) == index) ++example;
+    files_[index].examples = {first, example};
+    Range& of_source = sources_[files_[index].source].examples;
+    of_source = {std::min(of_source.begin, first), example};
   }
 }
 
@@ -264,23 +281,19 @@ int64_t Dataset::tokens_of_example(int64_t example) const {
 }
 
 // A row's last token predicts nothing, and is not counted.
-std::vector<Range> Dataset::spans_of(size_t source) const {
-  const Range own = sources_[source].examples;
+std::vector<Range> Dataset::spans_of(const Shard& shard) const {
   std::vector<Range> spans;
-  spans.reserve(own.size());
+  spans.reserve(shard.examples.size());
   int64_t start = 0;
-  for (int32_t file = 0; file < std::ssize(files_); ++file) {
-    if (files_[file].source != source) continue;
-    for (int32_t number = 0; const TokenStore::Row& row : files_[file].store.rows()) {
-      const Range whole{start, start + std::max(row.length - 1, 1)};
-      while (std::ssize(spans) < own.size()) {
-        const Entry& entry = entries_[(own.begin + std::ssize(spans)) * samples_per_example()];
-        if (entry.file != file || entry.row != number) break;
-        spans.push_back(is_windowed(row) ? Range{0, entry.length - 1}.shifted(start + entry.start) : whole);
-      }
-      start = whole.end;
-      ++number;
+  for (int32_t number = 0; const TokenStore::Row& row : shard.store.rows()) {
+    const Range whole{start, start + std::max(row.length - 1, 1)};
+    while (std::ssize(spans) < shard.examples.size()) {
+      const Entry& entry = entries_[(shard.examples.begin + std::ssize(spans)) * samples_per_example()];
+      if (entry.row != number) break;
+      spans.push_back(is_text(row) ? Range{0, entry.length - 1}.shifted(start + entry.start) : whole);
     }
+    start = whole.end;
+    ++number;
   }
   return spans;
 }
@@ -311,7 +324,7 @@ bool Dataset::has_labels() const {
 Json Dataset::manners() const {
   const std::vector<MixturePart> mixture = parts();
   Json manners = Json::array();
-  for (const StoredFile& file : files_) {
+  for (const Shard& file : files_) {
     if (file.store.manner().is_null()) continue;
     Json& manner = manners.emplace_back(file.store.manner());
     if (settings_.weights.empty()) continue;

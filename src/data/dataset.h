@@ -78,15 +78,27 @@ class Dataset {
   int64_t row_number(int64_t index) const { return row_of(entries_[index]).place.number; }
 
   struct Source {
-    std::string name;      // as it was given, and distinct
-    uint64_t fingerprint;  // of its tokens, however they are cut into samples, and distinct
+    std::string name;  // as it was given, and distinct
     Range examples;
   };
+  // One of a source's files.
+  struct Shard {
+    std::shared_ptr<const DataFile> data;
+    size_t source;
+    TokenStore store;
+    uint64_t fingerprint;  // of its tokens, however they are cut into samples, and distinct
+    uint64_t name;         // a hash of its name
+    uint64_t split = 0;    // one of what decides its held-out share, or 0 without any
+    bool gives_tails = false;
+    Range examples{};
+  };
   const std::vector<Source>& sources() const { return sources_; }
-  size_t source_of(int64_t example) const { return files_[entries_[example * samples_per_example()].file].source; }
+  const std::vector<Shard>& shards() const { return files_; }
+  size_t shard_of(int64_t example) const { return entries_[example * samples_per_example()].file; }
+  size_t source_of(int64_t example) const { return files_[shard_of(example)].source; }
 
-  // Where each example of a source lies in its rows, laid end to end. They ascend, and no --max-length moves a token.
-  std::vector<Range> spans_of(size_t source) const;
+  // Where each example of a shard lies in its rows, laid end to end. They ascend, and no --max-length moves a token.
+  std::vector<Range> spans_of(const Shard& shard) const;
 
   // One for each source that has a weight, in examples, or one for all.
   std::vector<MixturePart> parts() const;
@@ -100,13 +112,6 @@ class Dataset {
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
-  struct StoredFile {
-    std::shared_ptr<const DataFile> data;
-    size_t source;
-    TokenStore store;
-    bool gives_tails = false;
-  };
-
   struct Entry {
     int32_t row;
     int32_t file;
@@ -117,7 +122,8 @@ class Dataset {
   struct Census;
 
   const TokenStore::Row& row_of(const Entry& entry) const { return files_[entry.file].store.rows()[entry.row]; }
-  bool is_windowed(const TokenStore::Row& row) const;
+  bool is_text(const TokenStore::Row& row) const;
+  int64_t tail_of(const Entry& entry) const;
   std::string describe_limit() const;
   [[noreturn]] void refuse_overlong(const Entry& entry) const;
   std::string origin_of(const Entry& entry) const;
@@ -132,7 +138,7 @@ class Dataset {
   DataSettings settings_;
   int64_t most_;    // tokens in a sample
   int64_t window_;  // tokens in a text's window
-  std::vector<StoredFile> files_;
+  std::vector<Shard> files_;
   std::vector<Source> sources_;
   std::vector<Entry> entries_;
   std::vector<Entry> set_aside_;

@@ -32,10 +32,12 @@ int64_t OrderSettings::examples_in_step(int64_t tokens_of_example) const {
 Feed::Feed(const OrderSettings& settings, const Dataset& dataset, const DataPlace& start)
     : settings_(&settings), dataset_(&dataset), place_(start), counts_(dataset.examples()) {
   bool has_seen_some = false;
+  for (const Dataset::Shard& shard : dataset.shards()) {
+    const auto earlier = start.files.find(shard.fingerprint);
+    has_seen_some = has_seen_some || earlier != start.files.end();
+    tokens_by_shard_.push_back(earlier != start.files.end() ? earlier->second.tokens : 0);
+  }
   for (size_t index = 0; const Dataset::Source& source : dataset.sources()) {
-    const auto earlier = start.sources.find(source.fingerprint);
-    has_seen_some = has_seen_some || earlier != start.sources.end();
-    tokens_by_source_.push_back(earlier != start.sources.end() ? earlier->second.tokens : 0);
     for (const OrderSettings::Point& point : settings.token_weights) {
       require(point.values[index] == 0 || !source.examples.empty(), source.name,
               " has no sample left to train on, so it cannot have its share of --token-weights.");
@@ -44,14 +46,14 @@ Feed::Feed(const OrderSettings& settings, const Dataset& dataset, const DataPlac
   }
   place_.longest = std::max(start.longest, dataset.longest());
   place_.order = order_fingerprint();
-  const bool goes_on = start.order == 0 || start.order == place_.order;
-  if (!goes_on) {
+  is_in_new_order_ = start.order != 0 && start.order != place_.order;
+  if (is_in_new_order_) {
     place_.draws = 0;
     place_.credits.clear();
   }
-  if (!settings.token_weights.empty() || (goes_on ? !start.credits.empty() : has_seen_some)) {
+  if (!settings.token_weights.empty() || (is_in_new_order_ ? has_seen_some : !start.credits.empty())) {
     blend_.emplace(dataset, settings.seed, place_.credits);
-    take_counts_from_place();
+    counts_ = start.counts_in(dataset);
   } else {
     replay_epochs(/*counts_tokens=*/start.order == 0);
   }
@@ -76,42 +78,19 @@ void Feed::replay_epochs(bool counts_tokens) {
   }
 }
 
-// Windows of another length overlap the earlier ones in part. Each goes by the token in its middle.
-void Feed::take_counts_from_place() {
-  for (size_t index = 0; index < dataset_->sources().size(); ++index) {
-    const Dataset::Source& source = dataset_->sources()[index];
-    const auto earlier = place_.sources.find(source.fingerprint);
-    if (earlier == place_.sources.end()) continue;
-    const std::vector<Range>& seen = earlier->second.seen;
-    for (int64_t example = source.examples.begin; const Range span : dataset_->spans_of(index)) {
-      const int64_t middle = span.begin + span.size() / 2;
-      const auto around = std::ranges::upper_bound(seen, middle, {}, &Range::end);
-      counts_[example++] =
-          static_cast<int32_t>(earlier->second.rounds) + (around != seen.end() && around->contains(middle) ? 1 : 0);
-    }
-  }
-}
-
-SourcePlace Feed::place_in(size_t source) const {
-  const Range examples = dataset_->sources()[source].examples;
-  const std::span<const int32_t> counts = std::span(counts_).subspan(examples.begin, examples.size());
-  SourcePlace place{.rounds = std::ranges::min(counts), .tokens = tokens_by_source_[source]};
-  for (size_t index = 0; const Range span : dataset_->spans_of(source)) {
-    if (counts[index++] == place.rounds) continue;
-    if (place.seen.empty() || place.seen.back().end < span.begin) place.seen.push_back(span);
-    place.seen.back().end = span.end;
-  }
-  return place;
-}
-
 DataPlace Feed::place() const {
   DataPlace place = place_;
   if (blend_) place.credits = blend_->credits();
-  for (size_t index = 0; index < dataset_->sources().size(); ++index) {
-    const Dataset::Source& source = dataset_->sources()[index];
-    if (!source.examples.empty()) place.sources[source.fingerprint] = place_in(index);
-  }
+  place.record(*dataset_, counts_, tokens_by_shard_);
   return place;
+}
+
+std::vector<int64_t> Feed::tokens_by_source() const {
+  std::vector<int64_t> tokens(dataset_->sources().size());
+  for (size_t index = 0; const Dataset::Shard& shard : dataset_->shards()) {
+    tokens[shard.source] += tokens_by_shard_[index++];
+  }
+  return tokens;
 }
 
 std::vector<double> Feed::shares() const {
@@ -192,7 +171,7 @@ std::vector<int64_t> Feed::draw_batch() {
 
 void Feed::count_tokens(int64_t example) {
   place_.tokens += dataset_->tokens_of_example(example);
-  tokens_by_source_[dataset_->source_of(example)] += dataset_->tokens_of_example(example);
+  tokens_by_shard_[dataset_->shard_of(example)] += dataset_->tokens_of_example(example);
 }
 
 std::vector<int64_t> Feed::next() {

@@ -41,8 +41,10 @@ class Feed {
   int64_t step() const { return place_.step; }
   int64_t tokens() const { return place_.tokens; }
   // That all steps so far have taken from each source of the dataset.
-  const std::vector<int64_t>& tokens_by_source() const { return tokens_by_source_; }
+  std::vector<int64_t> tokens_by_source() const;
   DataPlace place() const;
+
+  bool is_in_new_order() const { return is_in_new_order_; }  // and not in that of its start
 
   // How many examples an epoch draws from each part of the dataset. Empty if the order is a blend.
   std::vector<int64_t> quotas() const { return epochs_ ? epochs_->quotas() : std::vector<int64_t>(); }
@@ -50,8 +52,6 @@ class Feed {
  private:
   uint64_t order_fingerprint() const;
   void replay_epochs(bool counts_tokens);
-  void take_counts_from_place();
-  SourcePlace place_in(size_t source) const;
   std::vector<double> shares() const;
   std::optional<int64_t> draws_left() const;
   bool has_ended() const;
@@ -61,12 +61,13 @@ class Feed {
 
   const OrderSettings* settings_;
   const Dataset* dataset_;
-  DataPlace place_;  // whose `sources` and `credits` are those of the start
+  DataPlace place_;  // whose `files` and `credits` are those of the start
+  bool is_in_new_order_ = false;
   // One of these two. A run is in epochs until its data changes, unless its weights are in tokens.
   std::optional<SampleOrder> epochs_;
   std::optional<Blend> blend_;
   std::vector<int32_t> counts_;  // how often each example has been drawn
-  std::vector<int64_t> tokens_by_source_;
+  std::vector<int64_t> tokens_by_shard_;
 };
 
 }  // namespace gloam

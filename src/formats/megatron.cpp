@@ -40,7 +40,7 @@ int64_t read_id_bytes(std::string_view index, const std::string& where) {
 std::optional<fs::path> megatron_corpus_at(const fs::path& path) {
   const bool has_suffix = path.extension() == ".bin" || path.extension() == ".idx";
   if (!has_suffix && fs::exists(path)) return std::nullopt;
-  const fs::path bin = has_suffix ? fs::path(path).replace_extension(".bin") : fs::path(path.native() + ".bin");
+  fs::path bin = has_suffix ? fs::path(path).replace_extension(".bin") : fs::path(path.native() + ".bin");
   if (fs::exists(index_of(bin))) return bin;
   require(path.extension() != ".bin" || !fs::exists(path), path.string(),
           " is read as a Megatron corpus, but its index ", index_of(bin).string(), " is missing.");

@@ -1,37 +1,10 @@
 #include "run/checkpoints.h"
 
-#include <cstring>
-
 #include "run/checksums.h"
+#include "run/stored_place.h"
 
 namespace gloam {
 namespace {
-
-constexpr const char* kSeenStem = "seen";
-
-Json json_of(const DataPlace& place) {
-  Json sources = Json::array();
-  for (const auto& [fingerprint, source] : place.sources) {
-    sources.push_back({{"fingerprint", fingerprint}, {"rounds", source.rounds}, {"tokens", source.tokens}});
-  }
-  return {{"tokens", place.tokens}, {"longest", place.longest}, {"order", place.order},
-          {"draws", place.draws},   {"credits", place.credits}, {"sources", sources}};
-}
-
-// For each source, named by its fingerprint: [spans, 2], int64.
-void write_seen(const fs::path& folder, const DataPlace& place, World& world) {
-  std::vector<Outgoing> tensors;
-  for (const auto& [fingerprint, source] : place.sources) {
-    const TensorInfo info{concat(fingerprint), at::kLong, {std::ssize(source.seen), 2}};
-    tensors.push_back({info, [info, seen = &source.seen, &world](TensorFileWriter& files) {
-                         if (!world.leads() || seen->empty()) return;
-                         const Tensor spans = at::empty(info.shape, at::kLong);
-                         std::memcpy(spans.data_ptr(), seen->data(), spans.nbytes());
-                         files.write(info.name, Box::whole(info.shape), spans);
-                       }});
-  }
-  write_tensors(folder / "trainer", kSeenStem, tensors, world);
-}
 
 Json read_verified_state(const fs::path& folder, World& world) {
   try {
@@ -103,7 +76,7 @@ void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState&
                      const std::optional<DataPlace>& place, const RunRecord& record, RunFolder* run, World& world) {
   write_whole_or_not_at_all(folder, engine.loaded(), run, world, [&](const fs::path& staged) {
     engine.save_state(staged);
-    if (place) write_seen(staged, *place, world);
+    const Json saved_place = place ? write_place(staged, *place, world) : Json();
     world.together([&] {
       if (!world.leads()) return;
       write_json(staged / "trainer/state.json",
@@ -117,7 +90,7 @@ void save_checkpoint(const fs::path& folder, Engine& engine, const TrainerState&
                   {"generations", state.generations},
                   {"schedule_start", state.schedule_start},
                   {"missed_updates", engine.missed_updates()},
-                  {"place", place ? json_of(*place) : Json()},
+                  {"place", saved_place},
                   {"identity", record.identity},
                   {"options", record.options},
                   {"saves_bfloat16", record.saves_bfloat16},
@@ -137,27 +110,6 @@ std::pair<TrainerState, CarriedState> adopt_checkpoint(const fs::path& folder, E
   const Json state = read_verified_state(folder, world);
   return {trainer_state_of(state),
           engine.adopt_state(folder, state.at("updates"), state.value("missed_updates", MissedUpdates()))};
-}
-
-DataPlace read_place(const fs::path& folder) {
-  const Json state = recorded_state(folder);
-  try {
-    const int64_t step = state.at("step");
-    const Json saved = state.value("place", Json());
-    if (saved.is_null()) return {.step = step, .draws = step * state["identity"].value("--batch-size", 0)};
-    DataPlace place{
-        step, saved.at("tokens"), saved.at("longest"), {}, saved.at("order"), saved.at("draws"), saved.at("credits")};
-    const MappedTensors seen = read_tensor_files(folder / "trainer", kSeenStem);
-    for (const Json& source : saved.at("sources")) {
-      SourcePlace& own = place.sources[source.at("fingerprint")] = {source.at("rounds"), {}, source.at("tokens")};
-      const std::string_view bytes = seen.at(concat(source["fingerprint"])).bytes();
-      own.seen.resize(bytes.size() / sizeof(Range));
-      std::ranges::copy(bytes.substr(0, own.seen.size() * sizeof(Range)), reinterpret_cast<char*>(own.seen.data()));
-    }
-    return place;
-  } catch (const std::exception& error) {
-    fail(describe_damage(folder, Error(error.what())));
-  }
 }
 
 }  // namespace gloam

@@ -42,6 +42,4 @@ TrainerState load_checkpoint(const fs::path& folder, Engine& engine, World& worl
 // The same for an engine that may train other tensors, or with another optimizer.
 std::pair<TrainerState, CarriedState> adopt_checkpoint(const fs::path& folder, Engine& engine, World& world);
 
-DataPlace read_place(const fs::path& folder);
-
 }  // namespace gloam

@@ -1,6 +1,7 @@
 #include "run/phases.h"
 
 #include "base/log.h"
+#include "run/stored_place.h"
 
 namespace gloam {
 namespace {

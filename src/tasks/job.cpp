@@ -45,7 +45,9 @@ void Job::teach_text(const Json& manners, TextWorker& worker) {
 
 Json Job::add_manners(Json earlier) {
   const Json own = dataset_->manners();
-  const auto is_own = [&](const Json& manner) { return std::find(own.begin(), own.end(), manner) != own.end(); };
+  const auto is_own = [&](const Json& manner) {
+    return std::ranges::count(own.get_ref<const Json::array_t&>(), manner) > 0;
+  };
   std::erase_if(earlier.get_ref<Json::array_t&>(), is_own);
   const bool has_others = !earlier.empty();
   earlier.insert(earlier.end(), own.begin(), own.end());

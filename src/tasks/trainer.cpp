@@ -10,6 +10,7 @@
 #include "run/phases.h"
 #include "run/run_folder.h"
 #include "run/stopping.h"
+#include "run/stored_place.h"
 #include "tasks/coverage.h"
 #include "tasks/job.h"
 #include "tasks/liveness.h"
@@ -132,6 +133,7 @@ class Trainer {
         place = read_place(checkpoint_folder(output_.folder, start));
       } else if (long_run_.continuation) {
         place = place_to_continue(*long_run_.continuation, record_.identity);
+        place.compare_with(job_.dataset());
       }
     });
     feed_ = std::make_unique<Feed>(settings_.order, job_.dataset(), place);
@@ -162,6 +164,7 @@ class Trainer {
       Json identity = record_.identity;
       identity.update(former_identity());
       state_ = continue_from(*from, identity, engine(), world_);
+      warn_about_phase(from->changes);
       if (settings_.restarts_schedule) state_.schedule_start = state_.step;
       if (folder_) {
         folder_->follow(from->checkpoint,
@@ -170,6 +173,27 @@ class Trainer {
     }
     state_.manners = job_.add_manners(state_.manners);
     settled_ = state_;
+  }
+
+  // What a user may not expect of these changes.
+  void warn_about_phase(const Json& changes) const {
+    if (traits().has_reference && (changes.contains("model") || changes.contains("adapter"))) {
+      log::warning("the reference is the model that --model and --adapter give, and those have changed.");
+    }
+    if (changes.contains("tuner") && !changes.contains("learning-rate")) {
+      log::warning("--tuner has changed, and the rate is still ", settings_.schedule.peak,
+                   ". Give --learning-rate for another.");
+    }
+    if (settings_.skipped_steps > 0 && feed_->is_in_new_order()) {
+      log::warning(
+          "the samples come in a new order, so --skip-steps passes over others than the earlier run would have taken "
+          "next.");
+    }
+    const std::vector<OrderSettings::Point>& ramp = settings_.order.batch_tokens;
+    if (changes.contains("batch-ramp") && ramp.size() > 1 && ramp.back().tokens <= feed_->tokens()) {
+      log::warning("--batch-ramp has no effect: it counts from the first phase, and the run has had ",
+                   counted(feed_->tokens(), "token"), ".");
+    }
   }
 
   // The training loop. Returns why it stopped early, if it did.
@@ -347,8 +371,9 @@ class Trainer {
               {"learning_rate", rate}, {"tokens", batch.tokens()}, {"labelled_tokens", batch.labelled()}};
     if (job_.dataset().example() != Example::kPrompt) line["total_tokens"] = feed_->tokens();
     const std::vector<Dataset::Source>& sources = job_.dataset().sources();
+    const std::vector<int64_t> taken = feed_->tokens_by_source();
     for (size_t index = 0; sources.size() > 1 && index < sources.size(); ++index) {
-      line["tokens_by_dataset"][sources[index].name] = feed_->tokens_by_source()[index];
+      line["tokens_by_dataset"][sources[index].name] = taken[index];
     }
     line.update(metrics.metrics());
     if (step.clipped_heads) line["clipped_heads"] = *step.clipped_heads;

@@ -52,9 +52,9 @@ class LargestChannelRouter final : public Router {
  public:
   LargestChannelRouter() : Router(3, 1) {}
 
-  Tensor route(const Tensor& x, Choices& choices) const override {
+  Routing route(const Tensor& x, Choices& choices) const override {
     choices.experts = x.narrow(1, 0, experts()).argmax(1, /*keepdim=*/true);
-    return x.gather(1, choices.experts);
+    return {{}, {}, x.gather(1, choices.experts)};
   }
 };
 

@@ -13,7 +13,7 @@ constexpr double kMostTokens = 9e15;
 constexpr auto kBatches = std::to_array<Option>({
     {"batch-size", kInteger, "N", "8", kTraining, "samples in one step, or pairs, or prompts, over all ranks together", 1},
     {"batch-tokens", kInteger, "N", "", kTraining, "instead, a step takes whole samples for as long as they fit in N tokens, and at least one", 1},
-    {"batch-ramp", kText, "N:TOKENS", "", kTraining, "begin with steps of N tokens, and grow them evenly to --batch-tokens over the first TOKENS of the run"},
+    {"batch-ramp", kText, "N:TOKENS", "", kTraining, "begin with steps of N tokens, and grow them evenly to --batch-tokens over the first TOKENS of the run's first phase and those after it"},
     {"token-weights", kRepeated, "[TOKENS:]X,Y", "", kTraining, "each --dataset's share of the tokens; repeat it with the run's counts of tokens to move evenly from one mixture to the next"},
     {"shuffle", kFlag, "", "true", kTraining, "draw a new order of samples for each epoch"},
 });
@@ -47,9 +47,10 @@ std::vector<OrderSettings::Point> read_batch_tokens(const Options& options) {
   require<UsageError>(parts.size() == 2, "--batch-ramp is \"", *ramp,
                       "\", but must be the tokens of the first step and ", "those of the whole ramp, as in 4096:1e8.");
   const auto first = static_cast<double>(read_tokens(parts[0], 1, "the first step of --batch-ramp"));
-  require<UsageError>(first <= *most, "--batch-ramp begins with ", parts[0],
-                      " tokens, which is more than --batch-tokens.");
-  return {{0, {first}}, {read_tokens(parts[1], 1, "the length of --batch-ramp"), {*most}}};
+  // An earlier phase may have left a ramp that has long ended.
+  require<UsageError>(first <= *most || !(options.flagged("batch-ramp") || options.in_recipe("batch-ramp")),
+                      "--batch-ramp begins with ", parts[0], " tokens, which is more than --batch-tokens.");
+  return {{0, {std::min(first, *most)}}, {read_tokens(parts[1], 1, "the length of --batch-ramp"), {*most}}};
 }
 
 OrderSettings::Point read_mixture(const std::string& text, size_t datasets) {

@@ -21,7 +21,7 @@ constexpr auto kData = std::to_array<Option>({
     {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},
     {"dataset-weights", kList, "X,Y", "", kTraining, "each --dataset's share of the samples drawn (default: by their sizes)"},
     {"eval-share", kNumber, "X", "0", kTraining | kPrepare | kEval | kGenerate, "hold out this share of the rows: train evaluates on them, and eval and generate use only them", 0, 1 - 1e-12},
-    {"hold-out-tails", kFlag, "", "true", kTraining | kPrepare | kEval, "where a dataset has too few rows for --eval-share to take one, take that share from the end of each text that is cut into windows"},
+    {"hold-out-tails", kFlag, "", "true", kTraining | kPrepare | kEval, "where a dataset has too few rows for --eval-share to take one, take that share from the end of each long text"},
     {"max-length", kInteger, "N", "", kReadingData, "the most tokens in a sample (default: the model's context, and 4096 in a text's window)", 1},
     {"max-length", kInteger, "N", "", kEngine, "refuse a longer sample (default: the model's context)", 1},
     {"overlong", kChoice, "truncate|drop|error", "", kReadingData, "what happens to longer samples (default: a text is cut into windows, and any other is an error)"},

@@ -202,6 +202,8 @@ def test_what_cannot_be_continued_is_refused_with_the_way_out(tmp_path, glm, dat
         ("whole", [], "--max-steps"),
         ("whole/checkpoint-2", ["--objective dpo"], "--objective sft"),
         ("whole/checkpoint-2", ["--reset frieze"], "freeze"),
+        ("whole/checkpoint-2", ["--reset rope-theta"], "value that you want"),
+        ("lora/checkpoint-2", ["--lora-rank 3"], "keeps its own"),
         ("lora/checkpoint-2", ["--tuner full"], "gloam export"),
         ("lora/checkpoint-2", ["--model", tmp_path / "other"], "other weights"),
     ]
@@ -235,3 +237,57 @@ def test_no_record_of_a_run_can_name_a_command(tmp_path, glm, dataset):
     (tmp_path / "out/run.json").write_text(json.dumps(record))
     product.run("train --resume --max-steps 2 --output-dir", tmp_path / "out")
     assert not (tmp_path / "ran").exists()
+
+
+def test_file_that_joins_a_dataset_and_rows_that_were_dropped_come_before_any_repeat(tmp_path, llama):
+    (tmp_path / "shards").mkdir()
+    marked_rows(tmp_path / "shards/0.jsonl", range(10, 16))
+    first = "--batch-size 1 --max-length 12 --overlong drop --max-steps 6 --save-last --output-dir"
+    product.run("train --model", llama, "--dataset", tmp_path / "shards/*.jsonl", first, tmp_path / "one")
+    marked_rows(tmp_path / "shards/1.jsonl", range(20, 23))
+    steps = go_on(tmp_path, "--max-length 64 --max-steps 12", start="one")
+    assert sorted(step["tokens"] for step in steps) == [13, 14, 15, 20, 21, 22]
+
+
+def test_no_later_phase_trains_on_held_out_text_in_silence(tmp_path, llama):
+    data = marked_rows(tmp_path / "a.jsonl", [100, 110, 120, 400])
+    product.train(llama, data, tmp_path / "one", "--eval-share 0.2 --max-length 64 --save-last")
+    go_on(tmp_path, "--max-length 128 --max-steps 2", start="one")
+    lines = map(json.loads, (tmp_path / "next/metrics.jsonl").read_text().splitlines())
+    assert [line["eval_labelled_tokens"] for line in lines if "eval_set" in line] == [146, 146]
+
+    phase = ["train --max-steps 2 --overwrite --continue-from", tmp_path / "one", "--output-dir", tmp_path / "other"]
+    product.refuses(*phase, "--dataset", shutil.copy(data, tmp_path / "b.jsonl"), naming=["b.jsonl", "held out"])
+    assert "do not compare" in product.messages(*phase, "--eval-share 0")
+    marked_rows(data, [100, 110, 120, 401])
+    assert "other tokens under this name" in product.messages(*phase)
+
+
+def test_scaling_extends_the_context_that_the_checkpoint_was_trained_to(tmp_path, llama):
+    config = tiny.read_config(llama) | {"max_position_embeddings": 16}
+    short = tiny.write_weights(tmp_path / "short", tiny.read_weights(llama), config)
+    product.train(short, marked_rows(tmp_path / "a.jsonl", [64]), tmp_path / "one", "--tuner full --save-last")
+    go_on(tmp_path, "--rope-scaling rope_type=yarn,factor=2 --max-steps 2", start="one")
+    saved = tiny.read_config(tmp_path / "next/final")
+    assert (saved["rope_parameters"]["original_max_position_embeddings"], saved["max_position_embeddings"]) == (64, 128)
+
+
+def test_other_commands_read_a_phases_recipe_with_what_it_inherits(tmp_path, llama):
+    data = marked_rows(tmp_path / "a.jsonl", range(10, 30))
+    product.train(llama, data, tmp_path / "one", "--eval-share 0.2 --learning-rate 0.01 --save-last")
+    recipe = tmp_path / "two.yaml"
+    recipe.write_text(f"continue-from: {tmp_path}/one\noutput-dir: {tmp_path}/two\nmax-steps: 2\n")
+    assert "a.jsonl" in product.run("preview", recipe)
+    product.run("train", recipe)
+    last = json.loads((tmp_path / "two/metrics.jsonl").read_text().splitlines()[-1])
+    assert product.report("eval", recipe)["loss"] == pytest.approx(last["eval_loss"])
+    product.run("export", recipe, "--output-dir", tmp_path / "merged")
+    merged = product.report("eval --eval-share 0.2 --dataset", data, "--model", tmp_path / "merged")
+    assert merged["loss"] == pytest.approx(last["eval_loss"], rel=1e-5)
+
+
+def test_phase_whose_input_was_removed_says_how_to_go_on(tmp_path, unbroken):
+    steps = go_on(tmp_path, "--freeze mlp")
+    shutil.rmtree(tmp_path / "whole")
+    product.refuses("train --resume --max-steps 5 --output-dir", tmp_path / "next", naming=["--continue-from"])
+    assert go_on(tmp_path, start="next/checkpoint-3", into="last")[0]["loss"] == steps[1]["loss"]
