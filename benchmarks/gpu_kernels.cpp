@@ -9,6 +9,7 @@
 #include "ops/attention.h"
 #include "ops/backend.h"
 #include "ops/gpu/operands.h"
+#include "ops/linear.h"
 #include "ops/recurrence.h"
 #include "ops/streams.h"
 #include "ops/top_k.h"
@@ -98,6 +99,44 @@ void sparse_attention(const Table& table, int64_t length, int64_t heads, int64_t
       inputs, {pairs * (width + 512), pairs * (3 * width + 2 * 512)}, "TFLOP/s");
 }
 
+// Two samples. The backward pass counts the five matmuls that it cannot avoid, of the seven that it does.
+void flash_attention(const Table& table, int64_t heads, int64_t key_heads, int64_t width) {
+  constexpr int64_t kLength = kQueries / 2;
+  const std::string name = concat("flash attention, ", heads, " x ", width, ", 2 x ", kLength, " keys");
+  if (!table.wants(name)) return;
+  const ops::Visibility visibility{{{{0, kLength}, 0, 0}, {{kLength, kQueries}, 0, kLength}}};
+  const Tensors inputs{noise({kQueries, heads, width}), noise({kQueries, key_heads, width}),
+                       noise({kQueries, key_heads, width})};
+  const double matmul = 2e-12 * static_cast<double>(kLength * (kLength + 1) * heads * width);
+  Table::both_passes(
+      name,
+      [&] { return ops::flash_attention(ops::kBFloat16Kernels, inputs[0], inputs[1], inputs[2], visibility, 0.06); },
+      inputs, {2 * matmul, 5 * matmul}, "TFLOP/s");
+}
+
+// The gate and up projections of GLM-5.2's experts, with uneven loads of about `rows`.
+void experts(const Table& table, bool four_bits, int64_t members, int64_t rows) {
+  constexpr int64_t kOuter = 2048;
+  constexpr int64_t kInner = 6144;
+  const std::string name = concat(four_bits ? "NVFP4" : "FP8", " experts, ", members, " with ", rows, " rows each");
+  if (!table.wants(name)) return;
+  const auto stack = [&] {
+    const int64_t outputs = members * kOuter;
+    if (!four_bits) {
+      return Stored::float8_blocks(noise({outputs, kInner}).to(at::kFloat8_e4m3fn),
+                                   noise({outputs / 128, kInner / 128}, at::kFloat), {128, 128});
+    }
+    const Tensor words = at::randint(INT32_MIN, INT32_MAX, {outputs, kInner / 8}, at::device(compute_device()).dtype(at::kInt));
+    return Stored::nibbles(words, noise({outputs, kInner / 16}).to(at::kFloat8_e4m3fn), 16, {.floats = true});
+  };
+  const std::vector<ops::Weight> stacks{{stack()}, {stack()}};
+  Shape counts;
+  for (int64_t member = 0; member < members; ++member) counts.push_back(rows + (member % 8 * 2 - 7) * rows / 32);
+  const Tensor x = noise({c10::sum_integers(counts), kInner});
+  Table::row(name, median_seconds([&] { ops::stacked_linear(ops::kBFloat16Kernels, x, stacks, counts); }),
+             4e-12 * static_cast<double>(x.numel() * kOuter), "TFLOP/s");
+}
+
 void indexer(const Table& table, int64_t length) {
   const std::string name = concat("indexer's scores and top-k, 32 x 128, ", length, " keys");
   if (!table.wants(name)) return;
@@ -150,6 +189,12 @@ void run(const Table& table) {
   for (const int64_t length : {8192, 32768, 131072}) sparse_attention(table, length, 64, 64);
   sparse_attention(table, 8192, 64, 0);
   sparse_attention(table, 8192, 8, 64);
+  flash_attention(table, 32, 8, 128);
+  flash_attention(table, 20, 20, 256);
+  for (const bool four_bits : {false, true}) {
+    experts(table, four_bits, 128, 256);
+    experts(table, four_bits, 32, 2048);
+  }
   for (const int64_t length : {8192, 32768, 131072}) indexer(table, length);
   delta_rule(table);
   streams(table);

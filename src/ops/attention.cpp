@@ -4,6 +4,7 @@
 #include "kernels/cpu/decode_attention.h"
 #include "kernels/cpu/sparse_attention.h"
 #include "ops/gpu/attention.h"
+#include "ops/gpu/rowwise.h"
 #include "ops/reference/attention.h"
 #include "ops/timed_scope.h"
 #include "ops/views.h"
@@ -148,6 +149,31 @@ void check_runs(const char* operation, const Runs& runs, int64_t queries, int64_
   require(row == queries, operation, ": the runs cover ", row, " of ", queries, " queries");
 }
 
+Tensors keys_and_values(const Backend& backend, const Tensor& expanded, const Tensor& rope_parts, int64_t content) {
+  const Tensor shared = rope_parts.unsqueeze(1).expand({-1, expanded.size(1), -1});
+  const Shape widths{content, expanded.size(2) - content};
+  if (!takes_gpu_kernel(backend, expanded)) {
+    const Tensors parts = expanded.split_with_sizes(widths, 2);
+    return {at::cat({parts[0], shared}, 2), parts[1].contiguous()};
+  }
+  const auto joined = [](const Tensors& parts) {
+    Shape sizes;
+    for (const Tensor& part : parts) sizes.push_back(part.size(2));
+    const Tensor whole = at::empty(resized(parts[0].sizes(), 2, c10::sum_integers(sizes)), parts[0].options());
+    const Tensors places = whole.split_with_sizes(sizes, 2);
+    for (size_t index = 0; index < parts.size(); ++index) gpu_copy_heads(places[index], parts[index]);
+    return whole;
+  };
+  return differentiable_many({expanded, shared}, [&](const Wanted&) {
+    const Tensors parts = expanded.split_with_sizes(widths, 2);
+    return RecordedMany{{joined({parts[0], shared}), joined({parts[1]})},
+                        {},
+                        [joined, content](const Tensors& /*saved*/, const Tensors& to) {
+                          return Tensors{joined({to[0].narrow(2, 0, content), to[1]}), to[0].slice(2, content)};
+                        }};
+  });
+}
+
 Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
 Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tensor& keys, const Tensor& values,
@@ -158,7 +184,8 @@ Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tens
           " do not fit");
   check_visibility("flash_attention", visibility, queries.size(0), keys.size(0));
   if (takes_gpu_kernel(backend, queries)) {
-    if (Tensor out = flash_attention_on_gpu(queries, keys, values, visibility, scale, peaks); out.defined()) return out;
+    Tensor out = flash_attention_on_gpu(queries, keys, values, visibility, scale, peaks, savings.memo);
+    if (out.defined()) return out;
   }
   if (!backend.uses_cpu_kernel(queries)) {
     return flash_attention_reference(queries, keys, values, visibility, scale, peaks);

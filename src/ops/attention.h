@@ -40,6 +40,10 @@ Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Ten
                         const Visibility& visibility, double scale, const Tensor& peaks = {},
                         const Savings& savings = {});
 
+// MLA's keys and values, each contiguous. expanded: [tokens, heads, a key's content and then a value]. rope_parts:
+// [tokens, rope], which ends the key of every head.
+Tensors keys_and_values(const Backend& backend, const Tensor& expanded, const Tensor& rope_parts, int64_t content);
+
 // logits: [queries, heads], each the largest of a query and a head.
 void raise_peaks(const Tensor& peaks, const Tensor& logits);
 

@@ -95,14 +95,21 @@ Tensor gate(const Backend& backend, const Gate& terms, at::ScalarType type) {
   return (terms.values.defined() ? terms.values * result : result).to(type);
 }
 
-Tensor mean_square(const Tensor& x) {
+Tensor mean_square(const Backend& backend, const Tensor& x) {
+  const auto backward = [backend](const Tensors& saved, const Tensor& gradient) {
+    const Tensor factors = (gradient * (2 / static_cast<double>(saved[0].size(1)))).unsqueeze(1);
+    // Each row as one stream. ATen's product of two types takes three times as long on a GPU.
+    if (backend.uses_gpu_kernel(saved[0])) {
+      if (const auto scaled = gpu_mix_streams(saved[0].unsqueeze(1), {}, factors.unsqueeze(1))) {
+        return Tensors{scaled->squeeze(1)};
+      }
+    }
+    Tensor to_x = empty_rows_like(saved[0]);
+    return Tensors{at::mul_out(to_x, saved[0], factors)};
+  };
   return differentiable({x}, [&](const Wanted&) {
     const Tensor lengths = at::linalg_vector_norm(x, 2, Shape{1}, /*keepdim=*/false, at::kFloat);
-    return Recorded{lengths.square() / x.size(1), {x}, [](const Tensors& saved, const Tensor& gradient) {
-                      Tensor to_x = empty_rows_like(saved[0]);
-                      const Tensor factors = gradient * (2 / static_cast<double>(to_x.size(1)));
-                      return Tensors{at::mul_out(to_x, saved[0], factors.unsqueeze(1))};
-                    }};
+    return Recorded{lengths.square() / x.size(1), {x}, backward};
   });
 }
 

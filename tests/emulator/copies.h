@@ -25,6 +25,7 @@ class Copies {
   // A counter is known by its address.
   void expect(const void* counter, int count);
   bool knows(const void* counter) const { return counters_.contains(counter); }
+  void expect_one_more(const void* counter) { ++counters_.at(counter).missing; }  // in this phase
   void arrive(const void* counter);
   void arrive_after_copies(int thread, const void* counter);
   // Lands the copies that the phase waits for, if it waits for nothing else.

@@ -66,8 +66,20 @@ void expect_arrivals(Arrivals& arrivals, int count, Site site) {
   Copies::current().expect(&arrivals, count);
 }
 
+void arrive(Arrivals& arrivals, Site site) {
+  check_initialized(arrivals, site);
+  Copies::current().arrive(&arrivals);
+}
+
 void arrive_after_copies(Arrivals& arrivals, Site site) {
   check_initialized(arrivals, site);
+  Copies::current().arrive_after_copies(thread_index(), &arrivals);
+}
+
+void prolong_phase(Arrivals& arrivals, const void* tile, Site site) {
+  check_initialized(arrivals, site);
+  Block::current().check_shared(tile, sizeof(BFloat16) * kCopiedRows * kCopiedColumns, 1024, site);
+  Copies::current().expect_one_more(&arrivals);
   Copies::current().arrive_after_copies(thread_index(), &arrivals);
 }
 

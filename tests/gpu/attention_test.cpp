@@ -1,8 +1,9 @@
-#include "kernels/cuda/sparse_attention/problems.h"
-
 #include <limits>
 
 #include "gpu/on_gpu.h"
+#include "kernels/cuda/flash_attention/problems.h"
+#include "kernels/cuda/rowwise/problems.h"
+#include "kernels/cuda/sparse_attention/problems.h"
 #include "unit/inputs.h"
 
 namespace gloam::test {
@@ -153,20 +154,96 @@ TEST(SparseAttentionBarriers, AreAllNeeded) {
   expect_needs_every_barrier([&] { results_of(problem.attention(), inputs); });
 }
 
-// The mock has no flash attention, so there this checks only that the reference keeps to the device.
-TEST(FlashAttention, MatchesItsReference) {
-  for (const Packing& packing : awkward_packings(on_real_card() ? 200 : 8)) {
-    if (packing.queries() == 0) continue;
-    for (const auto& [key_heads, key_width, value_width] : {std::tuple(4, 256, 256), {4, 192, 128}, {2, 20, 20}}) {
-      SCOPED_TRACE(testing::Message() << packing.name << ", width " << key_width);
-      expect_like_reference(
-          [&, scale = 1 / std::sqrt(key_width)](const ops::Backend& backend, const Tensors& x, const Tensor& peaks) {
-            return ops::flash_attention(backend, x[0], x[1], x[2], {packing.runs}, scale, peaks);
-          },
-          {gpu_noise({packing.queries(), 4, key_width}), gpu_noise({packing.keys(), key_heads, key_width}),
-           gpu_noise({packing.keys(), key_heads, value_width})});
-    }
+struct Flash {
+  Packing packing;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t key_width;
+  int64_t value_width;
+
+  Tensors inputs() const {
+    return {gpu_noise({packing.queries(), heads, key_width}), gpu_noise({packing.keys(), key_heads, key_width}),
+            gpu_noise({packing.keys(), key_heads, value_width})};
   }
+
+  Attention attention(ops::Memo* memo = nullptr) const {
+    return [this, memo](const ops::Backend& backend, const Tensors& x, const Tensor& peaks) {
+      return ops::flash_attention(backend, x[0], x[1], x[2], {packing.runs}, 1 / std::sqrt(key_width), peaks, {memo});
+    };
+  }
+
+  void check() const {
+    SCOPED_TRACE(testing::Message() << packing.name << ", " << heads << " heads of " << key_width);
+    const int64_t before = launches_of(cuda::flash::KeyGradients::kName);
+    expect_like_reference(attention(), inputs());
+    EXPECT_EQ(launches_of(cuda::flash::KeyGradients::kName) > before,
+              on_hopper() && cuda::flash::has_kernels(key_width, value_width));
+  }
+};
+
+// Heads of 20 go to LibTorch, as all do on cards other than Hopper.
+TEST(FlashAttention, KeepsPackedSamplesApart) {
+  for (const Packing& packing : awkward_packings(on_real_card() ? 256 : 8)) {
+    if (packing.queries() == 0) continue;
+    Flash{packing, 2, 1, 64, 64}.check();
+    Flash{packing, 4, 2, 20, 20}.check();
+  }
+}
+
+TEST(FlashAttention, MatchesItsReferenceAtThePublishedWidths) {
+  const Packing packing = on_real_card() ? whole_samples({2100, 129, 700}) : end_of_sample(400, 66);
+  for (const auto& [key_width, value_width] : {std::pair(128, 128), {192, 128}, {256, 256}}) {
+    Flash{packing, on_real_card() ? 6 : 1, on_real_card() ? 6 : 1, key_width, value_width}.check();
+  }
+  Flash{on_real_card() ? packing : end_of_sample(20, 3), 10, 5, 128, 128}.check();
+}
+
+// Later keys score ever higher, so that every round rescales what came before.
+TEST(FlashAttention, FollowsRisingPeaks) {
+  const Flash problem{end_of_sample(700, 3), 1, 1, 64, 64};
+  Tensors inputs = problem.inputs();
+  inputs[0] = inputs[0].abs();
+  inputs[1].add_(at::linspace(0, 1, 700, inputs[1].options()).view({-1, 1, 1}));
+  expect_like_reference(problem.attention(), inputs);
+}
+
+TEST(FlashAttention, NeitherWaitsForTheHostNorRepeatsWhatItHasKept) {
+  if (!on_hopper()) GTEST_SKIP() << "only Hopper has these kernels";
+  const Flash problem{end_of_sample(100, 3), 2, 1, 64, 64};
+  const Tensors inputs = problem.inputs();
+  const Tensor gradient = gpu_noise({3, 2, 64});
+  expect_launches({cuda::flash::Attention::kName, cuda::flash::QueryGradients::kName}, [&] {
+    problem.attention()(kBFloat16Kernels, {inputs[0].detach().requires_grad_(), inputs[1], inputs[2]}, {})
+        .backward(gradient);
+  });
+  ops::Memo memo;
+  problem.attention(&memo)(kBFloat16Kernels, inputs, {});
+  memo.begin_replay();
+  const int64_t before = launches_of(cuda::flash::Attention::kName);
+  const Tensors found = results_of(problem.attention(&memo), inputs);
+  EXPECT_EQ(launches_of(cuda::flash::Attention::kName), before);
+  const Tensors right = results_of(problem.attention(), inputs);
+  for (size_t index = 0; index < right.size(); ++index) EXPECT_TRUE(is_close(found[index], right[index], kExact));
+}
+
+TEST(KeysAndValues, AreThoseOfATenWithTheirGradients) {
+  for (const auto& [content, rope_width] : {std::pair(192, 64), {256, 0}, {20, 4}}) {
+    const Operation both = [&](const ops::Backend& backend, const Tensors& x) {
+      return at::cat(ops::keys_and_values(backend, x[0], x[1], content), 2);
+    };
+    const Tensors inputs{gpu_noise({37, 3, content + 128}), gpu_noise({37, rope_width})};
+    const Tensors found = output_and_gradients(kBFloat16Kernels, both, inputs);
+    const Tensors right = output_and_gradients(kReferenceKernels, both, inputs);
+    for (size_t index = 0; index < right.size(); ++index) EXPECT_TRUE(found[index].equal(right[index])) << index;
+  }
+  EXPECT_GT(launches_of(cuda::CopyHeads::kName), 0);
+}
+
+TEST(FlashAttentionBarriers, AreAllNeeded) {
+  if (!on_hopper()) GTEST_SKIP() << "only Hopper has these kernels";
+  const Flash problem{end_of_sample(400, 70), 3, 1, 64, 64};
+  const Tensors inputs = problem.inputs();
+  expect_needs_every_barrier([&] { results_of(problem.attention(), inputs); });
 }
 
 }  // namespace

@@ -1,4 +1,6 @@
 // Tests the first GPU of this machine, or the module that GLOAM_GPU_MODULE names.
+#include <ATen/Parallel.h>
+
 #include <iostream>
 
 #include "gpu/on_gpu.h"
@@ -6,6 +8,8 @@
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
+  // The host's tensors are small, and idle threads spin. With several of these programs at once, they starve the rest.
+  at::set_num_threads(1);
   try {
     gloam::open_gpu(0);
   } catch (const std::exception& error) {

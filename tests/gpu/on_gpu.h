@@ -13,6 +13,8 @@ mock::MockGpu* mock_gpu();
 // Whether a test can afford large sizes.
 inline bool on_real_card() { return mock_gpu() == nullptr; }
 
+inline bool on_hopper() { return gpu()->facts().card.capability == 90; }
+
 Tensor to_gpu(const Tensor& tensor);
 
 // Normal values on the GPU, as a view into a larger tensor of NaN, so that a read beside a row shows in the result.

@@ -63,3 +63,12 @@ def test_hoppers_attention_starts_with_the_registers_that_its_warpgroups_trade(
     skip_unless_chosen("sm_90a")
     trading = [used.registers for name, used in usage["sm_90a"].items() if re.search("7ForwardILb1E", name)]
     assert trading == [(184 + 2 * 160) // 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kernels", "shares"), [("5flash", 12, [232, 232, 40]), ("CodedKernel", 8, [184, 184, 72, 72])]
+)
+def test_so_do_flash_attention_and_the_quantised_matmuls(usage, pattern, kernels, shares):
+    skip_unless_chosen("sm_90a")
+    trading = [used.registers for name, used in usage["sm_90a"].items() if pattern in name]
+    assert trading == [sum(shares) // len(shares)] * kernels

@@ -1,8 +1,11 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <span>
 
+#include "kernels/cuda/coded_matmul.h"
 #include "kernels/cuda/dequantize.h"
+#include "kernels/cuda/flash_attention/problems.h"
 #include "kernels/cuda/indexer/loss.h"
 #include "kernels/cuda/indexer/problems.h"
 #include "kernels/cuda/kda/problems.h"
@@ -42,11 +45,24 @@ Cost cost_of(const DecodeNibbles& problem) {
   return work(0, elements / 2 + elements / problem.matrix.group_size * bytes_of(problem.matrix.scales.element) +
                      elements * kNarrow);
 }
+Cost cost_of(const CodedMatmul& problem) {
+  const int64_t depth = problem.depth() + problem.rank;
+  int64_t rows = 0;
+  int64_t members = 0;
+  for (int index = 0; index < problem.part_count; ++index) {
+    rows += problem.parts[index].count;
+    if (index == 0 || problem.parts[index].member != problem.parts[index - 1].member) ++members;
+  }
+  const int64_t codes = members * problem.depth() * problem.width();
+  return work(rows * depth * problem.width(),
+              (problem.code == Code::kFloat8 ? codes : codes / 2) + rows * (depth + problem.width()) * kNarrow);
+}
 Cost cost_of(const RmsNorm& problem) { return passes(problem.extent, {problem.x, problem.out}); }
 Cost cost_of(const RmsNormBackward& problem) {
   return passes(problem.extent, {problem.x, problem.out_gradient, problem.x_gradient});
 }
 Cost cost_of(const RmsNormWeightGradient& problem) { return passes(problem.extent, {problem.x, problem.out_gradient}); }
+Cost cost_of(const CopyHeads& problem) { return work(0, 2 * problem.tokens * problem.heads * problem.width * kNarrow); }
 Cost cost_of(const SwiGlu& problem) { return passes(problem.extent, {problem.gate, problem.up, problem.out}); }
 Cost cost_of(const SwiGluBackward& problem) {
   const SwiGlu& forward = problem.forward;
@@ -117,6 +133,34 @@ Cost cost_of(const SumByKey& problem) {
                      2 * kWide * problem.keys * problem.width);
 }
 
+// A query and a key that it sees take `multiply_adds` in each head.
+Cost by_pair(const flash::Inputs& inputs, std::span<const flash::Queries> runs, int64_t multiply_adds) {
+  int64_t queries = 0;
+  int64_t pairs = 0;
+  for (const flash::Queries& run : runs) {
+    queries += run.count;
+    pairs += run.count * (2 * int64_t{run.position} + run.count + 1) / 2;
+  }
+  return work(pairs * inputs.heads * multiply_adds,
+              queries * (inputs.heads + inputs.key_heads) * (inputs.key_width + inputs.value_width) * kNarrow);
+}
+Cost cost_of(const flash::Attention& problem) {
+  const flash::Inputs& inputs = problem.inputs;
+  return by_pair(inputs, std::span(problem.parts.list, problem.parts.count), inputs.key_width + inputs.value_width);
+}
+Cost cost_of(const flash::QueryGradients& problem) {
+  const flash::Inputs& inputs = problem.inputs;
+  return by_pair(inputs, std::span(problem.parts.list, problem.parts.count), 2 * inputs.key_width + inputs.value_width);
+}
+Cost cost_of(const flash::KeyGradients& problem) {
+  int runs = 0;
+  for (const flash::Keys& keys : std::span(problem.parts.list, problem.parts.count)) {
+    runs = std::max(runs, keys.first_run + keys.runs);
+  }
+  const flash::Inputs& inputs = problem.inputs;
+  return by_pair(inputs, std::span(problem.runs, runs), int64_t{2} * (inputs.key_width + inputs.value_width));
+}
+
 int64_t scores_of(const ScoredGroups& batch) {
   int64_t scores = 0;
   for (int64_t index = 0; index < batch.count; ++index) {
@@ -178,7 +222,7 @@ std::map<std::string_view, std::function<Cost(const void*)>> costs_of() {
 
 Cost cost_of_kernel(std::string_view problem_name, const void* problem) {
   static const auto kCosts =
-      costs_of<Dequantize, DecodeNibbles, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate,
+      costs_of<Dequantize, DecodeNibbles, CodedMatmul, CopyHeads, flash::Attention, flash::QueryGradients, flash::KeyGradients, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate,
                GateBackward, CopyToSlots, SumOverSlots, Rotate, Convolution, ConvolutionBackward, ConvolutionTransposed,
                MixStreams, MixStreamsBackward, Sinkhorn, SinkhornBackward, SparseAttention, SparseWeights,
                SparseQueryGradients, SumByKey, IndexerScores, IndexerTopK, IndexerLoss, kda::Prepare, kda::Scan,

@@ -93,7 +93,11 @@ class CudaModule final : public GpuModule {
   const std::vector<kernels::cuda::KernelEntry>& kernels() const override { return kernels::cuda::registry(); }
 
   void launch(const kernels::cuda::KernelEntry& kernel, const void* problem) override {
-    kernel.launch(problem, c10::cuda::getCurrentCUDAStream(index_).stream());
+    try {
+      kernel.launch(problem, c10::cuda::getCurrentCUDAStream(index_).stream());
+    } catch (const std::runtime_error& refusal) {
+      TORCH_CHECK(false, "cannot start the kernel for ", kernel.problem_name, ": ", refusal.what());
+    }
     const cudaError_t status = cudaGetLastError();
     TORCH_CHECK(status == cudaSuccess, "cannot start the kernel for ", kernel.problem_name, ": ",
                 cudaGetErrorString(status));

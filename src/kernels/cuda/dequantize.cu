@@ -1,6 +1,6 @@
 #include "kernels/cuda/dequantize.h"
 #include "kernels/cuda/kernel.h"
-#include "kernels/cuda/values.h"
+#include "kernels/cuda/scales.h"
 
 namespace gloam::kernels::cuda {
 namespace {
@@ -15,13 +15,6 @@ bool is_regular(const Dequantize& problem) {
           problem.column_blocks.origin | problem.codes_spacing | problem.out_spacing) %
              kWide ==
          0;
-}
-
-// The code's bits, moved to a float's places, give its value but for the exponents' bias. That holds for subnormal
-// codes too.
-GLOAM_DEVICE float decode(uint32_t code) {
-  if ((code & 0x7FU) == 0x7FU) return NAN;
-  return from_bits((code & 0x80U) << 24U | (code & 0x7FU) << 20U) * 0x1p120F;
 }
 
 // A thread takes `kCodes` neighbours in each of `kRows` rows, whose loads are under way together.
@@ -66,7 +59,7 @@ struct Dequantizer {
     GLOAM_UNROLL
     for (int index = 0; index < kRows; ++index) {
       if (first_row + index >= problem.rows) break;
-      const auto value = [&](int code) { return decode(codes[index].values[code]) * row_scales[index]; };
+      const auto value = [&](int code) { return decode_float8(codes[index].values[code]) * row_scales[index]; };
       BFloat16* out = row_of(problem.out, first_row + index) + matrix * problem.out_spacing + column;
       if constexpr (kCodes == 1) {
         *out = narrow(value(0));
@@ -106,16 +99,8 @@ struct NibbleDecoder {
   }
 
   GLOAM_DEVICE static float scale_at(const Matrix& scales, int64_t start, int64_t output, int64_t group) {
-    if (scales.element == Element::kFloat32) return element<float>(scales, start, output, group);
-    if (scales.element == Element::kFloat8) return decode(element<uint8_t>(scales, start, output, group));
-    if (scales.element == Element::kExponent) {
-      const uint32_t exponent = element<uint8_t>(scales, start, output, group);
-      return from_bits(exponent == 0 ? 1U << 22U : exponent << 23U);
-    }
-    const uint32_t bits = element<uint16_t>(scales, start, output, group);
-    if (scales.element == Element::kBFloat16) return from_bits(bits << 16U);
-    if ((bits & 0x7C00U) == 0x7C00U) return NAN;
-    return from_bits((bits & 0x8000U) << 16U | (bits & 0x7FFFU) << 13U) * 0x1p112F;
+    const int64_t index = start + output * scales.row_stride + group * scales.column_stride;
+    return decode_scale(load_scale(scales.data, scales.element, index), scales.element);
   }
 
   // Of a word that packs outputs.

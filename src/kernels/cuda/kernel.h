@@ -8,6 +8,7 @@
 //   GLOAM_DEVICE static void run(const Problem&, Shared&);
 //
 // and optionally `static constexpr int kResidentBlocks`, the blocks that must fit one multiprocessor's registers.
+// With `static void prepare(Problem&)` it may complete its own copy of the problem before each launch.
 // Its file ends with `const Registration<Kernel> kName;`.
 #pragma once
 
@@ -30,7 +31,11 @@ template <typename Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocks<Kernel>)
     entry(const __grid_constant__ typename Kernel::Problem problem) {
   extern __shared__ __align__(1024) unsigned char memory[];
-  Kernel::run(problem, *reinterpret_cast<typename Kernel::Shared*>(memory));
+  // On Hopper this address comes from a slow special register. Unless the compiler loses sight of that, it reads the
+  // register again wherever it needs the address.
+  uint32_t address = shared_address(memory);
+  asm("" : "+r"(address));
+  Kernel::run(problem, *static_cast<typename Kernel::Shared*>(__cvta_shared_to_generic(address)));
 }
 
 // Errors are left for the caller to collect with cudaGetLastError.
@@ -56,8 +61,11 @@ struct Registration {
   }
 
   static void launch(const void* erased, void* stream) {
-    const Problem& problem = *static_cast<const Problem*>(erased);
-    if (const int64_t blocks = Kernel::blocks(problem); blocks > 0) start<Kernel>(problem, blocks, stream);
+    Problem problem = *static_cast<const Problem*>(erased);
+    const int64_t blocks = Kernel::blocks(problem);
+    if (blocks == 0) return;
+    if constexpr (requires { Kernel::prepare(problem); }) Kernel::prepare(problem);
+    start<Kernel>(problem, blocks, stream);
   }
 };
 

@@ -2,9 +2,11 @@
 // functions, and `start`, ahead of a kernel's source can run that source on the CPU.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <stdexcept>
 
 #include "kernels/cuda/problem.h"
 
@@ -25,6 +27,10 @@ inline constexpr int kWarp = 32;
 // Two bfloat16 values, the first in the low half.
 using Pair = uint32_t;
 
+// The extent of what `copy_tile` copies.
+inline constexpr int kCopiedRows = 32;
+inline constexpr int kCopiedColumns = 64;
+
 // Counts arrivals in shared memory. When all that it expects have come, its phase ends and the next begins.
 struct alignas(8) Arrivals {
   uint64_t state;
@@ -33,6 +39,7 @@ struct alignas(8) Arrivals {
 }  // namespace gloam::kernels::cuda
 
 #ifdef __CUDACC__
+#include <cuda.h>
 
 namespace gloam::kernels::cuda {
 
@@ -87,8 +94,15 @@ GLOAM_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// For a thread that ends after its last copy.
+GLOAM_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 GLOAM_DEVICE void expect_arrivals(Arrivals& arrivals, int count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&arrivals)), "r"(count) : "memory");
+}
+GLOAM_DEVICE void arrive(Arrivals& arrivals) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(&arrivals))
+               : "memory");
 }
 // Counts as one arrival once all of this thread's earlier copies are done. It does not wait for them.
 GLOAM_DEVICE void arrive_after_copies(Arrivals& arrivals) {
@@ -106,6 +120,51 @@ GLOAM_DEVICE void wait_for_phase(Arrivals& arrivals, int phase) {
                "r"(phase & 1)
                : "memory");
 #undef GLOAM_PHASE_TEST
+}
+
+// Hopper's copy engine. It is given a map, which must be among the kernel's arguments.
+
+// Rows start at multiples of 16 bytes.
+inline TileMap map_tiles(const RowsOf<const BFloat16>& matrix, int64_t rows, int64_t columns) {
+  static const auto kEncode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t extent[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t stride = matrix.stride * sizeof(BFloat16);
+  constexpr cuuint32_t kTile[] = {kCopiedColumns, kCopiedRows};
+  constexpr cuuint32_t kSteps[] = {1, 1};
+  CUtensorMap map;
+  if (kEncode == nullptr ||
+      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<BFloat16*>(matrix.data), extent, &stride, kTile,
+              kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    throw std::runtime_error("the driver does not map a matrix for the copy engine");
+  }
+  return std::bit_cast<TileMap>(map);
+}
+
+// One thread starts to copy a tile to a multiple of 1,024 bytes, with each row's pieces of 16 bytes permuted as in
+// tiles.h. What lies outside the matrix is zero. The current phase of `arrivals` lasts until all has landed.
+GLOAM_DEVICE void copy_tile(void* to, const TileMap& map, int row, int column, Arrivals& arrivals) {
+  asm volatile(
+      "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%4], %5;"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&arrivals)),
+      "n"(kCopiedRows * kCopiedColumns * sizeof(BFloat16))
+      : "memory");
+}
+
+// Aligned words of global memory that are read once. They pass L1 by, and bring their neighbours into L2.
+GLOAM_DEVICE void load_once(uint32_t (&to)[4], const void* from) {
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from));
+}
+GLOAM_DEVICE void load_once(uint32_t (&to)[2], const void* from) {
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
 }
 
 // Tensor cores. The layouts of fragments are those of the PTX manual.
@@ -144,6 +203,14 @@ GLOAM_DEVICE Pair pack(float first, float second) {
   Pair pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
+}
+// Four FP8 (e4m3) codes, the first in the lowest byte. It needs sm_89 or later.
+GLOAM_DEVICE void widen_float8(float (&to)[4], uint32_t codes) {
+  asm("{ .reg .b16 low, high, a, b, c, d; .reg .b32 first, second; mov.b32 {low, high}, %4;"
+      "cvt.rn.f16x2.e4m3x2 first, low; cvt.rn.f16x2.e4m3x2 second, high; mov.b32 {a, b}, first; mov.b32 {c, d}, second;"
+      "cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; cvt.f32.f16 %2, c; cvt.f32.f16 %3, d; }"
+      : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+      : "r"(codes));
 }
 GLOAM_DEVICE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
 GLOAM_DEVICE uint32_t to_bits(float value) { return __float_as_uint(value); }

@@ -3,6 +3,7 @@
 // A problem is a trivially copyable struct of device pointers and sizes, with a unique `kName`.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -25,6 +26,11 @@ template <typename Value>
 struct RowsOf {
   Value* data = nullptr;
   int64_t stride = 0;
+};
+
+// A matrix in bfloat16, as Hopper's copy engine knows it. Only `map_tiles` and `copy_tile` know what the bytes mean.
+struct alignas(64) TileMap {
+  std::array<uint64_t, 16> words;
 };
 
 // A query sees the keys from `first_key` on, `count` of them.

@@ -84,9 +84,10 @@ GLOAM_DEVICE void begin_matmuls(Operands&... sums) {
   wgmma::fence();
 }
 GLOAM_DEVICE void end_matmuls() { wgmma::commit(); }
-template <typename... Operands>
+// All but the latest `kPending` groups, each of which `end_matmuls` has closed.
+template <int kPending = 0, typename... Operands>
 GLOAM_DEVICE void await_matmuls(Operands&... sums) {
-  wgmma::wait();
+  wgmma::wait<kPending>();
   (wgmma::pin(sums.values), ...);
 }
 
@@ -119,9 +120,10 @@ GLOAM_DEVICE wgmma::Operand<true> operand(TransposedRowsOf<kRows> left) {
   return rows_of(&left.tile, left.step);
 }
 
-template <int kRows, typename Left>
-GLOAM_DEVICE void multiply_by_rows(Sums<kRows>& sums, const Left& left, const Tile<kRows>* right, int step) {
-  wgmma::multiply(sums.values, operand(left), columns_of(right, step), step > 0);
+template <int kColumns, int kRows, typename Left>
+GLOAM_DEVICE void multiply_by_rows(Sums<kColumns>& sums, const Left& left, const Tile<kRows>* right, int step,
+                                   bool continues = false) {
+  wgmma::multiply(sums.values, operand(left), columns_of(right, step), continues || step > 0);
 }
 
 template <int kColumns, int kRows, typename Left>
@@ -134,7 +136,7 @@ GLOAM_DEVICE void add_weighted_rows(Sums<kColumns>& sums, const Left& left, cons
 template <typename... Operands>
 GLOAM_DEVICE void begin_matmuls(Operands&... /*sums*/) {}
 GLOAM_DEVICE void end_matmuls() {}
-template <typename... Operands>
+template <int kPending = 0, typename... Operands>
 GLOAM_DEVICE void await_matmuls(Operands&... /*sums*/) {}
 GLOAM_DEVICE void publish_tiles() {}
 template <int kCount>
@@ -160,14 +162,15 @@ GLOAM_DEVICE Fragment operand(TransposedRowsOf<kRows> left) {
 }
 
 // sums[i, j] += the product of row i of `left` with row j of `right`, over the 16 columns of `step`. Step 0 starts from
-// zero.
-template <int kRows, typename Left>
-GLOAM_DEVICE void multiply_by_rows(Sums<kRows>& sums, const Left& left, const Tile<kRows>* right, int step) {
-  if (step == 0) sums = {};
+// zero, unless it `continues`.
+template <int kColumns, int kRows, typename Left>
+GLOAM_DEVICE void multiply_by_rows(Sums<kColumns>& sums, const Left& left, const Tile<kRows>* right, int step,
+                                   bool continues = false) {
+  if (step == 0 && !continues) sums = {};
   const Fragment fragment = operand(left);
   const int lane = lane_index();
   GLOAM_UNROLL
-  for (int row = 0; row < kRows; row += 16) {
+  for (int row = 0; row < kColumns; row += 16) {
     Pair pairs[4];
     load_matrices(pairs,
                   right[step / kTileSteps].piece(row + lane / 16 * 8 + lane % 8, step % kTileSteps * 2 + lane / 8 % 2));
@@ -212,23 +215,27 @@ GLOAM_DEVICE void load_fragments(Fragment* to, const BFloat16* upper, const BFlo
   }
 }
 
-// To two rows in global memory, each times its factor. A null one is skipped. Neighbouring lanes trade values, so
-// that each store fills whole sectors of 32 bytes.
+// From a lane's pairs of 8 columns and of the next 8, to four neighbouring values from `traded_column` on. Stores of
+// those fill whole sectors of 32 bytes.
+GLOAM_DEVICE Vector<Pair, 2> trade_pairs(Pair first, Pair second) {
+  const bool odd = lane_index() % 2 == 1;
+  const Pair traded = shuffle_xor(odd ? first : second, 1);
+  return {{odd ? traded : first, odd ? second : traded}};
+}
+GLOAM_DEVICE int traded_column() { return lane_index() % 2 == 1 ? 8 + first_column() - 2 : first_column(); }
+
+// To two rows in global memory, each times its factor. A null one is skipped.
 template <int kColumns>
 GLOAM_DEVICE void store_sums(const Sums<kColumns>& sums, BFloat16* const (&rows)[2], const float (&factors)[2]) {
-  const bool odd = lane_index() % 2 == 1;
-  const int column = odd ? 8 + first_column() - 2 : first_column();
   GLOAM_UNROLL
   for (int group = 0; group < kColumns / 8; group += 2) {
     GLOAM_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float* near = &sums.values[group][2 * half];
       const float* far = &sums.values[group + 1][2 * half];
-      const Pair first = pack(near[0] * factors[half], near[1] * factors[half]);
-      const Pair second = pack(far[0] * factors[half], far[1] * factors[half]);
-      const Pair traded = shuffle_xor(odd ? first : second, 1);
-      if (rows[half] == nullptr) continue;
-      store(rows[half] + group * 8 + column, Vector<Pair, 2>{{odd ? traded : first, odd ? second : traded}});
+      const Vector<Pair, 2> four = trade_pairs(pack(near[0] * factors[half], near[1] * factors[half]),
+                                               pack(far[0] * factors[half], far[1] * factors[half]));
+      if (rows[half] != nullptr) store(rows[half] + traded_column() + group * 8, four);
     }
   }
 }

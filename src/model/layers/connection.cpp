@@ -24,7 +24,7 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
   // The norm has no weight, so it scales the map's few outputs instead of its many inputs.
   const Tensor flat = stream.flatten(1);
   const Tensor mapped =
-      map_->apply(flat, at::kFloat).t().contiguous() * (ops::mean_square(flat) + norm_epsilon_).rsqrt();
+      map_->apply(flat, at::kFloat).t().contiguous() * (ops::mean_square(*backend_, flat) + norm_epsilon_).rsqrt();
   const Shape sizes{streams_, streams_, streams_ * streams_};
   const Tensor scales =
       scales_->working.to_float32().repeat_interleave(index_tensor(sizes, flat.device()), 0, mapped.size(0));

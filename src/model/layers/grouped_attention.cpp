@@ -72,6 +72,7 @@ Footprint GroupedAttention::footprint(const MicroBatchShape& micro_batch) const 
   const double all_heads = micro_batch.bytes_of(2 * (heads_ + key_heads_) * width_);
   const auto multiply_adds = static_cast<double>(heads_ * width_ * micro_batch.length);
   const int64_t extra_heads = (query_norm_ ? heads_ + key_heads_ : 0) + (gated_ ? 3 * heads_ : 0);
+  const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(width_, width_);
   return {.kept = all_heads + micro_batch.bytes_of(extra_heads * width_),
           .kept_whole = micro_batch.bytes_of(query_->kept_input()),
           .passing = 2 * all_heads,
@@ -79,8 +80,7 @@ Footprint GroupedAttention::footprint(const MicroBatchShape& micro_batch) const 
           .keys = micro_batch.bytes_of(2 * key_heads_ * width_),
           .multiply_adds = multiply_adds,
           .scratch = ops::flash_backward_bytes(micro_batch.length, width_),
-          .memo = micro_batch.gpu ? Footprint::Memo()
-                                  : Footprint::Memo{micro_batch.bytes_of(heads_ * width_), multiply_adds}};
+          .memo = memoises ? Footprint::Memo{micro_batch.bytes_of(heads_ * width_), multiply_adds} : Footprint::Memo()};
 }
 
 }  // namespace gloam

@@ -145,7 +145,7 @@ int64_t LatentAttention::crossover(const MicroBatch& micro_batch, const ops::Run
   return crossover_on_gpu(micro_batch.attention, selected, early, runs.empty() ? 0 : runs.back().rows.end);
 }
 
-// LibTorch's flash attention takes no selection, and so only the queries that leave nothing out. To run both forms
+// A GPU's flash attention takes no selection, and so only the queries that leave nothing out. To run both forms
 // costs copies and launches, which those queries repay if they are the greater part.
 int64_t LatentAttention::crossover_on_gpu(AttentionForm form, int64_t selected, int64_t early, int64_t queries) const {
   if (form != AttentionForm::kAuto || selected == 0) return crossover(form, selected);
@@ -165,13 +165,11 @@ int64_t LatentAttention::crossover(AttentionForm form, int64_t selected) const {
 Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& keys) const {
   const Tensor q = query_up_->apply(queries.latents).unflatten(1, {-1, content_ + rope_});
   const Tensors key_parts = keys.split_with_sizes({latent_, rope_}, 1);
-  const int64_t heads = q.size(1);
-  const Tensors expanded =
-      key_value_up_->apply(key_parts[0]).unflatten(1, {heads, -1}).split_with_sizes({content_, value_}, 2);
-  const Tensor k = at::cat({expanded[0], key_parts[1].unsqueeze(1).expand({-1, heads, -1})}, 2);
+  const Tensors expanded = ops::keys_and_values(
+      backend(), key_value_up_->apply(key_parts[0]).unflatten(1, {q.size(1), -1}), key_parts[1], content_);
   const Tensor mixed =
-      ops::flash_attention(backend(), ops::rope(backend(), q, queries.angles, content_, pairing_), k,
-                           expanded[1].contiguous(), queries.visibility, scale_, queries.peaks, {queries.memo});
+      ops::flash_attention(backend(), ops::rope(backend(), q, queries.angles, content_, pairing_), expanded[0],
+                           expanded[1], queries.visibility, scale_, queries.peaks, {queries.memo});
   return output_->apply(mixed.flatten(1));
 }
 
@@ -240,6 +238,7 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   const auto multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
   // Half of what the expanded form holds is keys and values, and a part of the queries may need all of those.
   const double whole = static_cast<double>(early) / static_cast<double>(2 * micro_batch.length);
+  const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(query, value_);  // the expanded form
   return {
       .kept = micro_batch.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
                                    query_up_->inner()),
@@ -251,8 +250,7 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
       .multiply_adds = multiply_adds,
       .scratch = std::max(ops::flash_backward_bytes(early, query),
                           early < micro_batch.length ? ops::sparse_backward_bytes(micro_batch.length, slots, keys) : 0),
-      .memo = {micro_batch.bytes_of(mean(micro_batch.gpu ? 0 : value_, latent_)),
-               micro_batch.gpu && early > 0 ? 0 : multiply_adds},
+      .memo = {micro_batch.bytes_of(mean(memoises ? value_ : 0, latent_)), memoises || early == 0 ? multiply_adds : 0},
       .nesting = {0, (1 - whole) / kNestedParts + whole}};
 }
 

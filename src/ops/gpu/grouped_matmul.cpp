@@ -1,7 +1,7 @@
 #include "ops/gpu/grouped_matmul.h"
 
 #include "device/gpu.h"
-#include "ops/gpu/groups.h"
+#include "ops/gpu/coded_matmul.h"
 #include "ops/gpu/views.h"
 #include "parallel/differentiable.h"
 
@@ -114,6 +114,12 @@ class GroupedMatmul {
       if (rank_ == 0) return result;
       return result.add_(grouped_mm(low_rank, facing(rounded_factors()[outward ? 1 : 0], direction), grouping_->all));
     }
+    std::vector<Stored> bases;
+    bases.reserve(stacks_.size());
+    for (const Weight& stack : stacks_) bases.push_back(stack.base);
+    const LowRankTerm term{low_rank, rank_ > 0 ? rounded_factors()[outward ? 1 : 0] : Tensor()};
+    if (Tensor result = coded_matmul(bases, direction, full, term, grouping_->all); result.defined()) return result;
+
     // Where the base is copied anyway, one matmul takes it and the adapter, which spares three passes over the result.
     Tensors parts;
     for (const Slab& slab : slabs()) {

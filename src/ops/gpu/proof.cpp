@@ -48,7 +48,7 @@ bool prove_once(const std::string& what, const std::function<double()>& error, d
     if (fault.empty()) return true;
     const bool tries_again = gpu()->give_up_wgmma(launched);
     log::warning("the GPU kernel for ", what, " ", fault, " on ", gpu()->facts().name, ". The run goes on with ",
-                 tries_again ? "its mma version in place of wgmma" : "the slower reference",
+                 tries_again ? "its version for other cards, without wgmma" : "the slower reference",
                  ". Please report this, with the output of scripts/gpu-report.");
     if (!tries_again) return verdict->second = false;
   }

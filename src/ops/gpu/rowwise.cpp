@@ -64,6 +64,23 @@ std::optional<Tensor> gpu_rms_norm(const Tensor& x, const Tensor& weight, double
   });
 }
 
+void gpu_copy_heads(const Tensor& to, const Tensor& from) {
+  const auto error = [] {
+    const Tensor values = proof_noise({kProofRows, 3, 40}, at::kBFloat16, 1).narrow(2, 8, 24);
+    const Tensor copy = at::zeros(values.sizes(), values.options());
+    gpu_copy_heads(copy, values);
+    return copy.equal(values) ? 0.0 : 1.0;
+  };
+  const cuda::CopyHeads problem{to.size(0), to.size(1), to.size(2), device_heads<const cuda::BFloat16>(from),
+                                device_heads<cuda::BFloat16>(to)};
+  const auto is_taken = [](const Tensor& x) { return x.scalar_type() == at::kBFloat16 && has_aligned_rows(x); };
+  if (is_taken(to) && is_taken(from) && gpu()->solves(problem) && prove_once("a copy of heads", error, 0)) {
+    gpu()->launch(problem);
+  } else {
+    to.copy_(from);
+  }
+}
+
 std::optional<Tensor> gpu_swiglu(const Tensor& gate, const Tensor& up, const Tensor& factors, double limit) {
   const auto error = [&] {
     return error_against_reference(

@@ -16,6 +16,9 @@ std::optional<Tensor> gpu_gate(const Gate& terms, at::ScalarType type);
 
 std::optional<Tensor> gpu_rope(const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing);
 
+// to.copy_(from), for views of [tokens, heads, width]. It takes all that ATen does.
+void gpu_copy_heads(const Tensor& to, const Tensor& from);
+
 // filter: [taps and then the bias, channels], float32, contiguous.
 std::optional<Tensor> gpu_convolution(const Tensor& x, const Tensor& sources, const Tensor& filter);
 

@@ -10,6 +10,7 @@
 #include "ops/backend.h"
 #include "ops/gpu/attention.h"
 #include "ops/gpu/proof.h"
+#include "ops/gpu/rowwise.h"
 #include "ops/gpu/views.h"
 #include "ops/timed_scope.h"
 #include "parallel/differentiable.h"
@@ -119,9 +120,9 @@ class SparseBackward {
   Tensor factors_for(const Operands& part, const Tensor& out_gradient) const {
     const Tensor factors = factors_.narrow(0, 0, part.queries.size(0));
     const int64_t heads = part.queries.size(1);
-    factors.narrow(1, 0, heads).narrow(2, 0, cuda::kLatent).copy_(part.queries);
-    factors.narrow(1, 0, heads).narrow(2, cuda::kLatent, part.rope_parts.size(2)).copy_(part.rope_parts);
-    factors.narrow(1, kMostHeads, heads).narrow(2, 0, cuda::kLatent).copy_(out_gradient);
+    gpu_copy_heads(factors.narrow(1, 0, heads).narrow(2, 0, cuda::kLatent), part.queries);
+    gpu_copy_heads(factors.narrow(1, 0, heads).narrow(2, cuda::kLatent, part.rope_parts.size(2)), part.rope_parts);
+    gpu_copy_heads(factors.narrow(1, kMostHeads, heads).narrow(2, 0, cuda::kLatent), out_gradient);
     return factors;
   }
 

@@ -6,14 +6,19 @@
 
 namespace gloam::ops {
 
-// The tensor itself if each of its rows is contiguous and starts at a multiple of 16 bytes, and otherwise a copy.
-inline Tensor aligned_rows(const Tensor& tensor) {
+// Whether each of its rows is contiguous, and starts at a multiple of 16 bytes.
+inline bool has_aligned_rows(const Tensor& tensor) {
   constexpr int64_t kAlignment = 16;
   bool aligned = tensor.stride(-1) == 1 && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
   for (int64_t dimension = 0; dimension + 1 < tensor.dim(); ++dimension) {
     aligned = aligned && tensor.stride(dimension) * tensor.element_size() % kAlignment == 0;
   }
-  return aligned ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  return aligned;
+}
+
+// The tensor itself if that holds, and otherwise a copy.
+inline Tensor aligned_rows(const Tensor& tensor) {
+  return has_aligned_rows(tensor) ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 // The matrices' columns, one after another. That is a view if they already lie so, and otherwise a copy.

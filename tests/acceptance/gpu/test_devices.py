@@ -219,7 +219,7 @@ def test_the_run_says_what_runs_on_references(tmp_path, glm, dataset):
 @pytest.mark.skipif(HAS_GPU, reason="only the mock's kernels can be broken")
 @pytest.mark.parametrize(
     ("broken", "instead", "keeps_its_kernel"),
-    [("wgmma", "its mma version", True), ("sparse attention", "the slower reference", False)],
+    [("wgmma", "its version for other cards", True), ("sparse attention", "the slower reference", False)],
 )
 def test_a_kernel_that_fails_its_proof_steps_down_alone(tmp_path, monkeypatch, broken, instead, keeps_its_kernel):
     sizes = dict(num_attention_heads=2, num_key_value_heads=2, kv_lora_rank=512, qk_rope_head_dim=64, index_topk=8)

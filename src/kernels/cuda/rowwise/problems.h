@@ -57,6 +57,17 @@ struct RmsNormWeightGradient {
   float* parts = nullptr;  // [strips, width]
 };
 
+// ATen copies between strided views a value at a time, at half the speed.
+struct CopyHeads {
+  static constexpr std::string_view kName = "copy of heads";
+
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t width = 0;
+  HeadsOf<const BFloat16> from{};
+  HeadsOf<BFloat16> to{};
+};
+
 struct SwiGlu {
   static constexpr std::string_view kName = "SwiGLU";
 

@@ -1,6 +1,7 @@
 // One warpgroup, the scorer, turns each stage of keys into softmax weights. Two mixers each add up half of the
 // weighted latents, and then gather a later stage into the memory that they are done with.
 #include "kernels/cuda/kernel.h"
+#include "kernels/cuda/softmax.h"
 #include "kernels/cuda/sparse_attention/chosen_keys.h"
 
 namespace gloam::kernels::cuda {
@@ -66,38 +67,6 @@ struct Forward {
     commit_copies();
   }
 
-  // The running softmax of a thread's two heads. The peaks are of unscaled scores, and the totals of its own columns.
-  struct Softmax {
-    float peaks[2] = {-kInfinity, -kInfinity};
-    float totals[2] = {0, 0};
-
-    // Turns the scores of one head into weights, and returns the factor by which earlier weights shrink.
-    GLOAM_DEVICE float advance(Sums<kKeys>& scores, int half, float exponent_scale) {
-      float peak = peaks[half];
-      GLOAM_UNROLL
-      for (const auto& group : scores.values) peak = fmaxf(peak, fmaxf(group[2 * half], group[2 * half + 1]));
-      peak = max_over_lanes<4>(peak);
-      const float decay = power_of_two((peaks[half] - peak) * exponent_scale);
-      const float offset = -peak * exponent_scale;
-      peaks[half] = peak;
-      totals[half] *= decay;
-      GLOAM_UNROLL
-      for (auto& group : scores.values) {
-        group[2 * half] = power_of_two(group[2 * half] * exponent_scale + offset);
-        group[2 * half + 1] = power_of_two(group[2 * half + 1] * exponent_scale + offset);
-        totals[half] += group[2 * half] + group[2 * half + 1];
-      }
-      return decay;
-    }
-  };
-
-  GLOAM_DEVICE static void hide_unused(Sums<kKeys>& scores, int used) {
-    GLOAM_UNROLL
-    for (int index = 0; index < kKeys / 2; ++index) {
-      if (index / 4 * 8 + index % 2 + first_column() >= used) scores.values[index / 4][index % 4] = -kInfinity;
-    }
-  }
-
   GLOAM_DEVICE static void multiply_scores(Sums<kKeys>& scores, const Fragment* held, Shared& shared, int stage) {
     begin_matmuls(scores);
     GLOAM_UNROLL
@@ -131,7 +100,9 @@ struct Forward {
       wait_for_phase(shared.gathered[stage], round / kStages);
       publish_tiles();
       multiply_scores(scores, held, shared, stage);
-      if (const int used = count - round * kKeys; used < kKeys) hide_unused(scores, used);
+      if (const int used = count - round * kKeys; used < kKeys) {
+        hide_scores(scores, [&](int /*half*/, int key) { return key >= used; });
+      }
       GLOAM_UNROLL
       for (int half = 0; half < 2; ++half) {
         const float decay = softmax.advance(scores, half, queries.scale * kLog2E);
@@ -156,13 +127,9 @@ struct Forward {
     GLOAM_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int head = upper_row() + 8 * half;
-      const float total = sum_over_lanes<4>(softmax.totals[half]);
-      if (first_column() != 0) continue;
-      shared.inverse_totals[head] = total == 0 ? 0 : 1 / total;
-      if (head >= problem.queries.heads) continue;
-      const float peak = softmax.peaks[half] * problem.queries.scale;
-      store(row_of(problem.statistics, block_index(), head),
-            Vector<float, 2>{{total == 0 ? 0 : peak + logf(total), peak}});
+      const float inverse =
+          softmax.finish(half, problem.queries.scale, head_or_null(problem.statistics, head, problem.queries.heads));
+      if (first_column() == 0) shared.inverse_totals[head] = inverse;
     }
   }
 
@@ -192,17 +159,6 @@ struct Forward {
       }
     }
     arrive_after_copies(shared.gathered[stage]);
-  }
-
-  GLOAM_DEVICE static void shrink(Sums<kLatent / 2>& sums, float upper, float lower) {
-    if (ballot(upper != 1 || lower != 1) == 0) return;  // as in most rounds, once the peaks are found
-    GLOAM_UNROLL
-    for (auto& group : sums.values) {
-      group[0] *= upper;
-      group[1] *= upper;
-      group[2] *= lower;
-      group[3] *= lower;
-    }
   }
 
   GLOAM_DEVICE static void mix(const Problem& problem, Shared& shared, int mixer) {
