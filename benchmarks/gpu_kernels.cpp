@@ -126,7 +126,8 @@ void experts(const Table& table, bool four_bits, int64_t members, int64_t rows) 
       return Stored::float8_blocks(noise({outputs, kInner}).to(at::kFloat8_e4m3fn),
                                    noise({outputs / 128, kInner / 128}, at::kFloat), {128, 128});
     }
-    const Tensor words = at::randint(INT32_MIN, INT32_MAX, {outputs, kInner / 8}, at::device(compute_device()).dtype(at::kInt));
+    const Tensor words =
+        at::randint(INT32_MIN, INT32_MAX, {outputs, kInner / 8}, at::device(compute_device()).dtype(at::kInt));
     return Stored::nibbles(words, noise({outputs, kInner / 16}).to(at::kFloat8_e4m3fn), 16, {.floats = true});
   };
   const std::vector<ops::Weight> stacks{{stack()}, {stack()}};

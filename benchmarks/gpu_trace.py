@@ -23,6 +23,7 @@ from gpu_hollow import write_hollow_model
 from gpu_workloads import WORKLOADS, Workload, needed_flops, prepare_training
 
 FLOPS = {"library": 650e12, "own": 400e12}
+MEASURED_FLOPS = {"quantised experts' matmul": 500e12}  # just under its lowest rate on FP8 in gpu_kernels.cpp
 BYTES_A_SECOND = 2.6e12
 LAUNCH_SECONDS = 10e-6
 STEP = 4  # the steps before it also check that every gradient is alive
@@ -54,7 +55,8 @@ class Work:
     def seconds(self) -> float:
         if self.kind not in FLOPS or self.launches == 0:
             return 0
-        return max(self.flops / FLOPS[self.kind], self.bytes / BYTES_A_SECOND, self.launches * LAUNCH_SECONDS)
+        rate = MEASURED_FLOPS.get(self.name, FLOPS[self.kind])
+        return max(self.flops / rate, self.bytes / BYTES_A_SECOND, self.launches * LAUNCH_SECONDS)
 
 
 def launches(work: Iterable[Work]) -> int:

@@ -271,6 +271,11 @@ std::string message_of(const std::exception& error) {
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
     return "out of memory. `gloam plan` with the same options shows what a run needs, and the layouts that fit.";
   }
+  // LibTorch's own text advises settings of its allocator, which gloam has made.
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) {
+    return "the GPU is out of memory. Lower --micro-batch-tokens or --max-length, or add --offload. `gloam plan` with "
+           "the same options and --device-memory lists the layouts that fit, and nvidia-smi what else holds the card.";
+  }
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
 }

@@ -4,7 +4,7 @@
 #include "base/machine.h"
 #include "device/gpu.h"
 #include "methods/teacher.h"
-#include "plan/capacity.h"
+#include "plan/layout_search.h"
 #include "plan/micro_batch_size.h"
 #include "weights/inventory.h"
 
@@ -58,6 +58,19 @@ std::string what_to_lower(const RankMemory& memory, const TuningSettings& tuning
     return "Lower --micro-batch-tokens or --max-length";
   }
   return tuning.tuner == Tuner::kLora ? "Lower --lora-rank" : "Train fewer tensors, as with --tuner lora";
+}
+
+// A sentence with the options under which the same ranks would hold the run, or nothing.
+std::string what_would_fit(const Estimator& estimator, const Layout& asked, const Capacity& at_hand) {
+  constexpr Freedom kOnThisMesh{.tensor = false,
+                                .context = false,
+                                .pipeline = false,
+                                .expert = false,
+                                .zero = true,
+                                .recompute = true,
+                                .offload = true};
+  const SearchResult found = search_layouts(estimator, asked, kOnThisMesh, at_hand);
+  return found.fitting.empty() ? "" : concat("It would fit with ", layout_flags(found.fitting.front().layout), ". ");
 }
 
 // As its family is published, since only its config is at hand.
@@ -126,14 +139,15 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   keep_recorded_micro_batch_size(layout, settings.earlier_micro_batches);
   world.meet();  // what the text worker and the other ranks take is then known
   const Capacity at_hand = capacity_at_hand(declared.model(), estimator(layout), layout.ranks_on_machine);
+  const Layout asked = layout;
   layout.execution = agreed_for_training(estimator, layout, at_hand, world);
 
   const Estimate estimate = estimator(layout);
   if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimate)) {
-    const std::string figures =
-        concat(shortage->place, " needs about ", human_bytes(shortage->needed), ", and has ",
-               human_bytes(shortage->at_hand), ". ", what_to_lower(estimate.memory, settings.tuning),
-               ", or see `gloam plan`, which with the same options lists the layouts that fit.");
+    const std::string figures = concat(
+        shortage->place, " needs about ", human_bytes(shortage->needed), ", and has ", human_bytes(shortage->at_hand),
+        ". ", what_would_fit(estimator, asked, at_hand), what_to_lower(estimate.memory, settings.tuning),
+        ", or see `gloam plan`, which with the same options lists the layouts that fit.");
     require(shortage->needed < kHopelessShortage * shortage->at_hand, "this run would run out of memory: ", figures);
     log::warning("this run is likely to run out of memory: ", figures);
   }

@@ -22,6 +22,11 @@ void start(const typename Kernel::Problem& problem, int64_t blocks, void* /*stre
                  [&](void* shared) { Kernel::run(problem, *static_cast<Shared*>(shared)); }});
 }
 
+template <typename Shared>
+Shared& with_held_address(Shared& shared) {
+  return shared;
+}
+
 int thread_index();
 int block_index();
 

@@ -217,7 +217,7 @@ TEST(FlashAttention, NeitherWaitsForTheHostNorRepeatsWhatItHasKept) {
         .backward(gradient);
   });
   ops::Memo memo;
-  problem.attention(&memo)(kBFloat16Kernels, inputs, {});
+  problem.attention (&memo)(kBFloat16Kernels, inputs, {});
   memo.begin_replay();
   const int64_t before = launches_of(cuda::flash::Attention::kName);
   const Tensors found = results_of(problem.attention(&memo), inputs);

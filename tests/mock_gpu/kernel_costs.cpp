@@ -222,7 +222,8 @@ std::map<std::string_view, std::function<Cost(const void*)>> costs_of() {
 
 Cost cost_of_kernel(std::string_view problem_name, const void* problem) {
   static const auto kCosts =
-      costs_of<Dequantize, DecodeNibbles, CodedMatmul, CopyHeads, flash::Attention, flash::QueryGradients, flash::KeyGradients, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate,
+      costs_of<Dequantize, DecodeNibbles, CodedMatmul, CopyHeads, flash::Attention, flash::QueryGradients,
+               flash::KeyGradients, RmsNorm, RmsNormBackward, RmsNormWeightGradient, SwiGlu, SwiGluBackward, Gate,
                GateBackward, CopyToSlots, SumOverSlots, Rotate, Convolution, ConvolutionBackward, ConvolutionTransposed,
                MixStreams, MixStreamsBackward, Sinkhorn, SinkhornBackward, SparseAttention, SparseWeights,
                SparseQueryGradients, SumByKey, IndexerScores, IndexerTopK, IndexerLoss, kda::Prepare, kda::Scan,

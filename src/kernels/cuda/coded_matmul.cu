@@ -68,7 +68,9 @@ GLOAM_DEVICE void store_factor(Stage& stage, const CodedMatmul& problem, const T
   const int piece = thread_index() % kTilePieces;
   const int column = piece * kPieceColumns;
   const BFloat16* factor = problem.factors + int64_t{task.rows.member} * problem.width() * problem.rank;
-  const auto row_at = [&](int index) { return index * kRowsAtOnce % kTileColumns + thread_in_warpgroup() / kTilePieces; };
+  const auto row_at = [&](int index) {
+    return index * kRowsAtOnce % kTileColumns + thread_in_warpgroup() / kTilePieces;
+  };
   Piece pieces[kTaskColumns / kRowsAtOnce] = {};
   GLOAM_UNROLL
   for (int index = 0; index < kTaskColumns / kRowsAtOnce; ++index) {
@@ -96,8 +98,8 @@ class Share {
     const int first_column = kInward ? task.first_column : stage * kTileColumns;
     const int64_t member = task.rows.member;
     const uint8_t* codes = stack.codes + member * problem.outer * (problem.inner / kCodesInByte);
-    const void* scales = static_cast<const uint8_t*>(stack.scales) +
-                         member * (problem.scale_rows * problem.scale_columns * kScaleBytes);
+    const void* scales =
+        static_cast<const uint8_t*>(stack.scales) + member * (problem.scale_rows * problem.scale_columns * kScaleBytes);
     GLOAM_UNROLL
     for (int run = 0; run < kRuns; ++run) {
       const int across = run / 2 * kTileColumns;
@@ -266,8 +268,9 @@ struct CodedKernel {
     if (problem.rank > 0) problem.low_rank_map = map_tiles(problem.low_rank, problem.rows, problem.rank);
   }
 
-  GLOAM_DEVICE static void run(const Problem& problem, Stages& stages) {
+  GLOAM_DEVICE static void run(const Problem& problem, Stages& shared) {
     if constexpr (compiles_here(true)) {
+      Stages& stages = with_held_address(shared);
       stages.open(Filling::kStores);
       sync_block();
       if (const int warpgroup = warpgroup_index(); warpgroup < 2) {

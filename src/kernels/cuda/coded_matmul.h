@@ -27,8 +27,8 @@ struct CodedMatmul {
   static constexpr int kMostStacks = 2;
   static constexpr int kSideMultiple = 128;
   static constexpr int kCodesToAScale = 16;  // neighbours in a row, at least
-  static constexpr int kMostRows = 288;  // as many as there are registers for
-  static constexpr int kRowMultiple = 32;  // a part costs as if it had the next multiple of this
+  static constexpr int kMostRows = 288;      // as many as there are registers for
+  static constexpr int kRowMultiple = 32;    // a part costs as if it had the next multiple of this
 
   // All are contiguous, and the codes start at a multiple of 16 bytes.
   struct Stack {

@@ -31,11 +31,7 @@ template <typename Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, kResidentBlocks<Kernel>)
     entry(const __grid_constant__ typename Kernel::Problem problem) {
   extern __shared__ __align__(1024) unsigned char memory[];
-  // On Hopper this address comes from a slow special register. Unless the compiler loses sight of that, it reads the
-  // register again wherever it needs the address.
-  uint32_t address = shared_address(memory);
-  asm("" : "+r"(address));
-  Kernel::run(problem, *static_cast<typename Kernel::Shared*>(__cvta_shared_to_generic(address)));
+  Kernel::run(problem, *reinterpret_cast<typename Kernel::Shared*>(memory));
 }
 
 // Errors are left for the caller to collect with cudaGetLastError.

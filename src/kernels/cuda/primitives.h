@@ -47,6 +47,15 @@ GLOAM_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The same shared memory, whose address then stays in a register. On Hopper it comes from a slow special register,
+// which the compiler would otherwise read again inside loops. A kernel that is short of registers loses by this.
+template <typename Shared>
+GLOAM_DEVICE Shared& with_held_address(Shared& shared) {
+  uint32_t address = shared_address(&shared);
+  asm("" : "+r"(address));
+  return *static_cast<Shared*>(__cvta_shared_to_generic(address));
+}
+
 // Grids and blocks have one dimension.
 
 // The mask changes nothing, but tells the compiler that divisions of the index need no care for its sign.

@@ -58,20 +58,21 @@ std::optional<CodedMatmul> problem_of(const std::vector<Stored>& stacks, int64_t
   };
   const kernels::NibbleFormat& format = first.encoding.nibbles;
   const cuda::Code of_nibbles = format.floats ? cuda::Code::kFloat4 : cuda::Code::kInteger4;
-  return CodedMatmul{.code = first.has_nibbles() ? of_nibbles : cuda::Code::kFloat8,
-                     .scale_element = first.has_nibbles() ? nibbles_view(first).scales.element : kernels::Element::kFloat32,
-                     .divides = format.divides,
-                     .inward = direction == Direction::kInward,
-                     .outer = static_cast<int32_t>(outer),
-                     .inner = static_cast<int32_t>(inner),
-                     .scale_rows = static_cast<int32_t>(first.scales.size(0) / members),
-                     .scale_columns = static_cast<int32_t>(first.scales.size(1)),
-                     .row_shift = *row_shift,
-                     .column_shift = *column_shift,
-                     .stack_count = static_cast<int32_t>(stacks.size()),
-                     .first = view(first),
-                     .second = view(stacks.back()),
-                     .multiprocessors = static_cast<int32_t>(gpu()->facts().multiprocessors)};
+  return CodedMatmul{
+      .code = first.has_nibbles() ? of_nibbles : cuda::Code::kFloat8,
+      .scale_element = first.has_nibbles() ? nibbles_view(first).scales.element : kernels::Element::kFloat32,
+      .divides = format.divides,
+      .inward = direction == Direction::kInward,
+      .outer = static_cast<int32_t>(outer),
+      .inner = static_cast<int32_t>(inner),
+      .scale_rows = static_cast<int32_t>(first.scales.size(0) / members),
+      .scale_columns = static_cast<int32_t>(first.scales.size(1)),
+      .row_shift = *row_shift,
+      .column_shift = *column_shift,
+      .stack_count = static_cast<int32_t>(stacks.size()),
+      .first = view(first),
+      .second = view(stacks.back()),
+      .multiprocessors = static_cast<int32_t>(gpu()->facts().multiprocessors)};
 }
 
 // A cuda::MemberRows after another. A group's parts are about equal, since each decodes the whole member.
@@ -155,9 +156,9 @@ Tensor coded_matmul(const std::vector<Stored>& stacks, Direction direction, cons
   const std::optional<CodedMatmul> problem = problem_of(stacks, groups.count(), direction);
   if (!problem || !gpu()->solves(*problem) || x.size(0) > kMostRowsToAMember * groups.count()) return {};
   const Stored& first = stacks.front();
-  const std::string what = concat(problem->inward ? "the backward" : "the forward", " matmul of ",
-                                  first.has_nibbles() ? "4-bit" : "FP8", " experts with scales of type ",
-                                  first.scales.scalar_type());
+  const std::string what =
+      concat(problem->inward ? "the backward" : "the forward", " matmul of ", first.has_nibbles() ? "4-bit" : "FP8",
+             " experts with scales of type ", first.scales.scalar_type());
   const bool is_proven = prove_once(what, [&] { return proof_error(first, direction); }, kTolerance);
   return is_proven && gpu()->solves(*problem) ? launch(*problem, x, term, groups) : Tensor();
 }

@@ -21,7 +21,9 @@ enum Saved : uint8_t { kQueries, kKeys, kValues, kQueryBlocks, kOut, kStatistics
 // [runs, 4], int32: a flash::Queries in each row
 Tensor table_of(const Runs& runs, at::Device device) {
   Shape fields;
-  for (const Run& run : runs) fields.insert(fields.end(), {run.rows.begin, run.rows.size(), run.position, run.first_key});
+  for (const Run& run : runs) {
+    fields.insert(fields.end(), {run.rows.begin, run.rows.size(), run.position, run.first_key});
+  }
   return index_tensor(fields, device, at::kInt).view({-1, sizeof(flash::Queries) / sizeof(int32_t)});
 }
 

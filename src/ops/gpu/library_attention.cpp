@@ -51,7 +51,7 @@ double flash_backward_bytes(int64_t length, int64_t width) {
 }
 
 Tensor library_attention_on_gpu(const Tensor& queries, const Tensor& keys, const Tensor& values,
-                              const Visibility& visibility, double scale, const Tensor& peaks) {
+                                const Visibility& visibility, double scale, const Tensor& peaks) {
   const int64_t width = round_up(std::max(keys.size(2), values.size(2)), kWidthStep);
   if (width > kWidest || visibility.selection.defined()) {
     warn_of_reference(concat("expanded attention over ", width, " channels",

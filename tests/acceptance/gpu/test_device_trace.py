@@ -10,6 +10,7 @@ from gpu_workloads import WORKLOADS, needed_flops
 from pytest import approx
 
 GLM = WORKLOADS["glm52-8k"]
+MATMUL = "quantised experts' matmul"
 
 
 def trace(workload, options="", ranks=1):
@@ -65,7 +66,7 @@ def test_the_host_waits_once_in_a_layer_and_not_when_it_is_recomputed(options, t
     assert waits(within(work, "backward")) == 0
 
 
-def test_only_experts_with_rows_are_widened_or_uploaded():
+def test_only_experts_with_rows_are_read_or_uploaded():
     """Four tokens reach 32 of the 256."""
 
     def moved(work, name):
@@ -76,8 +77,9 @@ def test_only_experts_with_rows_are_widened_or_uploaded():
     )
     few, many = (trace(replace(narrow, lengths=(tokens,)), "--offload base") for tokens in (4, 32))
     idle = (256 - 32) * 3 * 512 * 1024
-    # Forward and backward, a code is read and two bytes are written to widen it, and one byte each way to upload it.
-    assert moved(many, "FP8 dequantisation") - moved(few, "FP8 dequantisation") == 2 * 3 * idle
+    rows = (256 - 32) * (2 * 512 + 3 * 1024) * 2
+    # Forward and backward, a code is read once to multiply by it, and moves one byte each way to upload it.
+    assert moved(many, MATMUL) - moved(few, MATMUL) == 2 * (idle + rows)
     assert moved(many, "aten::copy_") - moved(few, "aten::copy_") == approx(2 * 2 * idle, rel=0.01)
 
 
@@ -100,12 +102,22 @@ def test_the_estimate_reaches_its_share_of_the_limit(name):
     assert needed / FLOPS["library"] / seconds(work) >= TARGETS[name]
 
 
-def test_a_rank_of_eight_widens_an_eighth_of_the_experts():
-    def widened(work):
+def test_hopper_widens_no_expert_unless_it_has_thousands_of_rows():
+    def widened(tokens):
+        work = trace(replace(changed(GLM, n_routed_experts=8), lengths=(tokens,)))
         return sum(piece.bytes for piece in work if piece.name == "FP8 dequantisation")
 
+    # In two layers, forward and backward, a code is read and two bytes are written.
+    assert widened(2568) - widened(2560) == 2 * 2 * 3 * (8 * 3 * 2048 * 6144)
+
+
+def test_a_rank_of_eight_reads_an_eighth_of_the_experts():
+    def read(work):
+        return sum(piece.bytes for piece in work if piece.name == MATMUL)
+
     alone, spread = trace(GLM), trace(GLM, "--expert-parallel 8", ranks=8)
-    assert widened(spread) < widened(alone) / 6
+    codes = 2 * 2 * 256 * 3 * 2048 * 6144  # two layers, forward and backward
+    assert read(alone) - read(spread) == approx(codes * 7 / 8, rel=0.01)
     routed_bytes = 8192 * 8 * 6144 * 2
     sent = sum(piece.bytes for piece in spread if piece.kind == "link")
     # In each layer the rows go there and back, in the forward and in the backward pass.
