@@ -106,6 +106,8 @@ class Comparison:
         training = prepare_training(workload, self.model_folder(workload.model), work)
         # Profiling slows a step down, so it gets one of its own.
         options = f"--device {self.device} --max-steps {STEPS + 1} --profile {STEPS + 1} {self.arguments.options}"
+        if self.device == "cuda":
+            options = f"{workload.card_options} {options}"
         gloam(*training, *shlex.split(options))
         steps = [row for row in read_steps(work / "run") if "loss" in row]
         seconds = min(step["step_seconds"] for step in steps[1:STEPS])
@@ -115,8 +117,12 @@ class Comparison:
         shutil.rmtree(work)  # full tuning has saved a whole model there
         return seconds
 
-    def run_peer(self, workload: Workload) -> float:
-        steps, peak_bytes = in_own_process(time_peer, workload, self.device)
+    def run_peer(self, workload: Workload) -> float | None:
+        try:
+            steps, peak_bytes = in_own_process(time_peer, workload, self.device)
+        except torch.OutOfMemoryError:  # as it does on KDA without fla's kernels
+            print("  the peer runs out of memory")
+            return None
         self.print_side("peer", workload, min(steps[1:]), peak_bytes)
         return min(steps[1:])
 
@@ -133,7 +139,7 @@ class Comparison:
             print("  the peer does not run this workload")
         elif arguments.only != "gloam":
             theirs = self.run_peer(workload)
-            if ours:
+            if ours and theirs:
                 print(f"  gloam has {theirs / ours:.2f} times the peer's speed")
                 if theirs / ours < arguments.speedup:
                     missed.append(f"{name} is below {arguments.speedup:g} times the peer's speed")

@@ -37,6 +37,7 @@ class Workload:
     lengths: tuple[int, ...]  # of the samples of one step
     targets: tuple[str, ...]  # of LoRA; with none, all weights are trained
     has_peer: bool
+    card_options: str = ""  # what it needs to fit 80 GB
 
     @property
     def tokens(self) -> int:
@@ -110,7 +111,7 @@ CONVERSATIONS = (2800, 360, 1640, 220, 920, 560, 1200, 492)
 WORKLOADS = {
     "llama-4k": Workload(MODELS["llama"], (4096, 4096), (*QKV, "o_proj"), has_peer=True),
     "glm47-4k": Workload(MODELS["glm47"], (4096, 4096), LATENT, has_peer=True),
-    "glm47-full": Workload(MODELS["glm47"], (4096, 4096), (), has_peer=False),
+    "glm47-full": Workload(MODELS["glm47"], (4096, 4096), (), has_peer=False, card_options="--offload optimizer"),
     "glm52-chat": Workload(MODELS["glm52"], CONVERSATIONS * 2, LATENT, has_peer=True),
     "glm52-8k": Workload(MODELS["glm52"], (8192,), LATENT, has_peer=True),
     "glm52-32k": Workload(MODELS["glm52"], (32768,), LATENT, has_peer=False),

@@ -263,9 +263,11 @@ struct CodedKernel {
     return task_count(problem) < problem.multiprocessors ? task_count(problem) : problem.multiprocessors;
   }
 
-  static void prepare(Problem& problem) {
+  static Problem completed(const Problem& posed) {
+    Problem problem = posed;
     problem.x_map = map_tiles(problem.x, problem.rows, problem.depth());
     if (problem.rank > 0) problem.low_rank_map = map_tiles(problem.low_rank, problem.rows, problem.rank);
+    return problem;
   }
 
   GLOAM_DEVICE static void run(const Problem& problem, Stages& shared) {
@@ -319,8 +321,10 @@ struct CodedKernel {
 };
 
 template <Code kCode, Element kScale>
-struct BothDirections : Registration<CodedKernel<kCode, kScale, false>>,
-                        Registration<CodedKernel<kCode, kScale, true>> {};
+struct BothDirections {
+  Registration<CodedKernel<kCode, kScale, false>> outward;
+  Registration<CodedKernel<kCode, kScale, true>> inward;
+};
 
 const BothDirections<Code::kFloat8, Element::kFloat32> kFp8;
 const BothDirections<Code::kFloat4, Element::kFloat8> kNvfp4;

@@ -8,7 +8,7 @@
 //   GLOAM_DEVICE static void run(const Problem&, Shared&);
 //
 // and optionally `static constexpr int kResidentBlocks`, the blocks that must fit one multiprocessor's registers.
-// With `static void prepare(Problem&)` it may complete its own copy of the problem before each launch.
+// With `static Problem completed(const Problem&)` it may add to the problem before each launch.
 // Its file ends with `const Registration<Kernel> kName;`.
 #pragma once
 
@@ -57,11 +57,14 @@ struct Registration {
   }
 
   static void launch(const void* erased, void* stream) {
-    Problem problem = *static_cast<const Problem*>(erased);
+    const Problem& problem = *static_cast<const Problem*>(erased);
     const int64_t blocks = Kernel::blocks(problem);
     if (blocks == 0) return;
-    if constexpr (requires { Kernel::prepare(problem); }) Kernel::prepare(problem);
-    start<Kernel>(problem, blocks, stream);
+    if constexpr (requires { Kernel::completed(problem); }) {
+      start<Kernel>(Kernel::completed(problem), blocks, stream);
+    } else {
+      start<Kernel>(problem, blocks, stream);
+    }
   }
 };
 

@@ -23,7 +23,7 @@ struct Ring {
   }
 
   GLOAM_DEVICE Slot& claim(uint32_t turn) {
-    if (turn >= kSlots) wait_for_phase(freed[turn % kSlots], static_cast<int>(turn / kSlots - 1));
+    if (const auto lap = static_cast<int>(turn / kSlots); lap > 0) wait_for_phase(freed[turn % kSlots], lap - 1);
     return slots[turn % kSlots];
   }
   GLOAM_DEVICE Arrivals& filling(uint32_t turn) { return filled[turn % kSlots]; }

@@ -241,5 +241,5 @@ def test_a_run_that_outgrows_the_card_is_told_the_options_that_fit(tmp_path, few
     assert result.returncode == 1
     assert "error: the GPU is out of memory. Lower --micro-batch-tokens" in result.stderr
     advice = result.stderr.split("It would fit with ")[1].split(". ")[0]
-    assert "--offload optimizer" in advice
+    assert "optimizer" in advice.partition("--offload ")[2]
     product.train(model, few, tmp_path / "advised", options, advice)

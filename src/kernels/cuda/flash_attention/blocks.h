@@ -45,10 +45,12 @@ bool has_widths(const Inputs& inputs, const Card& card) {
 }
 
 template <template <int, int> typename Kernel>
-struct RegistrationOfAllWidths : Registration<Kernel<64, 64>>,
-                                 Registration<Kernel<128, 128>>,
-                                 Registration<Kernel<192, 128>>,
-                                 Registration<Kernel<256, 256>> {};
+struct RegistrationOfAllWidths {
+  Registration<Kernel<64, 64>> narrow;
+  Registration<Kernel<128, 128>> usual;
+  Registration<Kernel<192, 128>> of_deepseek;
+  Registration<Kernel<256, 256>> wide;
+};
 
 template <typename Part>
 struct Place {
