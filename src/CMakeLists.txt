@@ -19,7 +19,7 @@ add_instruction_sets(gloam_kernels)
 
 folder_sources(engine_sources tensor formats data device parallel ops ops/gpu ops/precision ops/reference model
                model/families model/layers optim objectives weights plan engine methods run tasks cli cli/commands
-               cli/settings)
+               cli/foreign cli/settings)
 add_library(gloam_engine STATIC ${engine_sources})
 target_link_libraries(gloam_engine PUBLIC gloam_kernels gloam_libtorch ${YAML_LIBRARY})
 target_precompile_headers(gloam_engine PRIVATE <ATen/ATen.h> <ATen/core/grad_mode.h> <nlohmann/json.hpp> <filesystem> <ranges> <span>)

@@ -49,7 +49,11 @@ std::string suggestion(std::string_view word, std::span<const std::string> candi
   const auto distance = [&](const std::string& candidate) {
     return std::pair(candidate.find(word) == std::string::npos, edit_distance(word, candidate));
   };
-  return concat(" Did you mean ", *std::ranges::min_element(candidates, {}, distance), "?");
+  const std::string& nearest = *std::ranges::min_element(candidates, {}, distance);
+  const auto [lacks_word, edits] = distance(nearest);
+  const size_t letters = word.size() - std::min(word.find_first_not_of('-'), word.size());
+  const bool is_near = letters > 3 ? !lacks_word || edits <= (letters > 4 ? 2U : 1U) : edits <= 1;
+  return is_near ? concat(" Did you mean ", nearest, "?") : "";
 }
 
 std::string fixed(double value, int decimals) { return concat(std::fixed, std::setprecision(decimals), value); }

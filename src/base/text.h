@@ -33,7 +33,7 @@ std::vector<std::string> split(std::string_view text, char separator);
 // The first few names, and how many more there are.
 std::string list_some(std::span<const std::string> names);
 
-// " Did you mean X?" for the candidate nearest to `word`, or nothing when there are no candidates.
+// " Did you mean X?" for the candidate nearest to `word`, or nothing unless that contains it or is a typo away.
 std::string suggestion(std::string_view word, std::span<const std::string> candidates);
 
 std::string fixed(double value, int decimals);

@@ -14,6 +14,7 @@
 #include "base/version.h"
 #include "cli/caller.h"
 #include "cli/continued_options.h"
+#include "cli/foreign/vocabulary.h"
 #include "cli/help.h"
 #include "cli/settings.h"
 #include "device/gpu.h"
@@ -35,8 +36,9 @@ const Command& find_command(const std::string& name) {
   std::vector<std::string> names;
   names.reserve(kCommands.size());
   for (const Command& known : kCommands) names.emplace_back(known.name);
-  require<UsageError>(command != kCommands.end(), name, " is not a command.", suggestion(name, names),
-                      " See `gloam --help`.");
+  const std::optional<std::string_view> advice = foreign::instead_of_command(name);
+  require<UsageError>(command != kCommands.end(), name, " is not a command.",
+                      advice ? concat(" ", *advice) : suggestion(name, names), " See `gloam --help`.");
   return *command;
 }
 

@@ -14,7 +14,7 @@ class Unfinished : public std::exception {};
 using Action = void(const Options& options, World& world);
 
 Action run_train, run_eval, run_generate, run_chat, run_preview, run_prepare, run_init, run_export, run_inspect,
-    run_plan, run_verify, run_verify_server, run_index_search, run_engine;
+    run_plan, run_verify, run_verify_server, run_index_search, run_engine, run_translate;
 
 struct Command {
   std::string_view name;
@@ -47,6 +47,8 @@ inline constexpr auto kCommands = std::to_array<Command>({
     {"export", kExport, run_export, "--model M [--adapter A] --output-dir O",
      "Merge an adapter, change precision, prune indexers or reshard"},
     {"init", kInit, run_init, "--config FILE --output-dir O", "Write a randomly initialised checkpoint"},
+    {"translate", kTranslate, run_translate, "FILE [--devices N]",
+     "Print the recipe for a job of ms-swift, LLaMA-Factory, Axolotl or TRL"},
     {"engine", kEngine, run_engine, "--model M", "Hold a model for Python's gloam.Engine, which starts this command"},
 });
 

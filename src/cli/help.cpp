@@ -43,7 +43,8 @@ std::string overview() {
 
 std::string help_for(const Command& command) {
   std::string text = concat(command.summary, ".\n\nUsage: gloam ", command.name, " ", command.arguments,
-                            " [OPTIONS]\n\n", "A YAML recipe holds the same keys as the flags, and flags win.\n");
+                            " [OPTIONS]\n");
+  if (command.id != kTranslate) text += "\nA YAML recipe holds the same keys as the flags, and flags win.\n";
   for (const Section& section : option_sections()) {
     std::string lines;
     for (const Option& option : section.options) {

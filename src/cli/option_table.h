@@ -24,6 +24,7 @@ enum Commands : uint16_t {
   kPrepare = 1U << 10U,
   kChat = 1U << 11U,
   kEngine = 1U << 12U,
+  kTranslate = 1U << 13U,
 };
 
 inline constexpr unsigned kTraining = kTrain | kVerify | kPlan;

@@ -1,46 +1,22 @@
 #include "cli/options.h"
 
 #include <algorithm>
-#include <map>
 
 #include "base/log.h"
+#include "cli/foreign/vocabulary.h"
 #include "cli/recipe_file.h"
 #include "cli/values.h"
 
 namespace gloam::cli {
 namespace {
 
-// What other trainers call our options, where the spelling alone would suggest a wrong one.
-std::string our_word_for(const std::string& name) {
-  static const std::map<std::string, std::string> kOurs = {{"lr", "learning-rate"},
-                                                           {"num-train-epochs", "epochs"},
-                                                           {"gradient-checkpointing", "recompute"},
-                                                           {"per-device-train-batch-size", "batch-size"},
-                                                           {"model-name-or-path", "model"},
-                                                           {"gradient-accumulation-steps", "batch-size"},
-                                                           {"max-completion-length", "max-new-tokens"},
-                                                           {"epsilon", "clip-low"},
-                                                           {"epsilon-high", "clip-high"},
-                                                           {"rpo-alpha", "sft-coef"},
-                                                           {"reward-funcs", "reward"},
-                                                           {"loss-type", "objective"},
-                                                           {"teacher-model-name-or-path", "teacher"},
-                                                           {"use-vllm", "sampler"}};
-  return kOurs.contains(name) ? kOurs.at(name) : name;
-}
-
 std::string with_hyphens(std::string name) {
   std::ranges::replace(name, '_', '-');
   return name;
 }
 
-const Option* find_option(const std::string& name, Commands command) {
-  for (const Section& section : option_sections()) {
-    for (const Option& option : section.options) {
-      if (option.name == name && (option.commands & command) != 0) return &option;
-    }
-  }
-  return nullptr;
+bool takes_several_words(const Option& option) {
+  return option.kind == Kind::kList || option.name == "dataset" || option.name == "eval-dataset";
 }
 
 void store(Json& values, const Option& option, const std::string& text, const std::string& where) {
@@ -80,6 +56,15 @@ std::vector<std::string> as_flag_values(const Option& option, const YAML::Node& 
 
 }  // namespace
 
+const Option* find_option(const std::string& name, Commands command) {
+  for (const Section& section : option_sections()) {
+    for (const Option& option : section.options) {
+      if (option.name == name && (option.commands & command) != 0) return &option;
+    }
+  }
+  return nullptr;
+}
+
 std::vector<std::string> rivals_of(const std::string& name) {
   static const std::vector<std::vector<std::string>> kRivals = {{"max-steps", "max-tokens", "epochs"},
                                                                 {"batch-size", "batch-tokens"},
@@ -95,14 +80,18 @@ std::vector<std::string> rivals_of(const std::string& name) {
   return others;
 }
 
-Json Options::read_flags(const std::vector<std::string>& arguments, std::optional<std::string>& recipe) const {
+Json Options::read_flags(const std::vector<std::string>& arguments) {
   Json flags = Json::object();
+  std::vector<std::string> unknown;
+  const auto is_further_value = [&](size_t at) {
+    return at < arguments.size() && !arguments[at].starts_with('-') && !is_named_as_recipe(arguments[at]);
+  };
   for (size_t at = 0; at < arguments.size(); ++at) {
     const std::string& word = arguments[at];
     if (!word.starts_with('-')) {
-      require<UsageError>(!recipe, "there can be one recipe, but ", recipe.value_or(""), " and ", word,
+      require<UsageError>(!file_, "there can be one recipe, but ", file_.value_or(""), " and ", word,
                           " are both given. A value with spaces needs quotes.");
-      recipe = word;
+      file_ = word;
       continue;
     }
     const size_t equals = word.find('=');
@@ -114,7 +103,11 @@ Json Options::read_flags(const std::vector<std::string>& arguments, std::optiona
       continue;
     }
     const Option* option = find_option(name, command_);
-    if (option == nullptr || !word.starts_with("--")) refuse_unknown(name, shown);
+    if (option == nullptr || !word.starts_with("--")) {
+      unknown.push_back(explain_unknown(name, shown));
+      while (at + 1 < arguments.size() && !arguments[at + 1].starts_with("--")) ++at;
+      continue;
+    }
     const bool has_next = at + 1 < arguments.size() && !arguments[at + 1].starts_with("--");
     if (equals != std::string::npos) {
       store(flags, *option, word.substr(equals + 1), shown);
@@ -122,17 +115,20 @@ Json Options::read_flags(const std::vector<std::string>& arguments, std::optiona
       store(flags, *option, has_next && parse_truth(arguments[at + 1]).has_value() ? arguments[++at] : "true", shown);
     } else {
       require<UsageError>(has_next, shown, " needs a value: ", shown, " ", option->placeholder);
-      store(flags, *option, arguments[++at], shown);
+      std::vector<std::string> values{arguments[++at]};
+      while (takes_several_words(*option) && is_further_value(at + 1)) values.push_back(arguments[++at]);
+      if (option->kind == Kind::kList) values = {join(values, ",")};
+      for (const std::string& value : values) store(flags, *option, value, shown);
     }
   }
+  refuse_unknown(unknown);
   return flags;
 }
 
 Options::Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments)
     : command_name_(command_name), command_(command) {
-  std::optional<std::string> recipe;
-  const Json flags = read_flags(arguments, recipe);
-  if (recipe) read_recipe(*recipe);
+  const Json flags = read_flags(arguments);
+  if (file_ && command != kTranslate) read_recipe(*file_);
   for (const auto& flag : flags.items()) {
     flagged_.insert(flag.key());
     if (flag.value() == false) continue;
@@ -175,29 +171,50 @@ Options Options::for_training() const {
   return training;
 }
 
-void Options::refuse_unknown(const std::string& name, const std::string& shown) const {
+std::string Options::explain_unknown(const std::string& name, const std::string& shown) const {
+  const foreign::Term* term = foreign::find_term(name);
+  const bool has_ours = term != nullptr && find_option(std::string(term->ours), command_) != nullptr;
+  if (has_ours) return concat(shown, " ", foreign::explain(*term));
   std::vector<std::string> known;
   for (const Section& section : option_sections()) {
     for (const Option& option : section.options) {
       if ((option.commands & command_) != 0) {
         known.push_back(concat("--", option.name));
-      } else if (option.name == name) {
-        fail<UsageError>(shown, " has no bearing on `gloam ", command_name_, "`. Leave it out.");
+      } else if (option.name == name || (term != nullptr && option.name == term->ours)) {
+        return concat(shown, " has no bearing on `gloam ", command_name_, "`. Leave it out.");
       }
     }
   }
-  fail<UsageError>(shown, " is not an option of `gloam ", command_name_, "`.", suggestion(our_word_for(name), known));
+  if (term != nullptr) return concat(shown, " ", foreign::explain(*term));
+  return concat(shown, " is not an option of `gloam ", command_name_, "`.", suggestion("--" + name, known));
+}
+
+void Options::refuse_unknown(const std::vector<std::string>& explanations) const {
+  const bool looks_foreign = explanations.size() > 1 && (command_ & kTraining) != 0;
+  require<UsageError>(explanations.empty(), join(explanations, " "),
+                      looks_foreign ? " `gloam translate` turns another trainer's recipe or script into gloam's." : "");
 }
 
 void Options::read_recipe(const fs::path& file) {
   std::vector<std::string> for_training;
-  for (const auto& entry : load_recipe(file)) {
-    const std::string name = with_hyphens(lower_case(entry.first.Scalar()));
-    const std::string where = concat(file.string(), ":", entry.first.Mark().line + 1, ": ", entry.first.Scalar());
+  const YAML::Node document = load_recipe(file);
+  const auto name_of = [](const YAML::Node& key) { return with_hyphens(lower_case(key.Scalar())); };
+  const auto place_of = [&](const YAML::Node& key) {
+    return concat(file.string(), ":", key.Mark().line + 1, ": ", key.Scalar());
+  };
+  std::vector<std::string> unknown;
+  for (const auto& entry : document) {
+    const std::string name = name_of(entry.first);
+    if (find_option(name, command_) != nullptr || find_option(name, kTrain) != nullptr) continue;
+    unknown.push_back(explain_unknown(name, place_of(entry.first)));
+  }
+  refuse_unknown(unknown);
+  for (const auto& entry : document) {
+    const std::string name = name_of(entry.first);
+    const std::string where = place_of(entry.first);
     const Option* own = find_option(name, command_);
     // A training recipe also says which model and data to preview or evaluate.
     const Option* option = own != nullptr ? own : find_option(name, kTrain);
-    if (option == nullptr) refuse_unknown(name, where);
     require<UsageError>(!recipe_.contains(name), where, " is set twice.");
     for (const std::string& text : as_flag_values(*option, entry.second, where)) store(recipe_, *option, text, where);
     const bool leads_to_result =

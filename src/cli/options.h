@@ -15,12 +15,18 @@ namespace gloam::cli {
 // run.
 std::vector<std::string> rivals_of(const std::string& name);
 
+// Null if the command has no such option.
+const Option* find_option(const std::string& name, Commands command);
+
 class Options {
  public:
   // Every value is checked here, and a wrong one is a UsageError.
   Options(std::string_view command_name, Commands command, const std::vector<std::string>& arguments);
 
   Commands command() const { return command_; }
+
+  // The one argument that is no option: the recipe, or what `translate` reads.
+  const std::optional<std::string>& file() const { return file_; }
 
   // Whether the user set it, as opposed to the default.
   bool given(const std::string& name) const { return given_.contains(name); }
@@ -72,8 +78,9 @@ class Options {
   std::string as_recipe(const Json& instead) const;
 
  private:
-  [[noreturn]] void refuse_unknown(const std::string& name, const std::string& shown) const;
-  Json read_flags(const std::vector<std::string>& arguments, std::optional<std::string>& recipe) const;
+  std::string explain_unknown(const std::string& name, const std::string& shown) const;
+  void refuse_unknown(const std::vector<std::string>& explanations) const;
+  Json read_flags(const std::vector<std::string>& arguments);
   void read_recipe(const fs::path& file);
   Json select(bool only_defining) const;
 
@@ -85,6 +92,7 @@ class Options {
   Json given_ = Json::object();
   Json values_ = Json::object();
   mutable std::set<std::string> unused_;  // those that `warn_unused` was told of, and a recipe is better without
+  std::optional<std::string> file_;
 };
 
 }  // namespace gloam::cli

@@ -16,17 +16,6 @@ constexpr std::streamsize kLargestRecipe = std::streamsize{1} << 20U;
 constexpr const char* kSlips =
     "Look for a Markdown fence, tabs, a no-break space after a colon, or lines that end in a lone CR.";
 
-// It may be a pipe, whose size is not known.
-std::string read_bounded(const fs::path& file) {
-  std::ifstream stream(file, std::ios::binary);
-  require_system(stream.is_open(), "cannot open ", file.string());
-  std::string bytes(kLargestRecipe + 1, '\0');
-  bytes.resize(stream.read(bytes.data(), std::ssize(bytes)).gcount());
-  require<UsageError>(std::ssize(bytes) <= kLargestRecipe, file.string(),
-                      " is larger than a recipe may be (1 MiB). Data goes after --dataset.");
-  return bytes;
-}
-
 // The mappings inside a recipe are NAME: VALUE pairs, and only here is it known whether a value was in quotes.
 void refuse_ambiguous_pairs(const YAML::Node& recipe, const fs::path& file) {
   for (const auto& option : recipe) {
@@ -68,10 +57,26 @@ bool has_one_document(const std::string& text) {
 
 }  // namespace
 
+// It may be a pipe, whose size is not known.
+std::string read_recipe_bytes(const fs::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  require_system(stream.is_open(), "cannot open ", file.string());
+  std::string bytes(kLargestRecipe + 1, '\0');
+  bytes.resize(stream.read(bytes.data(), std::ssize(bytes)).gcount());
+  require<UsageError>(std::ssize(bytes) <= kLargestRecipe, file.string(),
+                      " is larger than a recipe may be (1 MiB). Data goes after --dataset.");
+  return bytes;
+}
+
+bool is_named_as_recipe(const fs::path& file) {
+  const std::string extension = lower_case(file.extension());
+  return extension == ".yaml" || extension == ".yml";
+}
+
 YAML::Node load_recipe(const fs::path& file) {
   require<UsageError>(fs::exists(file) && !fs::is_directory(file), file.string(),
                       " is neither an option nor a recipe file. A value with spaces needs quotes.");
-  std::string text = read_bounded(file);
+  std::string text = read_recipe_bytes(file);
   // yaml-cpp reads UTF-16 and UTF-32, but before 0.8 it does not take a lone CR for the end of a line.
   if (text.find_first_of(std::string_view("\n\0", 2)) == std::string::npos) std::ranges::replace(text, '\r', '\n');
   try {

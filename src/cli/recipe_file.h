@@ -7,6 +7,11 @@
 
 namespace gloam::cli {
 
+// A file that is too large for a recipe is a UsageError.
+std::string read_recipe_bytes(const fs::path& file);
+
+bool is_named_as_recipe(const fs::path& file);
+
 // Anything but one mapping is a UsageError.
 YAML::Node load_recipe(const fs::path& file);
 

@@ -25,9 +25,20 @@ std::pair<double, std::string> leading_number(const std::string& text) {
   return {number, end};
 }
 
-Json parse_number(const Option& option, const std::string& text, const std::string& where) {
+// The field writes a context of 32,768 tokens as 32k, and a budget of 2e9 tokens as 2B.
+std::pair<double, std::string> leading_count(const Option& option, const std::string& text) {
+  constexpr auto kLengths =
+      std::to_array<std::string_view>({"max-length", "max-new-tokens", "micro-batch-tokens", "batch-tokens"});
   const auto [number, rest] = leading_number(text);
+  const size_t power = rest.size() == 1 ? std::string_view("kmbt").find(lower_case(rest)) : std::string_view::npos;
+  if (power == std::string_view::npos) return {number, rest};
+  const double thousand = std::ranges::count(kLengths, option.name) > 0 ? 1024 : 1000;
+  return {std::round(number * std::pow(thousand, power + 1)), ""};
+}
+
+Json parse_number(const Option& option, const std::string& text, const std::string& where) {
   const bool whole = option.kind == Kind::kInteger;
+  const auto [number, rest] = whole ? leading_count(option, text) : leading_number(text);
   const bool in_range = option.least <= number && number <= option.most;
   require<UsageError>(rest.empty() && in_range && (!whole || number == std::floor(number)), where, " is \"", text,
                       "\", but must be a ", whole ? "whole " : "", "number from ", option.least, " to ",
@@ -159,9 +170,12 @@ Json parse_value(const Option& option, const std::string& text, const std::strin
     }
     case Kind::kChoice: {
       const std::vector<std::string> choices = split(option.placeholder, '|');
-      require<UsageError>(std::ranges::count(choices, lower_case(text)) > 0, where, " is \"", text, "\", but must be ",
+      static const std::map<std::string, std::string> kSpeltOut = {{"bf16", "bfloat16"}, {"fp32", "float32"}};
+      std::string choice = lower_case(text);
+      if (kSpeltOut.contains(choice)) choice = kSpeltOut.at(choice);
+      require<UsageError>(std::ranges::count(choices, choice) > 0, where, " is \"", text, "\", but must be ",
                           choices.size() > 1 ? "one of " : "", join(choices), ".");
-      return lower_case(text);
+      return choice;
     }
     case Kind::kList: {
       std::vector<std::string> items = split(text, ',');

@@ -133,6 +133,7 @@ TEST(Text, SuggestsTheNearestWord) {
   EXPECT_EQ(suggestion("stpes", options), " Did you mean steps?");
   EXPECT_EQ(suggestion("rank", options), " Did you mean lora-rank?");
   EXPECT_EQ(suggestion("rank", {}), "");
+  EXPECT_EQ(suggestion("merge", options), "");
 }
 
 TEST(Range, IsCutWithoutGaps) {

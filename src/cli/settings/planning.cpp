@@ -13,6 +13,7 @@ constexpr int64_t kUsualDevicesPerMachine = 8;
 // clang-format off
 constexpr auto kHardware = std::to_array<Option>({
     {"devices", kInteger, "N", "", kPlan, "the ranks of the run (default: --nproc)", 1, 65536},
+    {"devices", kInteger, "N", "", kTranslate, "that the job runs on, by which its batch is multiplied (default: a script's NPROC_PER_NODE, or else 1)", 1, 65536},
     {"device-memory", kBytes, "SIZE", "", kPlan, "of each; this plans for GPUs, unless --device is cpu (default: this machine's free memory, shared among its ranks)"},
     {"devices-per-machine", kInteger, "N", "", kPlan, "how many of them share a host (default: up to 8)", 1},
     {"host-memory", kBytes, "SIZE", "", kPlan, "of each machine with GPUs, for what is offloaded (default: enough)"},

@@ -153,8 +153,8 @@ def test_bad_recipe_is_a_wrong_command_line(inputs, recipe, text, named):
     ("words", "named"),
     [
         ("--learning-rat 1", "Did you mean --learning-rate?"),
-        ("--lr 1", "Did you mean --learning-rate?"),
-        ("--rank 8", "Did you mean --lora-rank?"),
+        ("--lr 1", "--lr is --learning-rate here."),
+        ("--rank 8", "--rank is --lora-rank here."),
         ("--target-modules qproj", "Did you mean q_proj?"),
         ("--prompt Hi", "--prompt has no bearing"),
         ("--batch-size 0", "--batch-size"),

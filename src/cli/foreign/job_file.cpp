@@ -1,0 +1,158 @@
+#include "cli/foreign/job_file.h"
+
+#include <algorithm>
+#include <map>
+#include <regex>
+
+#include "base/error.h"
+#include "base/printable.h"
+#include "cli/recipe_file.h"
+
+namespace gloam::cli::foreign {
+namespace {
+
+using Words = std::vector<std::string>;
+using Variables = std::map<std::string, std::string>;
+
+// Only as deep as a translation looks: aliases can make a small file stand for a vast tree.
+Json from_yaml(const YAML::Node& node, int depth) {
+  if (node.IsScalar()) {
+    std::string text = node.Scalar();
+    const bool is_number = node.Tag() == "?" && text.find_first_not_of("0123456789_") == std::string::npos;
+    if (is_number) std::erase(text, '_');  // 500_000
+    return text;
+  }
+  if (node.IsNull()) return nullptr;
+  if (depth == 0) return "...";
+  Json value = node.IsMap() ? Json::object() : Json::array();
+  for (const auto& item : node) {
+    if (node.IsMap()) {
+      value[item.first.Scalar()] = from_yaml(item.second, depth - 1);
+    } else {
+      value.push_back(from_yaml(item, depth - 1));
+    }
+  }
+  return value;
+}
+
+// Splits a script as a shell would, as far as quotes, comments and continued lines go. Nothing is run or expanded.
+std::vector<Words> commands_of(const std::string& script) {
+  std::vector<Words> commands(1);
+  std::string word;
+  bool in_word = false;
+  char closer = 0;  // of the open quote, or of $(
+  const auto end_word = [&] {
+    if (std::exchange(in_word, false)) commands.back().push_back(std::exchange(word, {}));
+  };
+  for (size_t at = 0; at < script.size(); ++at) {
+    const char letter = script[at];
+    if (letter == '\\' && closer != '\'' && at + 1 < script.size()) {
+      if (script[++at] != '\n') word += script[at];
+    } else if (closer != 0) {
+      if (letter != closer || closer == ')') word += letter;
+      if (letter == closer) closer = 0;
+    } else if (letter == '#' && !in_word) {
+      at = std::min(script.find('\n', at), script.size()) - 1;
+    } else if (std::string_view(" \t\n;&|>").find(letter) != std::string_view::npos) {
+      end_word();
+      if (letter != ' ' && letter != '\t') commands.emplace_back();
+    } else {
+      in_word = true;
+      if (letter == '"' || letter == '\'') {
+        closer = letter;
+      } else {
+        if (letter == '(' && word.ends_with('$')) closer = ')';
+        word += letter;
+      }
+    }
+  }
+  end_word();
+  return commands;
+}
+
+// A word that is one variable, which the script has set.
+std::string with_value(const std::string& word, const Variables& variables) {
+  if (!word.starts_with('$')) return word;
+  const bool braced = word.starts_with("${") && word.ends_with('}');
+  const auto found = variables.find(braced ? word.substr(2, word.size() - 3) : word.substr(1));
+  return found != variables.end() ? found->second : word;
+}
+
+Json options_of(std::span<const std::string> words, const fs::path& file) {
+  Json options = Json::object();
+  for (auto word = words.begin(); word != words.end();) {
+    require(word->starts_with("--"), file.string(), ": its command takes its options from ", *word,
+            ". Translate that file.");
+    const size_t equals = word->find('=');
+    std::string name = word->substr(2, equals - 2);
+    std::ranges::replace(name, '-', '_');
+    Json values = Json::array();
+    if (equals != std::string::npos) values.push_back(word->substr(equals + 1));
+    for (++word; word != words.end() && !word->starts_with("--"); ++word) values.push_back(*word);
+    if (values.empty()) values.push_back("true");
+    options[name] = values.size() == 1 ? values[0] : values;
+  }
+  return options;
+}
+
+std::optional<Job> job_of(const Words& words, const fs::path& file) {
+  static const std::map<std::string, Trainer> kLaunchers = {
+      {"swift sft", Trainer::kSwift},       {"swift pt", Trainer::kSwift}, {"swift rlhf", Trainer::kSwift},
+      {"axolotl train", Trainer::kAxolotl}, {"trl sft", Trainer::kTrl},    {"trl dpo", Trainer::kTrl},
+      {"trl kto", Trainer::kTrl},           {"trl grpo", Trainer::kTrl},
+      {"llamafactory-cli train", Trainer::kLlamaFactory}};
+  for (size_t at = 0; at + 1 < words.size(); ++at) {
+    const auto found = kLaunchers.find(concat(words[at], " ", words[at + 1]));
+    if (found != kLaunchers.end()) {
+      return Job{found->second, words[at + 1], options_of(std::span(words).subspan(at + 2), file)};
+    }
+  }
+  return std::nullopt;
+}
+
+Job read_script(const fs::path& file) {
+  std::string script = utf8_text(read_recipe_bytes(file)).value_or("");
+  std::erase(script, '\r');
+  Variables variables;
+  for (Words& words : commands_of(script)) {
+    for (std::string& word : words) {
+      const size_t equals = word.find('=');
+      if (equals != std::string::npos && !word.starts_with('-')) {
+        variables[word.substr(0, equals)] = with_value(word.substr(equals + 1), variables);
+      }
+      word = with_value(word, variables);
+    }
+    std::optional<Job> job = job_of(words, file);
+    if (!job) continue;
+    static const std::regex kCount("[1-9][0-9]{0,3}");
+    const std::string& nodes = variables.try_emplace("NNODES", "1").first->second;
+    const std::string& on_node = variables["NPROC_PER_NODE"];
+    if (nodes.size() + on_node.size() < 9 && std::regex_match(nodes, kCount) && std::regex_match(on_node, kCount)) {
+      job->devices = std::stoll(nodes) * std::stoll(on_node);
+    }
+    return *job;
+  }
+  fail(file.string(), " is not UTF-8 text with a command that gloam can translate: swift sft, pt or rlhf; ",
+       "llamafactory-cli train; or trl sft, dpo, kto or grpo. The name of a recipe must end in .yaml, .yml or .json.");
+}
+
+}  // namespace
+
+Job read_job(const fs::path& file) {
+  require<UsageError>(fs::exists(file) && !fs::is_directory(file), file.string(), " is not a file.");
+  if (!is_named_as_recipe(file) && file.extension() != ".json") return read_script(file);
+  Job job{.trainer = Trainer::kSwift, .options = from_yaml(load_recipe(file), 3)};
+  const auto has = [&](const char* name) { return job.options.contains(name); };
+  if (has("base_model")) {
+    job.trainer = Trainer::kAxolotl;
+  } else if (has("model_name_or_path")) {
+    const bool is_factory = has("stage") || has("finetuning_type") || has("cutoff_len") || has("template");
+    job.trainer = is_factory ? Trainer::kLlamaFactory : Trainer::kTrl;
+  } else {
+    require(has("model"), file.string(), " is no recipe of ms-swift, LLaMA-Factory, Axolotl or TRL: it has none of ",
+            "the keys model, model_name_or_path and base_model.");
+  }
+  return job;
+}
+
+}  // namespace gloam::cli::foreign
