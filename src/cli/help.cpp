@@ -42,8 +42,8 @@ std::string overview() {
 }
 
 std::string help_for(const Command& command) {
-  std::string text = concat(command.summary, ".\n\nUsage: gloam ", command.name, " ", command.arguments,
-                            " [OPTIONS]\n");
+  std::string text =
+      concat(command.summary, ".\n\nUsage: gloam ", command.name, " ", command.arguments, " [OPTIONS]\n");
   if (command.id != kTranslate) text += "\nA YAML recipe holds the same keys as the flags, and flags win.\n";
   for (const Section& section : option_sections()) {
     std::string lines;

@@ -15,14 +15,28 @@ std::string with_hyphens(std::string name) {
   return name;
 }
 
-bool takes_several_words(const Option& option) {
-  return option.kind == Kind::kList || option.name == "dataset" || option.name == "eval-dataset";
-}
-
 void store(Json& values, const Option& option, const std::string& text, const std::string& where) {
   Json& value = values[std::string(option.name)];
   if (option.kind == Kind::kRepeated) return value.push_back(parse_value(option, text, where));
   value = parse_value(option, text, where);
+}
+
+size_t words_before_flag(std::span<const std::string> words) {
+  return std::ranges::find_if(words, [](const std::string& word) { return word.starts_with("--"); }) - words.begin();
+}
+
+// Stores the first word, or for an option that takes several, all before the next flag or a recipe. Returns how many.
+size_t store_words(Json& values, const Option& option, std::span<const std::string> words, const std::string& where) {
+  const bool takes_several = option.kind == Kind::kList || option.name == "dataset" || option.name == "eval-dataset";
+  const auto is_other = [](const std::string& word) { return word.starts_with('-') || is_named_as_recipe(word); };
+  const std::span own(words.begin(),
+                      takes_several ? std::find_if(words.begin() + 1, words.end(), is_other) : words.begin() + 1);
+  if (option.kind == Kind::kList) {
+    store(values, option, join(own, ","), where);
+  } else {
+    for (const std::string& word : own) store(values, option, word, where);
+  }
+  return own.size();
 }
 
 // A quoted scalar is a text, whatever it spells.
@@ -83,9 +97,6 @@ std::vector<std::string> rivals_of(const std::string& name) {
 Json Options::read_flags(const std::vector<std::string>& arguments) {
   Json flags = Json::object();
   std::vector<std::string> unknown;
-  const auto is_further_value = [&](size_t at) {
-    return at < arguments.size() && !arguments[at].starts_with('-') && !is_named_as_recipe(arguments[at]);
-  };
   for (size_t at = 0; at < arguments.size(); ++at) {
     const std::string& word = arguments[at];
     if (!word.starts_with('-')) {
@@ -105,7 +116,7 @@ Json Options::read_flags(const std::vector<std::string>& arguments) {
     const Option* option = find_option(name, command_);
     if (option == nullptr || !word.starts_with("--")) {
       unknown.push_back(explain_unknown(name, shown));
-      while (at + 1 < arguments.size() && !arguments[at + 1].starts_with("--")) ++at;
+      at += words_before_flag(std::span(arguments).subspan(at + 1));
       continue;
     }
     const bool has_next = at + 1 < arguments.size() && !arguments[at + 1].starts_with("--");
@@ -115,10 +126,7 @@ Json Options::read_flags(const std::vector<std::string>& arguments) {
       store(flags, *option, has_next && parse_truth(arguments[at + 1]).has_value() ? arguments[++at] : "true", shown);
     } else {
       require<UsageError>(has_next, shown, " needs a value: ", shown, " ", option->placeholder);
-      std::vector<std::string> values{arguments[++at]};
-      while (takes_several_words(*option) && is_further_value(at + 1)) values.push_back(arguments[++at]);
-      if (option->kind == Kind::kList) values = {join(values, ",")};
-      for (const std::string& value : values) store(flags, *option, value, shown);
+      at += store_words(flags, *option, std::span(arguments).subspan(at + 1), shown);
     }
   }
   refuse_unknown(unknown);

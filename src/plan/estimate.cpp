@@ -25,6 +25,9 @@ constexpr double kGpuGroupBytes = 384 * kMebibyte;
 constexpr double kGpuHostBytes = 2048 * kMebibyte;
 constexpr double kPinnedBytes = 256 * kMebibyte;
 
+// Of an offloaded optimizer's state, on the device at a time: see optim/optimizer.cpp.
+constexpr double kVisitingStateBytes = 256 * kMebibyte;
+
 // Freed blocks leave gaps that later ones do not quite fill.
 constexpr double kFragmentation = 1.05;
 
@@ -261,7 +264,7 @@ class Estimator::Stage {
   RankMemory fullest_moment() const {
     RankMemory now{.frozen = frozen_bytes(),
                    .trained = sum_of(&Share::trained),
-                   .optimizer = offload_.optimizer ? 0 : sum_of(&Share::state),
+                   .optimizer = std::min(sum_of(&Share::state), offload_.optimizer ? kVisitingStateBytes : HUGE_VAL),
                    .program = layout_.gpu ? gpu_program_bytes() : program_bytes()};
     // Earlier micro-batches have left their gradients, unless all micro-batches take a unit together.
     const bool accumulates = micro_batches_ > 1 && !offload_.base;

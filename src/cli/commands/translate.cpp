@@ -6,7 +6,8 @@ namespace gloam::cli {
 
 void run_translate(const Options& options, World& /*world*/) {
   const std::optional<std::string>& file = options.file();
-  require<UsageError>(file.has_value(), "`gloam translate` needs another trainer's recipe, or a script that starts it.");
+  require<UsageError>(file.has_value(),
+                      "`gloam translate` needs another trainer's recipe, or a script that starts it.");
   foreign::Job job = foreign::read_job(file.value_or(""));
   const int64_t devices = options.find<int64_t>("devices").value_or(job.devices.value_or(1));
   const foreign::Translation translation = foreign::translate(std::move(job), devices);

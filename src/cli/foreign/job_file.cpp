@@ -15,6 +15,7 @@ using Words = std::vector<std::string>;
 using Variables = std::map<std::string, std::string>;
 
 // Only as deep as a translation looks: aliases can make a small file stand for a vast tree.
+// NOLINTNEXTLINE(misc-no-recursion): `depth` bounds it
 Json from_yaml(const YAML::Node& node, int depth) {
   if (node.IsScalar()) {
     std::string text = node.Scalar();
@@ -35,38 +36,45 @@ Json from_yaml(const YAML::Node& node, int depth) {
   return value;
 }
 
-// Splits a script as a shell would, as far as quotes, comments and continued lines go. Nothing is run or expanded.
-std::vector<Words> commands_of(const std::string& script) {
-  std::vector<Words> commands(1);
+constexpr std::string_view kWordEnds = " \t\n;&|>";
+
+// Takes the word that `rest` begins with, without its quotes and escapes. A $(command) stays whole.
+std::string take_word(std::string_view& rest) {
   std::string word;
-  bool in_word = false;
-  char closer = 0;  // of the open quote, or of $(
-  const auto end_word = [&] {
-    if (std::exchange(in_word, false)) commands.back().push_back(std::exchange(word, {}));
-  };
-  for (size_t at = 0; at < script.size(); ++at) {
-    const char letter = script[at];
-    if (letter == '\\' && closer != '\'' && at + 1 < script.size()) {
-      if (script[++at] != '\n') word += script[at];
+  char closer = 0;
+  for (; !rest.empty() && (closer != 0 || kWordEnds.find(rest[0]) == std::string_view::npos); rest.remove_prefix(1)) {
+    const char letter = rest[0];
+    if (letter == '\\' && closer != '\'' && rest.size() > 1) {
+      rest.remove_prefix(1);
+      if (rest[0] != '\n') word += rest[0];
     } else if (closer != 0) {
       if (letter != closer || closer == ')') word += letter;
       if (letter == closer) closer = 0;
-    } else if (letter == '#' && !in_word) {
-      at = std::min(script.find('\n', at), script.size()) - 1;
-    } else if (std::string_view(" \t\n;&|>").find(letter) != std::string_view::npos) {
-      end_word();
-      if (letter != ' ' && letter != '\t') commands.emplace_back();
+    } else if (letter == '"' || letter == '\'') {
+      closer = letter;
     } else {
-      in_word = true;
-      if (letter == '"' || letter == '\'') {
-        closer = letter;
-      } else {
-        if (letter == '(' && word.ends_with('$')) closer = ')';
-        word += letter;
-      }
+      if (letter == '(' && word.ends_with('$')) closer = ')';
+      word += letter;
     }
   }
-  end_word();
+  return word;
+}
+
+// Splits a script as a shell would, as far as quotes, comments and continued lines go. Nothing is run or expanded.
+std::vector<Words> commands_of(std::string_view rest) {
+  std::vector<Words> commands(1);
+  while (!rest.empty()) {
+    if (rest.starts_with("\\\n")) {
+      rest.remove_prefix(2);
+    } else if (rest[0] == '#') {
+      rest.remove_prefix(std::min(rest.find('\n'), rest.size()));
+    } else if (kWordEnds.find(rest[0]) == std::string_view::npos) {
+      commands.back().push_back(take_word(rest));
+    } else {
+      if (rest[0] != ' ' && rest[0] != '\t') commands.emplace_back();
+      rest.remove_prefix(1);
+    }
+  }
   return commands;
 }
 
@@ -96,11 +104,15 @@ Json options_of(std::span<const std::string> words, const fs::path& file) {
 }
 
 std::optional<Job> job_of(const Words& words, const fs::path& file) {
-  static const std::map<std::string, Trainer> kLaunchers = {
-      {"swift sft", Trainer::kSwift},       {"swift pt", Trainer::kSwift}, {"swift rlhf", Trainer::kSwift},
-      {"axolotl train", Trainer::kAxolotl}, {"trl sft", Trainer::kTrl},    {"trl dpo", Trainer::kTrl},
-      {"trl kto", Trainer::kTrl},           {"trl grpo", Trainer::kTrl},
-      {"llamafactory-cli train", Trainer::kLlamaFactory}};
+  static const std::map<std::string, Trainer> kLaunchers = {{"swift sft", Trainer::kSwift},
+                                                            {"swift pt", Trainer::kSwift},
+                                                            {"swift rlhf", Trainer::kSwift},
+                                                            {"axolotl train", Trainer::kAxolotl},
+                                                            {"trl sft", Trainer::kTrl},
+                                                            {"trl dpo", Trainer::kTrl},
+                                                            {"trl kto", Trainer::kTrl},
+                                                            {"trl grpo", Trainer::kTrl},
+                                                            {"llamafactory-cli train", Trainer::kLlamaFactory}};
   for (size_t at = 0; at + 1 < words.size(); ++at) {
     const auto found = kLaunchers.find(concat(words[at], " ", words[at + 1]));
     if (found != kLaunchers.end()) {

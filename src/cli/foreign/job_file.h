@@ -9,8 +9,8 @@ enum class Trainer : uint8_t { kSwift, kLlamaFactory, kAxolotl, kTrl };
 
 struct Job {
   Trainer trainer;
-  std::string command{};            // such as sft or rlhf, if the file says
-  Json options = Json::object();    // by name, with underscores. All scalars are texts.
+  std::string command{};             // such as sft or rlhf, if the file says
+  Json options = Json::object();     // by name, with underscores. All scalars are texts.
   std::optional<int64_t> devices{};  // if the file says
 };
 

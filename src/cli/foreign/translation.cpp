@@ -237,7 +237,8 @@ class Translator {
       job_.options["lora_dropout"] = take({"lora_dropout"}, "0.05");
     }
     if (is(Trainer::kSwift) && !take_flag({"use_hf"})) {
-      note("ms-swift's hub ids are ModelScope's, and gloam's are Hugging Face's. Check that they name the same things.");
+      note(
+          "ms-swift's hub ids are ModelScope's, and gloam's are Hugging Face's. Check that they name the same things.");
     }
     if (is(Trainer::kTrl) && text("objective") == "sft" && !take_flag({"assistant_only_loss"})) {
       note("TRL puts loss on the whole of a conversation, and gloam only on the assistant's turns.");
@@ -259,8 +260,8 @@ class Translator {
     if (text("objective") == "grpo") {
       return set("batch-size", concat(samples / result_.recipe.value("num-generations", int64_t{8})), "The batch");
     }
-    const bool packs = text("objective") == "sft" && has("max-length") &&
-                       take_flag({"packing", "sample_packing", "neat_packing"});
+    const bool packs =
+        text("objective") == "sft" && has("max-length") && take_flag({"packing", "sample_packing", "neat_packing"});
     if (!packs) return set("batch-size", concat(samples), "The batch");
     const auto length = result_.recipe["max-length"].get<double>();
     set("batch-tokens", fixed(static_cast<double>(samples) * length, 0), "The batch");

@@ -234,7 +234,7 @@ def test_one_offloaded_input_is_fetched_ahead_and_the_host_never_waits_for_it(tm
 
 def test_a_run_that_outgrows_the_card_is_told_the_options_that_fit(tmp_path, few, monkeypatch):
     """Weights, gradients and moments take 16 bytes a parameter, and the card has room for 13."""
-    model = tiny.write_model("llama", tmp_path / "model", num_hidden_layers=16, hidden_size=256, intermediate_size=2048)
+    model = tiny.write_model("llama", tmp_path / "model", num_hidden_layers=48, hidden_size=256, intermediate_size=2048)
     monkeypatch.setenv("GLOAM_MOCK_BYTES", str(13 * (model / "model.safetensors").stat().st_size // 4))
     options = "--device cuda --tuner full"
     result = product.attempt(*product.training(model, few, tmp_path / "out", options))
