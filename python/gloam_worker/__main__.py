@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 import warnings
-from typing import BinaryIO
 
 from gloam_worker.protocol import serve
+from gloam_worker.stdio import claim_stdout
 
 
 def hide_torch() -> None:
@@ -22,13 +22,6 @@ def silence_libraries() -> None:
     warnings.simplefilter("ignore")
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads would not survive the forks of `pool`.
-
-
-def claim_stdout() -> BinaryIO:
-    """The real stdout, for replies alone. What anything else prints, native code included, now goes to stderr."""
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    return replies
 
 
 def main() -> None:
