@@ -27,7 +27,9 @@ def tokenize(source: Source | Documents, model: Path, options: Options, processe
     """
     is_listed = isinstance(source, Source) and isinstance(source.rows, list)
     encoder = _ENCODERS[options.objective](model, options, with_manners=is_listed)
-    notes = yield from convert_rows(source, encoder.layouts, options.bad_rows, encoder.samples, processes)
+    notes = yield from convert_rows(
+        source, encoder.layouts, options.bad_rows, encoder.samples, processes, max_rows=options.max_rows
+    )
     yield replies.result(libraries=_library_records(), manner=notes.manner and vars(notes.manner))
 
 

@@ -55,7 +55,7 @@ class SftEncoder(Encoder):
 
     @functools.cached_property
     def layouts(self) -> Layouts:
-        return Layouts(self._options.columns)
+        return Layouts(self._options.columns, self._options.system)
 
     def samples(self, row: object, notes: Notes) -> list[Sample]:
         match example := self.layouts.read(row, notes):

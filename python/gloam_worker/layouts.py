@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from gloam_worker import cells, dialogues, keys, kinds, oddities, row_weights, token_fields
 from gloam_worker.conversation import Conversation, Message
@@ -15,6 +15,7 @@ from gloam_worker.messages import holds_messages
 from gloam_worker.notes import Note, Notes
 from gloam_worker.spelling import plain, plain_fields
 
+_SYSTEM_FLAG = "--system"  # The place of the message that it gives.
 _CHAT_KEYS = ("reasoning_content", "system", "tools", "history", "chat_template_kwargs")
 _TOKEN_KEYS = ("input_ids", "labels", "attention_mask", "loss_mask", "weights")
 _LOSS_KEYS = ("loss", "weight", "chosen", "rejected", "label")
@@ -47,10 +48,11 @@ class Tokens:
 
 
 Example: TypeAlias = Conversation | Document | Completion | Tokens
+_Form = TypeVar("_Form")
 
 
 class Layouts:
-    def __init__(self, columns: Mapping[str, str]) -> None:
+    def __init__(self, columns: Mapping[str, str], system: str | None = None) -> None:
         """`columns` gives keys new names. An empty one drops its key."""
         renamed = {plain(old): _SYNONYMS.get(plain(new), plain(new)) for old, new in columns.items()}
         for new in renamed.values():
@@ -58,6 +60,7 @@ class Layouts:
                 raise WorkerError(f'--columns: "{new}" is not a key that gloam reads. Those are {", ".join(_KEYS)}')
         self._renamed = set(renamed)
         self._new_names = _SYNONYMS | renamed
+        self._system = system
 
     def is_header(self, names: Iterable[str]) -> bool:
         found = set(map(self._new_name, names))
@@ -74,7 +77,18 @@ class Layouts:
         except LayoutError as error:
             raise WorkerError(kinds.refusal_under_sft(given, str(error))) from error
         notes.add(Note.REJECTED_UNUSED, count=kinds.is_pair(given))
+        (example,) = self._with_system([example], notes)
         return example
+
+    def _with_system(self, examples: Sequence[_Form], notes: Notes) -> list[_Form | Conversation]:
+        """One row's examples with --system. If one side of a pair has its own, the pair may be about just that."""
+        conversations = [each for each in examples if isinstance(each, Conversation)]
+        notes.add(Note.SYSTEM_UNUSED, count=bool(self._system) and not conversations)
+        has_own = any(message.role == "system" for each in conversations for message in each.messages)
+        if not self._system or not conversations or has_own:
+            return list(examples)
+        first = Message("system", self._system, place=_SYSTEM_FLAG)
+        return [dataclasses.replace(each, messages=(first, *each.messages)) for each in conversations]
 
     def _review_row(
         self, row: dict[str, Any], rest: dict[str, Any], layout: str, examples: Sequence[Example], notes: Notes
@@ -122,6 +136,11 @@ class Layouts:
             if key in extras and (message.role != "tool" or key not in _TOOL_RESULT_KEYS):
                 notes.add(Note.UNKNOWN_MESSAGE_KEYS, key)
         return message if extras == message.extras else dataclasses.replace(message, extras=extras)
+
+
+def start_of_row(conversation: Conversation) -> int:
+    """The index of the first message that the row itself has."""
+    return int(conversation.messages[0].place == _SYSTEM_FLAG)
 
 
 def layout_of(fields: dict[str, Any]) -> str:

@@ -56,6 +56,7 @@ class Note(enum.Enum):
             "prompt=question puts them through the chat template"
         ),
     )
+    SYSTEM_UNUSED = "row", "--system has no effect on {count} of plain text or tokens; it needs a conversation"
     TEMPLATED_PROMPTS = (
         "row",
         (

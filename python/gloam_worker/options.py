@@ -55,6 +55,8 @@ class Options:
     objective: Objective
     columns: dict[str, str]
     bad_rows: BadRows
+    max_rows: int | None  # Of each file.
+    system: str | None  # For the conversations that have no system message.
     chat_template: str | None  # Its text.
     template_args: dict[str, Any]
     earlier_reasoning: ReasoningPolicy
@@ -75,6 +77,8 @@ class Options:
             objective=choose("objective", Objective),
             columns=values.get("columns", {}),
             bad_rows=choose("bad-rows", BadRows),
+            max_rows=values.get("max-rows"),
+            system=values.get("system") or None,
             chat_template=values.get("chat-template"),
             template_args=values.get("template-args", {}),
             earlier_reasoning=choose("earlier-reasoning", ReasoningPolicy),

@@ -37,6 +37,7 @@ class PromptLayouts(Layouts):
         for key, value in fields.items():
             if key not in ANSWERS and not isinstance(prompt, Tokens) and keys.may_hold_content(key, value):
                 notes.add(Note.UNSEEN_COLUMNS, key)
+        (prompt,) = self._with_system([prompt], notes)
         used = given - set(fields) - {*ANSWERS, "labels"}
         return prompt, {key: value for key, value in row.items() if self._new_name(key) not in (*used, "")}
 

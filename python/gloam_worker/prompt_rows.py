@@ -14,7 +14,7 @@ from gloam_worker.conversation import Conversation
 from gloam_worker.errors import WorkerError
 from gloam_worker.habits import options_as_taught
 from gloam_worker.labels import Labeler, load_labeler
-from gloam_worker.layouts import Tokens
+from gloam_worker.layouts import Tokens, start_of_row
 from gloam_worker.manner import Manner
 from gloam_worker.notes import Notes
 from gloam_worker.options import Options
@@ -67,7 +67,7 @@ class _Encoder:
         self._model = model
         self._options = options
         self._wanted = wanted
-        self.layouts = PromptLayouts(options.columns)
+        self.layouts = PromptLayouts(options.columns, options.system)
 
     def prompts(self, row: object, notes: Notes) -> list[Fields]:
         prompt, columns = self.layouts.read_prompt(row, notes)
@@ -90,7 +90,8 @@ class _Encoder:
         places = conversation.answers()
         if messages[-1]["role"] != "assistant":
             places.append(len(messages))
-        places = [place for place in (places if self._wanted.all_turns else places[-1:]) if place > 0]
+        start = start_of_row(conversation)
+        places = [place for place in (places if self._wanted.all_turns else places[-1:]) if place > start]
         if not places:
             raise WorkerError("the conversation has nothing before its answer")
         tools = {"tools": conversation.tools} if conversation.tools else {}

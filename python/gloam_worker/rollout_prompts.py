@@ -11,7 +11,7 @@ from gloam_worker.encoder import Encoder
 from gloam_worker.errors import WorkerError, located
 from gloam_worker.kinds import Kind
 from gloam_worker.labels import Sample
-from gloam_worker.layouts import Tokens
+from gloam_worker.layouts import Tokens, start_of_row
 from gloam_worker.manner import Manner
 from gloam_worker.notes import Note, Notes
 from gloam_worker.prompt import encode_plain
@@ -47,6 +47,7 @@ class RolloutLayouts(PromptLayouts):
                 notes.add(Note.TEMPLATED_PROMPTS, answer)
         elif isinstance(prompt, Tokens):
             notes.add(Note.LABELS_OF_PROMPTS, count=any(key in fields for key in _LOSS_PLACES))
+        (prompt,) = self._with_system([prompt], notes)
         used = offered.keys() - rest.keys() | {""}
         columns = {key: value for key, value in row.items() if self._new_name(key) not in used}
         renamed = {self._new_name(key): value for key, value in columns.items() if plain(key) in self._renamed}
@@ -64,7 +65,7 @@ class RolloutEncoder(Encoder):
 
     @functools.cached_property
     def layouts(self) -> RolloutLayouts:
-        return RolloutLayouts(self._options.columns)
+        return RolloutLayouts(self._options.columns, self._options.system)
 
     def samples(self, row: object, notes: Notes) -> list[Sample]:
         """A row that a shipped reward cannot use is refused now, and not in the step that draws it."""
@@ -108,7 +109,7 @@ def _cut_off_answer(conversation: Conversation, notes: Notes) -> tuple[Conversat
     *before, last = conversation.messages
     if last.role != "assistant":
         return conversation, {}
-    if not before:
+    if len(before) == start_of_row(conversation):
         raise WorkerError("the conversation has nothing before its answer; add the question")
     notes.add(Note.ANSWERS_CUT_OFF)
     _, has_reasoning, text = last.content.partition(THINK_CLOSE)

@@ -1,5 +1,6 @@
 """Takes the rows of a source through a conversion, and gathers what the user should hear."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -24,10 +25,10 @@ class Source:
     rows: str | list[object]
     name: str = ""
 
-    def read(self, layouts: Layouts, notes: Notes) -> NumberedRows:
+    def read(self, layouts: Layouts, notes: Notes, max_rows: int | None) -> NumberedRows:
         if isinstance(self.rows, str):
-            return enumerate(files.read_rows(self.rows, layouts.is_header, notes), start=1)
-        return ((number, Row(number, row)) for number, row in enumerate(self.rows, start=1))
+            return enumerate(itertools.islice(files.read_rows(self.rows, layouts.is_header, notes), max_rows), start=1)
+        return ((number, Row(number, row)) for number, row in enumerate(self.rows[:max_rows], start=1))
 
     def describe(self, error: WorkerError, line: int, number: int) -> tuple[str, str]:
         """The error with its place: as a message of its own, and for a note, which is shown under the source's name."""
@@ -42,8 +43,8 @@ class Documents:
 
     paths: list[str]
 
-    def read(self, _layouts: Layouts, notes: Notes) -> NumberedRows:
-        for number, path in enumerate(self.paths, start=1):
+    def read(self, _layouts: Layouts, notes: Notes, max_rows: int | None) -> NumberedRows:
+        for number, path in enumerate(self.paths[:max_rows], start=1):
             yield from ((number, row) for row in document.read(path, number, notes))
 
     def describe(self, error: WorkerError, _line: int, number: int) -> tuple[str, str]:
@@ -59,6 +60,7 @@ def convert_rows(
     convert: Callable[[object, Notes], list[Fields]],
     processes: int = 1,
     choose: Callable[[NumberedRows], NumberedRows] = iter,
+    max_rows: int | None = None,
 ) -> Generator[Reply, None, Notes]:
     def convert_some(rows: Iterable[tuple[int, Row]]) -> tuple[list[Reply], Notes]:
         converted, notes = [], Notes()
@@ -75,7 +77,7 @@ def convert_rows(
         return converted, notes
 
     all_notes = Notes()
-    rows = choose(source.read(layouts, all_notes))
+    rows = choose(source.read(layouts, all_notes, max_rows))
     for converted, notes in pool.in_order(convert_some, rows, processes):
         yield from converted
         all_notes.merge(notes)

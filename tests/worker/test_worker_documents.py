@@ -215,3 +215,9 @@ def test_only_sft_takes_documents(tmp_path, glm, objective):
     error = tokenize(glm, write(tmp_path, "a.py"), objective=objective).error
     assert error.startswith(f"{Path(tmp_path, 'a.py')}: this objective needs")
     assert "suits --objective sft" in error
+
+
+def test_max_rows_counts_files(glm, tmp_path):
+    write(tmp_path, {"a.md": "Dusk.", "b.md": "Dawn."})
+    paths = [str(tmp_path / name) for name in ("a.md", "b.md", "missing.md")]
+    assert texts_in(glm, tokenize(glm, paths, max_rows=2)) == ["Dusk.", "Dawn."]

@@ -156,3 +156,19 @@ def test_a_missing_template_is_not_a_bad_row(make_model):
 )
 def test_what_may_be_a_slip_is_counted(glm, row, named):
     assert named in glm.tokenize(row).notes[-1]
+
+
+@pytest.mark.parametrize("row", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_system_option_is_for_conversations_without_their_own(glm, row):
+    assert glm.preview(row, system="Other") == glm.preview(CLEAN)
+    if row.keys().isdisjoint(("messages", "Messages")):
+        bare = {key: value for key, value in row.items() if not key.startswith("system")}
+        assert glm.preview(bare, system="S") == glm.preview(CLEAN)
+
+
+def test_the_system_option_cannot_act_on_text_or_tokens(glm):
+    rows = [{"text": "Dusk."}, {"prompt": "Q", "completion": "A"}, {"input_ids": [1, 2]}, CLEAN]
+    answer, without = glm.tokenize(*rows, system="S"), glm.tokenize(*rows)
+    assert answer.rows == without.rows
+    note = "--system has no effect on 3 rows of plain text or tokens; it needs a conversation"
+    assert answer.notes == [*without.notes, note]

@@ -262,3 +262,23 @@ def test_the_wrong_kind_is_refused_with_the_objective_that_it_suits(glm, row, ob
 def test_sft_says_what_it_leaves_unused(glm, row, suited):
     answer = glm.tokenize(row)
     assert len(answer.rows) == 1 and any(f"--objective {suited}" in note for note in answer.notes)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+@pytest.mark.parametrize("row", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_system_option_opens_both_sides(glm, row, objective):
+    expected = glm.preview(PAIR | {"system": "S"}, objective=objective)
+    assert glm.preview(row, objective=objective, system="S") == expected
+
+
+@pytest.mark.parametrize("row", [chat(*ASKED, GOOD, label=True), {"prompt": ASKED, "completion": [GOOD], "label": 1}])
+def test_the_system_option_opens_a_rated_answer(glm, row):
+    assert glm.preview(row, objective="kto", system="S") == glm.preview(row | {"system": "S"}, objective="kto")
+
+
+def test_the_system_option_leaves_other_pairs_alone(glm):
+    one_sided = {"chosen": [system("Own"), *ASKED, GOOD], "rejected": [*ASKED, BAD]}
+    rows = [PAIR | {"system": "Own"}, one_sided, PLAIN, TOKENS]
+    answer = glm.tokenize(*rows, objective="dpo", system="S")
+    assert tokens_of(answer) == tokens_of(glm.tokenize(*rows, objective="dpo"))
+    assert any(note.startswith("--system has no effect on 2 rows") for note in answer.notes)

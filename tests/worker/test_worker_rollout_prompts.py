@@ -107,3 +107,28 @@ def test_columns_of_a_table_become_json(glm, tmp_path):
 def test_a_bad_prompt(glm, row, complaint):
     error = glm.tokenize(row, objective="grpo").error
     assert error.startswith(f"{glm.dataset}:1: ") and complaint in error
+
+
+def prompts_with_system(model, row):
+    return ask(op="prompts", model=str(model.folder), dataset=[row], options={"system": "S"})
+
+
+@pytest.mark.parametrize("row", [{"question": "Q"}, {"prompt": "Q", "answer": "4"}, chat(system("S"), user("Q"))])
+def test_the_system_option_opens_a_prompt_once(glm, row):
+    sample = only_row(glm, row, system="S")
+    assert sample["facts"]["context"] == [system("S"), user("Q")]
+    assert sample["input_ids"] == prompts_with_system(glm, row).rows[0]["ids"]
+    fields = {"text": "Q", "system": "S", "chat": True, "thinking": None, "options": {"system": "S"}}
+    assert sample["input_ids"] == ask(op="prompt", model=str(glm.folder), **fields).result["ids"]
+
+
+@pytest.mark.parametrize("row", [{"prompt": "2 + 2 ="}, {"input_ids": [1, 2]}])
+def test_the_system_option_cannot_act_on_a_plain_prompt(glm, row):
+    for answer in (glm.tokenize(row, objective="grpo", system="S"), prompts_with_system(glm, row)):
+        assert answer.notes[-1].startswith("--system has no effect on 1 row ")
+
+
+def test_the_system_option_is_no_question(glm):
+    row = chat(assistant("A"))
+    for answer in (glm.tokenize(row, objective="grpo", system="S"), prompts_with_system(glm, row)):
+        assert "nothing before its answer" in answer.error

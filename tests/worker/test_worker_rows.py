@@ -120,3 +120,18 @@ def test_a_bad_message(glm, message, complaint):
 def test_a_missing_dataset(glm):
     error = glm.tokenize_file(glm.dataset).error
     assert error.startswith(f"cannot read the dataset {glm.dataset}: ")
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b"}\n{"text": "\xff\n'),
+        ("a.json", b'[{"text": "a"}, {"text": "b"},\n{"text": ]'),
+        ("a.csv", b"text\na\nb\nc,d,e\n"),
+    ],
+)
+def test_max_rows_stops_before_a_bad_row(glm, name, data):
+    assert glm.tokenize_bytes(data, name, max_rows=3).error
+    answer = glm.tokenize_bytes(data, name, max_rows=2)
+    assert answer.result
+    assert [row["number"] for row in answer.rows] == [1, 2]

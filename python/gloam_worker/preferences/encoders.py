@@ -18,7 +18,7 @@ from gloam_worker.weights import NO_LOSS
 class _SideEncoder(Encoder):
     @functools.cached_property
     def layouts(self) -> PreferenceLayouts:
-        return PreferenceLayouts(self._options.columns)
+        return PreferenceLayouts(self._options.columns, self._options.system)
 
     def _encode_sides(self, sides: list[Side], notes: Notes) -> list[Sample]:
         samples = []

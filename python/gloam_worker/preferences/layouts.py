@@ -1,6 +1,5 @@
 """Reads a row as a pair, or as one answer with a label."""
 
-import dataclasses
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -46,6 +45,7 @@ class PreferenceLayouts(Layouts):
         example = take_example(fields, layout, notes)
         notes.add(Note.PLAIN_COMPLETIONS, count=isinstance(example, Completion))
         (example,) = self._review_row(row, fields, layout, [example], notes)
+        (example,) = self._with_system([example], notes)
         start = _start_of_answer(example, layout) if isinstance(example, Conversation) else 0
         return [Side(layout, example, desirable, start)]
 
@@ -59,7 +59,8 @@ class PreferenceLayouts(Layouts):
         else:
             sides = take_text_pair(fields, set(map(self._new_name, row)), notes)
         examples = self._review_row(row, fields, "prompt", [side.example for side in sides], notes)
-        return [dataclasses.replace(side, example=example) for side, example in zip(sides, examples, strict=True)]
+        examples = self._with_system(examples, notes)
+        return [side.with_example(example) for side, example in zip(sides, examples, strict=True)]
 
     def _take_tokens(self, fields: dict[str, Any], key: str, notes: Notes, *, desirable: bool) -> Side:
         with located(key):

@@ -25,6 +25,13 @@ class Side:
     desirable: bool
     start: int = 0  # Of a conversation: how many of its messages are the prompt.
 
+    def with_example(self, example: Example) -> "Side":
+        """`example` has the same answer, and may have more messages before it."""
+        start = self.start
+        if isinstance(example, Conversation) and isinstance(self.example, Conversation):
+            start += len(example.messages) - len(self.example.messages)
+        return Side(self.key, example, self.desirable, start)
+
 
 def take_text_pair(fields: dict[str, Any], columns: set[str], notes: Notes) -> list[Side]:
     """Removes from `fields` what it uses. `columns` also has the keys whose values are null."""
