@@ -21,7 +21,7 @@ def problems(root: Path) -> Iterator[str]:
     for file in files:
         folder = file.parts[0]
         if folder not in order:
-            yield f"src/{file}: give {folder}/ its place in scripts/check_layout.py and docs/architecture.md"
+            yield f"src/{file}: give {folder}/ its place in scripts/check_layout.py and docs/internals/architecture.md"
             continue
         allowed = order[: order.index(folder) + 1]
         for include in INCLUDE.finditer((root / file).read_text()):

@@ -31,7 +31,7 @@ Progress::Progress(std::string unit, int64_t total, int64_t done, std::string me
       done_at_start_(done),
       shown_at_(std::numeric_limits<double>::lowest()) {}
 
-void Progress::update(int64_t done, int64_t tokens, double measure) {
+void Progress::update(int64_t done, int64_t tokens, double measure, std::vector<std::string> details) {
   tokens_ += tokens;
   const double elapsed = clock_.seconds();
   const int columns = log::terminal_columns();
@@ -40,9 +40,12 @@ void Progress::update(int64_t done, int64_t tokens, double measure) {
   shown_at_ = elapsed;
 
   const double left = elapsed * static_cast<double>(total_ - done) / static_cast<double>(done - done_at_start_);
-  const std::string text = concat(unit_, " ", done, "/", total_, "  ", measure_, " ", fixed(measure, 4), "  ",
-                                  grouped_digits(std::llround(static_cast<double>(tokens_) / elapsed)), " tokens/s  ",
+  const std::string head = concat(unit_, " ", done, "/", total_, "  ", measure_, " ", fixed(measure, 4), "  ");
+  const std::string tail = concat(grouped_digits(std::llround(static_cast<double>(tokens_) / elapsed)), " tokens/s  ",
                                   finished ? human_duration(elapsed) + " in all" : human_duration(left) + " left");
+  const auto whole = [&] { return concat(head, join(details, "  "), details.empty() ? "" : "  ", tail); };
+  while (columns > 0 && !details.empty() && std::ssize(whole()) >= columns) details.pop_back();
+  const std::string text = whole();
   if (columns == 0) return log::info(text);
   const double fraction = static_cast<double>(done) / static_cast<double>(total_);
   const std::string line = bar(fraction, columns - 1 - std::ssize(text)) + text.substr(0, columns - 1);

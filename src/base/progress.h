@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "base/clock.h"
 
@@ -13,8 +14,9 @@ class Progress {
   // `done` units were finished before, and do not count toward the rate.
   Progress(std::string unit, int64_t total, int64_t done = 0, std::string measure = "loss");
 
-  // Records that `done` units are finished, the newest of which held `tokens` tokens.
-  void update(int64_t done, int64_t tokens, double measure);
+  // Records that `done` units are finished, the newest of which held `tokens` tokens. A narrow terminal does
+  // without the last of the `details`.
+  void update(int64_t done, int64_t tokens, double measure, std::vector<std::string> details = {});
 
  private:
   std::string unit_;

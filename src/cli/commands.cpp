@@ -18,6 +18,7 @@
 #include "cli/help.h"
 #include "cli/settings.h"
 #include "device/gpu.h"
+#include "parallel/numa.h"
 
 namespace gloam::cli {
 namespace {
@@ -121,9 +122,11 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   world->require_agreement(shared_options(command, options));
   ops::prepare_cpu(threads.value_or(default_threads(*world)));
   if (computes && wants_gpu(options)) world->open_gpus(/*required=*/options.get<std::string>("device") == "cuda");
+  if (gpu() == nullptr) bind_to_numa_nodes(world->ranks_on_machine(), world->rank_on_machine());
   int status = 0;
   try {
-    command.action(options, *world);
+    // A training command first looks for the model in an earlier run.
+    command.action((command.id & kTraining) != 0 ? options : with_adapters_base(options, *world), *world);
   } catch (const Unfinished&) {
     status = kStoppedStatus;
   }

@@ -115,7 +115,8 @@ Json Options::read_flags(const std::vector<std::string>& arguments) {
     }
     const Option* option = find_option(name, command_);
     if (option == nullptr || !word.starts_with("--")) {
-      unknown.push_back(explain_unknown(name, shown));
+      unknown.push_back(option != nullptr ? concat(shown, " needs two dashes: --", name, ".")
+                                          : explain_unknown(name, shown));
       at += words_before_flag(std::span(arguments).subspan(at + 1));
       continue;
     }

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "cli/continued_options.h"
+#include "cli/settings.h"
 #include "run/run_folder.h"
 
 namespace gloam::cli {
@@ -12,14 +13,14 @@ constexpr std::array kLasting = {"model",          "adapter",        "dataset", 
                                  "save-dtype",     "eval-dataset",   "eval-steps",        "keep-best",
                                  "log-max-logit",  "tensorboard",    "teacher",           "sampler",
                                  "server-timeout", "reward-timeout", "answers-in-flight", "max-sampler-gap",
-                                 "save-rollouts",  "max-tokens",     "save-last"};
+                                 "save-rollouts",  "max-tokens",     "save-last",         "report-to"};
 
 // What a run computed before there was an option to compute something else.
 Json predated_options(const Json& recorded) {
-  Json values{{"objective", "sft"},      {"muon-momentum", 0.95},  {"z-loss-coef", 0},
-              {"router-z-loss-coef", 0}, {"balance-loss-coef", 0}, {"skip-steps", 0}};
-  for (const char* name :
-       {"mtp-steps", "rope-theta", "rope-scaling", "batch-tokens", "token-weights", "continue-from"}) {
+  Json values{{"objective", "sft"},     {"muon-momentum", 0.95}, {"z-loss-coef", 0},   {"router-z-loss-coef", 0},
+              {"balance-loss-coef", 0}, {"skip-steps", 0},       {"use-rslora", false}};
+  for (const char* name : {"mtp-steps", "rope-theta", "rope-scaling", "batch-tokens", "token-weights", "continue-from",
+                           "system", "max-rows"}) {
     values[name] = nullptr;
   }
   if (recorded.value("eval-share", Json(0)) > 0) values["hold-out-tails"] = false;
@@ -116,10 +117,11 @@ Options with_those_of_earlier_run(Options options, World& world) {
   const Json own =
       resumes ? world.from_leader([&] { return options_of_resumed_run(options, folder); }) : Json::object();
   fill_in(options, own, "the run in " + folder);
-  if (!own.empty() || !options.given("continue-from")) return options;
-  fill_in(options, world.from_leader([&] { return inherited_options(options); }),
-          "the run of " + options.get<std::string>("continue-from"));
-  return options;
+  if (own.empty() && options.given("continue-from")) {
+    fill_in(options, world.from_leader([&] { return inherited_options(options); }),
+            "the run of " + options.get<std::string>("continue-from"));
+  }
+  return with_adapters_base(std::move(options), world);
 }
 
 }  // namespace gloam::cli

@@ -9,11 +9,14 @@
 
 namespace gloam::cli {
 
+// Without --model, it is the one that the adapter names as its base.
+Options with_adapters_base(Options options, World& world);
 Sources sources(const Options& options);
 ModelSettings model_settings(const Options& options);
 DataUse data_use(const Options& options);
 DataSettings data_settings(const Options& options);
 MeshSettings mesh_settings(const Options& options);
+bool offloads_as_needed(const Options& options);
 Offload offload_settings(const Options& options);
 // Whether the command computes on a GPU, or plans for them.
 bool is_for_gpu(const Options& options);

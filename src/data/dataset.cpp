@@ -32,6 +32,7 @@ Json worker_options(const DataSettings& settings) {
   if (settings.example == Example::kPair) options["objective"] = "dpo";
   if (settings.example == Example::kVerdict) options["objective"] = "kto";
   if (settings.example == Example::kPrompt) options["objective"] = "grpo";
+  if (settings.max_rows) options["max-rows"] = *settings.max_rows;
   return options;
 }
 
@@ -57,6 +58,7 @@ DataSettings DataSettings::applied_to(const fs::path& source) const {
   other.use = use_as_eval_set(source, sources);
   other.weights.clear();
   other.held_out_share = 0;
+  other.max_rows.reset();
   return other;
 }
 
@@ -80,7 +82,9 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
   const size_t first_file = files_.size();
   Source own{settings_.sources[source], {}};
   double rows = 0;
+  int64_t room = settings_.max_rows.value_or(INT64_MAX);
   for (DataFile& data : find_data_files(settings_.sources[source], worker, settings_.use)) {
+    if (room <= 0) break;
     const TokenStore store = cache.tokens_of(data);
     for (const std::string& note : store.notes()) log::warning(data.path.string(), ": ", note);
     require(!store.rows().empty(), data.path.string(), " has no rows.");
@@ -90,7 +94,12 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
         derive(0, (data.path.has_filename() ? data.path : data.path.parent_path()).filename().native());
     files_.push_back({std::make_shared<const DataFile>(std::move(data)), source, store, store.fingerprint(), name});
     fingerprint_ = derive(fingerprint_, store.fingerprint());
-    rows += static_cast<double>(store.rows().size());
+    // One row of the file may have made several samples.
+    const auto end = std::ranges::partition_point(
+        store.rows(), [room](const TokenStore::Row& row) { return row.place.number <= room; });
+    files_.back().rows = static_cast<int32_t>(end - store.rows().begin());
+    rows += files_.back().rows;
+    room -= store.rows().back().place.number;
   }
   while (std::ranges::count(sources_, own.name, &Source::name) > 0) own.name += "'";
   sources_.push_back(own);
@@ -98,8 +107,7 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
   Census census;
   for (auto file = static_cast<int32_t>(first_file); file < std::ssize(files_); ++file) {
     files_[file].gives_tails = settings_.holds_out_tails && rows * settings_.held_out_share < 1;
-    for (int32_t row = 0; row < std::ssize(files_[file].store.rows());
-         row += static_cast<int32_t>(samples_per_example())) {
+    for (int32_t row = 0; row < files_[file].rows; row += static_cast<int32_t>(samples_per_example())) {
       example() == Example::kDemonstration ? add_row({row, file}, census) : add_example({row, file}, census);
     }
   }

@@ -39,7 +39,8 @@ struct DataSettings {
   bool holds_out_tails = false;  // of the long texts of a source that has too few rows to give one
   bool wants_held_out = false;   // as opposed to the rest
   std::vector<NamedSource> eval_sets;
-  RopeChange rope{};  // which may extend the model's context
+  RopeChange rope{};                  // which may extend the model's context
+  std::optional<int64_t> max_rows{};  // of each source
 
   // The same treatment for the whole of one other source.
   DataSettings applied_to(const fs::path& source) const;
@@ -89,6 +90,7 @@ class Dataset {
     uint64_t fingerprint;  // of its tokens, however they are cut into samples, and distinct
     uint64_t name;         // a hash of its name
     uint64_t split = 0;    // one of what decides its held-out share, or 0 without any
+    int32_t rows = 0;      // the first so many of its store are in use
     bool gives_tails = false;
     Range examples{};
   };

@@ -111,8 +111,7 @@ std::vector<double> Feed::shares() const {
 // Nothing, unless the run's length is in epochs.
 std::optional<int64_t> Feed::draws_left() const {
   if (settings_->max_steps || settings_->max_tokens) return std::nullopt;
-  const auto epoch = static_cast<double>(epochs_ ? epochs_->epoch_size() : dataset_->examples());
-  return std::max<int64_t>(1, std::llround(settings_->epochs * epoch)) - place_.draws;
+  return std::max<int64_t>(1, std::llround(settings_->epochs * epoch_size())) - place_.draws;
 }
 
 bool Feed::has_ended() const {

@@ -40,6 +40,7 @@ class Feed {
 
   int64_t step() const { return place_.step; }
   int64_t tokens() const { return place_.tokens; }
+  double epochs() const { return static_cast<double>(place_.draws) / epoch_size(); }
   // That all steps so far have taken from each source of the dataset.
   std::vector<int64_t> tokens_by_source() const;
   DataPlace place() const;
@@ -50,6 +51,7 @@ class Feed {
   std::vector<int64_t> quotas() const { return epochs_ ? epochs_->quotas() : std::vector<int64_t>(); }
 
  private:
+  double epoch_size() const { return static_cast<double>(epochs_ ? epochs_->epoch_size() : dataset_->examples()); }
   uint64_t order_fingerprint() const;
   void replay_epochs(bool counts_tokens);
   std::vector<double> shares() const;

@@ -15,18 +15,21 @@ std::string python() { return environment("GLOAM_PYTHON").value_or(GLOAM_PYTHON)
 // The folder that holds the worker's package. An installed program has it in its own folder, by a relative path.
 fs::path python_path() { return own_folder() / GLOAM_PYTHON_PATH; }
 
-std::unique_ptr<LineProcess> start_worker() {
-  const std::string inherited = environment("PYTHONPATH").value_or("");
-  const std::string path = concat(python_path().string(), inherited.empty() ? "" : ":", inherited);
-  // With -P the current folder, which may be a checkpoint, is not searched for modules.
-  return std::make_unique<LineProcess>(std::vector<std::string>{python(), "-P", "-m", "gloam_worker"},
-                                       Environment{{"PYTHONPATH", path}});
-}
-
 }  // namespace
 
+std::pair<std::vector<std::string>, Environment> python_module(const std::string& name,
+                                                               std::vector<std::string> arguments) {
+  const std::string inherited = environment("PYTHONPATH").value_or("");
+  // With -P the current folder, which may be a checkpoint, is not searched for modules.
+  arguments.insert(arguments.begin(), {python(), "-P", "-m", name});
+  return {arguments, {{"PYTHONPATH", concat(python_path().string(), inherited.empty() ? "" : ":", inherited)}}};
+}
+
 Json TextWorker::request(const Json& request, const Listener& listener) {
-  if (!process_) process_ = start_worker();
+  if (!process_) {
+    const auto [command, additions] = python_module("gloam_worker");
+    process_ = std::make_unique<LineProcess>(command, additions);
+  }
   process_->write_line(to_line(request));
   while (const auto line = process_->read_line()) {
     const Json reply = parse_object(*line, "the text worker's reply");

@@ -9,6 +9,10 @@
 
 namespace gloam {
 
+// The command and the environment that run one of the worker's modules.
+std::pair<std::vector<std::string>, Environment> python_module(const std::string& name,
+                                                               std::vector<std::string> arguments = {});
+
 class TextWorker {
  public:
   // Gets each line of a reply that holds a "row" or a "note".

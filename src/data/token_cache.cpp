@@ -110,7 +110,8 @@ TokenStore TokenCache::tokens_of(const DataFile& data) {
           " is not a regular file. Save it as one first.");
   const Json& options = settings_.options;
   bool of_token_rows = is_one_file && !options.contains("objective") && !options.contains("columns") &&
-                       options.value("bad-rows", "") != "skip" && starts_with_token_row(file);
+                       !options.contains("system") && options.value("bad-rows", "") != "skip" &&
+                       starts_with_token_row(file);
   if (of_token_rows && fs::file_size(file) <= kFewTokenRowBytes) {
     if (auto store = read_uncached(file, settings_.vocabulary)) return *store;
     of_token_rows = false;

@@ -127,6 +127,7 @@ Json BatchMetrics::indexer_recalls() const {
 
 Json BatchMetrics::metrics() const {
   Json line = Json::object();
+  if (hits_.defined()) line["token_accuracy"] = hits_.sum(at::kDouble).item<double>() / at_least_one(labels_);
   for (const auto& [key, loss, coefficient] : auxiliary_losses()) line[key] = loss;
   if (recalls_.defined()) line["indexer_recall"] = indexer_recalls();
   if (peaks_.defined()) line["max_attention_logit"] = peaks_.max().item<double>();

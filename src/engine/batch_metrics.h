@@ -25,9 +25,10 @@ class BatchMetrics {
 
   // Joins the counts of all ranks. What follows is for afterwards, and is the same on all of them.
   void finish();
-  void set_language_loss(double loss, Tensor logprobs) {
+  void set_language_loss(double loss, Tensor logprobs, Tensor hits) {
     language_loss_ = loss;
     logprobs_ = std::move(logprobs);
+    hits_ = std::move(hits);
   }
 
   // Makes the auxiliary losses and the recalls those of both batches together.
@@ -39,6 +40,7 @@ class BatchMetrics {
   double whole_loss() const;
 
   const Tensor& logprobs() const { return logprobs_; }   // as Engine::logprobs gives them
+  const Tensor& hits() const { return hits_; }           // as Engine::score does, if the objective has an accuracy
   const Tensor& peak_logits() const { return peaks_; }   // [layers in use, heads], -inf where there is no such head
   const Tensor& expert_loads() const { return loads_; }  // [layers in use, experts], int64
 
@@ -64,6 +66,7 @@ class BatchMetrics {
   std::vector<int64_t> indexer_of_;  // for each layer, the one whose selection it uses, or -1
   double language_loss_ = 0;
   Tensor logprobs_;
+  Tensor hits_;
 
   // Undefined unless the terms ask for them.
   Tensor peaks_;

@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include "base/random.h"
 #include "device/gpu.h"
 #include "ops/timed_scope.h"
 #include "optim/router_balance.h"
@@ -10,6 +11,10 @@ namespace {
 
 Tensor zeros_on_device(int64_t size, at::ScalarType type = at::kFloat) {
   return at::zeros({size}, at::device(compute_device()).dtype(type));
+}
+
+Scores blank_scores(const Batch& batch, bool with_hits) {
+  return {zeros_on_device(batch.tokens()), with_hits ? zeros_on_device(batch.tokens()) : Tensor()};
 }
 
 // Adds what one setting needs of the others, and refuses what cannot work.
@@ -35,19 +40,23 @@ Engine::Engine(Folders folders, const EngineSettings& settings, World& world, co
     : settings_(completed(settings)),
       world_(world),
       mesh_(settings.mesh, world),
-      loaded_(std::move(folders), settings_.model, settings_.tuning, mesh_, settings.execution.offload.base,
-              [&](const LoadedModel& declared) { settle_execution(declared, settle); }),
+      loaded_(std::move(folders), settings_.model, settings_.tuning, mesh_,
+              [&](const LoadedModel& declared) { return settle_execution(declared, settle); }),
       executor_(loaded_, settings_.execution) {
   if (settings.tuning.tuner != Tuner::kNone) loaded_.require_one_pattern();
 }
 
-void Engine::settle_execution(const LoadedModel& declared, const Settle& settle) {
+bool Engine::settle_execution(const LoadedModel& declared, const Settle& settle) {
   check_attention_form(declared.model(), execution().attention);
-  set_micro_batching(settle ? settle(declared) : execution());
+  const ExecutionSettings settled = settle ? settle(declared) : execution();
+  set_micro_batching(settled);
+  settings_.execution.offload = settled.offload;
+  return settled.offload.base;
 }
 
 void Engine::set_micro_batching(const ExecutionSettings& settled) {
   settings_.execution.recompute = settled.recompute == Recompute::kAuto ? Recompute::kLayer : settled.recompute;
+  settings_.execution.keeps_scores = settled.keeps_scores;
   settings_.execution.micro_batch_tokens = settled.micro_batch_tokens;
 }
 
@@ -73,7 +82,7 @@ std::string Engine::describe_execution() const {
 }
 
 // One rank writes each row, and the others leave it 0, so a sum over the ranks is exact.
-Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* terms, const Tensor& logprobs,
+Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* terms, const Scores& own,
                      const Weighing& weighing) const {
   require<SharedError>(!batch.samples().empty(), "the batch has no samples.");
   batch.require_within(model().config().size("vocab_size"));
@@ -82,8 +91,11 @@ Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const L
   const std::vector<MicroBatchMembers> members =
       (weighing.packing ? *weighing.packing : pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()))
           .at(mesh_.data.rank());
+  std::optional<uint64_t> dropout_seed;
+  if (options.with_dropout && loaded_.dropout() > 0)
+    dropout_seed = derive(derive(settings_.tuning.seed, "dropout"), updates_);
   const auto pack_one = [=, this, &batch](int64_t index) {
-    return pack_micro_batch(batch, members[index], model(), execution(), options.predict, terms);
+    return pack_micro_batch(batch, members[index], model(), execution(), options.predict, terms, dropout_seed);
   };
   const auto head = [=, this](const LabelledMicroBatch& packed, const Tensor& features, int64_t /*variant*/) {
     const Tensor rows = packed.batch_rows.index_select(0, packed.targets.rows);
@@ -97,9 +109,11 @@ Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const L
       targets.weigh = [&](const Tensor& some, Range chunk) { return weighing.weigh(some, rows_of(rows, chunk)); };
     }
     targets.z_weight = weighing.z_weight;
+    targets.wants_hits = own.hits.defined();
     const ops::HeadLoss result = run();
     if (mesh_.tensor.rank() > 0) return result.loss;
-    logprobs.index_copy_(0, rows, result.logprobs);
+    own.logprobs.index_copy_(0, rows, result.logprobs);
+    if (own.hits.defined()) own.hits.index_copy_(0, rows, result.hits);
     if (result.z_loss.defined()) weighing.metrics->add_z_loss(result.z_loss);
     return result.loss;
   };
@@ -110,16 +124,28 @@ Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const L
           .starting_values = options.starting_values};
 }
 
+Scores Engine::of_all_ranks(const Scores& own) const {
+  if (!own.hits.defined()) return {mesh_.all.all_reduce(own.logprobs.cpu())};
+  const Tensor both = mesh_.all.all_reduce(at::stack({own.logprobs, own.hits}).cpu());
+  return {both[0], both[1]};
+}
+
 Tensor Engine::logprobs(const Batch& batch, const LogprobsOptions& options) {
-  const Tensor own = zeros_on_device(batch.tokens());
+  const Scores own = blank_scores(batch, /*with_hits=*/false);
   executor_.run(work_on(batch, options, nullptr, own, {}));
-  return mesh_.all.all_reduce(own.cpu());
+  return of_all_ranks(own).logprobs;
+}
+
+Scores Engine::score(const Batch& batch, const LogprobsOptions& options) {
+  const Scores own = blank_scores(batch, /*with_hits=*/true);
+  executor_.run(work_on(batch, options, nullptr, own, {}));
+  return of_all_ranks(own);
 }
 
 BatchMetrics Engine::measure(const Batch& batch) {
   const LossTerms terms = loss_terms().measured();
   BatchMetrics metrics(model(), terms, batch);
-  const Tensor own = zeros_on_device(batch.tokens());
+  const Scores own = blank_scores(batch, /*with_hits=*/true);
   Work work = work_on(batch, {}, &terms, own, {});
   work.metrics = &metrics;
   work.pack = [pack_one = work.pack](int64_t index) {
@@ -130,7 +156,8 @@ BatchMetrics Engine::measure(const Batch& batch) {
   };
   executor_.run(work);
   metrics.finish();
-  metrics.set_language_loss(NAN, mesh_.all.all_reduce(own.cpu()));
+  const Scores scores = of_all_ranks(own);
+  metrics.set_language_loss(NAN, scores.logprobs, scores.hits);
   return metrics;
 }
 
@@ -188,9 +215,10 @@ std::vector<double> Engine::losses_under(std::span<const std::string> index_patt
 BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, const BackwardOptions& options) {
   require_tuner();
   const LossTerms& terms = loss_terms();
-  const LogprobsOptions scoring{.temperature = objective.temperature(), .observer = options.observer};
+  const LogprobsOptions scoring{
+      .temperature = objective.temperature(), .observer = options.observer, .with_dropout = true};
   BatchMetrics metrics(model(), terms, batch);
-  const Tensor own = zeros_on_device(batch.tokens());
+  const Scores own = blank_scores(batch, objective.imitates() && terms.language);
   Weighing weighing = plan_weighing(batch, objective, scoring);
   if (terms.z_coefficient > 0) weighing.z_weight = metrics.z_weight() / objective.scale();
   weighing.metrics = &metrics;
@@ -207,11 +235,11 @@ BatchMetrics Engine::backward(const Batch& batch, const Objective& objective, co
 
   const ops::TimedScope timed("reduce");
   options.last_before_step ? executor_.replicas().finish_reducing() : executor_.replicas().finish_transfers();
-  const Tensor scores = mesh_.all.all_reduce(own.cpu());
+  const Scores scores = of_all_ranks(own);
   metrics.finish();
   peak_logits_ = peak_logits_.defined() ? at::maximum(peak_logits_, metrics.peak_logits()) : metrics.peak_logits();
   expert_loads_ = expert_loads_.defined() ? expert_loads_ + metrics.expert_loads() : metrics.expert_loads();
-  metrics.set_language_loss(objective.loss(scores), scores);
+  metrics.set_language_loss(objective.loss(scores.logprobs), scores.logprobs, scores.hits);
   return metrics;
 }
 

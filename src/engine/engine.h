@@ -25,6 +25,13 @@ struct LogprobsOptions {
   double temperature = 1;
   bool starting_values = false;  // computes with the weights of the input files, as a reference model would
   ChoiceObserver* observer = nullptr;
+  bool with_dropout = false;  // as `backward` would draw it for this batch, before the next step
+};
+
+// Each is [the batch's rows], float32, and 0 in the rows that predict nothing.
+struct Scores {
+  Tensor logprobs;
+  Tensor hits{};  // 1 where what the row predicts is the likeliest token
 };
 
 struct BackwardOptions {
@@ -51,8 +58,8 @@ struct CarriedState {
 class Engine {
  public:
   // It sees a model whose shapes have been checked, and whose base takes no memory yet. It may refuse the model, and
-  // returns the execution settings with recomputation and the size of a micro-batch settled. Without it, kAuto is
-  // kLayer.
+  // returns the execution settings with recomputation, offloading and the size of a micro-batch settled. Without it,
+  // kAuto is kLayer.
   using Settle = std::function<ExecutionSettings(const LoadedModel& declared)>;
 
   Engine(Folders folders, const EngineSettings& settings, World& world, const Settle& settle = nullptr);
@@ -62,6 +69,9 @@ class Engine {
 
   // [the batch's rows], float32, on the host: the log-probability of what each row predicts, or 0 if that is nothing.
   Tensor logprobs(const Batch& batch, const LogprobsOptions& options = {});
+
+  // The same, with the hits.
+  Scores score(const Batch& batch, const LogprobsOptions& options = {});
 
   // The labels' log-probabilities as above, and the losses and recalls of the indexers and the MTP block that train.
   BatchMetrics measure(const Batch& batch);
@@ -119,7 +129,7 @@ class Engine {
 
  private:
   ops::Backend backend() const { return {execution().kernels, execution().type}; }
-  void settle_execution(const LoadedModel& declared, const Settle& settle);
+  bool settle_execution(const LoadedModel& declared, const Settle& settle);  // returns whether the base is offloaded
   void require_tuner() const;
   Optimizer& optimizer();
 
@@ -134,9 +144,11 @@ class Engine {
   };
   Weighing plan_weighing(const Batch& batch, const Objective& objective, const LogprobsOptions& scoring);
 
-  // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `logprobs`.
-  Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* terms, const Tensor& logprobs,
+  // Runs the head on the batch's targets, whose log-probabilities it puts in their rows of `own`, and
+  // so the hits, if those are defined.
+  Work work_on(const Batch& batch, const LogprobsOptions& options, const LossTerms* terms, const Scores& own,
                const Weighing& weighing) const;
+  Scores of_all_ranks(const Scores& own) const;
   void prepare_folder(const fs::path& folder);
   void restore_optimizer(const Weights& saved, int64_t updates, MissedUpdates missed);
 

@@ -161,6 +161,11 @@ class Executor::Run {
     return state;
   }
 
+  DropoutScope dropout_for(const LabelledMicroBatch& packed) const {
+    return {executor_.loaded_.model().registry().dropout_tokens,
+            {packed.inputs.dropout_seeds, packed.inputs.layout.own_rows()}};
+  }
+
   Choices imposed_choices(int64_t layer, const LabelledMicroBatch& packed) const {
     return work_.observer != nullptr ? work_.observer->before(layer, packed) : Choices();
   }
@@ -179,6 +184,7 @@ class Executor::Run {
   void forward(const Item& item) {
     const ops::TimedScope timed("forward");
     MicroBatchState& state = state_of(item);
+    const DropoutScope dropout = dropout_for(*state.packed);
     Tape tape{.input = state.activations, .choices = choices_for(item, state)};
 
     const bool keep_graph = training_ && (!is_layer(item.unit) || settings_.recompute == Recompute::kNone);
@@ -283,6 +289,7 @@ class Executor::Run {
   void backward(const Item& item, const Item* next) {
     const ops::TimedScope timed("backward");
     MicroBatchState& state = state_of(item);
+    const DropoutScope dropout = dropout_for(*state.packed);
     if (item.unit == model_.head_unit()) {
       state.gradients = {scalar(work_.loss_scale)};
     } else if (item.unit + 1 == units_.end) {

@@ -57,10 +57,17 @@ RoutedSamples routed_samples(const ops::Runs& own, int64_t own_rows, const std::
   return {upload(of_row, compute_device()), upload(rows, compute_device()), balances};
 }
 
+// A row of the batch is one position of one sample. Its id tells apart the batches that a step may be given in turn.
+Tensor token_seeds(uint64_t seed, std::vector<int64_t> batch_rows, const std::vector<int64_t>& ids) {
+  for (size_t row = 0; row < ids.size(); ++row) batch_rows[row] += ids[row] * (int64_t{1} << 40U);
+  return dropout_seeds(seed, batch_rows);
+}
+
 }  // namespace
 
 LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers& members, const Model& model,
-                                    const ExecutionSettings& settings, Predict predict, const LossTerms* terms) {
+                                    const ExecutionSettings& settings, Predict predict, const LossTerms* terms,
+                                    std::optional<uint64_t> dropout_seed) {
   std::vector<int64_t> lengths;
   std::unordered_map<int64_t, int64_t> sample_at_key;
   int64_t first_key = 0;
@@ -79,10 +86,14 @@ LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers&
       batch_rows.push_back(batch.tokens_of(member).begin + position);
     }
   }
+  const Tensor seeds =
+      dropout_seed ? token_seeds(*dropout_seed, batch_rows, ids_ahead(layout.runs(), samples, 0)) : Tensor();
   const auto inputs_ahead = [&](int64_t ahead) {
     MicroBatch inputs = model.make_micro_batch(layout, ids_ahead(layout.runs(), samples, ahead), settings.attention);
+    inputs.dropout_seeds = seeds;
     if (terms == nullptr) return inputs;
     inputs.nested = ahead == 0 && settings.recompute == Recompute::kNested;  // the MTP block is never recomputed
+    inputs.keeps_scores = settings.keeps_scores;
     inputs.wants_peaks = terms->peak_logits;
     const ops::Runs own = runs_within(runs_ahead(layout.runs(), samples, ahead), layout.own_rows());
     if (terms->indexer_coefficient > 0) inputs.indexer_loss_runs = own;

@@ -33,8 +33,9 @@ struct LabelledMicroBatch {
   std::vector<MtpInputs> mtp{};  // for each step of that block, if it trains or is measured
 };
 
-// `terms` is null for a micro-batch that is only scored.
+// `terms` is null for a micro-batch that is only scored. With a seed, the adapter has its dropout.
 LabelledMicroBatch pack_micro_batch(const Batch& batch, const MicroBatchMembers& members, const Model& model,
-                                    const ExecutionSettings& settings, Predict predict, const LossTerms* terms);
+                                    const ExecutionSettings& settings, Predict predict, const LossTerms* terms,
+                                    std::optional<uint64_t> dropout_seed);
 
 }  // namespace gloam

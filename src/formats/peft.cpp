@@ -114,17 +114,19 @@ LoraConfig::LoraConfig(Config config)
   }
 }
 
-LoraConfig LoraConfig::create(int64_t rank, double alpha, const std::vector<std::string>& modules,
+LoraConfig LoraConfig::create(const Numbers& numbers, const std::vector<std::string>& modules,
                               const std::string& base_model) {
+  const auto [rank, alpha, dropout, rank_stabilised] = numbers;
   // Targets are full paths: given a short name such as up_proj, PEFT would look at the routed experts too.
-  const Json values{{"peft_type", "LORA"},
-                    {"task_type", "CAUSAL_LM"},
-                    {"base_model_name_or_path", base_model},
-                    {"r", rank},
-                    {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
-                    {"lora_dropout", 0.0},
-                    {"bias", "none"},
-                    {"target_modules", modules}};
+  Json values{{"peft_type", "LORA"},
+              {"task_type", "CAUSAL_LM"},
+              {"base_model_name_or_path", base_model},
+              {"r", rank},
+              {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
+              {"lora_dropout", dropout},
+              {"bias", "none"},
+              {"target_modules", modules}};
+  if (rank_stabilised) values["use_rslora"] = true;
   return LoraConfig(Config(values, "the new adapter"));
 }
 
@@ -232,9 +234,10 @@ LoraConfig LoraConfig::beside(const MappedTensors& tensors) const {
   return told;
 }
 
-LoraConfig LoraConfig::for_saving(const std::vector<std::string>& modules, const std::string& base_model) const {
+LoraConfig LoraConfig::for_saving(const std::vector<std::string>& modules, const std::string& base_model,
+                                  double dropout) const {
   Json values = config_.values();
-  values["lora_dropout"] = 0.0;
+  values["lora_dropout"] = dropout;
   values["target_modules"] = modules;
   values["base_model_name_or_path"] = base_model;
   if (!whole_modules_.empty()) values["modules_to_save"] = whole_modules_;

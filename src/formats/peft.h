@@ -32,7 +32,13 @@ class LoraConfig {
   explicit LoraConfig(Config config);
 
   static LoraConfig read(const fs::path& folder);
-  static LoraConfig create(int64_t rank, double alpha, const std::vector<std::string>& modules,
+  struct Numbers {
+    int64_t rank;
+    double alpha;
+    double dropout = 0;
+    bool rank_stabilised = false;
+  };
+  static LoraConfig create(const Numbers& numbers, const std::vector<std::string>& modules,
                            const std::string& base_model);
 
   const Config& config() const { return config_; }
@@ -61,9 +67,9 @@ class LoraConfig {
   // The adapter's copies of the embedding and the head, which go with it when it is saved again.
   const MappedTensors& tables() const { return tables_; }
 
-  // The config under which gloam trains this adapter on: with no dropout, and with its modules listed one by one.
+  // The config under which gloam trains this adapter on: with this dropout, and with its modules listed one by one.
   // formats/adapter_form.h makes the file of that.
-  LoraConfig for_saving(const std::vector<std::string>& modules, const std::string& base_model) const;
+  LoraConfig for_saving(const std::vector<std::string>& modules, const std::string& base_model, double dropout) const;
 
  private:
   bool matches(const std::string& key, const std::string& module) const;

@@ -45,15 +45,17 @@ Json held_out_metrics(const Dataset& dataset, Engine& engine) {
   ByPosition by_position;
   std::unique_ptr<BatchMetrics> own_measures;
   const auto score = [&](const Batch& batch) {
-    if (!engine.loss_terms().has_own_measures()) return engine.logprobs(batch);
+    if (!engine.loss_terms().has_own_measures()) return engine.score(batch);
     const BatchMetrics metrics = engine.measure(batch);
     if (own_measures) own_measures->join(metrics);
     if (!own_measures) own_measures = std::make_unique<BatchMetrics>(metrics);
-    return metrics.logprobs();
+    return Scores{metrics.logprobs(), metrics.hits()};
   };
   while (whole.samples < dataset.size()) {
     const Batch batch = next_batch(dataset, whole.samples, engine);
-    const Tensors logprobs = score(batch).split_with_sizes(batch.lengths());
+    const Scores scores = score(batch);
+    whole.add_hits(scores.hits);
+    const Tensors logprobs = scores.logprobs.split_with_sizes(batch.lengths());
     for (size_t index = 0; const Sample& sample : batch.samples()) {
       by_source[dataset.source_of(whole.samples)].add(sample, logprobs[index]);
       by_position.add(sample, logprobs[index]);
@@ -69,6 +71,7 @@ Json held_out_metrics(const Dataset& dataset, Engine& engine) {
     }
   }
   if (own_measures) metrics.update(own_measures->metrics());
+  metrics["token_accuracy"] = whole.accuracy();
   return metrics;
 }
 

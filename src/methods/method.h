@@ -44,7 +44,6 @@ class Method {
     int64_t updates_per_step = 1;
     bool has_reference = false;
     bool may_be_idle = false;      // a sound model's gradient may be exactly zero
-    bool evaluates_start = false;  // its measure means little without the value before the first step
     const char* measure = "loss";  // the metric that shows its progress
     bool measure_rises = false;    // as it learns
   };

@@ -32,7 +32,6 @@ std::vector<int64_t> samples_that_teach(const Tensor& rewards) {
 OnPolicy::OnPolicy(const OnPolicySettings& settings, const Engine& engine, const MethodContext& context)
     : Method({.updates_per_step = settings.updates_per_step,
               .may_be_idle = true,
-              .evaluates_start = true,
               .measure = settings.teacher ? "teacher_kl" : "reward",
               .measure_rises = !settings.teacher}),
       settings_(settings),

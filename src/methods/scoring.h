@@ -34,10 +34,13 @@ struct Evaluation {
   int64_t tokens = 0;
   int64_t labelled_tokens = 0;
   double summed_loss = 0;
+  double hits = 0;
 
   // logprobs: [the sample's rows], 0 where they predict no label
   void add(const Sample& sample, const Tensor& logprobs);
+  void add_hits(const Tensor& of_rows) { hits += of_rows.sum(at::kDouble).item<double>(); }
 
+  double accuracy() const { return hits / static_cast<double>(labelled_tokens); }
   double loss() const { return summed_loss / static_cast<double>(labelled_tokens); }
 };
 

@@ -61,9 +61,9 @@ Footprint DecoderLayer::footprint(const MicroBatchShape& micro_batch) const {
           .keys = mixer.keys,
           .routed = mlp.routed,
           .state = mixer.state,
-          .multiply_adds = mixer.multiply_adds + mlp.multiply_adds,
+          .arithmetic = mixer.arithmetic + mlp.arithmetic,
           .scratch = mixer.scratch,
-          .memo = {mixer.memo.bytes + mlp.memo.bytes, mixer.memo.multiply_adds + mlp.memo.multiply_adds}};
+          .memo = {mixer.memo.bytes + mlp.memo.bytes, mixer.memo.arithmetic + mlp.memo.arithmetic}};
 }
 
 // Several streams end in their mean. The logits are linear in the result, so their scale goes in here.

@@ -13,7 +13,8 @@ struct MicroBatchShape {
   AttentionForm attention;
   bool gpu;
   bool spreads_experts;
-  bool nested;       // see MicroBatch
+  bool nested;  // see MicroBatch
+  bool keeps_scores = false;
   int64_t rows = 1;  // that a rank routes
 
   double bytes_of(int64_t activations) const {
@@ -34,8 +35,18 @@ struct Footprint {
 
   double state = 0;  // bytes for each sequence, and not for each token, that generation keeps beside the keys
 
-  // Beyond one for each element of its matrices, routed experts aside.
-  double multiply_adds = 0;
+  // The multiply-adds of its forward pass, beyond one for each element of the matrices that every token meets.
+  struct Arithmetic {
+    double experts = 0;
+    double attention = 0;
+    double recurrence = 0;
+    double indexer = 0;  // which has no backward pass, and is never repeated
+
+    Arithmetic operator+(const Arithmetic& other) const {
+      return {experts + other.experts, attention + other.attention, recurrence + other.recurrence,
+              indexer + other.indexer};
+    }
+  } arithmetic{};
 
   // Bytes in all, and not for each token, that its kernels take on a GPU.
   double scratch = 0;
@@ -43,7 +54,7 @@ struct Footprint {
   // What --recompute partial keeps, and what it need not repeat for that.
   struct Memo {
     double bytes = 0;
-    double multiply_adds = 0;
+    Arithmetic arithmetic{};
   } memo{};
 
   // A mixer under --recompute nested: what it keeps outside MicroBatch::mix, and the share of the rest, and of its

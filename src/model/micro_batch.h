@@ -32,12 +32,14 @@ struct MicroBatch {
   AttentionForm attention = AttentionForm::kAuto;
   std::optional<CachedRuns> cache{};  // in generation
   bool nested = false;                // --recompute nested
+  bool keeps_scores = false;          // see ops::Savings
   bool dense = false;                 // sparse attention takes every earlier token
   bool wants_peaks = false;           // see SideResults
 
   // While the indexers train: the queries that teach them, as runs of the own rows.
   std::optional<ops::Runs> indexer_loss_runs{};
   std::optional<RoutedSamples> routed_samples{};
+  Tensor dropout_seeds{};      // for the rows, in a pass with dropout: see model/dropout.h
   bool only_measured = false;  // no backward pass follows
 
   // A pass without autograd leaves them to its recomputation.

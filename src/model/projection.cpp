@@ -1,7 +1,11 @@
 #include "model/projection.h"
 
+#include <numeric>
+
+#include "base/random.h"
 #include "formats/peft.h"
 #include "ops/linear.h"
+#include "parallel/differentiable.h"
 
 namespace gloam {
 
@@ -47,11 +51,38 @@ Tensor Projection::apply(const Tensor& x, std::optional<at::ScalarType> type) co
 
 Tensor Projection::apply_rows(const Tensor& x, Range rows, std::optional<at::ScalarType> type) const {
   // Of the partial sums, only one takes the bias.
-  if (bias_ == nullptr || (split_.dimension == 1 && scope_.mesh().tensor.rank() > 0)) {
-    return ops::linear(scope_.backend(), x, weight(), type, rows);
-  }
-  return (ops::linear(scope_.backend(), x, weight(), at::kFloat, rows) + rows_of(bias_->working.values, rows))
-      .to(type.value_or(x.scalar_type()));
+  const bool adds_bias = bias_ != nullptr && (split_.dimension != 1 || scope_.mesh().tensor.rank() == 0);
+  if (!adds_bias && !drops()) return ops::linear(scope_.backend(), x, weight(), type, rows);
+  const Tensor sum =
+      drops() ? apply_with_dropout(x, rows) : ops::linear(scope_.backend(), x, weight(), at::kFloat, rows);
+  return (adds_bias ? sum + rows_of(bias_->working.values, rows) : sum).to(type.value_or(x.scalar_type()));
+}
+
+// As in PEFT, only the adapter's input is dropped. The backward pass draws the mask again.
+Tensor Projection::apply_with_dropout(const Tensor& x, Range rows) const {
+  const ops::Backend backend = scope_.backend();
+  const ops::Weight whole = weight();
+  std::vector<int64_t> channels(x.size(1));
+  std::iota(channels.begin(), channels.end(), weight_->placement.slice.ranges[1].begin);  // NOLINT(*-use-ranges): C++23
+  const auto through_a = [backend, rate = dropout_, of_tokens = scope_.dropout_tokens().of_input(x),
+                          of_channels = dropout_seeds(derive(0, name()), channels)](const Tensors& inputs) {
+    return ops::linear(backend, dropped(inputs[0], rate, of_tokens, of_channels), {inputs[1]}, at::kFloat);
+  };
+  const Tensor low_rank = recomputed({x, whole.a}, through_a) * (whole.scale / (1 - dropout_));
+  return ops::linear(backend, x, {whole.base}, at::kFloat, rows) +
+         ops::linear(backend, low_rank, {whole.b}, at::kFloat, rows);
+}
+
+void Projection::set_dropout(double rate) {
+  const auto refuse_if = [&](bool refused, const char* reason) {
+    require<UsageError>(!refused || rate == 0, name(), " cannot take a LoRA dropout of ", rate, ": ", reason,
+                        ". Pass --lora-dropout 0, or train an adapter without that module.");
+  };
+  refuse_if(is_absorbed_,
+            "absorbed attention applies it to the queries, and never sees the input that is to be dropped");
+  refuse_if(is_routed(), "as in PEFT, routed experts have none");
+  refuse_if(is_head_, "the head is fused with the loss");
+  dropout_ = rate;
 }
 
 Tensors Projection::apply_ranges(const Tensor& x, const std::vector<Range>& ranges) const {
@@ -73,16 +104,18 @@ Tensor Projection::expand(const Tensor& x, Range rows) const {
   return ops::expand(scope_.backend(), x, weight(), rows);
 }
 
-Tensors Projection::apply_together(const std::vector<const Projection*>& projections, const Tensor& x) {
+Tensors Projection::apply_together(const std::vector<const Projection*>& projections, const Tensor& x,
+                                   std::optional<Range> rows) {
   std::vector<ops::Weight> weights;
   for (const Projection* projection : projections) {
-    if (projection->bias_ == nullptr) weights.push_back(projection->weight());
+    if (projection->bias_ == nullptr && !projection->drops()) weights.push_back(projection->weight());
   }
   if (weights.size() == projections.size()) {
-    return ops::linear_together(projections.front()->scope_.backend(), x, weights);
+    return ops::linear_together(projections.front()->scope_.backend(), x, weights, rows);
   }
   Tensors outputs;
-  for (const Projection* projection : projections) outputs.push_back(projection->apply(x));
+  for (const Projection* projection : projections)
+    outputs.push_back(rows ? projection->apply_rows(x, *rows) : projection->apply(x));
   return outputs;
 }
 

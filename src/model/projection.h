@@ -20,7 +20,8 @@ class Projection {
   Tensors apply_ranges(const Tensor& x, const std::vector<Range>& ranges) const;
   Tensor absorb(const Tensor& x, Range rows) const;
   Tensor expand(const Tensor& x, Range rows) const;
-  static Tensors apply_together(const std::vector<const Projection*>& projections, const Tensor& x);
+  static Tensors apply_together(const std::vector<const Projection*>& projections, const Tensor& x,
+                                std::optional<Range> rows = std::nullopt);
 
   // As the language-model head.
   ops::HeadLoss loss(const Tensor& x, const ops::HeadTargets& targets) const;
@@ -49,6 +50,7 @@ class Projection {
   // For a matrix that PEFT does not treat as a linear layer, such as a router.
   void close_to_adapters();
   void mark_as_head();
+  void mark_as_absorbed() { is_absorbed_ = true; }
 
   bool adapted() const { return a_ != nullptr; }
 
@@ -57,6 +59,8 @@ class Projection {
 
   // Declares the factors A and B. A starts as PEFT's does, and B at zero.
   void add_adapter(int64_t rank, double scale);
+  // Refuses a rate that this projection could not apply exactly.
+  void set_dropout(double rate);
   // Switches the adapter off, or on again.
   void mute_adapter(bool muted) { muted_ = muted; }
 
@@ -65,6 +69,8 @@ class Projection {
 
   ops::Weight weight() const;
   double scale() const { return muted_ ? 0 : scale_; }
+  bool drops() const { return dropout_ > 0 && scope_.dropout_tokens().seeds.defined(); }
+  Tensor apply_with_dropout(const Tensor& x, Range rows) const;  // float32
 
   Scope scope_;
   Split split_;
@@ -73,9 +79,11 @@ class Projection {
   Parameter* a_ = nullptr;
   Parameter* b_ = nullptr;
   double scale_ = 0;
+  double dropout_ = 0;
   bool muted_ = false;
   bool closed_ = false;
   bool is_head_ = false;
+  bool is_absorbed_ = false;
 };
 
 }  // namespace gloam

@@ -16,6 +16,7 @@ struct Registry {
   std::deque<Parameter> stacks;   // which the banks make of some parameters, on a GPU
   std::set<std::string> carried;  // paths of modules that are in the checkpoint and not in use
   ops::Backend backend;           // which all its layers compute on
+  DropoutTokens dropout_tokens;
 
   // What this rank has values for, with each stack in place of its members.
   std::vector<Parameter*> held() {

@@ -14,6 +14,8 @@ Range units_of_stage(int64_t layers, const Group& pipeline) {
 Scope::Scope(Registry& registry, const Mesh& mesh, int64_t layers, bool with_mtp, double initial_deviation)
     : registry_(&registry), mesh_(&mesh), layers_(layers), with_mtp_(with_mtp), initial_deviation_(initial_deviation) {}
 
+DropoutTokens& Scope::dropout_tokens() const { return registry_->dropout_tokens; }
+
 const ops::Backend& Scope::backend() const { return registry_->backend; }
 
 Scope Scope::child(const std::string& name) const {

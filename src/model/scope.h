@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "model/dropout.h"
 #include "model/parameter.h"
 #include "ops/backend.h"
 #include "parallel/mesh.h"
@@ -43,6 +44,7 @@ class Scope {
   // For a routed expert, the path with a star for its number.
   const std::string& bank_path() const { return bank_path_; }
   const ops::Backend& backend() const;
+  DropoutTokens& dropout_tokens() const;
   const Mesh& mesh() const { return *mesh_; }
   int64_t layers() const { return layers_; }
   bool with_mtp() const { return with_mtp_; }

@@ -29,6 +29,9 @@ class Objective {
   // is then given all rows of the batch, on the host, though only some groups may have their log-probabilities yet.
   virtual int64_t samples_per_group() const { return 0; }
 
+  // Whether every label is a token that the model should predict, so that its accuracy means something.
+  virtual bool imitates() const { return false; }
+
   // It divides the logits.
   virtual double temperature() const { return 1; }
 

@@ -13,6 +13,7 @@ class Sft final : public Objective {
   double loss(const Tensor& logprobs) const override;
   Tensor weights(const Tensor& logprobs, const Tensor& rows) const override;
   double scale() const override { return 1 / labels_; }
+  bool imitates() const override { return true; }
 
  private:
   double labels_;

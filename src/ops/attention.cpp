@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "kernels/cpu/decode_attention.h"
+#include "kernels/cpu/rowwise.h"
 #include "kernels/cpu/sparse_attention.h"
 #include "ops/gpu/attention.h"
 #include "ops/gpu/rowwise.h"
@@ -46,7 +47,7 @@ bool takes_gpu_kernel(const Backend& backend, const Tensor& queries) {
 }
 
 // What a kernel's backward pass needs of its forward pass, in the order in which it is saved.
-enum Saved : uint8_t { kQueries, kSecond, kThird, kSelection, kOut, kStatistics };
+enum Saved : uint8_t { kQueries, kSecond, kThird, kSelection, kOut, kStatistics, kScores };
 
 // Returns all of that. `kernel` is given it, and fills the last two.
 Tensors run_forward(Tensors inputs, const Tensor& selection, int64_t out_width, Memo* memo,
@@ -70,50 +71,109 @@ kernels::Visibility visibility_view(const Runs& runs, const Tensor& selection) {
   return {runs, {selection.const_data_ptr<int32_t>(), selection.size(1)}};
 }
 
-kernels::FlashAttention flash_problem(const Tensors& saved, const Runs& runs, double scale) {
+// As on a GPU, the operands of a bfloat16 run's matmuls are rounded to that.
+bool may_round(const Backend& backend, const Tensor& keys) {
+  return backend.type == at::kBFloat16 && keys.scalar_type() == at::kBFloat16;
+}
+
+kernels::FlashAttention flash_problem(const Backend& backend, const Tensors& saved, const Runs& runs, double scale) {
   return {.queries = heads_view(saved[kQueries]),
           .keys = heads_view(saved[kSecond]),
           .values = heads_view(saved[kThird]),
           .visibility = visibility_view(runs, saved[kSelection]),
           .scale = static_cast<float>(scale),
           .out = heads_view(saved[kOut]),
-          .statistics = heads_view(saved[kStatistics])};
+          .statistics = heads_view(saved[kStatistics]),
+          .may_round = may_round(backend, saved[kSecond])};
 }
 
-Tensor decode(const Tensors& inputs, const Visibility& visibility, double scale) {
+Tensor decode(const Backend& backend, const Tensors& inputs, const Visibility& visibility, double scale) {
   const auto kernel = [&](const Tensors& all) {
-    kernels::decode_attention(flash_problem(all, visibility.runs, scale));
+    kernels::decode_attention(flash_problem(backend, all, visibility.runs, scale));
   };
   return run_forward(inputs, visibility.selection, inputs[kThird].size(2), nullptr, kernel)[kOut];
 }
 
-Tensors flash_backward(const Tensors& saved, const Tensor& gradient, const Runs& runs, double scale) {
+// For gradients of keys, of which the kernel writes those that some query sees.
+Tensor room_for_keys(const Runs& runs, at::IntArrayRef shape, const at::TensorOptions& options) {
+  const auto is_whole = [](const Run& run) { return run.position == 0 && run.first_key == run.rows.begin; };
+  const bool all_are_seen = !runs.empty() && runs.back().rows.end == shape[0] && std::ranges::all_of(runs, is_whole);
+  return all_are_seen ? at::empty(shape, options) : at::zeros(shape, options);
+}
+
+// From a gradient for each head to that of what groups of neighbouring heads share.
+Tensor sum_by_group(const Tensor& per_head, const Tensor& shared) {
+  Tensor sums = at::empty(shared.sizes(), shared.options());
+  if (sums.numel() == 0) return sums;
+  kernels::sum_rows(matrix_view(per_head.flatten(0, 1)), nullptr, per_head.numel() / sums.numel(),
+                    matrix_view(sums.flatten(0, -2)));
+  return sums;
+}
+
+Tensors flash_backward(const Backend& backend, const Tensors& saved, const Tensor& gradient, const Runs& runs,
+                       double scale) {
   const Tensor& queries = saved[kQueries];
   const int64_t heads = queries.size(1);
   const int64_t key_heads = saved[kSecond].size(1);
   const auto for_each_head = [&](const Tensor& shared) {
-    return at::zeros(resized(shared.sizes(), 1, heads), heads == key_heads ? shared.options() : float32_like(shared));
+    return room_for_keys(runs, resized(shared.sizes(), 1, heads),
+                         heads == key_heads ? shared.options() : float32_like(shared));
   };
-  const auto by_group = [&](const Tensor& per_head) {
-    return heads == key_heads ? per_head : per_head.unflatten(1, {key_heads, heads / key_heads}).sum(2);
+  const auto by_group = [&](const Tensor& per_head, const Tensor& shared) {
+    return heads == key_heads ? per_head : sum_by_group(per_head, shared);
   };
   const Tensor incoming = with_contiguous_rows(gradient);
   const Tensor to_queries = at::empty(queries.sizes(), queries.options());
   const Tensor to_keys = for_each_head(saved[kSecond]);
   const Tensor to_values = for_each_head(saved[kThird]);
-  kernels::flash_attention_backward(flash_problem(saved, runs, scale), {heads_view(incoming), heads_view(to_queries),
-                                                                        heads_view(to_keys), heads_view(to_values)});
-  return {to_queries, by_group(to_keys), by_group(to_values)};
+  kernels::flash_attention_backward(
+      flash_problem(backend, saved, runs, scale),
+      {heads_view(incoming), heads_view(to_queries), heads_view(to_keys), heads_view(to_values)});
+  return {to_queries, by_group(to_keys, saved[kSecond]), by_group(to_values, saved[kThird])};
 }
 
-kernels::SparseAttention sparse_problem(const Tensors& saved, const Runs& runs, double scale) {
+// saved: as for flash attention, but the second tensor has both keys and values, and the third the keys' RoPE parts
+kernels::FlashAttention expanded_problem(const Backend& backend, const Tensors& saved, const Runs& runs, double scale) {
+  Tensors apart = saved;
+  const int64_t content = saved[kQueries].size(2) - saved[kThird].size(1);
+  apart[kSecond] = saved[kSecond].slice(2, 0, content);
+  apart[kThird] = saved[kSecond].slice(2, content);
+  kernels::FlashAttention problem = flash_problem(backend, apart, runs, scale);
+  problem.key_endings = matrix_view(saved[kThird]);
+  return problem;
+}
+
+Tensors expanded_backward(const Backend& backend, const Runs& runs, double scale, const Tensors& saved,
+                          const Tensor& gradient) {
+  const Tensor& expanded = saved[kSecond];
+  const Tensor incoming = with_contiguous_rows(gradient);
+  const Tensor to_queries = at::empty(saved[kQueries].sizes(), saved[kQueries].options());
+  const Tensor to_expanded = room_for_keys(runs, expanded.sizes(), expanded.options());
+  const Tensor to_rope_parts =
+      room_for_keys(runs, resized(expanded.sizes(), 2, saved[kThird].size(1)), float32_like(expanded));
+  const kernels::FlashAttention problem = expanded_problem(backend, saved, runs, scale);
+  const Tensors halves = to_expanded.tensor_split(Shape{problem.keys.width}, 2);
+  kernels::flash_attention_backward(problem, {heads_view(incoming), heads_view(to_queries), heads_view(halves[0]),
+                                              heads_view(halves[1]), heads_view(to_rope_parts)});
+  return {to_queries, to_expanded, sum_by_group(to_rope_parts, saved[kThird])};
+}
+
+kernels::SparseAttention sparse_problem(const Tensors& saved, const Tensor& scores, const Runs& runs, double scale) {
   return {.queries = heads_view(saved[kQueries]),
           .rope_queries = heads_view(saved[kSecond]),
           .keys = matrix_view(saved[kThird]),
           .visibility = visibility_view(runs, saved[kSelection]),
           .scale = static_cast<float>(scale),
           .out = heads_view(saved[kOut]),
-          .statistics = heads_view(saved[kStatistics])};
+          .statistics = heads_view(saved[kStatistics]),
+          .scores = float_data(scores)};
+}
+
+Tensor table_of(const Tensor& keys, const kernels::KeyLayout& layout) {
+  Tensor table = layout.paired ? at::zeros({keys.size(0), 2 * layout.stride()}, keys.options())
+                               : at::zeros({keys.size(0), layout.stride()}, float32_like(keys));
+  table.narrow(1, 0, keys.size(1)).copy_(keys);
+  return table;
 }
 
 Tensors sparse_backward(Tensors saved, const Tensor& gradient, const Runs& runs, double scale,
@@ -124,11 +184,12 @@ Tensors sparse_backward(Tensors saved, const Tensor& gradient, const Runs& runs,
   const Tensor to_queries =
       rebuild_queries ? saved[kQueries] : at::empty(saved[kQueries].sizes(), saved[kQueries].options());
   const Tensor to_rope_parts = at::empty(saved[kSecond].sizes(), saved[kSecond].options());
-  const Tensor to_keys = at::zeros_like(saved[kThird]);
+  const int64_t width = to_queries.size(2) + to_rope_parts.size(2);
+  const Tensor to_keys = at::zeros({saved[kThird].size(0), kernels::padded_stride(width)}, float32_like(incoming));
   kernels::sparse_attention_backward(
-      sparse_problem(saved, runs, scale),
+      sparse_problem(saved, saved[kScores], runs, scale),
       {heads_view(incoming), heads_view(to_queries), heads_view(to_rope_parts), matrix_view(to_keys)});
-  return {to_queries, to_rope_parts, to_keys.narrow(1, 0, to_queries.size(2) + to_rope_parts.size(2))};
+  return {to_queries, to_rope_parts, to_keys.narrow(1, 0, width)};
 }
 
 }  // namespace
@@ -174,6 +235,8 @@ Tensors keys_and_values(const Backend& backend, const Tensor& expanded, const Te
   });
 }
 
+int64_t kept_scores(int64_t heads, int64_t slots) { return slots * round_up(heads, kernels::kPadding); }
+
 Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
 Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tensor& keys, const Tensor& values,
@@ -190,17 +253,40 @@ Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tens
   if (!backend.uses_cpu_kernel(queries)) {
     return flash_attention_reference(queries, keys, values, visibility, scale, peaks);
   }
-  if (visibility.decoding) return decode({queries, keys, values}, visibility, scale);
+  if (visibility.decoding) return decode(backend, {queries, keys, values}, visibility, scale);
 
   return differentiable({queries, keys, values}, [&](const Wanted&) {
-    const Tensors tensors =
-        run_forward({queries, keys, values}, visibility.selection, values.size(2), savings.memo,
-                    [&](const Tensors& all) { kernels::flash_attention(flash_problem(all, visibility.runs, scale)); });
+    const Tensors tensors = run_forward(
+        {queries, keys, values}, visibility.selection, values.size(2), savings.memo,
+        [&](const Tensors& all) { kernels::flash_attention(flash_problem(backend, all, visibility.runs, scale)); });
     raise_peaks(peaks, tensors[kStatistics].select(2, 1));
     return Recorded{tensors[kOut], tensors,
-                    [runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
-                      return flash_backward(saved, gradient, runs, scale);
+                    [backend, runs = visibility.runs, scale](const Tensors& saved, const Tensor& gradient) {
+                      return flash_backward(backend, saved, gradient, runs, scale);
                     }};
+  });
+}
+
+Tensor expanded_attention(const Backend& backend, const Tensor& queries, const Tensor& expanded,
+                          const Tensor& rope_parts, const Visibility& visibility, double scale, const Tensor& peaks,
+                          const Savings& savings) {
+  require(queries.dim() == 3 && expanded.dim() == 3 && rope_parts.dim() == 2 && queries.size(1) == expanded.size(1) &&
+              rope_parts.size(0) == expanded.size(0) &&
+              Range{0, expanded.size(2)}.contains(queries.size(2) - rope_parts.size(1)),
+          "expanded_attention: queries ", queries.sizes(), ", keys and values ", expanded.sizes(), " and RoPE parts ",
+          rope_parts.sizes(), " do not fit");
+  const int64_t content = queries.size(2) - rope_parts.size(1);
+  if (!backend.uses_cpu_kernel(queries) || visibility.decoding) {
+    const Tensors apart = keys_and_values(backend, expanded, rope_parts, content);
+    return flash_attention(backend, queries, apart[0], apart[1], visibility, scale, peaks, savings);
+  }
+  check_visibility("expanded_attention", visibility, queries.size(0), expanded.size(0));
+  return differentiable({queries, expanded, rope_parts}, [&](const Wanted&) {
+    const Tensors tensors = run_forward(
+        {queries, expanded, rope_parts}, visibility.selection, expanded.size(2) - content, savings.memo,
+        [&](const Tensors& all) { kernels::flash_attention(expanded_problem(backend, all, visibility.runs, scale)); });
+    raise_peaks(peaks, tensors[kStatistics].select(2, 1));
+    return Recorded{tensors[kOut], tensors, std::bind_front(expanded_backward, backend, visibility.runs, scale)};
   });
 }
 
@@ -221,17 +307,25 @@ Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Ten
   }
   if (visibility.decoding) {
     const Tensor head = keys.unsqueeze(1);
-    return decode({at::cat({queries, rope_queries}, 2), head, head.narrow(2, 0, queries.size(2))}, visibility, scale);
+    return decode(backend, {at::cat({queries, rope_queries}, 2), head, head.narrow(2, 0, queries.size(2))}, visibility,
+                  scale);
   }
 
-  return differentiable({queries, rope_queries, keys}, [&](const Wanted&) {
-    const Tensor table = at::zeros({keys.size(0), kernels::sparse_key_stride(keys.size(1))}, float32_like(keys));
-    table.narrow(1, 0, keys.size(1)).copy_(keys);
+  return differentiable({queries, rope_queries, keys}, [&](const Wanted& wanted) {
+    const Tensor table =
+        table_of(keys, kernels::sparse_key_layout(queries.size(2), rope_queries.size(2), may_round(backend, keys)));
+    const Tensor& selection = visibility.selection;
+    Tensor scores;
+    if (savings.keeps_scores && savings.memo == nullptr && selection.defined() &&
+        std::ranges::count(wanted, true) > 0) {
+      scores = at::empty({queries.size(0), kept_scores(queries.size(1), selection.size(1))}, float32_like(queries));
+    }
     Tensors tensors = run_forward(
-        {queries, rope_queries, table}, visibility.selection, queries.size(2), savings.memo,
-        [&](const Tensors& all) { kernels::sparse_attention(sparse_problem(all, visibility.runs, scale)); });
+        {queries, rope_queries, table}, selection, queries.size(2), savings.memo,
+        [&](const Tensors& all) { kernels::sparse_attention(sparse_problem(all, scores, visibility.runs, scale)); });
     raise_peaks(peaks, tensors[kStatistics].select(2, 1));
     if (savings.rebuild_queries) tensors[kQueries].reset();
+    tensors.push_back(scores);
     return Recorded{tensors[kOut], tensors,
                     [runs = visibility.runs, scale, rebuild = savings.rebuild_queries](const Tensors& saved,
                                                                                        const Tensor& gradient) {

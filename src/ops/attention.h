@@ -23,6 +23,9 @@ struct Savings {
 
   // Gives the absorbed queries again, so that they need not be kept for the backward pass.
   std::function<Tensor()> rebuild_queries{};
+
+  // Whether the CPU's sparse attention keeps the scores of the selected keys, and so saves one of its seven matmuls.
+  bool keeps_scores = false;
 };
 
 // Both forms take `peaks`: [heads], float32. If it is defined, each element is raised to the largest scaled logit
@@ -34,11 +37,19 @@ Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tens
                        const Visibility& visibility, double scale, const Tensor& peaks = {},
                        const Savings& savings = {});
 
+// The same for MLA's keys and values as `keys_and_values` takes them, which the CPU reads where they lie.
+Tensor expanded_attention(const Backend& backend, const Tensor& queries, const Tensor& expanded,
+                          const Tensor& rope_parts, const Visibility& visibility, double scale,
+                          const Tensor& peaks = {}, const Savings& savings = {});
+
 // queries: [queries, heads, latent]. rope_queries: [queries, heads, rope]. keys: [keys, latent + rope], whose latents
 // are also the values. Returns [queries, heads, latent].
 Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Tensor& rope_queries, const Tensor& keys,
                         const Visibility& visibility, double scale, const Tensor& peaks = {},
                         const Savings& savings = {});
+
+// What `keeps_scores` takes for one query.
+int64_t kept_scores(int64_t heads, int64_t slots);
 
 // MLA's keys and values, each contiguous. expanded: [tokens, heads, a key's content and then a value]. rope_parts:
 // [tokens, rope], which ends the key of every head.

@@ -38,14 +38,16 @@ Tensor short_convolution(const Backend& backend, const Tensor& x, const Tensor& 
   if (const auto out = backend.uses_gpu_kernel(x) ? gpu_convolution(x, sources, filter) : std::nullopt) return *out;
   if (!backend.uses_cpu_kernel(x)) return convolution_reference(x, sources, filter);
 
-  return differentiable({x, filter}, [&](const Wanted&) {
+  return differentiable({x, filter}, [&](const Wanted& wanted) {
     const Tensors inputs{with_contiguous_rows(x), sources.contiguous(), filter};
     const Tensor out = at::empty({sources.size(0), x.size(1)}, x.options());
     kernels::convolve(problem_view(inputs, out));
-    return Recorded{out, inputs, [](const Tensors& saved, const Tensor& gradient) {
+    return Recorded{out, inputs, [wanted](const Tensors& saved, const Tensor& gradient) {
                       const Tensor incoming = with_contiguous_rows(gradient);
-                      Tensors to{at::zeros(saved[0].sizes(), saved[2].options()), at::zeros_like(saved[2])};
-                      kernels::convolve_backward(problem_view(saved, incoming), matrix_view(to[0]), matrix_view(to[1]));
+                      Tensors to{at::zeros(saved[0].sizes(), saved[2].options()),
+                                 wanted[1] ? at::zeros_like(saved[2]) : Tensor()};
+                      kernels::convolve_backward(problem_view(saved, incoming), matrix_view(to[0]),
+                                                 wanted[1] ? matrix_view(to[1]) : kernels::Matrix());
                       return to;
                     }};
   });

@@ -1,5 +1,6 @@
 #include "ops/head_loss.h"
 
+#include "kernels/cpu/bfloat16_pairs.h"
 #include "kernels/cpu/rowwise.h"
 #include "ops/gpu/dense_matmul.h"
 #include "ops/gpu/operands.h"
@@ -10,11 +11,13 @@
 namespace gloam::ops {
 namespace {
 
-Tensor log_sum_exp(const Backend& backend, const Tensor& logits) {
-  if (!backend.uses_cpu_kernel(logits)) return logits.logsumexp(1);
+// And the largest logits.
+std::pair<Tensor, Tensor> log_sum_exp(const Backend& backend, const Tensor& logits) {
+  if (!backend.uses_cpu_kernel(logits)) return {logits.logsumexp(1), logits.amax(1)};
   const Tensor log_sums = at::empty({logits.size(0)}, logits.options());
-  kernels::log_sum_exp(matrix_view(logits), float_data(log_sums));
-  return log_sums;
+  const Tensor peaks = at::empty_like(log_sums);
+  kernels::log_sum_exp(matrix_view(logits), float_data(log_sums), float_data(peaks));
+  return {log_sums, peaks};
 }
 
 void to_probabilities(const Backend& backend, const Tensor& logits, const Tensor& log_sums) {
@@ -85,7 +88,16 @@ struct Chunk {
 
   Tensor log_sums;  // undefined without a z-loss
   double z_weight;
+  Tensor hits;  // undefined if they are not wanted
 };
+
+// From this rank's largest logits and those of the targets, [rows, 1].
+void find_hits(const Chunk& chunk, const Tensor& peaks, const Tensor& picked, const Columns& columns,
+               const Group& group) {
+  Tensor both = at::cat({peaks.view_as(picked), at::where(columns.held, picked, -INFINITY)}, 1);
+  if (!group.alone()) both = group.all_gather(both.unsqueeze(0), Counts(group.size(), 1)).amax(0);
+  chunk.hits.copy_(both.select(1, 1) >= both.select(1, 0));
+}
 
 // Under a z-loss, the logits' gradient is the probabilities times the first of these, less the second at the target.
 std::pair<Tensor, Tensor> factors_with_z_loss(const Chunk& chunk, const Columns& columns) {
@@ -102,8 +114,10 @@ void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight
   const Tensor logits = matmul.project(inner, Direction::kOutward, at::kFloat).squeeze(1);
   if (chunk.temperature != 1) logits.div_(chunk.temperature);
   const Columns columns(chunk.targets, shard, logits.size(1));
-  const auto [log_sums, logprobs] =
-      combine(log_sum_exp(backend, logits), logits.gather(1, columns.index), columns, shard.group);
+  const Tensor picked = logits.gather(1, columns.index);
+  const auto [own_log_sums, peaks] = log_sum_exp(backend, logits);
+  const auto [log_sums, logprobs] = combine(own_log_sums, picked, columns, shard.group);
+  if (chunk.hits.defined()) find_hits(chunk, peaks, picked, columns, shard.group);
   chunk.logprobs.copy_(logprobs);
   if (chunk.log_sums.defined()) chunk.log_sums.copy_(log_sums);
   if (std::ranges::count(wanted, true) == 0) return;
@@ -116,7 +130,10 @@ void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight
     logits.scatter_add_(1, columns.index, -columns.held.to(at::kFloat));
     if (const Tensor factors = chunk.factors(); factors.defined()) logits.mul_(factors);
   }
-  const Side outer = matmul.with_low_rank(logits.unsqueeze(1), Direction::kInward);
+  // The matmuls of a bfloat16 run are then twice as fast on some processors, whatever the type of the weight.
+  const bool rounds = backend.uses_cpu_kernel(logits) && backend.type == at::kBFloat16 && kernels::multiplies_pairs();
+  const Side outer =
+      matmul.with_low_rank((rounds ? logits.to(at::kBFloat16) : logits).unsqueeze(1), Direction::kInward);
   matmul.add_gradients(inner, outer, wanted, gradients);
   if (wanted.back()) {
     chunk.x_gradient.copy_(matmul.project(outer, Direction::kInward, chunk.x.scalar_type()).squeeze(1));
@@ -132,6 +149,7 @@ void take_chunk_on_gpu(const Backend& backend, const Chunk& chunk, const Weight&
   if (chunk.temperature != 1) logits.div_(chunk.temperature);
   const Columns columns(chunk.targets, shard, logits.size(1));
   const Tensor picked = logits.gather(1, columns.index);
+  if (chunk.hits.defined()) find_hits(chunk, logits.amax(1), picked, columns, shard.group);
   logits = logits.log_softmax(1);
   Tensor picked_logprobs = logits.gather(1, columns.index);
   if (shard.group.alone()) {
@@ -173,6 +191,7 @@ HeadLoss head_loss(const Backend& backend, const Tensor& x, const Weight& weight
       std::min(rows, ceil_div(rows * widest, most_logits.value_or(most_logits_at_once(widest, !x.is_cpu()))));
 
   HeadLoss result{at::empty({rows}, float32_like(x)), {}};
+  if (targets.wants_hits) result.hits = at::empty_like(result.logprobs);
   const Tensor log_sums = targets.z_weight > 0 ? at::empty_like(result.logprobs) : Tensor();
   result.loss = differentiable({weight.base.values, weight.a, weight.b, x}, [&](const Wanted& wanted) {
     const Tensor x_gradient = wanted.back() ? at::empty(x.sizes(), x.options()) : Tensor();
@@ -186,7 +205,7 @@ HeadLoss head_loss(const Backend& backend, const Tensor& x, const Weight& weight
       const auto part = [own](const Tensor& all) { return all.defined() ? rows_of(all, own) : all; };
       const auto factors = [&] { return weights.factors_for(own); };
       const Chunk chunk{part(x), part(targets.ids), part(result.logprobs), part(x_gradient), targets.temperature,
-                        factors, part(log_sums),    targets.z_weight};
+                        factors, part(log_sums),    targets.z_weight,      part(result.hits)};
       (on_gpu ? take_chunk_on_gpu : take_chunk)(backend, chunk, used, shard, wanted, gradients);
     }
     gradients.push_back(x_gradient);

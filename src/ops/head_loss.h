@@ -25,6 +25,7 @@ struct HeadTargets {
   std::function<Tensor(const Tensor& logprobs, Range rows)> weigh = nullptr;
 
   double z_weight = 0;  // in the loss, of each row's squared log-sum of exponentials
+  bool wants_hits = false;
 };
 
 struct HeadLoss {
@@ -34,6 +35,7 @@ struct HeadLoss {
   // gradients.
   Tensor loss;
   Tensor z_loss{};  // with a z_weight: the sum of those squares, with no gradient
+  Tensor hits{};    // if wanted: [rows], float32: 1 where no logit is above the target's, and otherwise 0
 };
 
 // A GPU's matmuls need thousands of rows to be worth reading the head for.

@@ -4,29 +4,93 @@
 #include "ops/gpu/dense_matmul.h"
 #include "ops/gpu/grouped_matmul.h"
 #include "ops/lora_matmul.h"
+#include "ops/views.h"
 
 namespace gloam::ops {
 namespace {
 
+// Some weights that an input goes through. Each pass makes the matmul for itself, since the data of a stack may come
+// and go between them.
+struct Use {
+  Tensors parameters;
+  std::function<LoraMatmul()> matmul;
+  int64_t stacked = 0;  // if the parameters are a stack's, the number of its members
+};
+
+Use use_of(const LoraMatmul& matmul) {
+  return {matmul.parameters(), [matmul] { return matmul; }};
+}
+
+Tensor member_of(const Tensor& stack, int64_t member, int64_t count) {
+  return stack.defined() ? Stored(stack).member(member, count).values : stack;
+}
+
+Tensors parameter_gradients(const Use& use, const LoraMatmul& matmul, const Side& inner, const Side& outer,
+                            const Wanted& wanted) {
+  Tensors gradients(use.parameters.size());
+  if (std::ranges::count(wanted, true) == 0) return gradients;
+  if (use.stacked == 0) {
+    matmul.add_gradients(inner, outer, wanted, gradients);
+    return gradients;
+  }
+  for (size_t factor = 0; factor < kFactors; ++factor) {
+    if (wanted[factor]) gradients[factor] = at::zeros_like(use.parameters[factor]);
+  }
+  Tensors of_members;
+  Wanted wanted_of_members;
+  for (int64_t index = 0; index < use.stacked * kFactors; ++index) {
+    of_members.push_back(member_of(gradients[index % kFactors], index / kFactors, use.stacked));
+    wanted_of_members.push_back(wanted[index % kFactors]);
+  }
+  matmul.add_gradients(inner, outer, wanted_of_members, of_members);
+  return gradients;
+}
+
+// saved: the input, and then its low-rank part for each use
+Tensors backward(const std::vector<Use>& uses, Direction direction, const Wanted& wanted, at::ScalarType input_type,
+                 const Tensors& saved, const Tensors& incoming) {
+  const bool outward = direction == Direction::kOutward;
+  Tensors gradients;
+  Tensor to_input;
+  for (size_t index = 0; index < uses.size(); ++index) {
+    const LoraMatmul matmul = uses[index].matmul();
+    const Side input{saved[0], saved[index + 1]};
+    const Side output = matmul.with_low_rank(incoming[index], reverse(direction));
+    const auto own = wanted.begin() + std::ssize(gradients);
+    std::ranges::copy(parameter_gradients(uses[index], matmul, outward ? input : output, outward ? output : input,
+                                          {own, own + std::ssize(uses[index].parameters)}),
+                      std::back_inserter(gradients));
+    if (wanted.back()) to_input = matmul.project(output, reverse(direction), input_type, to_input);
+  }
+  gradients.push_back(to_input);
+  return gradients;
+}
+
 // x: [tokens, heads, width]
-Tensor apply(const Tensor& x, const LoraMatmul& matmul, Direction direction, at::ScalarType type) {
-  Tensors inputs = matmul.parameters();
+Tensors apply(const Tensor& x, const std::vector<Use>& uses, Direction direction, at::ScalarType type) {
+  Tensors inputs;
+  for (const Use& use : uses) inputs.insert(inputs.end(), use.parameters.begin(), use.parameters.end());
   inputs.push_back(x);
-  return differentiable(inputs, [&](const Wanted& wanted) {
-    const Side from = matmul.with_low_rank(x, direction);
-    const Backward backward = [=, input_type = x.scalar_type()](const Tensors& saved, const Tensor& gradient) {
-      const Side input{saved[0], saved[1]};
-      const Side output = matmul.with_low_rank(gradient, reverse(direction));
-      const bool outward = direction == Direction::kOutward;
-      Tensors gradients;
-      matmul.add_gradients(outward ? input : output, outward ? output : input, wanted, gradients);
-      gradients.push_back(wanted.back() ? matmul.project(output, reverse(direction), input_type) : Tensor());
-      return gradients;
-    };
+  return differentiable_many(inputs, [&](const Wanted& wanted) {
+    RecordedMany recorded{
+        {}, {with_contiguous_rows(x)}, std::bind_front(backward, uses, direction, wanted, x.scalar_type())};
+    for (const Use& use : uses) {
+      const LoraMatmul matmul = use.matmul();
+      const Side from = matmul.with_low_rank(recorded.saved[0], direction);
+      recorded.outputs.push_back(matmul.project(from, direction, type));
+      recorded.saved.push_back(from.low_rank);
+    }
     // Frozen weights need nothing of the input, which can then be freed.
-    const bool trains = std::find(wanted.begin(), wanted.end() - 1, true) != wanted.end() - 1;
-    return Recorded{matmul.project(from, direction, type), {trains ? from.full : Tensor(), from.low_rank}, backward};
+    if (std::find(wanted.begin(), wanted.end() - 1, true) == wanted.end() - 1) recorded.saved[0].reset();
+    return recorded;
   });
+}
+
+// x: [tokens, inner]
+Tensors apply_outward(const Tensor& x, const std::vector<Use>& uses, at::ScalarType type) {
+  Tensors outputs = apply(x.unsqueeze(1), uses, Direction::kOutward, type);
+  for (Tensor& output : outputs) output = output.squeeze(1);
+  return outputs;
 }
 
 void check_input(const Tensor& x, int64_t rows, const Weight& weight) {
@@ -48,7 +112,7 @@ Tensor apply_by_head(const Backend& backend, const Tensor& x, const Weight& weig
   for (int64_t head = 0; head < x.size(1); ++head) {
     pieces.push_back({0, rows.shifted(head * weight.outer() / x.size(1)), {0, x.size(0)}, head});
   }
-  return apply(x, {backend, {weight}, std::move(pieces)}, direction, x.scalar_type());
+  return apply(x, {use_of({backend, {weight}, std::move(pieces)})}, direction, x.scalar_type()).front();
 }
 
 LoraMatmul grouped_matmul(const Backend& backend, std::vector<Weight> weights, const std::vector<int64_t>& counts) {
@@ -61,75 +125,46 @@ LoraMatmul grouped_matmul(const Backend& backend, std::vector<Weight> weights, c
   return {backend, std::move(weights), std::move(pieces)};
 }
 
-// Each pass takes the members apart for itself, since a stack's data may come and go between them.
-Tensor stacked_linear_reference(const Backend& backend, const Tensor& x, const Weight& stack,
-                                const std::vector<int64_t>& counts) {
+Use use_of_stack(const Backend& backend, const Weight& stack, const std::vector<int64_t>& counts) {
   const int64_t count = std::ssize(counts);
-  const auto member_of = [count](const Tensor& all, int64_t member) {
-    return all.defined() ? Stored(all).member(member, count).values : all;
-  };
   const auto take_apart = [=] {
     std::vector<Weight> members;
     members.reserve(count);
     for (int64_t member = 0; member < count; ++member) {
-      members.push_back(
-          {stack.base.member(member, count), member_of(stack.a, member), member_of(stack.b, member), stack.scale});
+      members.push_back({stack.base.member(member, count), member_of(stack.a, member, count),
+                         member_of(stack.b, member, count), stack.scale});
     }
     return grouped_matmul(backend, std::move(members), counts);
   };
-  return differentiable({stack.base.values, stack.a, stack.b, x}, [&](const Wanted& wanted) {
-    const Backward backward = [=](const Tensors& saved, const Tensor& gradient) {
-      Tensors gradients = tensors_of({stack});
-      for (size_t factor = 0; factor < kFactors; ++factor) {
-        gradients[factor] = wanted[factor] ? at::zeros_like(gradients[factor]) : Tensor();
-      }
-      Tensors of_members;
-      Wanted wanted_of_members;
-      for (int64_t index = 0; index < count * kFactors; ++index) {
-        of_members.push_back(member_of(gradients[index % kFactors], index / kFactors));
-        wanted_of_members.push_back(wanted[index % kFactors]);
-      }
-      const LoraMatmul matmul = take_apart();
-      const Side outer = matmul.with_low_rank(gradient, Direction::kInward);
-      matmul.add_gradients({saved[0], saved[1]}, outer, wanted_of_members, of_members);
-      gradients.push_back(wanted.back() ? matmul.project(outer, Direction::kInward, gradient.scalar_type()) : Tensor());
-      return gradients;
-    };
-    const LoraMatmul matmul = take_apart();
-    const Side inner = matmul.with_low_rank(x, Direction::kOutward);
-    const bool trains = wanted[kBase] || wanted[kA] || wanted[kB];
-    return Recorded{matmul.project(inner, Direction::kOutward, x.scalar_type()),
-                    {trains ? inner.full : Tensor(), inner.low_rank},
-                    backward};
-  });
+  return {tensors_of({stack}), take_apart, count};
+}
+
+Tensors linear_rows(const Backend& backend, const Tensor& x, const std::vector<Weight>& weights,
+                    std::optional<Range> rows, at::ScalarType type) {
+  std::vector<Range> used;
+  for (const Weight& weight : weights) {
+    check_input(x, x.size(0), weight);
+    used.push_back(rows.value_or(Range{0, weight.outer()}));
+  }
+  if (backend.uses_gpu_kernel(x)) return DenseMatmul(backend, weights, used).apply(x, Direction::kOutward, type);
+  std::vector<Use> uses;
+  uses.reserve(weights.size());
+  for (size_t index = 0; index < weights.size(); ++index) {
+    uses.push_back(use_of({backend, {weights[index]}, {{0, used[index], {0, x.size(0)}, 0}}}));
+  }
+  return apply_outward(x, uses, type);
 }
 
 }  // namespace
 
 Tensor linear(const Backend& backend, const Tensor& x, const Weight& weight, std::optional<at::ScalarType> type,
               std::optional<Range> rows) {
-  check_input(x, x.size(0), weight);
-  const Range used = rows.value_or(Range{0, weight.outer()});
-  const at::ScalarType result = type.value_or(x.scalar_type());
-  if (backend.uses_gpu_kernel(x)) {
-    return DenseMatmul(backend, {weight}, {used}).apply(x, Direction::kOutward, result).front();
-  }
-  return apply(x.unsqueeze(1), {backend, {weight}, {{0, used, {0, x.size(0)}, 0}}}, Direction::kOutward, result)
-      .squeeze(1);
+  return linear_rows(backend, x, {weight}, rows, type.value_or(x.scalar_type())).front();
 }
 
-Tensors linear_together(const Backend& backend, const Tensor& x, const std::vector<Weight>& weights) {
-  Tensors outputs;
-  std::vector<Range> rows;
-  for (const Weight& weight : weights) {
-    check_input(x, x.size(0), weight);
-    rows.push_back({0, weight.outer()});
-  }
-  if (backend.uses_gpu_kernel(x)) {
-    return DenseMatmul(backend, weights, rows).apply(x, Direction::kOutward, x.scalar_type());
-  }
-  for (const Weight& weight : weights) outputs.push_back(linear(backend, x, weight));
-  return outputs;
+Tensors linear_together(const Backend& backend, const Tensor& x, const std::vector<Weight>& weights,
+                        std::optional<Range> rows) {
+  return linear_rows(backend, x, weights, rows, x.scalar_type());
 }
 
 Tensor grouped_linear(const Backend& backend, const Tensor& x, std::vector<Weight> weights,
@@ -142,9 +177,7 @@ Tensor grouped_linear(const Backend& backend, const Tensor& x, std::vector<Weigh
     for (size_t group = 0; group < parts.size(); ++group) parts[group] = linear(backend, parts[group], weights[group]);
     return at::cat(parts);
   }
-  return apply(x.unsqueeze(1), grouped_matmul(backend, std::move(weights), counts), Direction::kOutward,
-               x.scalar_type())
-      .squeeze(1);
+  return apply_outward(x, {use_of(grouped_matmul(backend, std::move(weights), counts))}, x.scalar_type()).front();
 }
 
 Tensors stacked_linear(const Backend& backend, const Tensor& x, const std::vector<Weight>& stacks,
@@ -155,11 +188,10 @@ Tensors stacked_linear(const Backend& backend, const Tensor& x, const std::vecto
     check_input(x, c10::sum_integers(counts), stack);
   }
   if (backend.uses_gpu_kernel(x)) return stacked_linear_on_gpu(backend, x, stacks, counts, result);
-  Tensors outputs;
-  for (const Weight& stack : stacks) {
-    outputs.push_back(stacked_linear_reference(backend, x.unsqueeze(1), stack, counts).squeeze(1));
-  }
-  return outputs;
+  std::vector<Use> uses;
+  uses.reserve(stacks.size());
+  for (const Weight& stack : stacks) uses.push_back(use_of_stack(backend, stack, counts));
+  return apply_outward(x, uses, x.scalar_type());
 }
 
 Tensor absorb(const Backend& backend, const Tensor& x, const Weight& weight, Range rows) {

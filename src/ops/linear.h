@@ -12,7 +12,8 @@ Tensor linear(const Backend& backend, const Tensor& x, const Weight& weight,
               std::optional<at::ScalarType> type = std::nullopt, std::optional<Range> rows = std::nullopt);
 
 // The same for several weights of one input.
-Tensors linear_together(const Backend& backend, const Tensor& x, const std::vector<Weight>& weights);
+Tensors linear_together(const Backend& backend, const Tensor& x, const std::vector<Weight>& weights,
+                        std::optional<Range> rows = std::nullopt);
 
 // The first counts[0] rows of `x` go through weights[0], the next counts[1] through weights[1], and so on.
 Tensor grouped_linear(const Backend& backend, const Tensor& x, std::vector<Weight> weights,

@@ -6,7 +6,10 @@ namespace gloam::ops {
 namespace {
 
 Tensor part(const Tensor& activations, const Piece& piece) {
-  return rows_of(activations, piece.tokens).select(1, piece.head);
+  // In one step, since an expert's matmul can be as short as a few views.
+  const int64_t offset = piece.tokens.begin * activations.stride(0) + piece.head * activations.stride(1);
+  return activations.as_strided({piece.tokens.size(), activations.size(2)},
+                                {activations.stride(0), activations.stride(2)}, activations.storage_offset() + offset);
 }
 
 Tensor low_rank_part(const Tensor& low_rank, const Piece& piece, const Weight& weight) {
@@ -37,29 +40,30 @@ Side LoraMatmul::with_low_rank(const Tensor& full, Direction direction) const {
   if (rank_ == 0) return side;
   side.low_rank = at::empty(resized(full.sizes(), 2, rank_), float32_like(full));
   std::vector<Matmul> matmuls;
-  std::vector<double> scales;
   for (const Piece& piece : pieces_) {
     const Weight& weight = weights_[piece.weight];
     if (!weight.adapted() || piece.tokens.empty()) continue;
     matmuls.push_back({low_rank_part(side.low_rank, piece, weight),
-                       {{part(side.full, piece), facing(first_factor(weight, piece, direction), direction)}}});
-    scales.push_back(weight.scale);
+                       {{part(side.full, piece), facing(first_factor(weight, piece, direction), direction)}},
+                       /*accumulate=*/false,
+                       weight.scale});
   }
   run_matmuls(backend_, matmuls);
-  for (size_t index = 0; index < matmuls.size(); ++index) matmuls[index].out.mul_(scales[index]);
   return side;
 }
 
-Tensor LoraMatmul::project(const Side& from, Direction direction, at::ScalarType type) const {
+Tensor LoraMatmul::project(const Side& from, Direction direction, at::ScalarType type, const Tensor& sum) const {
   const int64_t width =
       direction == Direction::kOutward ? pieces_.front().weight_rows.size() : weights_.front().inner();
-  const Tensor to = at::empty(resized(from.full.sizes(), 2, width), from.full.options().dtype(type));
+  const Tensor to =
+      sum.defined() ? sum : at::empty(resized(from.full.sizes(), 2, width), from.full.options().dtype(type));
   std::vector<Matmul> matmuls;
   for (const Piece& piece : pieces_) {
     if (piece.tokens.empty()) continue;
     const Weight& weight = weights_[piece.weight];
     Matmul matmul{part(to, piece),
-                  {{part(from.full, piece), facing(weight.base.slice(0, piece.weight_rows), direction)}}};
+                  {{part(from.full, piece), facing(weight.base.slice(0, piece.weight_rows), direction)}},
+                  sum.defined()};
     if (weight.adapted()) {
       matmul.terms.push_back({low_rank_part(from.low_rank, piece, weight),
                               facing(first_factor(weight, piece, reverse(direction)), direction)});

@@ -33,7 +33,8 @@ class LoraMatmul {
   Side with_low_rank(const Tensor& full, Direction direction) const;
 
   // The activations on the other side. Base and adapter are summed in float32, and rounded to `type` once.
-  Tensor project(const Side& from, Direction direction, at::ScalarType type) const;
+  // They are added to `sum`, if that is defined.
+  Tensor project(const Side& from, Direction direction, at::ScalarType type, const Tensor& sum = {}) const;
 
   // One side holds activations and the other their results' gradients. Undefined gradients are created if wanted.
   void add_gradients(const Side& inner, const Side& outer, const Wanted& wanted, Tensors& gradients) const;

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "kernels/cpu/matmul.h"
+#include "ops/matrix_unit.h"
 #include "ops/views.h"
 
 namespace gloam::ops {
@@ -30,11 +31,11 @@ void matmul_reference(const Matmul& matmul) {
       slice_of(sum, 1, columns).addmm_(wide_left, right.slice(1, columns).to_float32());
     }
   }
-  matmul.out.copy_(sum);
+  matmul.out.copy_(matmul.scale == 1 ? sum : sum.mul_(matmul.scale));
 }
 
 kernels::Matmul view_of(const Matmul& matmul, bool may_round, std::list<kernels::Nibbles>& described) {
-  kernels::Matmul view{matrix_view(matmul.out), {}, matmul.accumulate};
+  kernels::Matmul view{matrix_view(matmul.out), {}, matmul.accumulate, static_cast<float>(matmul.scale)};
   require(view.out.column_stride == 1, "matmul: the output's rows are not contiguous");
   for (const auto& [left, right] : matmul.terms) {
     const bool is_narrow = left.values.scalar_type() == at::kBFloat16 || right.values.scalar_type() == at::kBFloat16;
@@ -56,6 +57,7 @@ void run_matmuls(const Backend& backend, const std::vector<Matmul>& matmuls) {
       matmul_reference(matmul);
     }
   }
+  if (backend.type == at::kBFloat16 && !views.empty()) prepare_matrix_unit();
   kernels::run_matmuls(views);
 }
 

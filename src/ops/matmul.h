@@ -11,12 +11,13 @@ struct Term {
   Stored right;  // [depth, columns]
 };
 
-// out (+)= the sum of the terms, taken in float32 and rounded once. Operands may differ in type. In a bfloat16 run a
-// CPU may round them to that first, where one of a term's two is bfloat16 already.
+// out = scale * (the sum of the terms, and `out` if it accumulates), taken in float32 and rounded once. Operands may
+// differ in type. In a bfloat16 run a CPU may round them to that first, where one of a term's two is bfloat16 already.
 struct Matmul {
   Tensor out;  // float32 or bfloat16, with contiguous rows
   std::vector<Term> terms;
   bool accumulate = false;
+  double scale = 1;
 };
 
 // The outputs must not overlap.

@@ -33,6 +33,35 @@ Tensor rope_reference(const Tensor& x, const Angles& angles, int64_t first_chann
   return at::cat({parts[0], turned.flatten(2).to(x.scalar_type()), parts[2]}, 2);
 }
 
+// inputs: x, the offsets, the rates and the values
+kernels::Gate gate_view(const Tensors& inputs, double factor) {
+  return {matrix_view(inputs[0]), float_data(inputs[1]), float_data(inputs[2]), static_cast<float>(factor),
+          inputs[3].defined() ? matrix_view(inputs[3]) : kernels::Matrix()};
+}
+
+Tensors gate_backward(double factor, const Wanted& wanted, const Tensors& saved, const Tensor& gradient) {
+  const Tensor incoming = with_contiguous_rows(gradient);
+  Tensors to{empty_rows_like(saved[0]), {}, {}, saved[3].defined() ? empty_rows_like(saved[3]) : Tensor()};
+  kernels::gate_backward(gate_view(saved, factor), matrix_view(incoming), matrix_view(to[0]),
+                         to[3].defined() ? matrix_view(to[3]) : kernels::Matrix());
+  if (wanted[1]) to[1] = to[0].sum(0, /*keepdim=*/false, at::kFloat);
+  if (wanted[2]) {
+    const Tensor x = saved[0].to(at::kFloat);
+    to[2] = ((saved[1].defined() ? x + saved[1] : x) * to[0]).sum(0) / saved[2];
+  }
+  return to;
+}
+
+Tensor gate_on_cpu(const Gate& terms, at::ScalarType type) {
+  Tensors inputs{terms.x, terms.offsets, terms.rates, terms.values};
+  return differentiable(inputs, [&](const Wanted& wanted) {
+    for (Tensor& input : inputs) input = input.defined() ? with_contiguous_rows(input) : input;
+    const Tensor out = at::empty(terms.x.sizes(), terms.x.options().dtype(type));
+    kernels::gate(gate_view(inputs, terms.factor), matrix_view(out));
+    return Recorded{out, inputs, std::bind_front(gate_backward, terms.factor, wanted)};
+  });
+}
+
 }  // namespace
 
 Tensor rms_norm(const Backend& backend, const Tensor& x, const Tensor& weight, double epsilon) {
@@ -87,6 +116,7 @@ Tensor swiglu(const Backend& backend, const Tensor& gate, const Tensor& up, cons
 
 Tensor gate(const Backend& backend, const Gate& terms, at::ScalarType type) {
   if (const auto out = backend.uses_gpu_kernel(terms.x) ? gpu_gate(terms, type) : std::nullopt) return *out;
+  if (backend.uses_cpu_kernel(terms.x)) return gate_on_cpu(terms, type);
   Tensor result = terms.x.to(at::kFloat);
   if (terms.offsets.defined()) result = result + terms.offsets;
   if (terms.rates.defined()) result = result * terms.rates;

@@ -1,12 +1,33 @@
 #include "ops/streams.h"
 
 #include "base/error.h"
+#include "kernels/cpu/sinkhorn.h"
 #include "kernels/cpu/streams.h"
 #include "ops/gpu/rowwise.h"
 #include "ops/views.h"
 #include "parallel/differentiable.h"
 
 namespace gloam::ops {
+namespace {
+
+Tensor sinkhorn_on_cpu(const Tensor& matrices, int64_t normalisations, float epsilon) {
+  const auto problem_of = [=](const Tensor& input) {
+    return kernels::Sinkhorn{float_data(input), input.size(0), input.size(2), normalisations, epsilon};
+  };
+  return differentiable({matrices}, [&](const Wanted&) {
+    const Tensor input = matrices.contiguous();
+    const Tensor out = at::empty_like(input);
+    kernels::sinkhorn(problem_of(input), float_data(out));
+    return Recorded{out, {input}, [problem_of](const Tensors& saved, const Tensor& gradient) {
+                      const Tensor incoming = gradient.contiguous();
+                      const Tensor to = at::empty_like(saved[0]);
+                      kernels::sinkhorn_backward(problem_of(saved[0]), float_data(incoming), float_data(to));
+                      return Tensors{to};
+                    }};
+  });
+}
+
+}  // namespace
 
 Tensor mix_streams(const Backend& backend, const Tensor& streams, const Tensor& extra, const Tensor& weights) {
   require(streams.dim() == 3 && weights.dim() == 3, "mix_streams: streams and weights must have three dimensions");
@@ -44,6 +65,8 @@ Tensor sinkhorn(const Backend& backend, const Tensor& matrices, int64_t iteratio
   if (const auto out = backend.uses_gpu_kernel(matrices) ? gpu_sinkhorn(matrices, iterations, epsilon) : std::nullopt) {
     return *out;
   }
+  if (backend.uses_cpu_kernel(matrices))
+    return sinkhorn_on_cpu(matrices, 2 * iterations - 1, static_cast<float>(epsilon));
   Tensor scaled = matrices;
   for (int64_t index = 0; index < 2 * iterations - 1; ++index) {
     scaled = scaled / (scaled.sum(index % 2, /*keepdim=*/true) + epsilon);

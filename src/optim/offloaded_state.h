@@ -5,6 +5,9 @@
 
 namespace gloam {
 
+// The two moments visit for so many elements at a time.
+inline constexpr int64_t kElementsPerVisit = int64_t{1} << 25U;
+
 // The state itself, if it is on that device.
 inline Tensor fetch_state(const Tensor& state, at::Device device) {
   return state.to(device, at::kFloat, /*non_blocking=*/true);

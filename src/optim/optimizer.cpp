@@ -8,9 +8,6 @@
 namespace gloam {
 namespace {
 
-// Offloaded moments visit the device for so many elements at a time, which takes 256 MiB.
-constexpr int64_t kElementsPerVisit = int64_t{1} << 25U;
-
 bool takes_muon(const OptimizerSettings& settings, const Parameter& parameter) {
   return settings.algorithm == Algorithm::kMuon && parameter.is_layer_matrix;
 }

@@ -34,6 +34,7 @@ class World {
   bool leads() const { return rank() == 0; }
   int64_t machine_leader() const { return machine_leader_; }
   bool leads_machine() const { return rank() == machine_leader_; }
+  int64_t rank_on_machine() const { return rank_on_machine_; }
   int64_t ranks_on_machine() const { return ranks_on_machine_; }
 
   // Gives each rank a GPU of its machine. It comes before any group is asked for. Unless `required`, a GPU that cannot

@@ -66,11 +66,11 @@ Recompute first_that_fits(const Estimator& estimator, Layout layout, const Capac
 // Shorter micro-batches leave a pipeline's stages less time idle, but each of them reads the weights. Returns the cost.
 double shorten_while_it_pays(const Estimator& estimator, Layout& layout, int64_t tokens) {
   layout.execution.micro_batch_tokens = tokens;
-  double cost = estimator(layout).cost;
+  double cost = estimator(layout).seconds;
   Layout shorter = layout;
   for (tokens /= 2; layout.mesh.pipeline > 1 && tokens > 0; tokens /= 2) {
     shorter.execution.micro_batch_tokens = tokens;
-    const double shorter_cost = estimator(shorter).cost;
+    const double shorter_cost = estimator(shorter).seconds;
     if (shorter_cost >= cost) break;
     cost = shorter_cost;
     layout = shorter;
@@ -107,6 +107,25 @@ ExecutionSettings cheapest_that_fits(const Estimator& estimator, Layout layout, 
   return best;
 }
 
+ExecutionSettings settled_as_offloaded(const Estimator& estimator, Layout layout, const Capacity& capacity) {
+  layout.execution.keeps_scores = false;
+  if (layout.gpu && !layout.execution.micro_batch_tokens) return cheapest_that_fits(estimator, layout, capacity);
+  layout.execution.recompute = first_that_fits(estimator, layout, capacity);
+  layout.execution.keeps_scores = !layout.gpu && layout.execution.recompute == Recompute::kNone;
+  layout.execution.keeps_scores &= has_room(layout, estimator(layout), capacity);
+  return layout.execution;
+}
+
+std::vector<Offload> kinds_of_offload(const Estimator& estimator, const ExecutionSettings& asked) {
+  const bool may_park = asked.recompute == Recompute::kAuto || asked.recompute >= Recompute::kLayer;
+  std::vector<Offload> kinds;
+  for (unsigned bits = 1; bits < 8; ++bits) {
+    const Offload offload{.base = (bits & 4U) != 0, .activations = (bits & 2U) != 0, .optimizer = (bits & 1U) != 0};
+    if ((may_park || !offload.activations) && (estimator.has_frozen_base() || !offload.base)) kinds.push_back(offload);
+  }
+  return kinds;
+}
+
 }  // namespace
 
 double needed_bytes(const Layout& layout, const Estimate& estimate) {
@@ -122,9 +141,21 @@ std::optional<Shortage> Capacity::shortage(const Layout& layout, const Estimate&
 }
 
 ExecutionSettings settled_for_training(const Estimator& estimator, Layout layout, const Capacity& capacity) {
-  if (layout.gpu && !layout.execution.micro_batch_tokens) return cheapest_that_fits(estimator, layout, capacity);
-  layout.execution.recompute = first_that_fits(estimator, layout, capacity);
-  return layout.execution;
+  const ExecutionSettings asked = layout.execution;
+  layout.execution = settled_as_offloaded(estimator, layout, capacity);
+  if (!layout.gpu || !asked.may_offload || capacity.holds(layout, estimator(layout))) return layout.execution;
+
+  ExecutionSettings best = layout.execution;
+  std::pair<bool, double> least{true, HUGE_VAL};  // whether it is short of spare room, and its time
+  for (const Offload& offload : kinds_of_offload(estimator, asked)) {
+    layout.execution = asked;
+    layout.execution.offload = offload;
+    layout.execution = settled_as_offloaded(estimator, layout, capacity);
+    const Estimate estimate = estimator(layout);
+    const std::pair own(!has_room(layout, estimate, capacity), estimate.seconds);
+    if (capacity.holds(layout, estimate) && own < least) std::tie(best, least) = std::pair(layout.execution, own);
+  }
+  return best;
 }
 
 // Such a micro-batch needs no more than one that trains and keeps nothing on the card between its layers.

@@ -26,7 +26,8 @@ double needed_bytes(const Layout& layout, const Estimate& estimate);
 // The layout's settings for training, with --recompute auto resolved, and on a GPU the size of a micro-batch. If that
 // size is open too, each kind of recomputation gets the longest micro-batch that fits, and the cheapest pair wins. If
 // not, `auto` keeps the activations where they fit with room to spare. It never nests, since that changes the order of
-// sums, and a run's bits would then depend on the memory.
+// sums, and a run's bits would then depend on the memory. If there is still room, a CPU keeps attention's scores too. A
+// run that may offload does so only if it would not fit otherwise, and then in the fastest way.
 ExecutionSettings settled_for_training(const Estimator& estimator, Layout layout, const Capacity& capacity);
 
 // The size of a micro-batch that only runs forward, on a GPU.

@@ -8,6 +8,7 @@
 #include "model/model.h"
 #include "optim/optimizer.h"
 #include "plan/execution.h"
+#include "plan/hardware.h"
 
 namespace gloam {
 
@@ -18,7 +19,9 @@ struct Estimate;
 struct Workload {
   int64_t samples;
   int64_t longest;
-  int64_t typical;  // the mean length
+  int64_t typical;                    // the mean length
+  std::optional<int64_t> attended{};  // that of the mean token's sample, if it is not the longest
+  double labelled_share = 1;          // of the tokens
 
   // If the model draws them: the most answers that it holds at once, on all ranks together and on one replica.
   int64_t in_flight = 0;
@@ -27,6 +30,11 @@ struct Workload {
   std::function<Estimate(const Layout& layout)> teacher = nullptr;
 
   static Workload of(const Dataset& dataset, int64_t batch_size);
+};
+
+struct Hardware {
+  Rates rates = usual_card().rates;
+  double host_bytes = HUGE_VAL;  // of a machine
 };
 
 struct Layout {
@@ -64,7 +72,7 @@ struct HostMemory {
   double total() const { return frozen + activations + optimizer + program; }
 };
 
-// Bytes that a rank sends in a step, and those that it copies to or from its host.
+// Bytes that a rank sends in a step, those that it copies to or from its host, and those that its machine reads.
 struct Traffic {
   double tensor = 0;
   double context = 0;
@@ -72,6 +80,7 @@ struct Traffic {
   double pipeline = 0;
   double replicas = 0;
   double host = 0;
+  double disk = 0;
 
   double between_ranks() const { return tensor + context + expert + pipeline + replicas; }
 };
@@ -80,7 +89,9 @@ struct Estimate {
   RankMemory memory;
   HostMemory host;
   Traffic traffic;
-  double cost = 0;  // a step's time, in multiply-adds. It serves only to put layouts in order.
+  double micro_batches = 1;
+  double seconds = 0;  // of a step's two passes and its update
+  double spilled = 0;  // bytes of mapped weights for which the host has no room
 };
 
 class Estimator {
@@ -107,7 +118,7 @@ class Estimator {
 
   // The model may be on any mesh, but must know what trains. `stored` has the types of its tensors.
   Estimator(const Model& model, std::span<const TensorInfo> stored, const OptimizerSettings& optimizer,
-            Workload workload);
+            Workload workload, const Hardware& hardware = {});
 
   // Whether the model can be cut so.
   bool admits(const MeshSettings& mesh) const;
@@ -127,15 +138,19 @@ class Estimator {
 
   Estimate over_stages(const Layout& layout, std::optional<int64_t> full_micro_batch) const;
 
+  void add_disk(const Layout& layout, Estimate& estimate) const;
+
   // `states` is the number of tensors that the optimizer would keep for it.
   void add(const Parameter& parameter, const TensorInfo& stored, int64_t states);
 
   const Model* model_;
   Workload workload_;
+  Hardware hardware_;
   int64_t hidden_size_;
   std::vector<Unit> units_;
   Holding tied_;  // of the first unit, which the last holds too
   int64_t trained_elements_ = 0;
+  double frozen_bytes_ = 0;
   int64_t granules_ = INT64_MAX;  // the fewest pieces that tensor parallel can cut any tensor into
   int64_t experts_ = 1;
 };

@@ -1,6 +1,7 @@
 // The choices that trade time for memory.
 #pragma once
 
+#include "base/text.h"
 #include "model/micro_batch.h"
 
 namespace gloam {
@@ -14,6 +15,15 @@ struct Offload {
   bool base = false;         // frozen matrices
   bool activations = false;  // what recomputation starts from
   bool optimizer = false;    // its state
+
+  // As --offload spells it.
+  std::string names() const {
+    std::vector<std::string> offloaded;
+    if (base) offloaded.emplace_back("base");
+    if (activations) offloaded.emplace_back("activations");
+    if (optimizer) offloaded.emplace_back("optimizer");
+    return join(offloaded, ",");
+  }
 };
 
 // As --dtype spells it.
@@ -27,6 +37,8 @@ struct ExecutionSettings {
   std::optional<int64_t> micro_batch_tokens{};  // see plan/micro_batch_size.h
   Recompute recompute = Recompute::kNone;
   Offload offload{};
+  bool may_offload = false;   // if a run would not fit its GPUs otherwise: see plan/capacity.h
+  bool keeps_scores = false;  // see ops::Savings. It is no option: plan/capacity.h sets it where there is room
 };
 
 }  // namespace gloam

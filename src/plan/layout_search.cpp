@@ -62,7 +62,7 @@ std::pair<double, double> demerit(const Estimator& estimator, const Candidate& c
   const double needed = needed_bytes(layout, micro_batches_have_grown
                                                  ? estimator.with_full_micro_batch(layout, estimator.workload().longest)
                                                  : estimate);
-  return {std::max(needed, kSafeShare * capacity.device), estimate.cost};
+  return {std::max(needed, kSafeShare * capacity.device), estimate.seconds};
 }
 
 }  // namespace
@@ -71,6 +71,7 @@ SearchResult search_layouts(const Estimator& estimator, const Layout& asked, con
                             const Capacity& capacity) {
   SearchResult result;
   Layout plain = asked;
+  plain.execution.may_offload = false;
   if (open.recompute) plain.execution.recompute = Recompute::kNone;
   const bool micro_batches_grow = asked.gpu && !asked.execution.micro_batch_tokens;
   for (const MeshSettings& mesh : meshes(asked, open)) {
@@ -92,7 +93,7 @@ SearchResult search_layouts(const Estimator& estimator, const Layout& asked, con
     }
     if (best) result.fitting.push_back(*best);
   }
-  std::ranges::stable_sort(result.fitting, {}, [](const Candidate& candidate) { return candidate.estimate.cost; });
+  std::ranges::stable_sort(result.fitting, {}, [](const Candidate& candidate) { return candidate.estimate.seconds; });
   return result;
 }
 
@@ -110,12 +111,7 @@ std::string layout_flags(const Layout& layout) {
   add("--zero", layout.mesh.zero);
   constexpr std::array kRecomputeNames{"auto", "none", "partial", "layer", "nested"};
   flags.push_back(concat("--recompute ", kRecomputeNames.at(static_cast<size_t>(layout.execution.recompute))));
-  const Offload& offload = layout.execution.offload;
-  std::vector<std::string> offloaded;
-  if (offload.base) offloaded.emplace_back("base");
-  if (offload.activations) offloaded.emplace_back("activations");
-  if (offload.optimizer) offloaded.emplace_back("optimizer");
-  if (!offloaded.empty()) flags.push_back("--offload " + join(offloaded, ","));
+  if (const std::string names = layout.execution.offload.names(); !names.empty()) flags.push_back("--offload " + names);
   return join(flags, " ");
 }
 

@@ -29,8 +29,10 @@ struct Axis {
   double most;
   double first_pixel;
   double last_pixel;
+  bool is_log = false;  // the bounds are then logarithms, as the ticks are not
 
   std::string at(double value) const {
+    if (is_log) value = std::log10(value);
     return fixed(std::lerp(first_pixel, last_pixel, (value - least) / (most - least)), 1);
   }
 
@@ -51,7 +53,8 @@ struct Axis {
   }
 };
 
-Axis value_axis(const std::vector<ChartLine>& lines, double unit) {
+// From the least value to the most.
+Axis tight_axis(const std::vector<ChartLine>& lines, double unit) {
   Axis axis{HUGE_VAL, -HUGE_VAL, kBottom, kTop};
   for (const ChartLine& line : lines) {
     for (const Curve::Span& span : line.curve->spans()) {
@@ -59,6 +62,10 @@ Axis value_axis(const std::vector<ChartLine>& lines, double unit) {
       axis.most = std::max(axis.most, span.most / unit);
     }
   }
+  return axis;
+}
+
+Axis linear_axis(Axis axis) {
   if (axis.most - axis.least <= 0.01 * std::abs(axis.most)) {  // all but flat
     const double margin = std::max(0.05 * std::abs(axis.most), axis.most == 0 ? 1 : 1e-300);
     axis.least -= axis.least == 0 ? 0 : margin;
@@ -68,9 +75,29 @@ Axis value_axis(const std::vector<ChartLine>& lines, double unit) {
   return {std::floor(axis.least / gap) * gap, std::ceil(axis.most / gap) * gap, kBottom, kTop};
 }
 
+// Within a factor of ten, the usual ticks serve. Beyond, they are 1, 2 and 5 times the powers of ten, or some of those.
+std::vector<double> log_ticks(const Axis& axis) {
+  const Axis values{std::pow(10, axis.least), std::pow(10, axis.most), 0, 0};
+  const double decades = axis.most - axis.least;
+  if (decades <= 1) return values.ticks(values.spacing());
+  std::vector<double> ticks;
+  for (const double exponent : Axis{std::floor(axis.least), axis.most, 0, 0}.ticks(std::ceil(decades / 6))) {
+    for (const double factor : {1, 2, 5}) {
+      const double value = factor * std::pow(10, exponent);
+      if ((factor == 1 || decades < 3) && values.least <= value && value <= values.most) ticks.push_back(value);
+    }
+  }
+  return ticks;
+}
+
+Axis log_axis(const Axis& tight) {
+  const double margin = std::max(0.03 * std::log10(tight.most / tight.least), 0.01);
+  return {std::log10(tight.least) - margin, std::log10(tight.most) + margin, kBottom, kTop, /*is_log=*/true};
+}
+
 std::string draw_axes(const Axis& x, const Axis& y) {
   std::string svg;
-  for (const double value : y.ticks(y.spacing())) {
+  for (const double value : y.is_log ? log_ticks(y) : y.ticks(y.spacing())) {
     svg += concat(R"(<path class="grid" d="M)", kLeft, " ", y.at(value), "H", kRight, R"("/><text class="y" x=")",
                   kLeft - 6, R"(" y=")", y.at(value), R"(">)", short_number(value), "</text>");
   }
@@ -111,23 +138,29 @@ std::string escape_html(std::string_view text) {
 }
 
 std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps,
-                       const std::vector<int64_t>& marks, double unit) {
+                       const std::vector<Mark>& marks, double unit) {
   const Axis x{0, static_cast<double>(std::max<int64_t>(steps, 1)), kLeft, kRight};
-  const Axis y = value_axis(lines, unit);
-  std::string legend;
-  std::string curves;
-  for (const int64_t mark : marks) {
-    curves += concat(R"(<path class="mark" d="M)", x.at(static_cast<double>(mark)), " ", kTop, "V", kBottom, R"("/>)");
-  }
+  const auto colour = [](size_t index) { return concat(R"( class="line)", index % kColours, R"(">)"); };
+  const auto draw = [&](const Axis& y, const char* kind) {
+    std::string svg = concat(R"(<svg class=")", kind, R"(" role="img" aria-label=")", escape_html(title),
+                             R"( by step" viewBox="0 0 )", kWidth, " ", kHeight, R"(">)", draw_axes(x, y));
+    for (const Mark& mark : marks) {
+      svg += concat(R"(<path class=")", mark.kind, R"(" d="M)", x.at(static_cast<double>(mark.step)), " ", kTop, "V",
+                    kBottom, R"("/>)");
+    }
+    for (size_t index = 0; index < lines.size(); ++index)
+      svg += concat("<g", colour(index), draw_curve(*lines[index].curve, x, y, unit), "</g>");
+    return svg + "</svg>";
+  };
+  std::string html = concat("<figure><figcaption><h2>", escape_html(title), "</h2>");
   for (size_t index = 0; index < lines.size(); ++index) {
-    const auto& [name, curve] = lines[index];
-    const std::string colour = concat(R"( class="line)", index % kColours, R"(">)");
-    legend += concat("<span", colour, escape_html(name), " ", short_number(curve->last() / unit), "</span>");
-    curves += concat("<g", colour, draw_curve(*curve, x, y, unit), "</g>");
+    html += concat("<span", colour(index), escape_html(lines[index].name), " ",
+                   short_number(lines[index].curve->last() / unit), "</span>");
   }
-  return concat("<figure><figcaption><h2>", escape_html(title), "</h2>", legend,
-                R"(</figcaption><svg role="img" aria-label=")", escape_html(title), R"( by step" viewBox="0 0 )",
-                kWidth, " ", kHeight, R"(">)", draw_axes(x, y), curves, "</svg></figure>\n");
+  const Axis tight = tight_axis(lines, unit);
+  const bool has_log = tight.least > 0;
+  return concat(html, "</figcaption>", draw(linear_axis(tight), has_log ? "linear" : "only"),
+                has_log ? draw(log_axis(tight), "log") : "", "</figure>\n");
 }
 
 }  // namespace gloam

@@ -13,8 +13,16 @@ struct ChartLine {
   const Curve* curve;
 };
 
-// Values are divided by `unit`. Line N has the CSS class `lineN`, modulo six. `marks` are steps.
+// An upright line at a step.
+struct Mark {
+  std::string_view kind;  // its CSS class
+  int64_t step;
+  std::string_view label;
+};
+
+// Values are divided by `unit`. Line N has the CSS class `lineN`, modulo six. If all values are positive, the chart is
+// drawn twice, with the classes `linear` and `log`.
 std::string draw_chart(const std::string& title, const std::vector<ChartLine>& lines, int64_t steps,
-                       const std::vector<int64_t>& marks, double unit);
+                       const std::vector<Mark>& marks, double unit);
 
 }  // namespace gloam

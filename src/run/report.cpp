@@ -5,7 +5,6 @@
 
 #include "base/printable.h"
 #include "base/text.h"
-#include "run/chart.h"
 
 namespace gloam {
 namespace {
@@ -23,6 +22,7 @@ constexpr auto kSubjects = std::to_array<Subject>({
     {"reward", "Reward"},
     {"teacher_kl", "KL divergence from the teacher"},
     {"loss", "Loss"},
+    {"token_accuracy", "Token accuracy"},
     {"accuracy", "Accuracy"},
     {"margin", "Margin"},
     {"answer_tokens", "Tokens in an answer"},
@@ -42,6 +42,7 @@ constexpr auto kSubjects = std::to_array<Subject>({
     {"indexer_loss", "Indexer loss"},
     {"indexer_recall", "Indexer recall by layer"},
     {"tokens_by_dataset", "Tokens taken from each dataset"},
+    {"epoch", ""},
     {"tokens", ""},
     {"total_tokens", ""},
     {"labelled_tokens", ""},
@@ -71,7 +72,14 @@ text { fill: currentColor; opacity: .7; font-size: 11px; }
 .x { text-anchor: middle; }
 .y { text-anchor: end; dominant-baseline: middle; }
 .grid { stroke: #8883; }
-.mark { stroke: #888; stroke-dasharray: 3; }
+.phase { stroke: #888; stroke-dasharray: 3; }
+.resume { stroke: #888; stroke-dasharray: 1 3; stroke-width: 2; }
+.best { stroke: #2a9d6a; }
+.key { width: 26px; height: 10px; }
+label { margin-right: 1.5rem; cursor: pointer; }
+main { margin-top: 1rem; }
+.log, #log:checked ~ main .linear { display: none; }
+#log:checked ~ main .log { display: block; }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.5; stroke-linejoin: round; }
 polygon { fill: currentColor; opacity: .2; }
 circle { fill: currentColor; }
@@ -89,9 +97,50 @@ void Report::add(const Json& line) {
   seconds_ += line.value("step_seconds", 0.0);
   for (const auto& [name, value] : scalars_of(line)) curves_[name].add(step_, value);
   if (line.contains("continued_from")) phases_.push_back(line);
+  if (line.contains("eval_set")) rank(line);
   if (!line.contains("answers")) return;
   if (answers_.size() == kMostStepsWithAnswers) answers_.erase(answers_.begin() + 1);
   answers_.emplace_back(step_, line["answers"]);
+}
+
+void Report::rank(const Json& evaluation) {
+  if (first_set_.empty()) first_set_ = evaluation.value("eval_set", "");
+  if (evaluation["eval_set"] != first_set_) return;
+  for (const std::string_view key : {"eval_reward", "eval_teacher_kl", "eval_loss"}) {
+    if (!evaluation.contains(key) || !evaluation[key].is_number()) continue;
+    const std::pair ranked((key == "eval_reward" ? -1 : 1) * evaluation[key].get<double>(), step_);
+    best_ = std::min(best_.value_or(ranked), ranked);
+    return;
+  }
+}
+
+std::optional<int64_t> Report::best_step() const {
+  if (kept_best_ > 0) return kept_best_;
+  return best_ ? std::optional(best_->second) : std::nullopt;
+}
+
+std::vector<Mark> Report::marks() const {
+  std::vector<Mark> marks;
+  marks.reserve(phases_.size() + resumes_.size() + 1);
+  for (const Json& phase : phases_) marks.push_back({"phase", phase.value("step", 0), "A phase begins after"});
+  for (const int64_t step : resumes_) marks.push_back({"resume", step, "Resumed after"});
+  if (const std::optional<int64_t> step = best_step()) marks.push_back({"best", *step, "Best at"});
+  return marks;
+}
+
+// The switch must come just before the charts, which the style sheet reaches from it.
+std::string Report::legend() const {
+  std::map<std::string_view, std::pair<std::string_view, std::vector<std::string>>> kinds;
+  for (const Mark& mark : marks()) {
+    kinds[mark.kind].first = mark.label;
+    kinds[mark.kind].second.push_back(grouped_digits(mark.step));
+  }
+  std::string html = R"(<input type="checkbox" id="log"> <label for="log">Log scale</label>)";
+  for (const auto& [kind, listed] : kinds) {
+    html += concat(R"( <svg class="key"><path class=")", kind, R"(" d="M2 5H24"/></svg> )", listed.first,
+                   listed.second.size() > 1 ? " steps " : " step ", list_some(listed.second), ".");
+  }
+  return html + "\n";
 }
 
 // A metric of training shares its chart with the same one of each set, and so do its parts.
@@ -109,10 +158,7 @@ std::string Report::chart(const std::string& key, std::string_view title, double
   if (const auto own = curves_.find("train/" + key); own != curves_.end()) {
     lines.insert(lines.begin(), {lines.empty() && key != "loss" ? "last" : "training", &own->second});
   }
-  std::vector<int64_t> marks;
-  marks.reserve(phases_.size());
-  for (const Json& phase : phases_) marks.push_back(phase.value("step", 0));
-  return lines.empty() || title.empty() ? "" : draw_chart(std::string(title), lines, step_, marks, unit);
+  return lines.empty() || title.empty() ? "" : draw_chart(std::string(title), lines, step_, marks(), unit);
 }
 
 std::string Report::charts() const {
@@ -170,8 +216,8 @@ std::string Report::page(const std::string& title, const std::string& status, in
   return concat(kHead, "<title>", escape_html(title), "</title>\n<h1>", escape_html(title), "</h1>\n<p>",
                 escape_html(status), ", after step ", grouped_digits(step_), " of ", grouped_digits(steps), ". ",
                 counted(tokens_, "token"), " in ", human_duration(seconds_), " of steps.",
-                skipped_ > 0 ? concat(" ", counted(skipped_, "step"), " changed nothing.") : "", "</p>\n<main>\n",
-                charts(), "</main>\n", phases(), answers(), "<h2>Recipe</h2>\n<pre>", escape_html(recipe),
+                skipped_ > 0 ? concat(" ", counted(skipped_, "step"), " changed nothing.") : "", "</p>\n", legend(),
+                "<main>\n", charts(), "</main>\n", phases(), answers(), "<h2>Recipe</h2>\n<pre>", escape_html(recipe),
                 "</pre>\n</html>\n");
 }
 

@@ -195,11 +195,10 @@ int64_t RunFolder::resume_point(const Json& identity) const {
 }
 
 Json RunFolder::run_file() const {
-  return {{"format_version", kRunFormat},
-          {"identity", record_.identity},
-          {"passes", record_.micro_batches},
-          {"options", settings_.lasting_options},
-          {kRolloutsKey, long_run_.save_rollouts || has_own_rollouts(settings_.folder)}};
+  return {
+      {"format_version", kRunFormat},    {"identity", record_.identity},
+      {"passes", record_.micro_batches}, {"options", settings_.lasting_options},
+      {"resumed_after", resumed_after_}, {kRolloutsKey, long_run_.save_rollouts || has_own_rollouts(settings_.folder)}};
 }
 
 void RunFolder::take_over() {
@@ -210,12 +209,30 @@ void RunFolder::take_over() {
       if (result.filename() != kRunFile) remove_result(result);
     }
   }
+  if (start_ > 0) {
+    const Json earlier = started_record(settings_.folder);
+    resumed_after_ =
+        earlier.contains("resumed_after") ? earlier["resumed_after"].get<std::set<int64_t>>() : resumed_after_;
+    resumed_after_.erase(resumed_after_.lower_bound(start_), resumed_after_.end());
+    resumed_after_.insert(start_);
+  }
+  report_.set_resumes({resumed_after_.begin(), resumed_after_.end()});
   write_json(settings_.folder / kRunFile, run_file());
   write_file(settings_.folder / kRecipeFile, long_run_.recipe);
   if (long_run_.tensorboard) events_ = std::make_unique<EventFile>(settings_.folder / kEventsFolder, start_ + 1);
   if (long_run_.save_rollouts) rollouts_ = std::make_unique<StepLog>(settings_.folder / kRolloutsFile, start_);
   metrics_ =
       std::make_unique<StepLog>(settings_.folder / kMetricsFile, start_, [&](const Json& line) { report_.add(line); });
+  open_trackers();
+}
+
+void RunFolder::open_trackers() {
+  Json config = settings_.lasting_options;
+  for (const auto& option : settings_.defining_options.items()) config[option.key().substr(2)] = option.value();
+  const fs::path folder = fs::canonical(settings_.folder);
+  const Json opening{
+      {"folder", folder / "trackers"}, {"name", folder.filename()}, {"config", config}, {"resumes", start_ > 0}};
+  for (const std::string& name : long_run_.trackers) trackers_.emplace_back(name, opening);
 }
 
 void RunFolder::log_rollouts(const std::vector<Json>& lines) {
@@ -240,7 +257,9 @@ void RunFolder::flush() {
 
 void RunFolder::write_line(const Json& line) {
   metrics_->add(line);
-  if (events_) events_->add(line.value("step", 0), scalars_of(line));
+  const std::vector<std::pair<std::string, double>> scalars = scalars_of(line);
+  if (events_) events_->add(line.value("step", 0), scalars);
+  for (Tracker& tracker : trackers_) tracker.add(line.value("step", 0), scalars);
   report_.add(line);
 }
 
@@ -263,7 +282,8 @@ void RunFolder::link_best(int64_t step) const {
   fs::remove(draft, error);
 }
 
-void RunFolder::tidy_checkpoints(int64_t best_step) const {
+void RunFolder::tidy_checkpoints(int64_t best_step) {
+  report_.set_best(best_step);
   link_best(best_step);
   std::vector<int64_t> steps;
   for (const fs::path& result : results()) {
@@ -287,6 +307,11 @@ void RunFolder::write_report(const std::string& status) {
   if (!metrics_) return;
   write_file(settings_.folder / kReportFile, report_.page(settings_.folder.string(), status, steps_, long_run_.recipe));
   since_report_ = Stopwatch();
+}
+
+void RunFolder::conclude(Outcome outcome, const std::string& status) {
+  write_report(status);
+  for (Tracker& tracker : trackers_) tracker.close(outcome);
 }
 
 void RunFolder::record_finish() {

@@ -1,6 +1,9 @@
 // A run's --output-dir. Only rank 0 opens it, and it touches nothing there but a run's results.
 #pragma once
 
+#include <list>
+#include <set>
+
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/json.h"
@@ -9,6 +12,7 @@
 #include "run/run_files.h"
 #include "run/settings.h"
 #include "run/step_log.h"
+#include "run/tracker.h"
 
 namespace gloam {
 
@@ -83,10 +87,11 @@ class RunFolder {
 
   // After a save: links `best` to that step's checkpoint, and removes those that are not to be kept, unless
   // somebody has put a file in them.
-  void tidy_checkpoints(int64_t best_step) const;
+  void tidy_checkpoints(int64_t best_step);
 
-  // Brings report.html up to date, if this run has written anything. `status` is such as "Finished".
-  void write_report(const std::string& status);
+  // Brings report.html up to date, if this run has written anything, and closes the trackers. `status` is for the
+  // report, such as "Finished".
+  void conclude(Outcome outcome, const std::string& status);
 
   // Once final/ holds the result.
   void record_finish();
@@ -99,6 +104,8 @@ class RunFolder {
   void link_best(int64_t step) const;
   Json run_file() const;
   void take_over();
+  void open_trackers();
+  void write_report(const std::string& status);
   void flush();
   void write_line(const Json& line);
 
@@ -114,6 +121,8 @@ class RunFolder {
   std::unique_ptr<StepLog> metrics_;
   std::unique_ptr<StepLog> rollouts_;
   std::unique_ptr<EventFile> events_;
+  std::list<Tracker> trackers_;
+  std::set<int64_t> resumed_after_;  // the steps from which the run has gone on
   Report report_;
   Stopwatch since_report_;
 };

@@ -33,6 +33,7 @@ struct LongRunSettings {
   double save_interval = 0;          // in seconds, between checkpoints by the clock; 0: none
   std::optional<double> time_limit;  // in seconds
   bool tensorboard = false;
+  std::vector<std::string> trackers{};
   bool save_rollouts = false;
   bool save_last = false;
   std::optional<std::string> on_checkpoint{};  // a shell command

@@ -8,7 +8,7 @@
 namespace gloam {
 namespace {
 
-// The labels' log-probabilities, from those of the next tokens. Undefined, if some label is not the next token.
+// The labels' log-probabilities or hits, from those of the next tokens. Undefined, if some label is not the next token.
 Tensor of_labels(const Batch& batch, const Tensor& of_next_tokens) {
   Tensor logprobs = of_next_tokens.clone();
   auto* value = logprobs.data_ptr<float>();
@@ -45,21 +45,22 @@ Losses evaluate(const JobSettings& settings, const std::optional<fs::path>& logp
   Progress progress("sample", dataset.size());
   for (int64_t done = 0; done < dataset.size();) {
     const Batch batch = next_batch(dataset, done, engine);
-    Tensor scores;
+    Scores scores;
     if (logprobs) {
-      scores = engine.logprobs(batch, {Predict::kEveryToken});
-      require(scores.isfinite().all().item<bool>(), "a log-probability is not finite, at or after ",
+      scores = engine.score(batch, {Predict::kEveryToken});
+      require(scores.logprobs.isfinite().all().item<bool>(), "a log-probability is not finite, at or after ",
               dataset.origin(done), ". Check the model's weights.");
-      if (file) file->add(batch, scores);
-      scores = of_labels(batch, scores);
+      if (file) file->add(batch, scores.logprobs);
+      scores = {of_labels(batch, scores.logprobs), of_labels(batch, scores.hits)};
     }
-    if (!scores.defined()) scores = engine.logprobs(batch);
-    require(scores.isfinite().all().item<bool>(), "the loss is not finite, at or after ", dataset.origin(done),
+    if (!scores.logprobs.defined()) scores = engine.score(batch);
+    require(scores.logprobs.isfinite().all().item<bool>(), "the loss is not finite, at or after ", dataset.origin(done),
             ". Check the model's weights.");
-    const Tensors of_samples = scores.split_with_sizes(batch.lengths());
-    for (size_t index = 0; index < of_samples.size(); ++index) {
-      (is_rejected(dataset, done++) ? result.rejected : result.preferred)
-          .add(batch.samples()[index], of_samples[index]);
+    for (int64_t index = 0; const Sample& sample : batch.samples()) {
+      const Range rows = batch.tokens_of(index++);
+      Evaluation& side = is_rejected(dataset, done++) ? result.rejected : result.preferred;
+      side.add(sample, rows_of(scores.logprobs, rows));
+      side.add_hits(rows_of(scores.hits, rows));
     }
     progress.update(done, batch.tokens(), result.preferred.loss());
   }

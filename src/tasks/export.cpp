@@ -209,7 +209,7 @@ ExportResult export_model(const Sources& sources, const ModelSettings& model_set
   const Folders folders = find_folders(sources, /*with_weights=*/true, worker, world, model_settings.layers);
   ModelSettings source_settings = model_settings;
   if (settings.new_indexers) source_settings.index_pattern.reset();
-  const LoadedModel loaded(folders, source_settings, {}, mesh, /*offloads_base=*/false);
+  const LoadedModel loaded(folders, source_settings, {}, mesh);
   const Model& model = loaded.model();
   loaded.require_one_pattern();
   require_servable(model);

@@ -39,6 +39,7 @@ ExecutionSettings agreed_for_training(const Estimator& estimator, const Layout& 
   ExecutionSettings settled = settled_for_training(estimator, layout, layout.gpu ? capacity_of_cards(world) : at_hand);
   const Tensor own = index_tensor({static_cast<int64_t>(settled.recompute)});
   settled.recompute = static_cast<Recompute>(world.all().all_reduce(own, Reduction::kMax).item<int64_t>());
+  settled.keeps_scores &= settled.recompute == Recompute::kNone;
   return settled;
 }
 
@@ -116,6 +117,7 @@ Workload under_method(Workload examples, const JobSettings& settings, World& wor
   step.samples *= sampling.answers_per_prompt;
   step.longest += sampling.max_new_tokens.value_or(0);
   step.typical += sampling.max_new_tokens.value_or(0);
+  step.attended.reset();
   if (!sampled->sampler) step.in_flight = std::min(step.samples, sampling.batch_size.value_or(step.samples));
   if (!sampling.batch_size) step.in_flight_on_replica = OnPolicySettings::kUsualAnswersPerReplica;
   if (sampled->teacher && !is_url(*sampled->teacher)) {
@@ -142,6 +144,9 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   const Layout asked = layout;
   layout.execution = agreed_for_training(estimator, layout, at_hand, world);
 
+  if (const std::string names = layout.execution.offload.names(); asked.execution.may_offload && !names.empty()) {
+    log::info("The run would not fit its GPUs, and so takes --offload ", names, ". `gloam plan` compares the layouts.");
+  }
   const Estimate estimate = estimator(layout);
   if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimate)) {
     const std::string figures = concat(
@@ -185,6 +190,7 @@ bool has_room_for_activations(const EngineSettings& settings, const LoadedModel&
   const Model& model = declared.model();
   ExecutionSettings execution = settings.execution;
   execution.recompute = Recompute::kAuto;
+  execution.may_offload = false;
   const Estimator estimator(model, declared.weights().list(), settings.optimizer, Workload{1, tokens, tokens});
   const Layout layout{gpu() != nullptr, 1, 1, model.mesh().settings, execution};
   const Capacity at_hand = capacity_at_hand(model, estimator(layout), 1);

@@ -200,6 +200,8 @@ class RemoteEngine {
     }
     const Batch batch = batch_of(rows);
     require<SharedError>(!gradient.empty() || batch.labelled() > 0, "no token of these rows carries loss.");
+    require<SharedError>(gradient.empty() || engine_.loaded().dropout() == 0,
+                         "a loss of your own is a function of `logprobs`, which has no dropout. Pass lora_dropout=0.");
     fit_to(batch, /*for_training=*/true);
     const BatchMetrics metrics =
         gradient.empty() ? engine_.backward(batch, Sft(batch))

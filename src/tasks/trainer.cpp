@@ -1,5 +1,7 @@
 #include "tasks/trainer.h"
 
+#include <iomanip>
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/machine.h"
@@ -105,7 +107,7 @@ class Trainer {
     if (folder_) folder_->record_finish();                     // whatever becomes of the evaluation
     checkpointer_->announce(destination, steps);
     if (evaluates_saved_files()) evaluate_saved_files(destination);
-    if (folder_) folder_->write_report("Finished");
+    if (folder_) folder_->conclude(Outcome::kFinished, "Finished");
     if (state_.best.step > 0) {
       const bool rises = traits().measure_rises;
       log::info(rises ? "The highest " : "The lowest ", traits().measure, ", ",
@@ -198,14 +200,14 @@ class Trainer {
 
   // The training loop. Returns why it stopped early, if it did.
   std::optional<std::string> take_steps(int64_t steps) {
-    if (state_.step == 0 && traits().evaluates_start) report(score());
+    if (state_.step == 0) report(score());
     Progress progress("step", steps, state_.step, traits().measure);
     while (state_.step < steps) {
       const bool last = ++state_.step == steps;
       profiler_.before(state_.step);
       const int64_t tokens = take_step(last);
       profiler_.after(state_.step, last);
-      progress.update(state_.step, tokens, last_measure_);
+      progress.update(state_.step, tokens, last_measure_, last_details_);
 
       if (is_due(long_run_.eval_steps) || last) validate(last);
       if (is_due(output_.save_steps) || state_.best.step == state_.step || (last && long_run_.save_last)) {
@@ -277,9 +279,11 @@ class Trainer {
   void report(const std::vector<Validation::Score>& scores, const char* remark = "") {
     for (const Validation::Score& score : scores) {
       const Json& metrics = score.metrics;
-      log::info("step ", state_.step, remark, ": ", traits().measure, " ", fixed(metrics.at(traits().measure), 4),
-                metrics.contains("accuracy") ? concat(", accuracy ", fixed(metrics["accuracy"], 3)) : "", " on ",
-                score.set);
+      log::info(
+          "step ", state_.step, remark, ": ", traits().measure, " ", fixed(metrics.at(traits().measure), 4),
+          metrics.contains("accuracy") ? concat(", accuracy ", fixed(metrics["accuracy"], 3)) : "",
+          metrics.contains("token_accuracy") ? concat(", token accuracy ", fixed(metrics["token_accuracy"], 3)) : "",
+          " on ", score.set);
       if (!folder_) continue;
       Json line{{"step", state_.step}, {"eval_set", score.set}};
       for (const auto& item : metrics.items()) line["eval_" + item.key()] = item.value();
@@ -341,7 +345,7 @@ class Trainer {
   TrainResult stop(const std::string& reason) {
     log::info("Stopping ", reason, ", after step ", state_.step, ".");
     checkpointer_->save(state_);
-    if (folder_) folder_->write_report("Stopped " + reason);
+    if (folder_) folder_->conclude(Outcome::kStopped, "Stopped " + reason);
     return {checkpointer_->latest(), state_.step, last_loss_, false};
   }
 
@@ -359,7 +363,7 @@ class Trainer {
     }
     skip(reason);
     const bool gives_up = ++state_.failures_in_a_row >= kMostFailuresInARow;
-    if (gives_up && folder_) folder_->write_report("Ended by non-finite steps");
+    if (gives_up && folder_) folder_->conclude(Outcome::kFailed, "Ended by non-finite steps");
     require<SharedError>(
         !gives_up, "step ", state_.step, " is the last of ", kMostFailuresInARow,
         " in a row with a non-finite loss or norm. Lower --learning-rate, or check the model's weights.");
@@ -369,6 +373,7 @@ class Trainer {
   Json line_of(const Batch& batch, const BatchMetrics& metrics, const StepMetrics& step, double rate) const {
     Json line{{"step", state_.step},   {"loss", metrics.loss()},   {"grad_norm", step.gradient_norm},
               {"learning_rate", rate}, {"tokens", batch.tokens()}, {"labelled_tokens", batch.labelled()}};
+    line["epoch"] = feed_->epochs();
     if (job_.dataset().example() != Example::kPrompt) line["total_tokens"] = feed_->tokens();
     const std::vector<Dataset::Source>& sources = job_.dataset().sources();
     const std::vector<int64_t> taken = feed_->tokens_by_source();
@@ -390,6 +395,9 @@ class Trainer {
     line.update(experience.metrics);
     last_loss_ = line.at("loss");
     last_measure_ = line.at(traits().measure);
+    last_details_ = {concat("epoch ", fixed(line["epoch"], 2)),
+                     concat("lr ", std::scientific, std::setprecision(1), line["learning_rate"].get<double>()),
+                     concat("grad norm ", std::setprecision(3), line["grad_norm"].get<double>())};
     if (!folder_) return;
     folder_->log(line);
     on_step_(line);
@@ -430,6 +438,7 @@ class Trainer {
   bool updating_ = false;  // from the start of a step's first update to the end of its last
   std::optional<double> last_loss_;
   double last_measure_ = NAN;
+  std::vector<std::string> last_details_;   // for the progress line
   std::optional<double> ranked_objective_;  // of the latest evaluation; the saved files cannot give it
 };
 

@@ -349,10 +349,12 @@ void verify_step(Job& job, const TrainSettings& settings, Method& method, World&
   log::info("One step of ", counted(Batch(trial.experience.samples).tokens(), "token"), " on the layout as asked, ",
             set_up);
   const Outcome asked = run_as_asked(engine, settings, trial);
+  TrainSettings as_run = settings;
+  as_run.job.execution.offload = engine.execution().offload;
 
   const Folders folders = engine.loaded().folders();
   job.unload();
-  if (world.leads()) results.emplace_back(compare_with_plain(folders, settings, trial, asked)).set_up = set_up;
+  if (world.leads()) results.emplace_back(compare_with_plain(folders, as_run, trial, asked)).set_up = set_up;
   world.meet();
 }
 

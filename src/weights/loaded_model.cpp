@@ -52,6 +52,7 @@ void require_confirmation(Model& model, const LoraConfig& stored, const TuningSe
   };
   confirm(!tuning.rank || *tuning.rank == stored.config().size("r", 8), "--lora-rank");
   confirm(!tuning.alpha || *tuning.alpha == stored.config().number("lora_alpha", 8), "--lora-alpha");
+  confirm(!tuning.rank_stabilised || stored.config().flag("use_rslora", false), "--use-rslora");
   if (tuning.targets.empty() && tuning.whole_modules.empty()) return;
   const LoraConfig asked = new_adapter_config(model, tuning, "");
   confirm(tuning.whole_modules.empty() || trained_whole(model, asked) == trained_whole(model, stored),
@@ -74,7 +75,7 @@ void require_loadable_experts(const Model& model) {
 }  // namespace
 
 LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
-                         bool offloads_base, const Check& before_loading)
+                         const Check& before_loading)
     : folders_(std::move(folders)),
       settings_(with_adapters_rope(with_adapters_pattern(settings, folders_), folders_)),
       given_config_(model_config(folders_)),
@@ -92,11 +93,13 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
         "PEFT and the servers take no RoPE settings from an adapter. Merge this one with `gloam export`, which puts "
         "them in the config.");
   }
+  for (Projection& projection : model_.registry().projections) {
+    if (projection.adapted()) projection.set_dropout(dropout());
+  }
   if (lora_) whole_ = gloam::whole_tensors(model_, *lora_);
   choose_what_trains(model_, tuning, whole_);
   apply_nora(model_, tuning.nora);
-  if (before_loading) before_loading(*this);
-  load_base(model_, weights_, offloads_base);
+  load_base(model_, weights_, before_loading && before_loading(*this));
   if (stored_) load_whole_tensors(whole_, stored_->factors);
   if (gpu() != nullptr) stack_experts(model_);
 }
@@ -104,14 +107,15 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
 void LoadedModel::add_stored(const fs::path& folder, const TuningSettings& tuning) {
   const PeftAdapter& adapter = stored_.emplace(PeftAdapter::read(folder, model_.config()));
   const bool trains = tuning.tuner == Tuner::kLora;
-  adapter.config.config().check(!trains || tuning.drop_dropout || adapter.config.dropout() == 0, "lora_dropout is ",
-                                adapter.config.dropout(),
-                                ", and gloam trains without dropout, which absorbed attention cannot apply exactly. "
-                                "Pass --lora-dropout 0 to go on without it.");
+  const double dropout = trains ? tuning.dropout.value_or(adapter.config.dropout()) : 0;
+  adapter.config.config().check(0 <= dropout && dropout < 1, "lora_dropout must be at least 0, and below 1.");
+  if (trains && dropout != adapter.config.dropout()) {
+    log::info("The adapter was saved with a dropout of ", adapter.config.dropout(), ", and trains with ", dropout, ".");
+  }
   add_stored_adapter(model_, adapter, trains);
   if (tuning.nora != Nora::kOff) require_unit_columns(model_, adapter);
   require_confirmation(model_, adapter.config, tuning);
-  lora_ = adapter.config.for_saving(adapted_modules(model_), folders_.model_name);
+  lora_ = adapter.config.for_saving(adapted_modules(model_), folders_.model_name, dropout);
 }
 
 void LoadedModel::add_fresh(const TuningSettings& tuning) {

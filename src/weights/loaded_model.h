@@ -10,12 +10,12 @@ namespace gloam {
 
 class LoadedModel {
  public:
-  using Check = std::function<void(const LoadedModel&)>;
+  using Check = std::function<bool(const LoadedModel&)>;
 
   // Reads headers and this rank's trainable slices. Frozen weights stay mapped. `before_loading` sees a model whose
-  // shapes have been checked, and whose base takes no memory yet.
+  // shapes have been checked, and whose base takes no memory yet. It returns whether to offload that.
   LoadedModel(Folders folders, const ModelSettings& settings, const TuningSettings& tuning, const Mesh& mesh,
-              bool offloads_base, const Check& before_loading = nullptr);
+              const Check& before_loading = nullptr);
 
   Model& model() { return model_; }
   const Model& model() const { return model_; }
@@ -51,6 +51,7 @@ class LoadedModel {
   void check_restorable(const fs::path& folder) const;
   // Refuses a checkpoint of a whole model, if what `restore` would leave as it is differs from what that holds.
   void require_frozen_as_in(const fs::path& folder) const;
+  double dropout() const { return lora_ ? lora_->dropout() : 0; }
   bool has_adapter() const { return lora_.has_value(); }
 
   // Of what `save` writes. With only factors, it reads nothing from the model's files.

@@ -81,8 +81,10 @@ LoraConfig new_adapter_config(Model& model, const TuningSettings& tuning, const 
   const Selection selection(tuning);
   std::erase_if(modules, [&](const std::string& module) { return !selection.takes(factor_name(module, 'B')); });
   require<UsageError>(!modules.empty(), "--train-only and --freeze leave none of --target-modules to train.");
-  return with_whole_modules(LoraConfig::create(tuning.new_rank(), tuning.new_alpha(), modules, base_model), model,
-                            tuning.whole_modules);
+  return with_whole_modules(
+      LoraConfig::create({tuning.new_rank(), tuning.new_alpha(), tuning.dropout.value_or(0), tuning.rank_stabilised},
+                         modules, base_model),
+      model, tuning.whole_modules);
 }
 
 void choose_what_trains(Model& model, const TuningSettings& tuning, std::span<const WholeTensor> whole) {

@@ -21,7 +21,8 @@ struct TuningSettings {
   std::vector<std::string> whole_modules{};
   std::vector<std::string> train_only{};  // patterns: see base/name_pattern.h
   std::vector<std::string> freeze{};
-  bool drop_dropout = false;
+  std::optional<double> dropout{};
+  bool rank_stabilised = false;  // rsLoRA, whose scale is alpha over the root of the rank
   uint64_t seed = 0;
   Nora nora = Nora::kOff;
   LossTerms losses{};

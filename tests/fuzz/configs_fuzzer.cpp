@@ -32,7 +32,7 @@ void read_as_adapter(const Config& config) {
     Model model(config_under(adapter, kBase), {}, kMesh);
     declare_adapter(model, adapter);
     whole_tensors(model, adapter);
-    adapter.for_saving(adapted_modules(model), "base").dropout();
+    adapter.for_saving(adapted_modules(model), "base", adapter.dropout());
   });
 }
 

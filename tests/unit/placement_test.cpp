@@ -101,7 +101,7 @@ TEST(Placement, GivesEachElementOneOwnerAndReplicasThatAreAllItsHolders) {
       arrange(mesh, settings, ranks, rank);
       Model model(config, {}, mesh);
       declare_adapter(
-          model, LoraConfig::create(adapter_rank, 1, resolve_targets(model, {"all-linear", "experts", "lm_head"}), ""));
+          model, LoraConfig::create({adapter_rank, 1}, resolve_targets(model, {"all-linear", "experts", "lm_head"}), ""));
       for (const Parameter& parameter : model.registry().parameters) count(tensors[parameter.name], parameter);
     }
     for (const auto& [name, census] : tensors) {

@@ -1,6 +1,5 @@
 """The trackers' process, with each client offline. What it logged is read back from the client's own files."""
 
-import importlib.util
 import json
 import math
 import os
@@ -156,8 +155,6 @@ PROJECT_VARIABLES = {"wandb": "WANDB_PROJECT", "swanlab": "SWANLAB_PROJ_NAME", "
 
 @pytest.fixture(params=READERS)
 def trainer(request, tmp_path):
-    if request.param == "swanlab" and not importlib.util.find_spec("swanlab"):
-        pytest.skip("swanlab needs an older protobuf than requirements-lock.txt has")
     return Trainer(request.param, tmp_path)
 
 

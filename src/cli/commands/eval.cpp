@@ -9,7 +9,8 @@ namespace {
 std::string describe(const Evaluation& result) {
   return concat(result.labelled_tokens == 0
                     ? "no loss"
-                    : concat("loss ", fixed(result.loss(), 4), ", perplexity ", fixed(std::exp(result.loss()), 2)),
+                    : concat("loss ", fixed(result.loss(), 4), ", perplexity ", fixed(std::exp(result.loss()), 2),
+                             ", token accuracy ", fixed(result.accuracy(), 3)),
                 ", over ", counted(result.labelled_tokens, "labelled token"), " in ",
                 counted(result.samples, "sample"));
 }
@@ -18,6 +19,7 @@ void print_losses(const Options& options, const World& world, const Losses& loss
   const auto& [preferred, rejected] = losses;
   Json data{{"loss", preferred.loss()},  // with no label, null in JSON
             {"perplexity", std::exp(preferred.loss())},
+            {"token_accuracy", preferred.accuracy()},
             {"samples", preferred.samples},
             {"tokens", preferred.tokens},
             {"labelled_tokens", preferred.labelled_tokens}};

@@ -132,8 +132,8 @@ void run_generate(const Options& typed, World& world) {
                         "--num-generations goes with --dataset. Put the prompt in one.");
   } else {
     require<UsageError>(options.given("dataset"), "--prompt or --dataset is required. See `gloam generate --help`.");
-    require<UsageError>(!options.given("system") && options.get<bool>("chat"),
-                        "--system and --no-chat go with --prompt. A dataset's rows bring their own form.");
+    require<UsageError>(options.get<bool>("chat"),
+                        "--no-chat goes with --prompt. A dataset's rows bring their own form.");
   }
   const EngineSettings settings = engine_settings(options);
   TextWorker worker;

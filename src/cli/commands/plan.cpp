@@ -33,8 +33,8 @@ Figures figures_of(const HostMemory& host) {
 }
 
 Figures figures_of(const Traffic& sent) {
-  return {{"tensor", sent.tensor},     {"context", sent.context},   {"expert", sent.expert},
-          {"pipeline", sent.pipeline}, {"replicas", sent.replicas}, {"host", sent.host}};
+  return {{"tensor", sent.tensor},     {"context", sent.context}, {"expert", sent.expert}, {"pipeline", sent.pipeline},
+          {"replicas", sent.replicas}, {"host", sent.host},       {"disk", sent.disk}};
 }
 
 Json to_json(const Figures& figures) {
@@ -53,27 +53,50 @@ TableRow to_row(const char* title, const Figures& figures) {
   return {concat("  ", title), human_bytes(total), join(parts)};
 }
 
-Json to_json(const Candidate& candidate, const Model& model) {
+// What all layouts of a plan share.
+struct Subject {
+  const Model* model;
+  double step_tokens;
+};
+
+Json to_json(const Candidate& candidate, const Subject& subject) {
   const auto& [layout, estimate] = candidate;
   return {{"flags", layout_flags(layout)},
           {"ranks", layout.ranks},
-          {"micro_batch_tokens", micro_batch_tokens(layout.execution, model, layout.mesh.context)},
+          {"micro_batch_tokens", micro_batch_tokens(layout.execution, *subject.model, layout.mesh.context)},
+          {"step_seconds", estimate.seconds},
+          {"tokens_per_second", subject.step_tokens / estimate.seconds},
+          {"weights_on_disk_bytes", std::llround(estimate.spilled)},
           {"peak_memory_bytes", std::llround(estimate.memory.total())},
           {"memory", to_json(figures_of(estimate.memory))},
           {"host_memory", layout.gpu ? to_json(figures_of(estimate.host)) : Json()},
           {"traffic", to_json(figures_of(estimate.traffic))}};
 }
 
-std::string to_text(const Candidate& candidate, const Model& model, const std::string& remark = "") {
+// Two digits, since more would claim too much.
+std::string roughly(double value) {
+  const double unit = std::pow(10, std::floor(std::log10(value)) - 1);
+  const double rounded = std::round(value / unit) * unit;
+  return rounded >= 10 ? grouped_digits(std::llround(rounded)) : concat(rounded);
+}
+
+std::string to_text(const Candidate& candidate, const Subject& subject) {
   const auto& [layout, estimate] = candidate;
-  std::vector<TableRow> rows{to_row("memory of a rank", figures_of(estimate.memory))};
+  std::vector<TableRow> rows{{"  estimated step", roughly(estimate.seconds) + " s",
+                              concat("about ", roughly(subject.step_tokens / estimate.seconds), " tokens a second")},
+                             to_row("memory of a rank", figures_of(estimate.memory))};
   if (layout.gpu) rows.push_back(to_row("memory of a host", figures_of(estimate.host)));
-  if (estimate.traffic.between_ranks() + estimate.traffic.host > 0) {
+  if (estimate.spilled > 0) {
+    rows.push_back({"  left on the disk", human_bytes(estimate.spilled),
+                    "of frozen weights, which the host cannot hold and every pass reads again"});
+  }
+  if (estimate.traffic.between_ranks() + estimate.traffic.host + estimate.traffic.disk > 0) {
     rows.push_back(to_row("traffic of a rank", figures_of(estimate.traffic)));
   }
-  rows.push_back({"  micro-batch", grouped_digits(micro_batch_tokens(layout.execution, model, layout.mesh.context)),
+  rows.push_back({"  micro-batch",
+                  grouped_digits(micro_batch_tokens(layout.execution, *subject.model, layout.mesh.context)),
                   "tokens at most"});
-  return concat("  ", layout_flags(layout), remark, "\n", aligned_table(rows, 3));
+  return concat("  ", layout_flags(layout), "\n", aligned_table(rows, 3));
 }
 
 // Without a dataset, every sample has --max-length tokens, or the usual number.
@@ -91,25 +114,33 @@ void declare_what_trains(Model& model, const TuningSettings& tuning, std::option
   choose_what_trains(model, tuning, adapter ? whole_tensors(model, *adapter) : std::vector<WholeTensor>());
 }
 
-std::string describe_search(const SearchResult& found, const Model& model, const Layout& asked,
+std::string describe_search(const SearchResult& found, const Subject& subject, const Layout& asked,
                             const Capacity& capacity, int64_t shown) {
   const std::string hardware = concat(counted(asked.ranks, asked.gpu ? "GPU" : "CPU rank"), " with ",
                                       human_bytes(capacity.device), asked.ranks > 1 ? " each" : "");
   if (found.fitting.empty()) {
     return concat("No layout fits ", hardware, ". Try a lower --max-length, --batch-size or --micro-batch-tokens",
                   asked.execution.type == at::kFloat ? ", or --dtype bfloat16" : "", ". The smallest is:\n",
-                  found.smallest ? to_text(*found.smallest, model) : "");
+                  found.smallest ? to_text(*found.smallest, subject) : "");
   }
+  const bool needs_disk = found.fitting.front().estimate.spilled > 0;
   std::string text =
-      concat("Layouts that fit ", hardware, ", best first",
+      concat(needs_disk ? "Layouts that run from the disk on " : "Layouts that fit ", hardware, ", fastest first",
              shown < std::ssize(found.fitting) ? concat(" (", shown, " of ", found.fitting.size(), ")") : "", ":\n");
-  for (const Candidate& candidate : found.fitting | std::views::take(shown)) {
-    const double slower = candidate.estimate.cost / found.fitting.front().estimate.cost;
-    text +=
-        to_text(candidate, model,
-                &candidate == found.fitting.data() ? "" : concat("   # about ", fixed(slower, 2), " times as long"));
-  }
+  for (const Candidate& candidate : found.fitting | std::views::take(shown)) text += to_text(candidate, subject);
   return text;
+}
+
+std::string describe_limits(const Options& options, const Layout& asked, const Workload& step) {
+  const bool is_sft = options.get<std::string>("objective") == "sft";
+  return concat("All figures are estimates, and traffic is for one step. Times are for ",
+                asked.gpu ? concat("the ", planned_card(options).name, "'s rates") : "this machine's processor",
+                is_sft ? "."
+                       : concat(", and leave out ", step.in_flight > 0 ? "drawing the answers and " : "",
+                                "any pass of a reference."),
+                asked.gpu && !options.given("host-memory")
+                    ? " Without --host-memory, the host is taken to hold what is offloaded."
+                    : "");
 }
 
 }  // namespace
@@ -131,30 +162,35 @@ void run_plan(const Options& typed, World& world) {
   Model model(adapter ? config_under(*adapter, config) : config, settings.job.model, mesh);
   declare_what_trains(model, settings.tuning, adapter);
   const Estimator estimator(model, tensors, settings.optimizer,
-                            under_method(planned_workload(settings, model, folder, worker), settings.job, world));
+                            under_method(planned_workload(settings, model, folder, worker), settings.job, world),
+                            planned_hardware(options, asked, capacity));
   estimator.require_possible(asked.mesh);
   const SearchResult found = search_layouts(estimator, asked, open_choices(options, asked), capacity);
   keep_recorded_micro_batch_size(asked, settings.earlier_micro_batches);
   asked.execution = settled_for_training(estimator, asked, capacity);
   const Candidate given{asked, estimator(asked)};
-  const bool fits = capacity.holds(asked, given.estimate);
+  const bool runs = capacity.holds(asked, given.estimate);
+  const bool fits = runs && given.estimate.spilled == 0;
+  const char* shortfall = runs ? "do not fit the host's memory, and would run from the disk" : "do not fit";
 
   Totals totals;
   for (const TensorInfo& tensor : tensors) totals.add(tensor);
   const Workload& step = estimator.workload();
+  const Subject subject{&model, static_cast<double>(step.samples * step.typical)};
   Json data{{"tensors", totals.tensors},
             {"elements", totals.elements},
             {"bytes", totals.bytes},
             {"trained_parameters", estimator.trained_elements()},
             {"device", asked.gpu ? "cuda" : "cpu"},
             {"dtype", dtype_name(asked.execution.type)},
-            {"fits", fits}};
-  data.update(to_json(given, model));
+            {"fits", fits},
+            {"runs", runs}};
+  data.update(to_json(given, subject));
   data["layouts"] = Json::array();
   const std::optional<int64_t> limit = options.find<int64_t>("limit");
   for (const Candidate& candidate : found.fitting | std::views::take(limit.value_or(INT32_MAX))) {
-    data["layouts"].push_back(to_json(candidate, model));
-    data["layouts"].back()["relative_time"] = candidate.estimate.cost / found.fitting.front().estimate.cost;
+    data["layouts"].push_back(to_json(candidate, subject));
+    data["layouts"].back()["relative_time"] = candidate.estimate.seconds / found.fitting.front().estimate.seconds;
   }
   print_result(options, world, data,
                concat(config.text("model_type"), ", ", counted(model.layers(), "layer"), ": ",
@@ -162,10 +198,9 @@ void run_plan(const Options& typed, World& world) {
                       human_bytes(static_cast<double>(totals.bytes)), "\nTraining ",
                       counted(estimator.trained_elements(), "parameter"), " on ", counted(step.samples, "sample"),
                       " of up to ", counted(step.longest, "token"), " a step, in ", dtype_name(asked.execution.type),
-                      "\n\nThe options as given ", fits ? "fit" : "do not fit", ":\n", to_text(given, model), "\n",
-                      describe_search(found, model, asked, capacity, limit.value_or(kLayoutsShown)),
-                      "\nAll figures are estimates, and traffic is for one step. Frozen weights on a host are mapped: "
-                      "what does not fit is read from disk."));
+                      "\n\nThe options as given ", fits ? "fit" : shortfall, ":\n", to_text(given, subject), "\n",
+                      describe_search(found, subject, asked, capacity, limit.value_or(kLayoutsShown)), "\n",
+                      describe_limits(options, asked, step)));
 }
 
 }  // namespace gloam::cli

@@ -12,7 +12,7 @@ void run_translate(const Options& options, World& /*world*/) {
   const int64_t devices = options.find<int64_t>("devices").value_or(job.devices.value_or(1));
   const foreign::Translation translation = foreign::translate(std::move(job), devices);
 
-  std::string recipe = concat("# Each step is that of the original on ", counted(devices, "device"), ".\n");
+  std::string recipe = concat("# The batch is that of the original on ", counted(devices, "device"), ".\n");
   for (const Section& section : option_sections()) {
     for (const Option& option : section.options) {
       const std::string name(option.name);

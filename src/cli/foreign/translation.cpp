@@ -36,6 +36,7 @@ class Translator {
     choose_objective();
     choose_tuner();
     choose_targets();
+    choose_trackers();
     list_datasets("dataset", {"dataset", "datasets", "dataset_name", "pretraining_dataset"});
     list_datasets("eval-dataset", {"val_dataset", "eval_dataset", "test_datasets"});
     take({"dataset_dir"});
@@ -43,6 +44,8 @@ class Translator {
     rename();
     add_defaults();
     count_batch();
+    settle_dropout();
+    limit_rows();
     drop_what_cannot_act();
     explain_the_rest();
     return std::move(result_);
@@ -124,6 +127,24 @@ class Translator {
     set("target-modules", all || targets.empty() || targets == "all" ? "all-linear" : targets, "The list of targets");
   }
 
+  // Axolotl switches a tracker on by naming its project.
+  void choose_trackers() {
+    const Texts asked = split(take({"report_to"}), ',');
+    const Texts known = split(find_option("report-to", kTrain)->placeholder, ',');
+    Texts trackers;
+    for (const std::string& name : known) {
+      const bool has_project = is(Trainer::kAxolotl) && name == "wandb" && job_.options.contains("wandb_project");
+      if (take_flag({("use_" + name).c_str()}) || has_project || std::ranges::count(asked, name) > 0)
+        trackers.push_back(name);
+    }
+    if (!trackers.empty()) set("report-to", join(trackers, ","), "report_to");
+    for (const std::string& name : asked) {
+      const bool is_met =
+          name.empty() || name == "none" || name == "tensorboard" || std::ranges::count(known, name) > 0;
+      if (!is_met) note("report_to has ", name, ", and gloam reports only to ", join(known), " and TensorBoard.");
+    }
+  }
+
   // LLaMA-Factory's datasets are names in a register, which is looked for from the current folder.
   std::string registered(const std::string& name) {
     const fs::path folder = texts_of(job_.options.value("dataset_dir", Json("data"))).front();
@@ -147,7 +168,8 @@ class Translator {
     }
     for (const std::string& source : split(texts_of(item).front(), ',')) {
       const size_t rows = is(Trainer::kSwift) ? source.rfind('#') : std::string::npos;
-      if (rows != std::string::npos) note("The number of rows in ", source, " has no counterpart. All are used.");
+      if (std::string_view(ours) == "dataset")
+        row_counts_.insert(rows != std::string::npos ? source.substr(rows + 1) : "");
       std::string name = source.substr(0, rows);
       name.erase(0, name.find_first_not_of(' '));
       result_.recipe[ours].push_back(is(Trainer::kLlamaFactory) ? registered(name) : name);
@@ -206,6 +228,7 @@ class Translator {
     const bool samples = objective == "grpo";
     Json values{{"lr-scheduler", "linear"}, {"epochs", 3}, {"overlong", samples ? "drop" : "truncate"}};
     if (samples) values["clip-high"] = result_.recipe.value("clip-low", Json(0.2));
+    if (is(Trainer::kSwift) || is(Trainer::kTrl)) values["lora-dropout"] = 0.05;
     switch (job_.trainer) {
       case Trainer::kSwift:
         values.update({{"lr-scheduler", "cosine"}, {"overlong", "drop"}, {"weight-decay", 0.1}, {"adam-beta2", 0.95}});
@@ -233,9 +256,6 @@ class Translator {
     Json values = defaults();
     values.update(result_.recipe);
     result_.recipe = values;
-    if (text("tuner") == "lora" && (is(Trainer::kSwift) || is(Trainer::kTrl))) {
-      job_.options["lora_dropout"] = take({"lora_dropout"}, "0.05");
-    }
     if (is(Trainer::kSwift) && !take_flag({"use_hf"})) {
       note(
           "ms-swift's hub ids are ModelScope's, and gloam's are Hugging Face's. Check that they name the same things.");
@@ -267,10 +287,38 @@ class Translator {
     set("batch-tokens", fixed(static_cast<double>(samples) * length, 0), "The batch");
   }
 
+  // It would be refused.
+  void settle_dropout() {
+    Json& recipe = result_.recipe;
+    if (text("tuner") != "lora" || recipe.value("lora-dropout", 0.0) == 0) return;
+    const std::string targets = join(texts_of(recipe.value("target-modules", Json(""))));
+    const auto has_target = [&](const char* name) { return targets.find(name) != std::string::npos; };
+    if (text("objective") != "sft") {
+      note("lora_dropout is left out, since only SFT takes it.");
+    } else if (std::ranges::any_of(std::array{"kv_b_proj", "experts", "lm_head"}, has_target)) {
+      note("lora_dropout is left out, since kv_b_proj, routed experts and the head take none.");
+    } else {
+      if (targets != "all-linear") return;
+      recipe["target-modules"] = Json::array({"served"});
+      return note("The targets are those of all-linear that servers apply, since kv_b_proj takes no dropout.");
+    }
+    recipe.erase("lora-dropout");
+  }
+
+  // ms-swift writes SOURCE#N.
+  void limit_rows() {
+    if (row_counts_.size() > 1)
+      return note("The datasets have different numbers of rows, and --max-rows is one for all. All rows are used.");
+    if (row_counts_.empty() || row_counts_.begin()->empty()) return;
+    set("max-rows", *row_counts_.begin(), "The number of rows");
+    note("ms-swift draws its number of rows at random, and --max-rows takes the first.");
+  }
+
   void drop_what_cannot_act() {
     Json& recipe = result_.recipe;
     if (text("tuner") != "lora") {
-      for (const char* name : {"lora-rank", "lora-alpha", "modules-to-save"}) recipe.erase(name);
+      for (const char* name : {"lora-rank", "lora-alpha", "lora-dropout", "use-rslora", "modules-to-save"})
+        recipe.erase(name);
     }
     if (has("max-steps")) recipe.erase("epochs");
     if (recipe.value("warmup-steps", 0) > 0) recipe.erase("warmup-ratio");
@@ -301,6 +349,7 @@ class Translator {
 
   Job job_;
   int64_t devices_;
+  std::set<std::string> row_counts_;  // of the datasets to train on, with an empty one for all rows
   Translation result_;
 };
 

@@ -17,6 +17,8 @@ constexpr int64_t kMostDefaultProcesses = 16;  // one process reads the rows, an
 constexpr auto kData = std::to_array<Option>({
     {"dataset", kRepeated, "SOURCE", "", kGenerate, "instead of --prompt, answer each row, or write its last answer anew, as JSON Lines"},
     {"limit", kInteger, "N", "", kGenerate, "only its first N rows", 1},
+    {"max-rows", kInteger, "N", "", kReadingData, "use only the first N rows of each --dataset", 1},
+    {"system", kText, "TEXT", "", kReadingData | kEngine, "the system message of every conversation that has none of its own"},
     {"columns", kPairs, "OLD=NEW,...", "", kReadingRows | kEngine, "rename the rows' keys; OLD= leaves one out"},
     {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},
     {"dataset-weights", kList, "X,Y", "", kTraining, "each --dataset's share of the samples drawn (default: by their sizes)"},
@@ -65,7 +67,8 @@ constinit const Section kDataSection{"Data", true, kData};
 
 Json text_options(const Options& options) {
   Json values = Json::object();
-  for (const char* name : {"columns", "bad-rows", "template-args", "loss-on", "earlier-reasoning", "spelled-markers"}) {
+  for (const char* name :
+       {"columns", "bad-rows", "template-args", "loss-on", "earlier-reasoning", "spelled-markers", "system"}) {
     if (const auto value = options.find<Json>(name)) values[name] = *value;
   }
   if (values.contains("columns")) {
@@ -124,7 +127,8 @@ DataSettings data_settings(const Options& options) {
                               .holds_out_tails = options.find<bool>("hold-out-tails").value_or(false),
                               .wants_held_out = options.command() == kEval,
                               .eval_sets = eval_sets(options),
-                              .rope = model_settings(options).rope};
+                              .rope = model_settings(options).rope,
+                              .max_rows = options.find<int64_t>("max-rows")};
   require<UsageError>(settings.example != Example::kPrompt || settings.overlong != Overlong::kTruncate,
                       "--overlong truncate would cut off the end of a prompt, where it asks for the answer. Use "
                       "--overlong drop.");

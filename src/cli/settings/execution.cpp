@@ -14,7 +14,7 @@ constexpr auto kExecution = std::to_array<Option>({
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen references"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
-    {"offload", kList, "base,activations,optimizer", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments"},
+    {"offload", kList, "base,activations,optimizer", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments; or none (default: auto, under which train offloads what it must to fit)"},
     {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
 });
 
@@ -45,9 +45,14 @@ MeshSettings mesh_settings(const Options& options) {
           .zero = std::stoi(options.get<std::string>("zero"))};
 }
 
+bool offloads_as_needed(const Options& options) {
+  return !options.given("offload") || options.get<Json>("offload") == Json::array({"auto"});
+}
+
 Offload offload_settings(const Options& options) {
   const std::vector<std::string> known{"base", "activations", "optimizer"};
-  const auto named = options.find<std::vector<std::string>>("offload").value_or(std::vector<std::string>());
+  auto named = options.find<std::vector<std::string>>("offload").value_or(std::vector<std::string>());
+  if (named == std::vector<std::string>{"none"} || offloads_as_needed(options)) named.clear();
   for (const std::string& name : named) {
     require<UsageError>(std::ranges::count(known, name) > 0, "--offload takes ", join(known), ", and not ", name, ".",
                         suggestion(name, known));
@@ -66,13 +71,12 @@ Offload offload_settings(const Options& options) {
 bool is_for_gpu(const Options& options) {
   if (options.command() != kPlan) return gpu() != nullptr;
   const auto device = options.get<std::string>("device");
-  return device == "cuda" || (device == "auto" && (options.given("device-memory") || options.given("offload")));
+  return device == "cuda" || (device == "auto" && (options.given("device-memory") || options.given("gpu") ||
+                                                   !offload_settings(options).names().empty()));
 }
 
 ExecutionSettings execution_settings(const Options& options) {
-  const bool offloads =
-      options.find<std::string>("device") && options.given("offload") && !options.get<Json>("offload").empty();
-  require<UsageError>(!offloads || gpu() != nullptr || options.command() == kPlan,
+  require<UsageError>(offload_settings(options).names().empty() || gpu() != nullptr || options.command() == kPlan,
                       "--offload has nothing to act on: this run computes on the CPU.");
   const auto recompute = [&] {
     return options.choose<Recompute>("recompute", {{"auto", Recompute::kAuto},
@@ -91,7 +95,8 @@ ExecutionSettings execution_settings(const Options& options) {
               "kernels", {{"fast", ops::Kernels::kFast}, {"reference", ops::Kernels::kReference}}),
           .micro_batch_tokens = options.find<int64_t>("micro-batch-tokens"),
           .recompute = (options.command() & kUpdating) != 0 ? recompute() : Recompute::kNone,
-          .offload = offload_settings(options)};
+          .offload = offload_settings(options),
+          .may_offload = (options.command() & kTraining) != 0 && offloads_as_needed(options)};
 }
 
 }  // namespace gloam::cli

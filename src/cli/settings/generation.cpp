@@ -10,7 +10,7 @@ using enum Kind;
 // clang-format off
 constexpr auto kGeneration = std::to_array<Option>({
     {"prompt", kText, "TEXT", "", kGenerate, "what the user says"},
-    {"system", kText, "TEXT", "", kAnswering, "a system message to begin with"},
+    {"system", kText, "TEXT", "", kAnswering, "the system message of every conversation that has none of its own"},
     {"tools", kText, "FILE", "", kChat, "a JSON list of the tools that the model may call; you type their results"},
     {"chat", kFlag, "", "true", kGenerate, "go through the chat template; --no-chat continues the bare text"},
     {"thinking", kFlag, "", "", kAnswering, "switch the template's reasoning on or off (default: as the template has it, which is as a tuned model was taught)"},

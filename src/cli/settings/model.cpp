@@ -1,4 +1,5 @@
 // Which model a command works on.
+#include "base/log.h"
 #include "cli/settings.h"
 
 namespace gloam::cli {
@@ -8,9 +9,9 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kInputs = std::to_array<Option>({
-    {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id; inspect and plan also take a config file"},
+    {"model", kText, "FOLDER|ID", "", kAll & ~kInit, "a Hugging Face checkpoint folder, or a hub id; inspect and plan also take a config file (default: the base that --adapter names)"},
     {"adapter", kText, "FOLDER|ID", "", kComputing | kExport | kInspect | kPreview | kPrepare, "a PEFT adapter, with any tokenizer and template that it holds; training starts from it, with its own rank, alpha and targets"},
-    {"dataset", kRepeated, "FILE", "", kReadingData, "a file of rows, a Megatron corpus, a folder or glob of such files or of documents, or a hub id; repeat it to add more"},
+    {"dataset", kRepeated, "SOURCE", "", kReadingData, "a file of rows in JSON Lines, JSON, Parquet, Arrow, CSV or TSV, a text file, a Megatron corpus, a folder or glob of such files, or a hub id; give several to mix them"},
     {"config", kText, "FILE", "", kInit, "a config.json; tokenizer files beside it are copied too"},
 });
 
@@ -29,6 +30,21 @@ constexpr auto kModel = std::to_array<Option>({
 
 constinit const Section kInputsSection{"Inputs", false, kInputs};
 constinit const Section kModelSection{"Model", true, kModel};
+
+Options with_adapters_base(Options options, World& world) {
+  if (options.given("model") || !options.given("adapter")) return options;
+  TextWorker worker;
+  const fs::path folder = find_adapter(options.get<std::string>("adapter"), /*with_weights=*/false, worker, world);
+  const Json base = LoraConfig::read(folder).config().value("base_model_name_or_path");
+  require<UsageError>(base.is_string() && !base.get<std::string>().empty(), "--model is required, since ",
+                      (folder / kAdapterConfigFile).string(), " names no base_model_name_or_path.");
+  const std::string name = base;
+  require<UsageError>(!name.starts_with('/') || fs::exists(name), "the adapter's base was ", name,
+                      ", which is not there. Name its new place with --model.");
+  log::info("The model is the adapter's base, ", name, ".");
+  options.set("model", base);
+  return options;
+}
 
 Sources sources(const Options& options) {
   return {options.get<std::string>("model"), options.find<std::string>("adapter")};

@@ -8,7 +8,9 @@ namespace gloam::cli {
 
 // The layout of the options as they are given.
 Layout asked_layout(const Options& options, const TrainSettings& settings);
+const Card& planned_card(const Options& options);
 Capacity planned_capacity(const Options& options, const Layout& layout);
+Hardware planned_hardware(const Options& options, const Layout& layout, const Capacity& capacity);
 Freedom open_choices(const Options& options, const Layout& asked);
 
 }  // namespace gloam::cli

@@ -18,7 +18,8 @@ constexpr auto kTuning = std::to_array<Option>({
     {"lora-rank", kInteger, "N", "", kUpdating, "the rank of a new adapter (default: 16)", 1, 65536},
     {"lora-alpha", kNumber, "X", "", kUpdating, "it adds alpha / rank times B A (default: twice the rank, and the rank under --nora)", 1e-9},
     {"nora", kChoice, "off|on|init", "off", kUpdating, "scale the columns of A to length 1: in every forward pass, or once at the start"},
-    {"lora-dropout", kNumber, "0", "", kUpdating, "only 0, which lets an adapter that was saved with dropout train without it", 0, 1},
+    {"use-rslora", kFlag, "", "false", kUpdating, "a new adapter adds alpha / sqrt(rank) times B A, as in rank-stabilised LoRA"},
+    {"lora-dropout", kNumber, "P", "", kUpdating, "the share of an adapter's inputs that SFT sets to zero; kv_b_proj, routed experts and the head take none (default: that of --adapter, or else 0)", 0, kBelowOne},
     {"target-modules", kList, "A,B", "", kUpdating, "module names as in PEFT; all-linear leaves out indexers, routers, routed experts and the head; experts adds the routed experts; vllm is what vLLM applies of all-linear (default: served, which is what both vLLM and SGLang apply of it)"},
     {"modules-to-save", kList, "A,B", "", kUpdating, "modules that train whole beside the adapter and are saved in it, such as lm_head, embed_tokens, norm or mlp.gate"},
     {"train-only", kList, "A,B", "", kUpdating, "of what would train, only the tensors that match one of these patterns, such as layers.70-77 or self_attn"},
@@ -41,18 +42,26 @@ constexpr auto kTuning = std::to_array<Option>({
 });
 // clang-format on
 
+// The other objectives compare log-probabilities with those of a reference or a sampler, which dropout would blur.
+std::optional<double> dropout_of(const Options& options) {
+  const std::optional<double> asked = options.find<double>("lora-dropout");
+  const std::string objective = options.find<std::string>("objective").value_or("sft");
+  if (objective == "sft") return asked;
+  require<UsageError>(asked.value_or(0) == 0, "--objective ", objective, " takes no --lora-dropout, since its loss ",
+                      "compares log-probabilities, which dropout would blur. Leave the option out.");
+  return 0;
+}
+
 TuningSettings tuning_settings(const Options& options) {
   const auto tuner = options.choose<Tuner>(
       "tuner", {{"lora", Tuner::kLora}, {"full", Tuner::kFull}, {"indexer", Tuner::kIndexer}, {"none", Tuner::kNone}});
-  const std::optional<double> dropout = options.find<double>("lora-dropout");
-  require<UsageError>(
-      dropout.value_or(0) == 0,
-      "--lora-dropout must be 0. gloam trains without dropout, which absorbed attention cannot apply exactly.");
   if (tuner != Tuner::kLora) {
     const std::string flag = "--tuner " + options.get<std::string>("tuner");
     require<UsageError>(!options.given("adapter") || tuner == Tuner::kNone, flag,
                         " cannot start from --adapter. Merge it first with `gloam export`.");
-    options.warn_unused({"lora-rank", "lora-alpha", "target-modules", "modules-to-save", "nora"}, flag.c_str());
+    options.warn_unused(
+        {"lora-rank", "lora-alpha", "lora-dropout", "use-rslora", "target-modules", "modules-to-save", "nora"},
+        flag.c_str());
   }
   const auto list = [&](const char* name) {
     return options.find<std::vector<std::string>>(name).value_or(std::vector<std::string>());
@@ -65,7 +74,8 @@ TuningSettings tuning_settings(const Options& options) {
       .whole_modules = tuner == Tuner::kLora ? list("modules-to-save") : std::vector<std::string>(),
       .train_only = list("train-only"),
       .freeze = list("freeze"),
-      .drop_dropout = dropout.has_value(),
+      .dropout = dropout_of(options),
+      .rank_stabilised = options.get<bool>("use-rslora"),
       .seed = options.get<uint64_t>("seed"),
       .nora = options.choose<Nora>("nora", {{"off", Nora::kOff}, {"on", Nora::kAlways}, {"init", Nora::kAtStart}})};
   read_recipe_settings(options, tuning);

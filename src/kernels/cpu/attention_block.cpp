@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/cpu/bfloat16_pairs.h"
+
 namespace gloam::kernels {
 namespace {
 
@@ -12,140 +14,197 @@ float* filled(Scratch& scratch, int64_t count, float value) {
   return data;
 }
 
-void scale_row(float* row, int64_t count, float factor) {
-  for (int64_t i = 0; i < count; ++i) row[i] *= factor;
+// Rows of the table's type and stride.
+Matrix table_rows(const KeyLayout& layout, float* data, int64_t rows, int64_t columns) {
+  if (!layout.paired) return float_matrix(data, rows, columns, layout.stride());
+  return {data, Element::kBFloat16, rows, columns, 2 * layout.stride()};
 }
 
-// scores [keys, padded vectors] = the keys' columns from `offset` on, times the vectors
-void score(KeyRows keys, KeyLayout layout, int64_t offset, int64_t width, const Panels& vectors, Scores scores) {
-  multiply_tiles({keys.table + offset, layout.stride(), 1, keys.rows.data()}, vectors, {scores.data, scores.width},
-                 {scores.keys, width, scores.width}, Write::kReplace);
-}
-
-// sums [vectors, width] += the weights, transposed, times the keys' columns from `offset` on
-void add_weighted(KeyRows keys, KeyLayout layout, int64_t offset, int64_t width, Scores weights, int64_t vectors,
-                  float* sums) {
-  multiply_tiles({weights.data, 1, weights.width},
-                 unpacked({keys.table + offset, layout.stride(), 1, keys.rows.data()}), {sums, width},
-                 {vectors, weights.keys, width}, Write::kAdd);
+Panels pack(const KeyLayout& layout, const Matrix& matrix, Scratch& storage) {
+  return layout.paired ? pack_paired_panels(matrix, storage) : pack_panels(matrix, storage);
 }
 
 }  // namespace
 
-void Vectors::load(Parts parts, float scale) {
-  count_ = parts.begin()->rows;
-  width_ = 0;
-  for (const Matrix& part : parts) width_ += part.columns;
-  stride_ = padded_stride(width_);
-  float* rows = rows_.reserve(count_ * stride_);
+KeyLayout KeyLayout::of(int64_t key_width, int64_t value_offset, int64_t value_width, bool may_round) {
+  const bool whole_words = key_width % 2 == 0 && value_width % 2 == 0;
+  return {key_width, value_offset, value_width, may_round && whole_words && multiplies_pairs()};
+}
+
+void KeyLayout::fill(const Matrix& from, float* row, int64_t offset) const {
+  if (!paired) return read_rows(from, row + offset, stride());
+  read_rows(from, static_cast<uint16_t*>(static_cast<void*>(row)) + offset, 2 * stride());
+}
+
+void AttentionBlock::begin(KeyLayout layout, int64_t vectors, float scale) {
+  layout_ = layout;
+  vectors_ = vectors;
+  scale_ = scale;
+  ahead_.clear();
+}
+
+void AttentionBlock::load(Parts parts, float* rows) const {
   int64_t column = 0;
   for (const Matrix& part : parts) {
-    read_rows(part, rows + column, stride_);
+    layout_.fill(part, rows, column);
     column += part.columns;
   }
-  for (float* row = rows; row < rows + count_ * stride_; row += stride_) {
-    if (scale != 1) scale_row(row, width_, scale);
-    std::fill(row + width_, row + stride_, 0.0F);
+  const int64_t end = layout_.words(std::max(layout_.key_width, layout_.value_width));
+  for (int64_t vector = 0; vector < vectors_; ++vector) {
+    float* row = rows + vector * layout_.stride();
+    std::fill(row + layout_.words(column), row + end, 0.0F);
   }
 }
 
-Panels Vectors::pack_columns(Scratch& storage) const {
-  return pack_panels(float_matrix(rows_.data(), count_, width_, stride_).transposed(), storage);
+Panels AttentionBlock::pack_columns(float* rows, int64_t width, Scratch& storage) const {
+  return folded_if_narrow(pack(layout_, table_rows(layout_, rows, vectors_, width).transposed(), storage),
+                          layout_.words(width), storage);
+}
+
+void AttentionBlock::multiply(KeyRows keys, int64_t offset, int64_t width, const Panels& vectors, Scores products) {
+  multiply_tiles({keys.table + layout_.words(offset), layout_.stride(), 1, keys.rows.data()}, vectors,
+                 {products.data, products.width}, {products.keys, layout_.words(width), products.width},
+                 Write::kReplace, &ahead_);
+}
+
+void AttentionBlock::score(const KeyChunk& chunk, const Panels& queries, Scores scores) {
+  multiply(chunk.keys, 0, layout_.key_width, queries, scores);
+  simd().scale_scores(scores, scale_, chunk.visible);
+}
+
+void AttentionBlock::add_weighted(KeyRows keys, int64_t offset, int64_t width, Scores weights, float* sums) {
+  const InRows rows{keys.table + layout_.words(offset), layout_.stride(), 1, keys.rows.data()};
+  if (!layout_.paired) {
+    return multiply_tiles({weights.data, 1, weights.width}, unpacked(rows), {sums, width},
+                          {vectors_, weights.keys, width}, Write::kAdd, &ahead_);
+  }
+  const Matrix by_vector = float_matrix(weights.data, weights.keys, vectors_, weights.width).transposed();
+  multiply_tiles(as_pairs(by_vector, paired_weights_), pair_gathered_rows(rows, weights.keys, width, paired_keys_),
+                 {sums, width}, {vectors_, layout_.words(weights.keys), width}, Write::kAdd, &ahead_);
 }
 
 void AttentionForward::begin(KeyLayout layout, Parts queries, float scale) {
-  layout_ = layout;
-  queries_.load(queries, scale);
-  query_columns_ = queries_.pack_columns(packed_queries_);
-  const int64_t padded = queries_.padded_count();
-  scores_.reserve(kChunkKeys * padded);
-  decay_.reserve(padded);
-  filled(sums_, queries_.count() * layout.value_width, 0);
-  filled(totals_, padded, 0);
-  filled(peaks_, padded, std::numeric_limits<float>::lowest());  // finite, since -inf less -inf is NaN
+  AttentionBlock::begin(layout, queries.begin()->rows, scale);
+  load(queries, rows_.reserve(vectors() * layout.stride()));
+  query_columns_ = pack_columns(rows_.data(), layout.key_width, packed_queries_);
+  weights_.reserve(kChunkKeys * padded());
+  decay_.reserve(padded());
+  filled(sums_, vectors() * layout.value_width, 0);
+  filled(totals_, padded(), 0);
+  filled(peaks_, padded(), std::numeric_limits<float>::lowest());  // finite, since -inf less -inf is NaN
 }
 
-void AttentionForward::attend(KeyRows keys, const uint64_t* visible) {
-  const Scores scores{scores_.data(), std::ssize(keys.rows), queries_.padded_count()};
-  const int64_t width = layout_.value_width;
-  score(keys, layout_, 0, layout_.key_width, query_columns_, scores);
-  if (visible != nullptr) simd().mask_scores(scores, visible);
-  simd().softmax_step(scores, peaks_.data(), totals_.data(), decay_.data());
-  for (int64_t vector = 0; vector < queries_.count(); ++vector) {
-    if (const float decay = decay_.data()[vector]; decay != 1) scale_row(sums_.data() + vector * width, width, decay);
-  }
-  add_weighted(keys, layout_, layout_.value_offset, width, scores, queries_.count(), sums_.data());
+void AttentionForward::attend(const KeyChunk& chunk) {
+  const Scores weights{weights_.data(), std::ssize(chunk.keys.rows), padded()};
+  const Scores scores{chunk.scores != nullptr ? chunk.scores : weights.data, weights.keys, weights.width};
+  const int64_t width = layout().value_width;
+  score(chunk, query_columns_, scores);
+  simd().softmax_step(scores, weights.data, peaks_.data(), totals_.data(), decay_.data());
+  simd().scale_rows({sums_.data(), width, sums_.data(), width, vectors(), width}, decay_.data());
+  add_weighted(chunk.keys, layout().value_offset, width, weights, sums_.data());
 }
 
 void AttentionForward::finish(const Matrix& out, const Matrix& statistics) {
-  const int64_t width = layout_.value_width;
-  for (int64_t vector = 0; vector < queries_.count(); ++vector) {
+  const int64_t width = layout().value_width;
+  for (int64_t vector = 0; vector < vectors(); ++vector) {
     const float total = totals_.data()[vector];
-    if (total != 0) scale_row(sums_.data() + vector * width, width, 1 / total);
+    decay_.data()[vector] = total == 0 ? 1 : 1 / total;
     auto* row = static_cast<float*>(statistics.address(vector, 0));
     row[1] = peaks_.data()[vector];
     row[0] = total == 0 ? 0 : row[1] + std::log(total);
   }
+  simd().scale_rows({sums_.data(), width, sums_.data(), width, vectors(), width}, decay_.data());
   write_rows(sums_.data(), width, out);
 }
 
-void AttentionBackward::begin(KeyLayout layout, Parts queries, float scale, const Matrix& out,
-                              const Matrix& out_gradient, const Matrix& statistics, BlockInputs& inputs) {
-  layout_ = layout;
-  scale_ = scale;
-  inputs_ = &inputs;
-  inputs.queries.load(queries, scale);
-  inputs.out_gradient.load({out_gradient});
-  query_columns_ = inputs.queries.pack_columns(packed_queries_);
-  gradient_columns_ = inputs.out_gradient.pack_columns(packed_gradient_);
+void AttentionBackward::begin(KeyLayout layout, Parts queries, float scale, const Results& results, KeyFactors& factors,
+                              int64_t slots) {
+  const auto& [out, out_gradient, statistics] = results;
+  AttentionBlock::begin(layout, out.rows, scale);
+  // The queries and then the output's gradient, each in whole words of the depth.
+  const int64_t half = layout.paired ? round_up(vectors(), 2) : vectors();
+  float* rows =
+      half > vectors() ? filled(rows_, 2 * half * layout.stride(), 0) : rows_.reserve(2 * half * layout.stride());
+  float* gradient_rows = rows + half * layout.stride();
+  load(queries, rows);
+  load({out_gradient}, gradient_rows);
+  has_query_columns_ = false;
+  gradient_columns_ = pack_columns(gradient_rows, layout.value_width, packed_gradient_);
 
-  const int64_t padded = inputs.queries.padded_count();
-  read_rows(statistics.column_block({0, 1}), filled(log_sums_, padded, 0), 1);
-  float* deltas = filled(deltas_, padded, 0);
-  read_rows(out, out_.reserve(out.rows * out.columns), out.columns);
-  for (int64_t vector = 0; vector < out.rows; ++vector) {
-    deltas[vector] =
-        simd().dot(out_.data() + vector * out.columns, inputs.out_gradient.rows().row(vector), out.columns);
+  factors_ = &factors;
+  factors.layout_ = layout;
+  factors.depth_ = layout.words(half);
+  factors.vectors_ =
+      pack(layout, table_rows(layout, rows, 2 * half, std::max(layout.key_width, layout.value_width)), factors.packed_);
+  factors.weights_.reserve(slots * 2 * factors.depth_);
+
+  read_rows(statistics.column_block({0, 1}), filled(log_sums_, padded(), 0), 1);
+  float* deltas = filled(deltas_, padded(), 0);
+  const InRows outs = as_float32(out, out_);
+  const InRows gradients = as_float32(out_gradient, out_gradient_);
+  for (int64_t vector = 0; vector < vectors(); ++vector) {
+    deltas[vector] = simd().dot(outs.row(vector), gradients.row(vector), out.columns);
   }
-  filled(sums_, out.rows * layout.key_width, 0);
+  filled(sums_, vectors() * layout.key_width, 0);
+  probabilities_.reserve(kChunkKeys * padded());
+  score_gradients_.reserve(kChunkKeys * padded());
 }
 
-void AttentionBackward::weigh(KeyRows keys, ChunkGradients chunk, const uint64_t* visible) {
-  const Scores scores{chunk.probabilities, std::ssize(keys.rows), inputs_->queries.padded_count()};
-  const Scores gradients{chunk.score_gradients, scores.keys, scores.width};
-  score(keys, layout_, 0, layout_.key_width, query_columns_, scores);
-  if (visible != nullptr) simd().mask_scores(scores, visible);
-  score(keys, layout_, layout_.value_offset, layout_.value_width, gradient_columns_, gradients);
-  simd().softmax_gradient(scores, gradients.data, log_sums_.data(), deltas_.data());
+void AttentionBackward::weigh(const KeyChunk& chunk, int64_t slot) {
+  const int64_t count = std::ssize(chunk.keys.rows);
+  const Scores scores{chunk.scores != nullptr ? chunk.scores : probabilities_.data(), count, padded()};
+  if (chunk.scores == nullptr) {
+    if (!std::exchange(has_query_columns_, true)) {
+      query_columns_ = pack_columns(rows_.data(), layout().key_width, packed_queries_);
+    }
+    score(chunk, query_columns_, scores);
+  }
+  multiply(chunk.keys, layout().value_offset, layout().value_width, gradient_columns_,
+           {score_gradients_.data(), count, padded()});
+  simd().softmax_gradient(
+      {scores, scale(), probabilities_.data(), score_gradients_.data(), log_sums_.data(), deltas_.data()});
+
+  // A last odd vector pairs with a column of the padding, which is finite and meets a row of zeros.
+  const int64_t depth = factors_->depth_;
+  const int64_t per_word = layout().paired ? 2 : 1;
+  const auto copy = layout().paired ? simd().round_to_bfloat16 : simd().copy_float32;
+  float* to = factors_->weights(slot);
+  copy({score_gradients_.data(), padded(), to, 2 * depth * per_word, count, depth * per_word});
+  copy({probabilities_.data(), padded(), to + depth, 2 * depth * per_word, count, depth * per_word});
 }
 
-void AttentionBackward::add_to_queries(KeyRows keys, ChunkGradients chunk) {
-  const Scores gradients{chunk.score_gradients, std::ssize(keys.rows), inputs_->queries.padded_count()};
-  add_weighted(keys, layout_, 0, layout_.key_width, gradients, inputs_->queries.count(), sums_.data());
+void AttentionBackward::add_to_queries(KeyRows keys) {
+  add_weighted(keys, 0, layout().key_width, {score_gradients_.data(), std::ssize(keys.rows), padded()}, sums_.data());
 }
 
 void AttentionBackward::finish(Parts query_gradients) {
-  scale_row(sums_.data(), inputs_->queries.count() * layout_.key_width, scale_);
   int64_t column = 0;
   for (const Matrix& part : query_gradients) {
-    write_rows(sums_.data() + column, layout_.key_width, part);
+    write_rows(sums_.data() + column, layout().key_width, part);
     column += part.columns;
   }
 }
 
-void add_key_gradients(KeyLayout layout, const BlockInputs& inputs, ChunkGradients chunk, KeyGradientRows keys) {
-  const int64_t vectors = inputs.queries.count();
-  const int64_t padded = inputs.queries.padded_count();
-  // A chunk at a time, so that where key and value overlap, the second sum finds its rows in the cache.
-  for (int64_t key = 0; key < std::ssize(keys.rows); key += kChunkKeys) {
-    const int64_t count = std::min(kChunkKeys, std::ssize(keys.rows) - key);
-    const int32_t* rows = keys.rows.data() + key;
-    multiply_tiles({chunk.score_gradients + key * padded, padded}, unpacked(inputs.queries.rows()),
-                   {keys.table, layout.stride(), 1, rows}, {count, vectors, layout.key_width}, Write::kAdd);
-    multiply_tiles({chunk.probabilities + key * padded, padded}, unpacked(inputs.out_gradient.rows()),
-                   {keys.table + layout.value_offset, layout.stride(), 1, rows}, {count, vectors, layout.value_width},
-                   Write::kAdd);
-  }
+void KeyFactors::add_to(KeyGradientRows keys, int64_t slot, Lookahead* ahead) const {
+  // Some words of the depth times some columns of the vectors, into the keys' columns from `offset` on.
+  const auto add = [&](Range depth, Range columns, int64_t offset) {
+    if (columns.empty()) return;
+    Panels right = vectors_;
+    right.data += depth.begin * right.row_stride + columns.begin / simd().panel_width * right.panel_stride;
+    multiply_tiles({weights(slot) + depth.begin, 2 * depth_}, right,
+                   {keys.table + offset, layout_.gradient_stride(), 1, keys.rows.data()},
+                   {std::ssize(keys.rows), depth.size(), columns.size()}, Write::kAdd, ahead);
+  };
+  // Where a value is the start of its key, one product has both sums.
+  const int64_t shared =
+      layout_.value_offset > 0 ? 0 : std::min(layout_.key_width, round_up(layout_.value_width, simd().panel_width));
+  add({0, 2 * depth_}, {0, shared}, 0);
+  add({0, depth_}, {shared, layout_.key_width}, shared);
+  if (shared == 0) add({depth_, 2 * depth_}, {0, layout_.value_width}, layout_.value_offset);
+}
+
+void KeyFactors::add_vectors_to(Lookahead& ahead) const {
+  ahead.add(vectors_.data, 2 * depth_ * layout_.key_width * int64_t{sizeof(float)});
 }
 
 }  // namespace gloam::kernels

@@ -36,7 +36,8 @@ void pair_rows(const Matrix& matrix, float* to, int64_t panel_width, int64_t row
     for (int64_t column = 0; column < rows.columns; column += panel_width) {
       void* panel = to + column / panel_width * panel_stride + row / 2 * row_stride;
       simd().pair_bfloat16_rows({rows.address(0, column), rows.row_stride, panel, row_stride, rows.rows,
-                                 std::min(panel_width, rows.columns - column)});
+                                 std::min(panel_width, rows.columns - column)},
+                                nullptr);
     }
   }
 }
@@ -67,6 +68,15 @@ Panels pack_paired_panels(const Matrix& matrix, Scratch& storage) {
     const InRows words = pair_columns(part, converted);
     simd().transpose_float32({words.data, words.stride, panel, width, part.rows, depth});
   }
+  return panels;
+}
+
+Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage) {
+  const int64_t stride = padded_stride(columns);
+  float* words = storage.reserve(ceil_div(depth, 2) * stride);
+  simd().pair_bfloat16_rows({rows.data, 2 * rows.stride, words, stride, depth, columns}, rows.index);
+  Panels panels = unpacked({words, stride});
+  panels.paired = true;
   return panels;
 }
 

@@ -6,12 +6,15 @@
 
 namespace gloam::kernels {
 
-inline bool multiplies_pairs() { return simd().multiply_paired_strip != nullptr; }
+inline bool multiplies_pairs() { return simd().paired_tiles.multiply_strip != nullptr; }
 
 // Any [rows, depth] matrix as a left operand: in place if it is that already, and otherwise rounded into `storage`.
 InRows as_pairs(const Matrix& matrix, Scratch& storage);
 
 // Any [depth, columns] matrix as a right operand.
 Panels pack_paired_panels(const Matrix& matrix, Scratch& storage);
+
+// The same for `depth` rows of bfloat16, whose stride is in words.
+Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage);
 
 }  // namespace gloam::kernels

@@ -12,12 +12,20 @@ namespace gloam::kernels {
 namespace {
 
 std::vector<Range> blocks_of_channels(int64_t channels) {
-  constexpr int64_t kMostChannels = 256;
+  constexpr int64_t kMostChannels = 512;
   return pieces({0, channels}, std::clamp(channels / thread_count() / kPadding * kPadding, kPadding, kMostChannels));
 }
 
 void add_product(const float* a, const float* b, float* sum, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) sum[i] += a[i] * b[i];
+  simd().multiply_add(a, b, sum, sum, count);
+}
+
+// A task's rows are too short for the processor to fetch ahead by itself.
+void prefetch_after(const Matrix& matrix, int64_t row) {
+  constexpr int64_t kRowsAhead = 2;
+  if (row + kRowsAhead >= matrix.rows) return;
+  const auto* start = static_cast<const char*>(matrix.address(row + kRowsAhead, 0));
+  for (int64_t at = 0; at < matrix.columns * bytes_of(matrix.element); at += kLineBytes) __builtin_prefetch(start + at);
 }
 
 class Channels {
@@ -40,17 +48,19 @@ class Channels {
 
   void backward(const Matrix& x_gradient, const Matrix& filter_gradient) {
     const int64_t width = channels_.size();
+    const bool filter_trains = filter_gradient.data != nullptr;
     std::vector<float> to_sum(width);
     std::vector<float> unused(width);
     for (int64_t token = 0; token < problem_->out.rows; ++token) {
       simd().swiglu_gradient({sum_taps(token), ones_.data(), 1, INFINITY, width}, out_.read(token), to_sum.data(),
                              unused.data());
-      add_product(to_sum.data(), ones_.data(), row(filter_gradient, taps_), width);
+      prefetch_after(x_gradient.column_block(channels_), token);
+      if (filter_trains) add_product(to_sum.data(), ones_.data(), row(filter_gradient, taps_), width);
       for (int64_t tap = 0; tap < taps_; ++tap) {
         const int64_t source = problem_->sources[token * taps_ + tap];
         if (source < 0) continue;
         add_product(to_sum.data(), row(problem_->filter, tap), row(x_gradient, source), width);
-        add_product(to_sum.data(), x_.read(source), row(filter_gradient, tap), width);
+        if (filter_trains) add_product(to_sum.data(), x_.read(source), row(filter_gradient, tap), width);
       }
     }
   }
@@ -61,6 +71,8 @@ class Channels {
   }
 
   const float* sum_taps(int64_t token) {
+    prefetch_after(problem_->x.column_block(channels_), token);
+    prefetch_after(problem_->out.column_block(channels_), token);
     std::copy_n(row(problem_->filter, taps_), channels_.size(), sum_.data());
     for (int64_t tap = 0; tap < taps_; ++tap) {
       const int64_t source = problem_->sources[token * taps_ + tap];

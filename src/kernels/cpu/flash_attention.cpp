@@ -70,71 +70,103 @@ std::vector<Task> cut_by_keys(const std::vector<Task>& tasks, const FlashAttenti
   return parts;
 }
 
+// The positions that some query of a block selects. Bit q of a position's word says whether query q does.
+struct SelectedKeys {
+  std::vector<int32_t> positions;
+  std::vector<uint64_t> visible;
+};
+
+// By the first row of each block. All heads share them.
+using Selections = std::map<int64_t, SelectedKeys>;
+
+Selections selections_of(const Visibility& visibility) {
+  Selections selections;
+  if (!visibility.selection) return selections;
+  const std::vector<Run> blocks = blocks_of(visibility.runs, kBlockQueries);
+  for (const Run& block : blocks) selections.try_emplace(block.rows.begin);
+  parallel_for(std::ssize(blocks), [&](int64_t index) {
+    const Run& block = blocks[index];
+    std::vector<uint64_t> visible(block.reach());
+    for (int64_t query = 0; query < block.rows.size(); ++query) {
+      const uint64_t bit = uint64_t{1} << query;
+      for (const int32_t position : visibility.selection.of(block.rows.begin + query)) visible[position] |= bit;
+    }
+    SelectedKeys& selected = selections.at(block.rows.begin);
+    for (int32_t position = 0; position < block.reach(); ++position) {
+      if (visible[position] == 0) continue;
+      selected.positions.push_back(position);
+      selected.visible.push_back(visible[position]);
+    }
+  });
+  return selections;
+}
+
 // A task's keys and values, and which of them each query of a block sees.
 class HeadKeys {
  public:
   KeyLayout load(const FlashAttention& problem, const Task& task) {
-    const KeyLayout layout{problem.keys.width, round_up(problem.keys.width, kPadding), problem.values.width};
+    layout_ = KeyLayout::of(problem.queries.width, round_up(problem.queries.width, kPadding), problem.values.width,
+                            problem.may_round);
     const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
     const Range keys = task.keys();
     loaded_ = task.positions;
-    float* table = table_.reserve(keys.size() * layout.stride());
+    float* table = table_.reserve(keys.size() * layout_.stride());
     // Padding is multiplied too, and could hold subnormal numbers, which are slow.
-    if (layout.key_width % kPadding != 0 || layout.value_width % kPadding != 0) {
-      std::fill_n(table, keys.size() * layout.stride(), 0.0F);
+    if (layout_.key_width % kPadding != 0 || layout_.value_width % kPadding != 0) {
+      std::fill_n(table, keys.size() * layout_.stride(), 0.0F);
     }
-    read_rows(problem.keys.head(key_head).row_block(keys), table, layout.stride());
-    read_rows(problem.values.head(key_head).row_block(keys), table + layout.value_offset, layout.stride());
-    return layout;
+    layout_.fill(problem.keys.head(key_head).row_block(keys), table, 0);
+    if (problem.key_endings.columns > 0) layout_.fill(problem.key_endings.row_block(keys), table, problem.keys.width);
+    layout_.fill(problem.values.head(key_head).row_block(keys), table, layout_.value_offset);
+    return layout_;
   }
 
-  // Calls visit(keys, visible) for each chunk of the keys that some query of the block attends to.
+  // Calls visit(chunk) for each chunk of the keys that some query of the block attends to.
   template <typename Visit>
-  void for_chunks(const Run& block, Selection selection, const Visit& visit) {
-    mark_visible(block, selection);
-    positions_.clear();
-    for (int64_t position = loaded_.begin; position < std::min(loaded_.end, block.reach()); ++position) {
-      if (visible_[position] == 0) continue;
-      visible_[positions_.size()] = visible_[position];
-      positions_.push_back(static_cast<int32_t>(position - loaded_.begin));
-    }
-    for (const Range chunk : pieces({0, std::ssize(positions_)}, kChunkKeys)) {
-      visit(KeyRows{table_.data(), std::span(positions_).subspan(chunk.begin, chunk.size())}, &visible_[chunk.begin]);
+  void for_chunks(const Run& block, const Selections& selections, const Visit& visit) {
+    list_keys(block, selections);
+    for (int64_t slot = 0; slot < std::ssize(rows_); slot += kChunkKeys) {
+      visit(KeyChunk{KeyRows{table_.data(), rows_}.chunk(slot), &visible_[slot]});
     }
   }
 
  private:
-  // Bit q of visible_[position] says whether query q of the block attends to that position.
-  void mark_visible(const Run& block, Selection selection) {
-    visible_.assign(block.reach(), 0);
-    if (selection) {
-      for (int64_t query = 0; query < block.rows.size(); ++query) {
-        const uint64_t bit = uint64_t{1} << query;
-        for (const int32_t position : selection.of(block.rows.begin + query)) visible_[position] |= bit;
+  void list_keys(const Run& block, const Selections& selections) {
+    rows_.clear();
+    visible_.clear();
+    const auto add = [&](int64_t position, uint64_t visible) {
+      rows_.push_back(static_cast<int32_t>(position - loaded_.begin));
+      visible_.push_back(visible);
+    };
+    if (selections.empty()) {
+      for (int64_t position = loaded_.begin; position < std::min(loaded_.end, block.reach()); ++position) {
+        add(position, ~uint64_t{0} << std::max<int64_t>(position - block.position, 0));
       }
-    } else {
-      for (int64_t key = 0; key < block.reach(); ++key) {
-        visible_[key] = ~uint64_t{0} << std::max<int64_t>(key - block.position, 0);
-      }
+      return;
+    }
+    const auto& [positions, visible] = selections.at(block.rows.begin);
+    for (int64_t index = std::ranges::lower_bound(positions, loaded_.begin) - positions.begin();
+         index < std::ssize(positions) && positions[index] < loaded_.end; ++index) {
+      add(positions[index], visible[index]);
     }
   }
 
+  KeyLayout layout_{};
   Scratch table_;
   Range loaded_;
-  std::vector<int32_t> positions_;
+  std::vector<int32_t> rows_;
   std::vector<uint64_t> visible_;
 };
 
 thread_local HeadKeys head_keys;
 
-void run_forward(const FlashAttention& problem, const Task& task) {
+void run_forward(const FlashAttention& problem, const Selections& selections, const Task& task) {
   thread_local AttentionForward attention;
   const KeyLayout layout = head_keys.load(problem, task);
   for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
     attention.begin(layout, {rows(problem.queries)}, problem.scale);
-    head_keys.for_chunks(block, problem.visibility.selection,
-                         [&](KeyRows keys, const uint64_t* visible) { attention.attend(keys, visible); });
+    head_keys.for_chunks(block, selections, [&](const KeyChunk& chunk) { attention.attend(chunk); });
     attention.finish(rows(problem.out), rows(problem.statistics));
   }
 }
@@ -142,46 +174,51 @@ void run_forward(const FlashAttention& problem, const Task& task) {
 enum class Gradients : uint8_t { kAll, kOfQueries, kOfKeys };
 
 // A task is the only writer of the gradients that it takes, which fixes the order of their sums.
-void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const Task& task, Gradients taken) {
+void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const Selections& selections,
+                  const Task& task, Gradients taken) {
   thread_local AttentionBackward attention;
-  thread_local BlockInputs inputs;
-  thread_local Scratch probabilities;
-  thread_local Scratch score_gradients;
+  thread_local KeyFactors factors;
   thread_local Scratch key_sums;
   const KeyLayout layout = head_keys.load(problem, task);
-  const ChunkGradients chunk{probabilities.reserve(kChunkKeys * kBlockQueries),
-                             score_gradients.reserve(kChunkKeys * kBlockQueries)};
+  const int64_t stride = layout.gradient_stride();
   const bool of_queries = taken != Gradients::kOfKeys;
   const Range keys = taken == Gradients::kOfQueries ? Range() : task.keys();
-  float* sums = key_sums.reserve(keys.size() * layout.stride());
-  std::fill_n(sums, keys.size() * layout.stride(), 0.0F);
+  float* sums = key_sums.reserve(keys.size() * stride);
+  std::fill_n(sums, keys.size() * stride, 0.0F);
+  const auto take_chunk = [&](const KeyChunk& chunk) {
+    attention.weigh(chunk, 0);
+    if (of_queries) attention.add_to_queries(chunk.keys);
+    if (!keys.empty()) factors.add_to({sums, chunk.keys.rows}, 0);
+  };
 
   for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
-    attention.begin(layout, {rows(problem.queries)}, problem.scale, rows(problem.out), rows(gradients.out),
-                    rows(problem.statistics), inputs);
-    head_keys.for_chunks(block, problem.visibility.selection, [&](KeyRows chunk_keys, const uint64_t* visible) {
-      attention.weigh(chunk_keys, chunk, visible);
-      if (of_queries) attention.add_to_queries(chunk_keys, chunk);
-      if (!keys.empty()) add_key_gradients(layout, inputs, chunk, {sums, chunk_keys.rows});
-    });
+    attention.begin(layout, {rows(problem.queries)}, problem.scale,
+                    {rows(problem.out), rows(gradients.out), rows(problem.statistics)}, factors, kChunkKeys);
+    head_keys.for_chunks(block, selections, take_chunk);
     if (of_queries) attention.finish({rows(gradients.queries)});
   }
   if (keys.empty()) return;
-  write_rows(sums, layout.stride(), gradients.keys.head(task.head).row_block(keys));
-  write_rows(sums + layout.value_offset, layout.stride(), gradients.values.head(task.head).row_block(keys));
+  write_rows(sums, stride, gradients.keys.head(task.head).row_block(keys));
+  if (problem.key_endings.columns > 0) {
+    write_rows(sums + problem.keys.width, stride, gradients.key_endings.head(task.head).row_block(keys));
+  }
+  write_rows(sums + layout.value_offset, stride, gradients.values.head(task.head).row_block(keys));
 }
 
 }  // namespace
 
 void flash_attention(const FlashAttention& problem) {
+  const Selections selections = selections_of(problem.visibility);
   const std::vector<Task> tasks = cut_by_queries(heads_of_samples(problem), problem);
-  parallel_for(std::ssize(tasks), [&](int64_t index) { run_forward(problem, tasks[index]); });
+  parallel_for(std::ssize(tasks), [&](int64_t index) { run_forward(problem, selections, tasks[index]); });
 }
 
 void flash_attention_backward(const FlashAttention& problem, const FlashGradients& gradients) {
+  const Selections selections = selections_of(problem.visibility);
   const auto run = [&](const std::vector<Task>& tasks, Gradients taken) {
-    parallel_for(std::ssize(tasks), [&](int64_t index) { run_backward(problem, gradients, tasks[index], taken); });
+    parallel_for(std::ssize(tasks),
+                 [&](int64_t index) { run_backward(problem, gradients, selections, tasks[index], taken); });
   };
   const std::vector<Task> wholes = heads_of_samples(problem);
   const auto work = [](const Task& task) { return std::ssize(task.blocks) * task.positions.size(); };

@@ -13,8 +13,10 @@ struct FlashAttention {
   Heads values;   // [keys, key heads, value width]
   Visibility visibility;
   float scale = 1;
-  Heads out;         // [queries, heads, value width]
-  Heads statistics;  // [queries, heads, 2], float32: the log of each softmax's denominator, and its largest logit
+  Heads out;               // [queries, heads, value width]
+  Heads statistics;        // [queries, heads, 2], float32: the log of each softmax's denominator, and its largest logit
+  Matrix key_endings{};    // [keys, width], not in decoding: what all heads' keys end in, which `keys` then lacks
+  bool may_round = false;  // the operands of its matmuls to bfloat16, on a processor that multiplies those faster
 };
 
 // The gradients of keys and values have a head for each query head, which the caller sums by group. Rows that no
@@ -24,6 +26,7 @@ struct FlashGradients {
   Heads queries;
   Heads keys;
   Heads values;
+  Heads key_endings{};
 };
 
 void flash_attention(const FlashAttention& problem);

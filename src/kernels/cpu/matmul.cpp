@@ -7,110 +7,126 @@
 #include <array>
 
 #include "kernels/cpu/bfloat16_pairs.h"
+#include "kernels/cpu/matmul_tasks.h"
+#include "kernels/cpu/matrix_unit.h"
 #include "kernels/cpu/threads.h"
-#include "kernels/cpu/tiles.h"
 
 namespace gloam::kernels {
 namespace {
 
 // A packed block is half of the smallest L2 cache in use. One with few columns is deeper, as far as a strip fits L1.
 constexpr int64_t kBlockFloats = int64_t{256} * 256;
-constexpr int64_t kBlockColumns = 256;
 constexpr int64_t kMostBlockDepth = 1024;
-constexpr int64_t kColumnMultiple = 64;  // whole panels on every instruction set
 
-// Fewer rows would not repay the packing of the right operand.
-constexpr int64_t kFewestTaskRows = 96;
-constexpr int64_t kTasksPerThread = 4;
+// A term this shallow, such as an adapter's, does not repay a pass of its own over the sums.
+constexpr int64_t kMostShallowDepth = 64;
 
 // A transposed left operand is staged this many rows at a time, which is several whole cache lines of it.
 constexpr int64_t kTransposedRows = 96;
 
-// Up to this many rows, packing a weight would cost more than multiplying by it.
-constexpr int64_t kFewRows = 32;
-constexpr int64_t kMostRowsByDots = 4;
+bool is_paired(const Term& term) { return term.may_round && multiplies_pairs(); }
 
-struct Task {
-  const Matmul* matmul;
-  Range rows;
-  Range columns;
+Term transposed(const Term& term) { return {term.right.transposed(), term.left.transposed(), term.may_round}; }
+
+// Some of a term's depth, which is packed at once.
+struct Block : Term {
+  bool is_narrow;  // the whole term, and not just a task's part of it
 };
 
-// `size` in equal pieces of at most about `most`, each a multiple of `multiple`.
-int64_t even_step(int64_t size, int64_t most, int64_t multiple) {
-  return size == 0 ? 1 : round_up(ceil_div(size, ceil_div(size, most)), multiple);
+bool takes_matrix_unit(const Block& block) { return is_paired(block) && matrix_unit().multiply != nullptr; }
+
+Panels pack(const Block& block, Scratch& storage) {
+  const bool paired = is_paired(block);
+  const Panels panels = (paired ? pack_paired_panels : pack_panels)(block.right, storage);
+  const bool has_unit_step = !paired || block.left.column_stride == 1;
+  if (!block.is_narrow || !has_unit_step || takes_matrix_unit(block)) return panels;
+  return folded_if_narrow(panels, ceil_div(block.right.rows, paired ? 2 : 1), storage);
 }
 
-int64_t depth_of(const Matmul& matmul) {
-  int64_t depth = 1;  // writing the output is work too
-  for (const Term& term : matmul.terms) depth += term.left.columns;
-  return depth;
+// Cuts a task's part of a term into blocks. That fixes the order of the sums, and so goes by
+// the columns of the whole term.
+void add_blocks(const Term& part, int64_t all_columns, std::vector<Block>& blocks) {
+  const int64_t per_word = is_paired(part) ? 2 : 1;
+  const int64_t most_depth = std::min(kMostBlockDepth, kBlockFloats / block_columns(all_columns)) * per_word;
+  for (const Range depth : pieces({0, part.left.columns}, even_step(part.left.columns, most_depth, per_word))) {
+    blocks.push_back(
+        {{part.left.column_block(depth), part.right.row_block(depth), part.may_round}, all_columns <= kPadding});
+  }
 }
 
-std::vector<Task> plan_tasks(std::span<const Matmul> matmuls) {
-  int64_t work = 0;
-  for (const Matmul& matmul : matmuls) work += matmul.out.rows * matmul.out.columns * depth_of(matmul);
-  const int64_t task_work = work / (thread_count() * kTasksPerThread);
+int64_t rows_at_once(const Block& block) {
+  if (block.left.column_stride != 1) return kTransposedRows;
+  return takes_matrix_unit(block) ? kMatrixUnitRows : kStripRows;
+}
 
-  std::vector<Task> tasks;
-  for (const Matmul& matmul : matmuls) {
-    const Matrix& out = matmul.out;
-    const int64_t most_columns =
-        std::clamp(task_work / (kFewestTaskRows * depth_of(matmul)), kColumnMultiple, kBlockColumns);
-    const int64_t column_step = even_step(out.columns, most_columns, kColumnMultiple);
-    const int64_t most_rows = std::clamp(task_work / (column_step * depth_of(matmul)), kFewestTaskRows, kMostTaskRows);
-    for (const Range rows : pieces({0, out.rows}, even_step(out.rows, most_rows, kStripRows))) {
-      for (const Range columns : pieces({0, out.columns}, column_step)) tasks.push_back({&matmul, rows, columns});
+void multiply_rows(const Block& block, Range rows, const Panels& right, const OutRows& sums, Write write,
+                   Lookahead& ahead) {
+  thread_local Scratch staged;
+  const InRows left = (right.paired ? as_pairs : as_float32)(block.left.row_block(rows), staged);
+  const OutRows out{sums.row(rows.begin), sums.stride};
+  const Extent extent{rows.size(), ceil_div(block.left.columns, right.paired ? 2 : 1), block.right.columns};
+  if (takes_matrix_unit(block)) return multiply_on_matrix_unit(left, right, out, extent, write);
+  multiply_tiles(left, right, out, extent, write, &ahead);
+}
+
+// One pass over the sums, for a block and perhaps a shallow one. It fetches the `next` block's operands.
+void multiply_pass(std::span<const Block> blocks, const Block* next, const OutRows& sums, Write write) {
+  thread_local std::array<Scratch, 2> packed;
+  thread_local Lookahead ahead;
+  std::array<Panels, 2> panels{};
+  for (size_t index = 0; index < blocks.size(); ++index) {
+    panels.at(index) = pack(blocks[index], packed.at(index));
+  }
+  const auto rows_from = [](const Block& block, int64_t row) {
+    return Range{row, std::min(row + rows_at_once(block), block.left.rows)};
+  };
+  const Block& first = blocks.front();
+  const int64_t turns = ceil_div(first.left.rows, rows_at_once(first));
+  Range rows;
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    rows = rows_from(first, rows.end);
+    ahead.clear();
+    if (const Range below = rows_from(first, rows.end); !below.empty()) {
+      ahead.add(first.left.row_block(below));
+      ahead.add(float_matrix(sums.row(below.begin), below.size(), first.right.columns, sums.stride));
+    }
+    if (next != nullptr) ahead.add(next->right, turns, turn);
+    if (next != nullptr && turn + 1 == turns) ahead.add(next->left.row_block(rows_from(*next, 0)));
+    for (size_t index = 0; index < blocks.size(); ++index) {
+      multiply_rows(blocks[index], rows, panels.at(index), sums, index == 0 ? write : Write::kAdd, ahead);
     }
   }
-  return tasks;
+  if (std::ranges::any_of(blocks, takes_matrix_unit)) matrix_unit().release();
 }
 
-// It fixes the order of the sums, and so goes by the columns of a whole matmul, not by those of a task.
-int64_t block_depth(int64_t columns) {
-  return std::min(kMostBlockDepth,
-                  kBlockFloats / std::min(columns, even_step(columns, kBlockColumns, kColumnMultiple)));
-}
-
-// sums (+)= left times right
-void multiply_term(const Term& term, int64_t most_depth, const OutRows& sums, Write write) {
-  thread_local Scratch packed;
-  thread_local Scratch staged;
-  const auto& [left, right, may_round] = term;
-  const bool paired = may_round && multiplies_pairs();
-  const int64_t per_word = paired ? 2 : 1;
-  const auto pack = paired ? pack_paired_panels : pack_panels;
-  const auto stage = paired ? as_pairs : as_float32;
-  const int64_t row_step = left.column_stride == 1 ? kStripRows : kTransposedRows;
-  for (const Range depth : pieces({0, left.columns}, even_step(left.columns, most_depth * per_word, per_word))) {
-    const Panels panels = pack(right.row_block(depth), packed);
-    for (int64_t row = 0; row < left.rows; row += row_step) {
-      const Matrix part = left.block({row, std::min(row + row_step, left.rows)}, depth);
-      multiply_tiles(stage(part, staged), panels, {sums.row(row), sums.stride},
-                     {part.rows, ceil_div(depth.size(), per_word), right.columns}, write);
-    }
+// sums (+)= the blocks' products. `later` is what this thread is likely to multiply afterwards, or null.
+void multiply_blocks(std::span<const Block> blocks, const Block* later, const OutRows& sums, Write write) {
+  while (!blocks.empty()) {
+    const size_t count = blocks.size() > 1 && blocks[1].left.columns <= kMostShallowDepth ? 2 : 1;
+    multiply_pass(blocks.first(count), count < blocks.size() ? &blocks[count] : later, sums, write);
+    blocks = blocks.subspan(count);
     write = Write::kAdd;
   }
 }
 
-// The same by way of the transposed matmul, in which a weight is the left operand and is read where it lies.
-void multiply_term_transposed(const Term& term, const OutRows& sums, Write write) {
+void multiply_transposed(const Term& whole, const Term& part, const OutRows& sums, Write write) {
   thread_local Scratch storage;
-  const int64_t rows = term.left.rows;
-  const int64_t columns = term.right.columns;
-  float* transposed = storage.reserve(columns * rows);
-  multiply_term({term.right.transposed(), term.left.transposed(), term.may_round}, block_depth(rows),
-                {transposed, rows}, Write::kReplace);
-  for (int64_t row = 0; row < rows; ++row) {
-    float* sum = sums.row(row);
-    for (int64_t column = 0; column < columns; ++column) {
-      sum[column] = transposed[column * rows + row] + (write == Write::kAdd ? sum[column] : 0);
+  const int64_t columns = part.right.columns;
+  for (const Range rows : pieces({0, part.left.rows}, block_columns(part.left.rows))) {
+    float* turned = storage.reserve(columns * rows.size());
+    std::vector<Block> blocks;
+    add_blocks(transposed({part.left.row_block(rows), part.right, part.may_round}), whole.left.rows, blocks);
+    multiply_blocks(blocks, nullptr, {turned, rows.size()}, Write::kReplace);
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      float* sum = sums.row(rows.begin + row);
+      for (int64_t column = 0; column < columns; ++column) {
+        sum[column] = turned[column * rows.size() + row] + (write == Write::kAdd ? sum[column] : 0);
+      }
     }
   }
 }
 
-// The same for the few rows of decoding, which would leave most lanes of a tile empty.
-void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
+void multiply_by_dots(const Term& term, const OutRows& sums, Write write) {
   thread_local Scratch staged_rows;
   thread_local Scratch staged_columns;
   const InRows rows = as_float32(term.left, staged_rows);
@@ -127,19 +143,34 @@ void multiply_term_by_dots(const Term& term, const OutRows& sums, Write write) {
   }
 }
 
-// The whole term decides on the method, and not a task's part of it, whose size depends on the number of threads.
-void multiply_part(const Term& whole, const Task& task, const OutRows& sums, Write write) {
-  const Term part{whole.left.row_block(task.rows), whole.right.column_block(task.columns), whole.may_round};
-  if (whole.right.column_stride == 1 || whole.left.rows > kFewRows) {
-    multiply_term(part, block_depth(whole.right.columns), sums, write);
-  } else if (whole.left.rows <= kMostRowsByDots) {
-    multiply_term_by_dots(part, sums, write);
-  } else {
-    multiply_term_transposed(part, sums, write);
+// The blocks of all the terms that take tiles.
+std::vector<Block> blocks_of(const MatmulTask& task) {
+  std::vector<Block> blocks;
+  for (const Term& term : task.matmul->terms) {
+    if (method_of(term) == Method::kTiles) add_blocks(task.part_of(term), term.right.columns, blocks);
   }
+  return blocks;
 }
 
-void run(const Task& task) {
+// sums (+)= all the terms
+void add_terms(const MatmulTask& task, const MatmulTask* later, const OutRows& sums, Write write) {
+  if (const std::vector<Block> blocks = blocks_of(task); !blocks.empty()) {
+    const std::vector<Block> later_blocks = later != nullptr ? blocks_of(*later) : std::vector<Block>();
+    multiply_blocks(blocks, later_blocks.empty() ? nullptr : later_blocks.data(), sums, write);
+    write = Write::kAdd;
+  }
+  for (const Term& term : task.matmul->terms) {
+    const Method method = method_of(term);
+    if (term.left.columns == 0 || method == Method::kTiles) continue;
+    method == Method::kDots ? multiply_by_dots(task.part_of(term), sums, write)
+                            : multiply_transposed(term, task.part_of(term), sums, write);
+    write = Write::kAdd;
+  }
+  if (write == Write::kAdd) return;
+  for (int64_t row = 0; row < task.rows.size(); ++row) std::fill_n(sums.row(row), task.columns.size(), 0.0F);
+}
+
+void run(const MatmulTask& task, const MatmulTask* later) {
   thread_local Scratch unrounded;
   const Matmul& matmul = *task.matmul;
   const Matrix out = matmul.out.block(task.rows, task.columns);
@@ -147,15 +178,9 @@ void run(const Task& task) {
   const OutRows sums = in_place ? OutRows{static_cast<float*>(out.data), out.row_stride}
                                 : OutRows{unrounded.reserve(out.rows * out.columns), out.columns};
   if (matmul.accumulate && !in_place) read_rows(out, sums.data, sums.stride);
-
-  Write write = matmul.accumulate ? Write::kAdd : Write::kReplace;
-  for (const Term& term : matmul.terms) {
-    if (term.left.columns == 0) continue;
-    multiply_part(term, task, sums, write);
-    write = Write::kAdd;
-  }
-  if (write == Write::kReplace) {  // an empty sum
-    for (int64_t row = 0; row < out.rows; ++row) std::fill_n(sums.row(row), out.columns, 0.0F);
+  add_terms(task, later, sums, matmul.accumulate ? Write::kAdd : Write::kReplace);
+  for (int64_t row = 0; matmul.scale != 1 && row < out.rows; ++row) {
+    simd().scale_rows({sums.row(row), 0, sums.row(row), 0, 1, out.columns}, &matmul.scale);
   }
   if (!in_place) write_rows(sums.data, sums.stride, out);
 }
@@ -163,8 +188,11 @@ void run(const Task& task) {
 }  // namespace
 
 void run_matmuls(std::span<const Matmul> matmuls) {
-  const std::vector<Task> tasks = plan_tasks(matmuls);
-  parallel_for(std::ssize(tasks), [&](int64_t index) { run(tasks[index]); });
+  const std::vector<MatmulTask> tasks = plan_tasks(matmuls);
+  const int64_t threads = thread_count();
+  parallel_for(std::ssize(tasks), [&](int64_t index) {
+    run(tasks[index], index + threads < std::ssize(tasks) ? &tasks[index + threads] : nullptr);
+  });
 }
 
 }  // namespace gloam::kernels

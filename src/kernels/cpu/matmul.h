@@ -17,11 +17,13 @@ struct Term {
   bool may_round = false;  // both to bfloat16, on a processor that multiplies those faster
 };
 
-// out (+)= the sum of the terms, taken in float32 and rounded once. `out` has contiguous rows.
+// out = scale * (the sum of the terms, and `out` if it accumulates), taken in float32 and rounded once. `out` has
+// contiguous rows.
 struct Matmul {
   Matrix out;
   std::vector<Term> terms;
   bool accumulate = false;
+  float scale = 1;
 };
 
 // Computes all the matmuls side by side. The bits of a result do not depend on the number of threads.

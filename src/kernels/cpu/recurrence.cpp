@@ -1,5 +1,9 @@
 // A task is one head of one run. The backward pass keeps nothing from the forward pass: it first sweeps forward to find
 // the state before each chunk, in scratch memory that the next task reuses.
+//
+// Where that leaves threads idle, tasks are cut further, which repeats some work and changes no bit. Going forward, the
+// columns of the state are independent. Going backward, a task takes some of the chunks, and first sweeps to them
+// from both ends of the run.
 #include "kernels/cpu/recurrence.h"
 
 #include <numeric>
@@ -45,37 +49,61 @@ class Task {
     thread_local Scratch storage;
     float* state = storage.reserve(state_size_);
     load_initial_state(state);
-    for (const Range tokens : pieces(run_.rows, kChunkTokens)) {
-      chunk.load(problem_->inputs, head_, tokens, state);
-      chunk.write_output(out(tokens));
+    for (int64_t index = 0; index < chunks(); ++index) {
+      load(index, index + 1);
+      chunk.fetch(out(tokens_of(index)));
+      chunk.solve(state);
+      chunk.write_output(out(tokens_of(index)));
       chunk.advance(state);
     }
     if (state_row_ >= 0) write_rows(state, stride_, out(state_rows()));
   }
 
-  void backward(const RecurrenceInputs& gradients) const {
+  void backward(const RecurrenceInputs& gradients, int64_t parts, int64_t part) const {
     thread_local Scratch storage;
-    const std::vector<Range> chunks = pieces(run_.rows, kChunkTokens);
-    const int64_t count = std::ssize(chunks);
-    float* states = storage.reserve((count + 1) * state_size_);
+    const Range own = share(chunks(), parts, part);
+    if (own.empty()) return;
+    float* states = storage.reserve((own.size() + 1) * state_size_);
+    const auto state_before = [&](int64_t index) {
+      return states + std::max<int64_t>(index - own.begin, 0) * state_size_;
+    };
     load_initial_state(states);
-    for (int64_t index = 0; index + 1 < count; ++index) {
-      float* state = states + index * state_size_;
-      chunk.load(problem_->inputs, head_, chunks[index], state);
-      chunk.advance(std::copy_n(state, state_size_, state + state_size_) - state_size_);
+    for (int64_t index = 0; index + 1 < own.end; ++index) {
+      load(index, index + 1);
+      chunk.solve(state_before(index));
+      if (index >= own.begin) std::copy_n(state_before(index), state_size_, state_before(index + 1));
+      chunk.advance(state_before(index + 1));
     }
-    float* state_gradient = states + count * state_size_;
+    float* state_gradient = state_before(own.end);
     std::fill_n(state_gradient, state_size_, 0.0F);
     if (state_row_ >= 0) read_rows(out(state_rows()), state_gradient, stride_);
-    for (int64_t index = count - 1; index >= 0; --index) {
-      chunk.load(problem_->inputs, head_, chunks[index], states + index * state_size_);
-      chunk.backward(out(chunks[index]), state_gradient, gradients);
+    for (int64_t index = chunks() - 1; index >= own.begin; --index) {
+      load(index, index - 1);
+      chunk.fetch(out(tokens_of(index - 1)));
+      if (index >= own.end) {
+        chunk.retreat(out(tokens_of(index)), state_gradient);
+        continue;
+      }
+      for (const Heads* to : {&gradients.queries, &gradients.keys, &gradients.values, &gradients.log_decays}) {
+        chunk.fetch(to->head(head_).row_block(tokens_of(index)));
+      }
+      chunk.fetch(float_matrix(state_before(index - 1), 1, state_size_, 0));
+      chunk.solve(state_before(index));
+      chunk.backward(out(tokens_of(index)), state_gradient, gradients);
     }
   }
 
  private:
   static inline thread_local RecurrenceChunk chunk;
 
+  int64_t chunks() const { return ceil_div(run_.rows.size(), kChunkTokens); }
+  // Empty past either end.
+  Range tokens_of(int64_t index) const {
+    return Range{index, index + 1}.scaled(kChunkTokens).shifted(run_.rows.begin).overlap(run_.rows);
+  }
+  void load(int64_t index, int64_t later) const {
+    chunk.load(problem_->inputs, head_, tokens_of(index), tokens_of(later));
+  }
   Matrix out(Range rows) const { return problem_->out.head(head_).row_block(rows); }
   Range state_rows() const { return {state_row_, state_row_ + problem_->inputs.keys.width}; }
 
@@ -92,29 +120,57 @@ class Task {
   int64_t state_size_;
 };
 
-// Longest runs first, so that the last tasks to end are short.
-void for_each_task(const Recurrence& problem, const std::function<void(const Task&)>& work) {
+// Each part of a task repeats some of its work, so more would gain little.
+constexpr int64_t kMostParts = 4;
+
+int64_t parts_for(int64_t tasks) { return std::min(kMostParts, ceil_div(thread_count(), std::max<int64_t>(tasks, 1))); }
+
+// Calls work(run, head, part). Longest runs come first, so that the last tasks to end are short.
+void for_each_task(const Recurrence& problem, int64_t parts,
+                   const std::function<void(int64_t, int64_t, int64_t)>& work) {
   std::vector<int64_t> runs(problem.runs.size());
   std::iota(runs.begin(), runs.end(), 0);
   std::ranges::sort(runs, std::greater{}, [&](int64_t run) { return problem.runs[run].rows.size(); });
   const int64_t heads = problem.inputs.values.heads;
-  parallel_for(std::ssize(runs) * heads, [&](int64_t index) {
+  parallel_for(std::ssize(runs) * heads * parts, [&](int64_t index) {
     [[maybe_unused]] const FlushSubnormals flushing;
-    work(Task(problem, runs[index / heads], index % heads));
+    work(runs[index / parts / heads], index / parts % heads, index % parts);
   });
+}
+
+// The columns of the values, in whole vectors, for so many tasks to keep the threads busy.
+std::vector<Range> value_columns(int64_t width, int64_t tasks) {
+  return pieces({0, width}, round_up(ceil_div(width, parts_for(tasks)), kPadding));
+}
+
+Heads narrowed(Heads heads, Range columns) {
+  heads.data = heads.token(0).address(0, columns.begin);
+  heads.width = columns.size();
+  return heads;
 }
 
 }  // namespace
 
-void recur(const Recurrence& problem) { for_each_task(problem, &Task::forward); }
+void recur(const Recurrence& problem) {
+  const Heads& values = problem.inputs.values;
+  const std::vector<Range> columns = value_columns(values.width, std::ssize(problem.runs) * values.heads);
+  for_each_task(problem, std::ssize(columns), [&](int64_t run, int64_t head, int64_t part) {
+    Recurrence own = problem;
+    for (Heads* heads : {&own.inputs.values, &own.initial, &own.out}) *heads = narrowed(*heads, columns[part]);
+    Task(own, run, head).forward();
+  });
+}
 
 void recur_one_token(const RecurrenceInputs& inputs, float* states, std::span<const int64_t> slots, const Heads& out) {
   const int64_t heads = inputs.values.heads;
   const int64_t key_width = inputs.keys.width;
   const int64_t value_width = inputs.values.width;
-  parallel_for(std::ssize(slots) * heads, [&](int64_t index) {
+  const std::vector<Range> parts = value_columns(value_width, std::ssize(slots) * heads);
+  parallel_for(std::ssize(slots) * heads * std::ssize(parts), [&](int64_t task) {
     [[maybe_unused]] const FlushSubnormals flushing;
     thread_local Scratch storage;
+    const int64_t index = task / std::ssize(parts);
+    const Range columns = parts[task % std::ssize(parts)];
     const int64_t token = index / heads;
     const int64_t head = index % heads;
     float* free = storage.reserve(3 * key_width + value_width + 1);
@@ -126,20 +182,24 @@ void recur_one_token(const RecurrenceInputs& inputs, float* states, std::span<co
     float* decays = read(inputs.log_decays, key_width);
     std::fill(decays + inputs.log_decays.width, decays + key_width, decays[0]);
     simd().exp_shifted(decays, key_width, 0);
-    simd().advance_state({.state = states + (slots[token] * heads + head) * key_width * value_width,
+    simd().advance_state({.state = states + (slots[token] * heads + head) * key_width * value_width + columns.begin,
+                          .stride = value_width,
                           .key_width = key_width,
-                          .value_width = value_width,
+                          .value_width = columns.size(),
                           .query = read(inputs.queries, key_width),
                           .key = read(inputs.keys, key_width),
                           .decays = decays,
                           .beta = inputs.betas.width > 0 ? read(inputs.betas, 1) : nullptr,
-                          .value = read(inputs.values, value_width),
-                          .out = static_cast<float*>(out.token(token).address(head, 0))});
+                          .value = read(inputs.values, value_width) + columns.begin,
+                          .out = static_cast<float*>(out.token(token).address(head, columns.begin))});
   });
 }
 
 void recur_backward(const Recurrence& problem, const RecurrenceInputs& gradients) {
-  for_each_task(problem, [&](const Task& task) { task.backward(gradients); });
+  const int64_t parts = parts_for(std::ssize(problem.runs) * problem.inputs.values.heads);
+  for_each_task(problem, parts, [&](int64_t run, int64_t head, int64_t part) {
+    Task(problem, run, head).backward(gradients, parts, part);
+  });
 }
 
 }  // namespace gloam::kernels

@@ -6,11 +6,11 @@ namespace gloam::kernels {
 namespace {
 
 void multiply_elements(const float* a, const float* b, float* out, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) out[i] = a[i] * b[i];
+  simd().multiply_add(a, b, nullptr, out, count);
 }
 
 void scale_elements(const float* a, float factor, float* out, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) out[i] = a[i] * factor;
+  simd().scale_rows({a, 0, out, 0, 1, count}, &factor);
 }
 
 Panels pack_transposed(const InRows& rows, int64_t count, int64_t width, Scratch& storage) {
@@ -20,14 +20,14 @@ Panels pack_transposed(const InRows& rows, int64_t count, int64_t width, Scratch
 
 }  // namespace
 
-void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range tokens, const float* state) {
+void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range tokens, Range later) {
   head_ = head;
   tokens_ = tokens;
   count_ = tokens.size();
   readers_ = inputs.betas.width > 0 ? 2 * count_ : count_;
   key_width_ = inputs.keys.width;
   value_width_ = inputs.values.width;
-  state_ = state;
+  values_ = own(inputs.values);
   constexpr int64_t kRows = 2 * kChunkTokens;
   for (Rows* rows : {&plain_, &from_start_, &to_end_, &decays_, &since_start_, &until_end_, &plain_gradients_,
                      &to_end_gradients_, &earlier_gradients_}) {
@@ -49,7 +49,11 @@ void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range t
   }
   std::fill(pairs_[0], pairs_[2 * count_], 0.0F);
   simd().decayed_pairs(pairs_view(pairs_), spare_.reserve(count_ * plain_.stride()));
-  solve(own(inputs.values), own(inputs.betas));
+  read_rows(own(inputs.betas), betas_[0], 1);
+
+  ahead_.clear();
+  for (const Heads* shared : {&inputs.queries, &inputs.keys}) fetch(shared->head(key_head).row_block(later));
+  for (const Heads* input : {&inputs.log_decays, &inputs.values}) fetch(input->head(head).row_block(later));
 }
 
 ChunkPairs RecurrenceChunk::pairs_view(const Rows& pairs) const {
@@ -79,87 +83,90 @@ void RecurrenceChunk::load_decays(const Matrix& log_decays) {
   }
 }
 
-void RecurrenceChunk::solve(const Matrix& values, const Matrix& betas) {
-  if (readers_ == count_) return read_rows(values, writes_[0], writes_.stride());
-  read_rows(values, errors_[0], errors_.stride());
-  read_rows(betas, betas_[0], 1);
-  multiply_tiles(from_start_.from(count_), unpacked({state_, reads_.stride()}), reads_.into(count_),
-                 {count_, key_width_, value_width_}, Write::kReplace);
+void RecurrenceChunk::solve(const float* state) {
+  state_ = state;
+  if (readers_ == count_) return read_rows(values_, writes_[0], writes_.stride());
+  read_rows(values_, errors_[0], errors_.stride());
+  multiply(from_start_.from(count_), unpacked({state_, reads_.stride()}), reads_.into(count_),
+           {count_, key_width_, value_width_}, Write::kReplace);
   for (int64_t token = 0; token < count_; ++token) {
     const int64_t key = count_ + token;
-    multiply_tiles(pairs_.from(key), unpacked(writes_.from()), reads_.into(key), {1, token, value_width_}, Write::kAdd);
+    multiply(pairs_.from(key), unpacked(writes_.from()), reads_.into(key), {1, token, value_width_}, Write::kAdd);
     for (int64_t i = 0; i < value_width_; ++i) errors_[token][i] -= reads_[key][i];
     scale_elements(errors_[token], betas_[0][token], writes_[token], value_width_);
   }
 }
 
 void RecurrenceChunk::write_output(const Matrix& out) {
-  multiply_tiles(from_start_.from(), unpacked({state_, reads_.stride()}), reads_.into(),
-                 {count_, key_width_, value_width_}, Write::kReplace);
-  multiply_tiles(pairs_.from(), unpacked(writes_.from()), reads_.into(), {count_, count_, value_width_}, Write::kAdd);
+  multiply(from_start_.from(), unpacked({state_, reads_.stride()}), reads_.into(), {count_, key_width_, value_width_},
+           Write::kReplace);
+  multiply(pairs_.from(), unpacked(writes_.from()), reads_.into(), {count_, count_, value_width_}, Write::kAdd);
   write_rows(reads_[0], reads_.stride(), out);
 }
 
 void RecurrenceChunk::decay_state(float* state) const {
-  for (int64_t channel = 0; channel < key_width_; ++channel) {
-    float* row = state + channel * reads_.stride();
-    const float decay = since_start_[count_ - 1][channel];
-    for (int64_t i = 0; i < value_width_; ++i) row[i] *= decay;
-  }
+  simd().scale_rows({state, reads_.stride(), state, reads_.stride(), key_width_, value_width_},
+                    since_start_[count_ - 1]);
 }
 
 void RecurrenceChunk::advance(float* state) {
   decay_state(state);
-  multiply_tiles(to_end_.transposed(), unpacked(writes_.from()), {state, reads_.stride()},
-                 {key_width_, count_, value_width_}, Write::kAdd);
+  multiply(to_end_.transposed(), unpacked(writes_.from()), {state, reads_.stride()}, {key_width_, count_, value_width_},
+           Write::kAdd);
 }
 
 void RecurrenceChunk::backward(const Matrix& out_gradient, float* state_gradient, const RecurrenceInputs& gradients) {
   const InRows state{state_, reads_.stride()};
   const InRows after{state_gradient, reads_.stride()};
-  read_rows(out_gradient, read_gradients_[0], read_gradients_.stride());
-  multiply_tiles(pairs_.transposed(), unpacked(read_gradients_.from()), write_gradients_.into(),
-                 {count_, count_, value_width_}, Write::kReplace);
-  multiply_tiles(to_end_.from(), unpacked(after), write_gradients_.into(), {count_, key_width_, value_width_},
-                 Write::kAdd);
-  solve_backward(gradients);
+  solve_backward(out_gradient, state_gradient, betas_[1]);
+  if (readers_ > count_) write_rows(betas_[1], 1, own(gradients.betas));
+  write_rows(write_gradients_[0], write_gradients_.stride(), own(gradients.values));
 
   std::fill(plain_gradients_[readers_], plain_gradients_[2 * count_], 0.0F);
   std::fill(pair_gradients_[readers_], pair_gradients_[2 * count_], 0.0F);
-  multiply_tiles(read_gradients_.from(), pack_transposed(state, key_width_, value_width_, packed_),
-                 plain_gradients_.into(), {readers_, value_width_, key_width_}, Write::kReplace);
-  multiply_tiles(read_gradients_.from(), pack_transposed(writes_.from(), count_, value_width_, packed_),
-                 pair_gradients_.into(), {readers_, value_width_, count_}, Write::kReplace);
-  multiply_tiles(writes_.from(), pack_transposed(after, key_width_, value_width_, packed_), to_end_gradients_.into(),
-                 {count_, value_width_, key_width_}, Write::kReplace);
+  multiply(read_gradients_.from(), pack_transposed(state, key_width_, value_width_, packed_), plain_gradients_.into(),
+           {readers_, value_width_, key_width_}, Write::kReplace);
+  multiply(read_gradients_.from(), pack_transposed(writes_.from(), count_, value_width_, packed_),
+           pair_gradients_.into(), {readers_, value_width_, count_}, Write::kReplace);
+  multiply(writes_.from(), pack_transposed(after, key_width_, value_width_, packed_), to_end_gradients_.into(),
+           {count_, value_width_, key_width_}, Write::kReplace);
 
   decay_state(state_gradient);
   float* through_state = spare_.data();
   for (int64_t channel = 0; channel < key_width_; ++channel) {
     through_state[channel] = simd().dot(state.row(channel), after.row(channel), value_width_);
   }
-  multiply_tiles(from_start_.transposed(), unpacked(read_gradients_.from()), {state_gradient, reads_.stride()},
-                 {key_width_, readers_, value_width_}, Write::kAdd);
+  add_reads_to(state_gradient);
   write_key_gradients(through_state, gradients);
 }
 
-// From the gradient of u to those of the values and betas, and of the keys' reads, last token first.
-void RecurrenceChunk::solve_backward(const RecurrenceInputs& gradients) {
-  if (readers_ > count_) {
-    float* beta_gradients = betas_[1];
-    for (int64_t token = count_ - 1; token >= 0; --token) {
-      const int64_t key = count_ + token;
-      float* gradient = write_gradients_[token];
-      multiply_tiles({pairs_[key] + pairs_.stride() + token, 0, pairs_.stride()},
-                     unpacked(read_gradients_.from(key + 1)), write_gradients_.into(token),
-                     {1, count_ - 1 - token, value_width_}, Write::kAdd);
-      beta_gradients[token] = simd().dot(gradient, errors_[token], value_width_);
-      scale_elements(gradient, betas_[0][token], gradient, value_width_);
-      scale_elements(gradient, -1, read_gradients_[key], value_width_);
-    }
-    write_rows(beta_gradients, 1, own(gradients.betas));
+void RecurrenceChunk::retreat(const Matrix& out_gradient, float* state_gradient) {
+  solve_backward(out_gradient, state_gradient, nullptr);
+  decay_state(state_gradient);
+  add_reads_to(state_gradient);
+}
+
+void RecurrenceChunk::add_reads_to(float* state_gradient) {
+  multiply(from_start_.transposed(), unpacked(read_gradients_.from()), {state_gradient, reads_.stride()},
+           {key_width_, readers_, value_width_}, Write::kAdd);
+}
+
+// Finds the gradient of u, and from that those of the values, the betas and the keys' reads, last token first.
+void RecurrenceChunk::solve_backward(const Matrix& out_gradient, const float* state_gradient, float* beta_gradients) {
+  read_rows(out_gradient, read_gradients_[0], read_gradients_.stride());
+  multiply(pairs_.transposed(), unpacked(read_gradients_.from()), write_gradients_.into(),
+           {count_, count_, value_width_}, Write::kReplace);
+  multiply(to_end_.from(), unpacked({state_gradient, reads_.stride()}), write_gradients_.into(),
+           {count_, key_width_, value_width_}, Write::kAdd);
+  for (int64_t token = count_ - 1; readers_ > count_ && token >= 0; --token) {
+    const int64_t key = count_ + token;
+    float* gradient = write_gradients_[token];
+    multiply({pairs_[key] + pairs_.stride() + token, 0, pairs_.stride()}, unpacked(read_gradients_.from(key + 1)),
+             write_gradients_.into(token), {1, count_ - 1 - token, value_width_}, Write::kAdd);
+    if (beta_gradients != nullptr) beta_gradients[token] = simd().dot(gradient, errors_[token], value_width_);
+    scale_elements(gradient, betas_[0][token], gradient, value_width_);
+    scale_elements(gradient, -1, read_gradients_[key], value_width_);
   }
-  write_rows(write_gradients_[0], write_gradients_.stride(), own(gradients.values));
 }
 
 // A token's log decay acts on every term that spans it. Terms that span no token are kept out of its gradient rather

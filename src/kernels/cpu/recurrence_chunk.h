@@ -19,13 +19,19 @@ inline constexpr int64_t kChunkTokens = 32;
 // States are float32 [key width, padded_stride(value width)].
 class RecurrenceChunk {
  public:
-  // Loads some tokens of one head, and solves for u.
-  void load(const RecurrenceInputs& inputs, int64_t head, Range tokens, const float* state);
+  // Loads some tokens of one head. The calls that follow fetch the `later` ones.
+  void load(const RecurrenceInputs& inputs, int64_t head, Range tokens, Range later);
+  // Has them fetch this too.
+  void fetch(const Matrix& rows) { ahead_.add(rows); }
+  // Solves for u, which all but `retreat` need.
+  void solve(const float* state);
 
   void write_output(const Matrix& out);
   void advance(float* state);
 
-  // Takes `state_gradient` from after the chunk to before it, and writes the gradients of the loaded tokens.
+  // Takes `state_gradient` from after the chunk to before it.
+  void retreat(const Matrix& out_gradient, float* state_gradient);
+  // The same, and writes the gradients of the loaded tokens.
   void backward(const Matrix& out_gradient, float* state_gradient, const RecurrenceInputs& gradients);
 
  private:
@@ -48,8 +54,11 @@ class RecurrenceChunk {
   };
 
   void load_decays(const Matrix& log_decays);
-  void solve(const Matrix& values, const Matrix& betas);
-  void solve_backward(const RecurrenceInputs& gradients);
+  void solve_backward(const Matrix& out_gradient, const float* state_gradient, float* beta_gradients);
+  void add_reads_to(float* state_gradient);
+  void multiply(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write) {
+    multiply_tiles(left, right, out, extent, write, &ahead_);
+  }
   void write_key_gradients(const float* end_decay_gradient, const RecurrenceInputs& gradients);
   void decay_state(float* state) const;
   ChunkPairs pairs_view(const Rows& pairs) const;
@@ -62,6 +71,8 @@ class RecurrenceChunk {
   int64_t key_width_ = 0;
   int64_t value_width_ = 0;
   const float* state_ = nullptr;
+  Matrix values_;
+  Lookahead ahead_;
 
   // Where two kinds of row are stacked, the queries' come first and the keys' from row `count_`.
   Rows plain_, from_start_, to_end_;              // stacked q and k; both times D(start, t); k * D(t, end)

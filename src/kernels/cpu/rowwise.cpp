@@ -23,6 +23,21 @@ void turn_pairs(float* first, float* second, const float* cosines, const float* 
   }
 }
 
+class GateRows {
+ public:
+  explicit GateRows(const Gate& terms) : terms_(&terms), x_(terms.x), values_(terms.values) {}
+
+  GateRow read(int64_t row) {
+    const float* values = terms_->values.columns > 0 ? values_.read(row) : nullptr;
+    return {x_.read(row), terms_->offsets, terms_->rates, values, terms_->factor, terms_->x.columns};
+  }
+
+ private:
+  const Gate* terms_;
+  FloatRows x_;
+  FloatRows values_;
+};
+
 }  // namespace
 
 void rms_norm(const Matrix& x, const float* weight, float epsilon, const Matrix& out) {
@@ -55,7 +70,7 @@ void rms_norm_backward(const Matrix& x, const float* weight, float epsilon, cons
       const float* gradient = incoming.read(row);
       float* result = outgoing.slot(row);
       const float scale = inverse_rms(input, width, epsilon);
-      for (int64_t i = 0; i < width; ++i) result[i] = gradient[i] * weight[i];
+      simd().multiply_add(gradient, weight, nullptr, result, width);
       const float along_input = simd().dot(result, input, width) * scale * scale / static_cast<float>(width);
       for (int64_t i = 0; i < width; ++i) result[i] = (result[i] - input[i] * along_input) * scale;
       outgoing.commit(row);
@@ -98,13 +113,40 @@ void swiglu_backward(const Matrix& gate, const Matrix& up, const float* factors,
   });
 }
 
+void gate(const Gate& terms, const Matrix& out) {
+  parallel_rows(out.rows, out.columns, [&](Range rows) {
+    GateRows inputs(terms);
+    const FloatRows outputs(out);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      simd().gate(inputs.read(row), outputs.slot(row));
+      outputs.commit(row);
+    }
+  });
+}
+
+void gate_backward(const Gate& terms, const Matrix& out_gradient, const Matrix& x_gradient,
+                   const Matrix& value_gradient) {
+  parallel_rows(out_gradient.rows, out_gradient.columns, [&](Range rows) {
+    GateRows inputs(terms);
+    FloatRows incoming(out_gradient);
+    const FloatRows to_x(x_gradient);
+    const FloatRows to_values(value_gradient);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      simd().gate_gradient(inputs.read(row), incoming.read(row), to_x.slot(row), to_values.slot(row));
+      to_x.commit(row);
+      to_values.commit(row);
+    }
+  });
+}
+
 void rotate(const Heads& x, const Rotation& rotation, const Heads& out) {
   const float direction = rotation.inverse ? -1 : 1;
   const int64_t pairs = rotation.pairs;
   parallel_rows(x.tokens, x.heads * x.width, [&](Range tokens) {
     thread_local Scratch buffer;
-    float* heads = buffer.reserve(x.heads * x.width);
+    const bool in_place = out.element == Element::kFloat32 && out.head_stride == x.width;
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      float* heads = in_place ? static_cast<float*>(out.token(token).data) : buffer.reserve(x.heads * x.width);
       const float* cosines = rotation.cosines + token * pairs;
       const float* sines = rotation.sines + token * pairs;
       read_rows(x.token(token), heads, x.width);
@@ -116,7 +158,7 @@ void rotate(const Heads& x, const Rotation& rotation, const Heads& out) {
           turn_pairs<1>(first, first + pairs, cosines, sines, direction, pairs);
         }
       }
-      write_rows(heads, x.width, out.token(token));
+      if (!in_place) write_rows(heads, x.width, out.token(token));
     }
   });
 }
@@ -130,7 +172,8 @@ void sum_rows(const Matrix& x, const int64_t* sources, int64_t count, const Matr
       float* sum = outputs.slot(row);
       std::fill_n(sum, width, 0.0F);
       for (int64_t source = 0; source < count; ++source) {
-        const float* input = inputs.read(sources[row * count + source]);
+        const int64_t index = row * count + source;
+        const float* input = inputs.read(sources != nullptr ? sources[index] : index);
         for (int64_t i = 0; i < width; ++i) sum[i] += input[i];
       }
       outputs.commit(row);
@@ -138,10 +181,11 @@ void sum_rows(const Matrix& x, const int64_t* sources, int64_t count, const Matr
   });
 }
 
-void log_sum_exp(const Matrix& logits, float* log_sums) {
+void log_sum_exp(const Matrix& logits, float* log_sums, float* peaks) {
   parallel_rows(logits.rows, logits.columns, [&](Range rows) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      log_sums[row] = simd().log_sum_exp(static_cast<const float*>(logits.address(row, 0)), logits.columns);
+      log_sums[row] =
+          simd().log_sum_exp(static_cast<const float*>(logits.address(row, 0)), logits.columns, &peaks[row]);
     }
   });
 }

@@ -69,7 +69,7 @@ SampledToken sample_token(std::span<const float> logits, const SamplingRule& rul
   const auto tempered = [factor, peak = logits[likeliest]](float logit) { return (logit - peak) * factor; };
   const std::span<float> values(storage.reserve(count), logits.size());
   std::ranges::transform(logits, values.begin(), tempered);
-  const float log_sum = simd().log_sum_exp(values.data(), count);
+  const float log_sum = simd().log_sum_exp(values.data(), count, nullptr);
   if (rule.temperature == 0 || !std::isfinite(log_sum)) return {likeliest, -log_sum};
 
   simd().exp_shifted(values.data(), count, log_sum);

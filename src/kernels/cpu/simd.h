@@ -12,6 +12,9 @@ inline constexpr int64_t kPadding = 16;
 // Six rows of sums leave registers for one row of the right operand on every instruction set.
 inline constexpr int64_t kStripRows = 6;
 
+// A folded panel has room for a multiple of so many steps of the depth.
+inline constexpr int64_t kFoldedSteps = 4;
+
 // A single stream of reads gets little more than half of a core's memory bandwidth.
 inline constexpr int64_t kDotRows = 4;
 
@@ -24,6 +27,16 @@ struct Panels {
   int64_t panel_stride;
   const int32_t* rows;
   bool paired = false;  // as bfloat16_pairs.h describes. The left operand must then be so too.
+  bool folded = false;  // as simd/folded_strip.h describes. The left operand's step must then be 1.
+};
+
+// Memory that later work will read, in pieces of kPieceBytes. A tile fetches one for every few of its steps, so that
+// the wait for memory passes during its arithmetic.
+inline constexpr int64_t kLineBytes = 64;
+inline constexpr int64_t kPieceBytes = 4 * kLineBytes;
+struct Pieces {
+  const uintptr_t* next = nullptr;
+  const uintptr_t* end = nullptr;
 };
 
 // A few rows of a matmul: out[i][j] (+)= sum over k of left[i][k * left_step] * right(k, j).
@@ -37,6 +50,7 @@ struct Strip {
   Panels right;
   float* out[kStripRows];  // NOLINT(*-c-arrays)
   bool accumulate;
+  Pieces* ahead;  // which it uses up
 };
 
 // Rows of `columns` contiguous elements, copied with a change of type or of layout.
@@ -72,12 +86,32 @@ struct Scores {
   int64_t width;
 };
 
+// Arrays like the scores, and for each column the log of its denominator and the weighted mean of its gradients.
+struct SoftmaxGradient {
+  Scores scores;  // scaled
+  float scale;
+  float* probabilities;  // written, perhaps over the scores
+  float* gradients;      // of the probabilities, and then of the scores before their scaling
+  const float* log_sums;
+  const float* deltas;
+};
+
 // factor * silu(min(gate, limit)) * clamp(up, -limit, limit)
 struct GatedRow {
   const float* gate;
   const float* up;
   float factor;
   float limit;
+  int64_t count;
+};
+
+// factor * sigmoid((x + offsets) * rates) * values. All but `x` may be null, and are then left out.
+struct GateRow {
+  const float* x;
+  const float* offsets;
+  const float* rates;
+  const float* values;
+  float factor;
   int64_t count;
 };
 
@@ -98,6 +132,7 @@ struct ChunkPairs {
 // One token of one head of a recurrence: see cpu/recurrence.h.
 struct StateStep {
   float* state;  // [key width, value width]
+  int64_t stride;
   int64_t key_width;
   int64_t value_width;
   const float* query;
@@ -108,16 +143,24 @@ struct StateStep {
   float* out;
 };
 
+struct Tiles {
+  void (*multiply_strip)(const Strip&);
+  void (*multiply_folded_strip)(const Strip&);
+};
+
 struct Simd {
   const char* name;
   int64_t panel_width;
-  void (*multiply_strip)(const Strip&);
-  void (*multiply_paired_strip)(const Strip&);  // null without bfloat16 instructions
+  Tiles tiles;
+  Tiles paired_tiles;  // null without bfloat16 instructions
+  // Folds a packed panel of kPadding columns in place. It is null where such a panel fills the usual tile.
+  void (*fold_panel)(float* panel, int64_t depth);
 
   void (*copy_float32)(const Copy&);
   void (*transpose_float32)(const Copy&);
   // Rows 2i and 2i + 1 of bfloat16 become the low and high halves of row i of words. An odd last row pairs with zeros.
-  void (*pair_bfloat16_rows)(const Copy&);
+  // With `rows`, row i is the one at rows[i].
+  void (*pair_bfloat16_rows)(const Copy&, const int32_t* rows);
   void (*widen_bfloat16)(const Copy&);
   void (*widen_float16)(const Copy&);
   void (*widen_float8)(const Copy&, float scale);
@@ -135,18 +178,20 @@ struct Simd {
   // With a zero and a scale for each group of `size` values, of which the first lacks its first `skipped`.
   void (*scale_groups)(const Scaling&, int64_t size, int64_t skipped);
 
-  // Sets score (key, column) to -inf unless bit `column` of visible[key] is set.
-  void (*mask_scores)(Scores, const uint64_t* visible);
-  // One step of the online softmax. Scores become weights under the new peaks, and `decay` gets the factor by which
-  // everything summed under the old peaks must shrink.
-  void (*softmax_step)(Scores, float* peaks, float* sums, float* decay);
-  // Scores become probabilities, and `gradients` go from the probabilities' to the scores'.
-  void (*softmax_gradient)(Scores, float* gradients, const float* log_sums, const float* deltas);
+  // Scales the scores. With `visible`, score (key, column) becomes -inf unless bit `column` of visible[key] is set.
+  void (*scale_scores)(Scores, float scale, const uint64_t* visible);
+  // One step of the online softmax. `weights` are the scores' under the new peaks, and may lie over them. `decay` gets
+  // the factor by which everything summed under the old peaks must shrink.
+  void (*softmax_step)(Scores, float* weights, float* peaks, float* sums, float* decay);
+  void (*softmax_gradient)(const SoftmaxGradient&);
+  // Multiplies row i of the copy by factors[i].
+  void (*scale_rows)(const Copy&, const float* factors);
 
   float (*dot)(const float* a, const float* b, int64_t count);
   // out[i] = dot(a, rows[i]) for kDotRows rows
   void (*dots)(const float* a, const float* const* rows, int64_t count, float* out);
-  float (*log_sum_exp)(const float* values, int64_t count);
+  // `largest` may be null.
+  float (*log_sum_exp)(const float* values, int64_t count, float* largest);
   // values = exp(values - shift)
   void (*exp_shifted)(float* values, int64_t count, float shift);
   // out[j] = sum over i of weights[i] * max(rows[i * stride + j], 0)
@@ -155,6 +200,10 @@ struct Simd {
   void (*swiglu)(GatedRow, float* out);
   // Returns the gradient of the factor.
   float (*swiglu_gradient)(GatedRow, const float* out_gradient, float* gate_gradient, float* up_gradient);
+  void (*gate)(GateRow, float* out);
+  void (*gate_gradient)(GateRow, const float* out_gradient, float* x_gradient, float* value_gradient);
+  // out = a * b + addend, element by element. The addend may be null, and `out` may be any of the three.
+  void (*multiply_add)(const float* a, const float* b, const float* addend, float* out, int64_t count);
 
   // Fills the entries with s <= t. `scratch` has the shape of the keys.
   void (*decayed_pairs)(const ChunkPairs&, float* scratch);
@@ -162,6 +211,9 @@ struct Simd {
   void (*decayed_pairs_gradient)(const ChunkPairs&, float* to_queries, float* to_later_keys, float* to_earlier_keys);
   void (*advance_state)(StateStep);
 };
+
+// The name of the set that is AVX-512 with bfloat16 pairs, but gives dense matmuls to cpu/matrix_unit.h.
+inline constexpr const char* kMatrixUnitSet = "brgemm";
 
 // The fastest instruction set that the processor has, or the one that GLOAM_SIMD names.
 const Simd& simd();

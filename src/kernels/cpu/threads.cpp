@@ -44,10 +44,4 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (job.failure) std::rethrow_exception(job.failure);
 }
 
-void parallel_rows(int64_t rows, int64_t width, const std::function<void(Range)>& task) {
-  constexpr int64_t kElementsPerTask = 32768;
-  const int64_t step = ceil_div(kElementsPerTask, std::max<int64_t>(width, 1));
-  parallel_for(ceil_div(rows, step), [&](int64_t index) { task({index * step, std::min((index + 1) * step, rows)}); });
-}
-
 }  // namespace gloam::kernels

@@ -67,6 +67,12 @@ void read_rows(const Matrix& from, float* to, int64_t stride) {
 void read_rows(const Matrix& from, uint16_t* to, int64_t stride) {
   thread_local Scratch widened;
   if (from.element == Element::kFloat8) return read_float8(from, to, stride, simd().float8_to_bfloat16);
+  if (from.element == Element::kBFloat16) {
+    for (int64_t row = 0; row < from.rows; ++row) {
+      std::copy_n(static_cast<const uint16_t*>(from.address(row, 0)), from.columns, to + row * stride);
+    }
+    return;
+  }
   const InRows rows = rows_as_float32(from, widened);
   simd().round_to_bfloat16({rows.data, rows.stride, to, stride, from.rows, from.columns});
 }
@@ -90,7 +96,7 @@ Panels reserve_panels(int64_t depth, int64_t columns, Scratch& storage) {
   const int64_t width = std::min(simd().panel_width, round_up(columns, kPadding));
   const int64_t panel_size = depth * width;
   const int64_t panels = ceil_div(columns, width);
-  float* packed = storage.reserve(panels * panel_size);
+  float* packed = storage.reserve(panels * panel_size + (kFoldedSteps - 1) * kPadding);
   // The padding is multiplied too. Left as it was, it could hold subnormal numbers, which are slow.
   if (columns % width != 0) std::fill_n(packed + (panels - 1) * panel_size, panel_size, 0.0F);
   return {packed, width, panel_size, nullptr};
@@ -121,8 +127,17 @@ Panels pack_panels(const Matrix& matrix, Scratch& storage) {
   return panels;
 }
 
-void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write) {
-  const auto multiply_strip = right.paired ? simd().multiply_paired_strip : simd().multiply_strip;
+Panels folded_if_narrow(Panels panels, int64_t depth, Scratch& storage) {
+  panels.folded = panels.row_stride == kPadding && simd().fold_panel != nullptr;
+  if (panels.folded) simd().fold_panel(storage.data(), depth);
+  return panels;
+}
+
+void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write,
+                    Lookahead* ahead) {
+  Pieces nothing;
+  const Tiles& tiles = right.paired ? simd().paired_tiles : simd().tiles;
+  const auto multiply_strip = right.folded ? tiles.multiply_folded_strip : tiles.multiply_strip;
   Strip strip{.rows = 0,
               .depth = extent.depth,
               .columns = extent.columns,
@@ -130,7 +145,8 @@ void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out,
               .left_step = left.step,
               .right = right,
               .out = {},
-              .accumulate = write == Write::kAdd};
+              .accumulate = write == Write::kAdd,
+              .ahead = ahead != nullptr ? ahead->pieces() : &nothing};
   for (int64_t row = 0; row < extent.rows; row += strip.rows) {
     // The last rows are shared out evenly, because a strip of one or two cannot keep the multipliers busy.
     const int64_t remaining = extent.rows - row;

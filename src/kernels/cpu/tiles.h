@@ -1,6 +1,7 @@
 // Single-threaded building blocks: moving matrices in and out of float32, and multiplying what is already there.
 #pragma once
 
+#include "kernels/cpu/lookahead.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/matrix.h"
@@ -26,6 +27,10 @@ Panels reserve_panels(int64_t depth, int64_t columns, Scratch& storage);
 
 // Copies any matrix into that layout.
 Panels pack_panels(const Matrix& matrix, Scratch& storage);
+
+// Panels that have just been packed into `storage`, in the layout for a narrow operand if they are one. That changes
+// the order of the sums. The left operand's step must be 1.
+Panels folded_if_narrow(Panels panels, int64_t depth, Scratch& storage);
 
 // Float32 rows: row i starts at data + (index ? index[i] : i) * stride, and its elements are `step` apart.
 template <typename Float>
@@ -55,6 +60,7 @@ struct Extent {
 enum class Write : uint8_t { kReplace, kAdd };
 
 // out (+)= left [rows, depth] times right [depth, columns]
-void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write);
+void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write,
+                    Lookahead* ahead = nullptr);
 
 }  // namespace gloam::kernels

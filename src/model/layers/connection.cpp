@@ -39,9 +39,9 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
                           writing.permute({2, 1, 0}));
 }
 
-// Each of an iteration's two normalisations keeps its matrix and its sums.
+// A GPU keeps the sums of each of an iteration's two normalisations.
 double HyperConnection::kept_bytes(const MicroBatchShape& micro_batch, int64_t hidden) const {
-  return micro_batch.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * iterations_ * streams_ * (streams_ + 1));
+  return micro_batch.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * streams_ * (iterations_ + 3 * streams_));
 }
 
 }  // namespace gloam

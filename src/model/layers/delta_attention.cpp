@@ -48,11 +48,13 @@ Tensor DeltaAttention::log_decays(const Tensor& x, Range heads) const {
 
 Tensor DeltaAttention::gated_heads(const Tensor& x, Range heads, const MicroBatch& micro_batch) const {
   const Range channels = heads.scaled(shape_.width);
-  Tensors parts;
-  for (const auto& [projection, filter] : branches_) {
-    parts.push_back(convolve_samples(backend(), projection->apply_rows(x, channels),
-                                     rows_of(filter->working.values, channels), {}, micro_batch, filter)
-                        .unflatten(1, {-1, shape_.width}));
+  Tensors parts = Projection::apply_together(
+      {branches_[0].projection, branches_[1].projection, branches_[2].projection}, x, channels);
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const Parameter* filter = branches_.at(index).filter;
+    parts[index] =
+        convolve_samples(backend(), parts[index], rows_of(filter->working.values, channels), {}, micro_batch, filter)
+            .unflatten(1, {-1, shape_.width});
   }
   const Tensor mixed =
       recur_samples(backend(),
@@ -80,7 +82,7 @@ Footprint DeltaAttention::footprint(const MicroBatchShape& micro_batch) const {
           .passing = float_bytes(3 * channels),
           .summed = micro_batch.bytes_of(2 * shape_.hidden),
           .state = float_bytes(channels * shape_.width),
-          .multiply_adds = static_cast<double>(3 * channels * shape_.width),
+          .arithmetic = {.recurrence = static_cast<double>(3 * channels * shape_.width)},
           .nesting = {micro_batch.bytes_of(output_->kept_input()), 1.0 / kNestedParts}};
 }
 

@@ -67,7 +67,7 @@ Footprint DeltaNet::footprint(const MicroBatchShape& micro_batch) const {
           .passing = float_bytes(values + 3 * heads_ * key_width_),
           .summed = micro_batch.bytes_of(2 * output_->outer()),
           .state = float_bytes(values * key_width_),
-          .multiply_adds = static_cast<double>(3 * values * key_width_)};
+          .arithmetic = {.recurrence = static_cast<double>(3 * values * key_width_)}};
 }
 
 }  // namespace gloam

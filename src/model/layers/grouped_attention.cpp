@@ -70,7 +70,7 @@ void GroupedAttention::scale_logits(const Tensor& factors, double /*query_share*
 
 Footprint GroupedAttention::footprint(const MicroBatchShape& micro_batch) const {
   const double all_heads = micro_batch.bytes_of(2 * (heads_ + key_heads_) * width_);
-  const auto multiply_adds = static_cast<double>(heads_ * width_ * micro_batch.length);
+  const Footprint::Arithmetic arithmetic{.attention = static_cast<double>(heads_ * width_ * micro_batch.length)};
   const int64_t extra_heads = (query_norm_ ? heads_ + key_heads_ : 0) + (gated_ ? 3 * heads_ : 0);
   const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(width_, width_);
   return {.kept = all_heads + micro_batch.bytes_of(extra_heads * width_),
@@ -78,9 +78,9 @@ Footprint GroupedAttention::footprint(const MicroBatchShape& micro_batch) const 
           .passing = 2 * all_heads,
           .summed = micro_batch.bytes_of(2 * output_->outer()),
           .keys = micro_batch.bytes_of(2 * key_heads_ * width_),
-          .multiply_adds = multiply_adds,
+          .arithmetic = arithmetic,
           .scratch = ops::flash_backward_bytes(micro_batch.length, width_),
-          .memo = memoises ? Footprint::Memo{micro_batch.bytes_of(heads_ * width_), multiply_adds} : Footprint::Memo()};
+          .memo = memoises ? Footprint::Memo{micro_batch.bytes_of(heads_ * width_), arithmetic} : Footprint::Memo()};
 }
 
 }  // namespace gloam

@@ -37,6 +37,9 @@ class Indexer {
   // The float32 values of a token that the layers which teach it read, while it trains.
   int64_t kept_width() const { return query_->kept_input() > 0 ? (heads_ + 1) * width_ + query_->inner() : 0; }
 
+  // Of one query with so many tokens before it.
+  int64_t multiply_adds(int64_t tokens) const { return heads_ * width_ * tokens / candidates_.pool_size; }
+
  private:
   // For a pooled indexer, each key is followed by its gate.
   Tensor keys(const Tensor& own_x, const ops::Angles& own_angles, const TokenLayout& layout) const;

@@ -12,6 +12,10 @@ namespace {
 
 constexpr int64_t kNever = std::numeric_limits<int32_t>::max();
 
+// The time that one of the absorbed form's multiply-adds takes on a CPU, in both passes, over the expanded form's.
+// docs/internals/kernels.md has the measurement. It is a constant, since the crossover decides a run's last bits.
+constexpr double kAbsorbedPrice = 0.93;
+
 // No row is taken twice.
 Tensor take(const Tensor& x, const std::vector<int64_t>& rows) {
   const bool is_all = x.size(0) == std::ssize(rows) && std::ranges::is_sorted(rows);
@@ -38,6 +42,7 @@ LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selec
                                  double norm_epsilon)
     : Block(scope),
       tensor_(&scope.mesh().tensor),
+      dropout_tokens_(&scope.dropout_tokens()),
       selector_(selector),
       heads_(config.size("num_attention_heads")),
       latent_(config.size("kv_lora_rank")),
@@ -67,6 +72,7 @@ LatentAttention::LatentAttention(const Scope& scope, const Config& config, Selec
   key_value_up_->set_head_matrices({content_, value_});
   query_up_->mark_as_scaling_logits();
   key_value_up_->mark_as_scaling_logits();
+  key_value_up_->mark_as_absorbed();
   output_ = &scope.projection("o_proj", hidden, heads_ * value_, Split::columns(value_), bias);
   if (selector != Selector::kNone) candidates_.emplace(config, indexer);
   if (selector == Selector::kOwnIndexer) {
@@ -120,17 +126,18 @@ Tensor LatentAttention::attend(const Tensor& latents, const Tensor& keys, Range 
                    {of_subset(micro_batch.angles.cosines), of_subset(micro_batch.angles.sines)},
                    {subset.runs, selects ? of_subset(output.selection) : Tensor(), micro_batch.decodes()},
                    output.side.peak_logits,
-                   memo};
+                   memo,
+                   micro_batch.keeps_scores,
+                   of_subset(micro_batch.dropout_seeds)};
   };
   // A rank with no rows still runs one form, which keeps the collectives above in its backward pass.
   if (plan.expanded.rows.empty()) return attend_absorbed(queries(plan.absorbed), keys);
   Tensor out = attend_expanded(queries(plan.expanded), take(keys, plan.key_rows));
-  if (!plan.absorbed.rows.empty()) {
-    const Tensor order =
-        upload(at::cat({index_tensor(plan.expanded.rows), index_tensor(plan.absorbed.rows)}).argsort(), out.device());
-    out = at::cat({out, attend_absorbed(queries(plan.absorbed), keys)}).index_select(0, order);
-  }
-  return out;
+  if (plan.absorbed.rows.empty()) return out;
+  out = at::cat({out, attend_absorbed(queries(plan.absorbed), keys)});
+  if (plan.expanded.rows.back() < plan.absorbed.rows.front()) return out;
+  const Tensor order = at::cat({index_tensor(plan.expanded.rows), index_tensor(plan.absorbed.rows)}).argsort();
+  return out.index_select(0, upload(order, out.device()));
 }
 
 int64_t LatentAttention::crossover(const MicroBatch& micro_batch, const ops::Runs& runs,
@@ -149,7 +156,7 @@ int64_t LatentAttention::crossover(const MicroBatch& micro_batch, const ops::Run
 // costs copies and launches, which those queries repay if they are the greater part.
 int64_t LatentAttention::crossover_on_gpu(AttentionForm form, int64_t selected, int64_t early, int64_t queries) const {
   if (form != AttentionForm::kAuto || selected == 0) return crossover(form, selected);
-  return 2 * early > queries ? std::min(selected, crossover(form, selected)) : 0;
+  return 2 * early > queries && crossover(form, selected) > 0 ? selected : 0;
 }
 
 int64_t LatentAttention::crossover(AttentionForm form, int64_t selected) const {
@@ -159,17 +166,18 @@ int64_t LatentAttention::crossover(AttentionForm form, int64_t selected) const {
   const int64_t expanded = content_ + rope_ + value_;
   const int64_t absorbed = 2 * latent_ + rope_;
   if (absorbed < expanded) return 0;
-  return selected > 0 ? selected * absorbed / expanded : kNever;
+  return selected > 0
+             ? std::llround(kAbsorbedPrice * static_cast<double>(selected * absorbed) / static_cast<double>(expanded))
+             : kNever;
 }
 
 Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& keys) const {
+  const DropoutScope of_these(*dropout_tokens_, {queries.dropout_seeds});
   const Tensor q = query_up_->apply(queries.latents).unflatten(1, {-1, content_ + rope_});
   const Tensors key_parts = keys.split_with_sizes({latent_, rope_}, 1);
-  const Tensors expanded = ops::keys_and_values(
-      backend(), key_value_up_->apply(key_parts[0]).unflatten(1, {q.size(1), -1}), key_parts[1], content_);
-  const Tensor mixed =
-      ops::flash_attention(backend(), ops::rope(backend(), q, queries.angles, content_, pairing_), expanded[0],
-                           expanded[1], queries.visibility, scale_, queries.peaks, {queries.memo});
+  const Tensor mixed = ops::expanded_attention(backend(), ops::rope(backend(), q, queries.angles, content_, pairing_),
+                                               key_value_up_->apply(key_parts[0]).unflatten(1, {q.size(1), -1}),
+                                               key_parts[1], queries.visibility, scale_, queries.peaks, {queries.memo});
   return output_->apply(mixed.flatten(1));
 }
 
@@ -180,8 +188,10 @@ std::pair<Tensor, Tensor> LatentAttention::query_parts(const Tensor& latents, co
 }
 
 Tensor LatentAttention::attend_absorbed(const Queries& queries, const Tensor& keys) const {
+  const DropoutScope of_these(*dropout_tokens_, {queries.dropout_seeds});
   const auto [content, rope_parts] = query_parts(queries.latents, queries.angles);
-  const ops::Savings savings{queries.memo, [this, narrow = content.detach()] { return absorb(narrow); }};
+  const ops::Savings savings{queries.memo, [this, narrow = content.detach()] { return absorb(narrow); },
+                             queries.keeps_scores};
   const Tensor mixed = ops::sparse_attention(backend(), absorb(content), rope_parts, keys, queries.visibility, scale_,
                                              queries.peaks, savings);
   return output_->apply(key_value_up_->expand(mixed, {content_, content_ + value_}).flatten(1));
@@ -234,23 +244,33 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
     return heads_ * (early * expanded + (micro_batch.length - early) * absorbed) / micro_batch.length;
   };
   const int64_t absorbed_kept = query + rope_ + latent_ + output_->kept_input() / heads_;
-  const int64_t absorbed_keys = selects ? selected : micro_batch.length / 2;
-  const auto multiply_adds = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
+  // The first queries see fewer keys than they could select.
+  const int64_t absorbed_keys = selects
+                                    ? selected - (early < selected ? selected * selected / (2 * micro_batch.length) : 0)
+                                    : micro_batch.length / 2;
+  const auto attention = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
   // Half of what the expanded form holds is keys and values, and a part of the queries may need all of those.
   const double whole = static_cast<double>(early) / static_cast<double>(2 * micro_batch.length);
+  const int64_t scores = micro_batch.keeps_scores
+                             ? ops::kept_scores(heads_, slots) * (micro_batch.length - early) / micro_batch.length
+                             : 0;
   const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(query, value_);  // the expanded form
   return {
       .kept = micro_batch.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +
-                                   query_up_->inner()),
+                                   query_up_->inner()) +
+              float_bytes(scores),
       .kept_whole = micro_batch.bytes_of(query_up_->kept_input() + keys),
       .passing = micro_batch.bytes_of(mean(2 * (query + value_), 2 * latent_ + rope_)),
       .choices = indexer_ ? float_bytes(slots + indexer_->kept_width()) : 0,
       .summed = micro_batch.bytes_of(query_up_->inner() + keys + hidden),
       .keys = micro_batch.bytes_of(keys) + float_bytes(keys),
-      .multiply_adds = multiply_adds,
+      .arithmetic = {.attention = attention,
+                     .indexer = static_cast<double>(
+                         indexer_ && selects ? indexer_->multiply_adds(micro_batch.length / 2) : 0)},
       .scratch = std::max(ops::flash_backward_bytes(early, query),
                           early < micro_batch.length ? ops::sparse_backward_bytes(micro_batch.length, slots, keys) : 0),
-      .memo = {micro_batch.bytes_of(mean(memoises ? value_ : 0, latent_)), memoises || early == 0 ? multiply_adds : 0},
+      .memo = {micro_batch.bytes_of(mean(memoises ? value_ : 0, latent_)),
+               {.attention = memoises || early == 0 ? attention : 0}},
       .nesting = {0, (1 - whole) / kNestedParts + whole}};
 }
 

@@ -35,6 +35,8 @@ class LatentAttention final : public Block {
     ops::Visibility visibility;
     Tensor peaks;
     ops::Memo* memo;
+    bool keeps_scores;
+    Tensor dropout_seeds;
   };
 
   // [rows, hidden] for some of this rank's rows, summed over its heads.
@@ -61,6 +63,7 @@ class LatentAttention final : public Block {
   void add_indexer_loss(const Tensor& latents, const Tensor& keys, const MicroBatch& micro_batch, State& output) const;
 
   const Group* tensor_;
+  DropoutTokens* dropout_tokens_;
   Selector selector_;
   int64_t heads_;
   int64_t latent_;

@@ -99,7 +99,7 @@ Footprint Mamba::footprint(const MicroBatchShape& micro_batch) const {
           .passing = float_bytes(3 * channels_ + 2 * heads_ * state_width_),
           .summed = micro_batch.bytes_of(2 * output_->outer()),
           .state = float_bytes(channels_ * state_width_),
-          .multiply_adds = static_cast<double>(2 * channels_ * state_width_)};
+          .arithmetic = {.recurrence = static_cast<double>(2 * channels_ * state_width_)}};
 }
 
 }  // namespace gloam

@@ -104,8 +104,8 @@ Footprint Moe::footprint(const MicroBatchShape& micro_batch) const {
   sum.passing = micro_batch.bytes_of(slots * (2 * hidden_ + width_) / parts + (parts > 1 ? 2 * hidden_ : 0));
   sum.choices = 2 * float_bytes(slots);
   sum.routed = micro_batch.bytes_of(slots * hidden_);
-  sum.multiply_adds = static_cast<double>(3 * slots * hidden_ * width_);
-  if (micro_batch.gpu) sum.memo = {micro_batch.bytes_of(hidden_), sum.multiply_adds / 3};
+  sum.arithmetic.experts = static_cast<double>(3 * slots * hidden_ * width_);
+  if (micro_batch.gpu) sum.memo = {micro_batch.bytes_of(hidden_), {.experts = sum.arithmetic.experts / 3}};
   return sum;
 }
 

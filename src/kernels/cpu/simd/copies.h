@@ -78,17 +78,24 @@ inline void copy_float32(const Copy& copy) {
   convert_rows<Floats, float, float>(copy, [](Floats values) { return values; });
 }
 
-inline void pair_bfloat16_rows(const Copy& copy) {
+inline void pair_bfloat16_rows(const Copy& copy, const int32_t* rows) {
   const Copy job = copy;
+  const auto start_of = [&](int64_t row) {
+    return static_cast<const uint16_t*>(job.from) + (rows != nullptr ? rows[row] : row) * job.from_stride;
+  };
+  const int64_t ahead = rows != nullptr ? 0 : 2 * kPrefetchRows * job.from_stride;
   for (int64_t row = 0; row < job.rows; row += 2) {
-    const uint16_t* low = static_cast<const uint16_t*>(job.from) + row * job.from_stride;
+    const bool is_whole = row + 1 < job.rows;
+    const uint16_t* low = start_of(row);
+    const uint16_t* high = is_whole ? start_of(row + 1) : low;
+    const uint32_t kept = is_whole ? ~0U : 0xffffU;
     uint32_t* to = static_cast<uint32_t*>(job.to) + row / 2 * job.to_stride;
     for_vectors(job.columns, [&](int64_t at, int64_t lanes) {
-      const auto half = [&](int64_t offset) {
-        prefetch(low, 2 * kPrefetchRows * job.from_stride + offset);
-        return __builtin_convertvector(load<HalfWords>(low + offset, lanes), Words);
+      const auto half = [&](const uint16_t* from) {
+        prefetch(from, ahead + at);
+        return __builtin_convertvector(load<HalfWords>(from + at, lanes), Words);
       };
-      store(row + 1 < job.rows ? half(at) | half(job.from_stride + at) << 16U : half(at), to + at, lanes);
+      store((half(low) | half(high) << 16U) & kept, to + at, lanes);
     });
   }
 }

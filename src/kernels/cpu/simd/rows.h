@@ -8,9 +8,18 @@ namespace gloam::kernels {
 namespace {
 
 inline float dot(const float* a, const float* b, int64_t count) {
-  Floats sums{};
-  for_vectors(count, [&](int64_t at, int64_t lanes) { sums += load(a + at, lanes) * load(b + at, lanes); });
-  return sum_of_lanes(sums);
+  constexpr int64_t kChains = 4;  // one would wait for each of its own steps
+  Floats sums[kChains] = {};
+  const int64_t whole = count - count % (kChains * kLanes);
+  for (int64_t at = 0; at < whole; at += kChains * kLanes) {
+#pragma GCC unroll 4
+    for (int64_t chain = 0; chain < kChains; ++chain) {
+      sums[chain] += load(a + at + chain * kLanes) * load(b + at + chain * kLanes);
+    }
+  }
+  for_vectors(count - whole,
+              [&](int64_t at, int64_t lanes) { sums[0] += load(a + whole + at, lanes) * load(b + whole + at, lanes); });
+  return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 inline void dots(const float* a, const float* const* rows, int64_t count, float* out) {
@@ -38,7 +47,7 @@ inline void weighted_relu_sum(const float* rows, int64_t stride, const float* we
 inline void advance_state(StateStep step) {
   const int64_t width = step.value_width;
   for (int64_t channel = 0; step.beta != nullptr && channel < step.key_width; ++channel) {
-    const float* row = step.state + channel * width;
+    const float* row = step.state + channel * step.stride;
     const float weight = step.decays[channel] * step.key[channel];
     for_vectors(width, [&](int64_t at, int64_t lanes) {
       store(load(step.value + at, lanes) - load(row + at, lanes) * weight, step.value + at, lanes);
@@ -47,7 +56,7 @@ inline void advance_state(StateStep step) {
   const float beta = step.beta != nullptr ? *step.beta : 1;
   for_vectors(width, [&](int64_t at, int64_t lanes) { store(Floats{}, step.out + at, lanes); });
   for (int64_t channel = 0; channel < step.key_width; ++channel) {
-    float* row = step.state + channel * width;
+    float* row = step.state + channel * step.stride;
     const float decay = step.decays[channel];
     const float key = step.key[channel] * beta;
     const float query = step.query[channel];
@@ -88,6 +97,36 @@ inline float swiglu_gradient(GatedRow row, const float* out_gradient, float* gat
     factor_gradient += incoming * silu * linear;
   });
   return sum_of_lanes(factor_gradient);
+}
+
+GLOAM_INLINE Floats load_or(const float* row, int64_t at, int64_t lanes, float absent) {
+  return row != nullptr ? load(row + at, lanes) : splat(absent);
+}
+
+GLOAM_INLINE Floats gate_opening(const GateRow& row, int64_t at, int64_t lanes) {
+  return sigmoid((load(row.x + at, lanes) + load_or(row.offsets, at, lanes, 0)) * load_or(row.rates, at, lanes, 1));
+}
+
+inline void gate(GateRow row, float* out) {
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    store(gate_opening(row, at, lanes) * row.factor * load_or(row.values, at, lanes, 1), out + at, lanes);
+  });
+}
+
+inline void gate_gradient(GateRow row, const float* out_gradient, float* x_gradient, float* value_gradient) {
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    const Floats open = gate_opening(row, at, lanes);
+    const Floats to_values = load(out_gradient + at, lanes) * row.factor * open;
+    if (row.values != nullptr) store(to_values, value_gradient + at, lanes);
+    store(to_values * (1.0F - open) * load_or(row.values, at, lanes, 1) * load_or(row.rates, at, lanes, 1),
+          x_gradient + at, lanes);
+  });
+}
+
+inline void multiply_add(const float* a, const float* b, const float* addend, float* out, int64_t count) {
+  for_vectors(count, [&](int64_t at, int64_t lanes) {
+    store(load(a + at, lanes) * load(b + at, lanes) + load_or(addend, at, lanes, -0.0F), out + at, lanes);
+  });
 }
 
 }  // namespace

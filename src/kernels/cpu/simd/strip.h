@@ -1,7 +1,7 @@
 // The register tile of every matmul.
 #pragma once
 
-#ifdef __AVX512BF16__
+#if defined(__AVX512F__) || defined(__AVX512BF16__)
 #include <immintrin.h>
 #endif
 
@@ -49,6 +49,14 @@ GLOAM_INLINE void add_step(Floats (&sums)[Rows][Vectors], const float* const (&l
   }
 }
 
+GLOAM_INLINE void fetch_piece(Pieces& ahead) {
+  if (ahead.next == ahead.end) return;
+  const uintptr_t piece = *ahead.next++;
+#pragma GCC unroll 4
+  for (uintptr_t at = 0; at < kPieceBytes; at += kLineBytes)
+    __builtin_prefetch(same_bits<const void*>(piece + at), 0, 2);
+}
+
 template <typename Format, bool Gathered, int64_t Rows, int64_t Vectors>
 GLOAM_INLINE void add_all_steps(Floats (&sums)[Rows][Vectors], const float* const (&left)[Rows], const Strip& strip,
                                 const float* panel) {
@@ -56,13 +64,16 @@ GLOAM_INLINE void add_all_steps(Floats (&sums)[Rows][Vectors], const float* cons
   const int64_t left_step = strip.left_step;
   const int64_t row_stride = strip.right.row_stride;
   const int32_t* right_rows = strip.right.rows;
+  const auto right_row = [&](int64_t k) { return panel + (Gathered ? right_rows[k] : k) * row_stride; };
+  Pieces ahead = *strip.ahead;
 
   int64_t k = 0;
-  // Unrolling leaves fewer instructions beside the multiplications, which counts where two threads share a core. It
-  // needs constant steps, or there would be too few registers for the addresses.
   if constexpr (!Gathered && Rows == kStripRows && Vectors == kTileVectors) {
+    // Unrolling leaves fewer instructions beside the multiplications, which counts where two threads share a core. It
+    // needs constant steps, or there would be too few registers for the addresses.
     if (left_step == 1 && row_stride == kPanelWidth) {
       for (; k + kUnrolledSteps <= depth; k += kUnrolledSteps) {
+        fetch_piece(ahead);
 #pragma GCC unroll 4
         for (int64_t at = k; at < k + kUnrolledSteps; ++at) add_step<Format>(sums, left, at, panel + at * kPanelWidth);
       }
@@ -70,8 +81,10 @@ GLOAM_INLINE void add_all_steps(Floats (&sums)[Rows][Vectors], const float* cons
   }
 #pragma GCC unroll 1
   for (; k < depth; ++k) {
-    add_step<Format>(sums, left, k * left_step, panel + (Gathered ? right_rows[k] : k) * row_stride);
+    if (k % kUnrolledSteps == 0) fetch_piece(ahead);
+    add_step<Format>(sums, left, k * left_step, right_row(k));
   }
+  strip.ahead->next = ahead.next;
 }
 
 // One panel of a strip. Its last vector holds `last_lanes` columns.

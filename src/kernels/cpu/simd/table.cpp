@@ -7,17 +7,37 @@
 #include "kernels/cpu/simd/rows.h"
 #include "kernels/cpu/simd/softmax.h"
 #include "kernels/cpu/simd/strip.h"
+#if GLOAM_LANES == 16
+#include "kernels/cpu/simd/folded_strip.h"
+#endif
 
 namespace gloam::kernels {
+namespace {
+
+template <typename Format>
+constexpr Tiles tiles_for() {
+#if GLOAM_LANES == 16
+  return {multiply_strip<Format>, multiply_folded_strip<Format>};
+#else
+  return {multiply_strip<Format>, nullptr};
+#endif
+}
+
+}  // namespace
 
 extern constinit const Simd GLOAM_TABLE = {
     .name = GLOAM_TABLE_NAME,
     .panel_width = kPanelWidth,
-    .multiply_strip = multiply_strip<SingleFloats>,
+    .tiles = tiles_for<SingleFloats>(),
 #ifdef __AVX512BF16__
-    .multiply_paired_strip = multiply_strip<BFloat16Pairs>,
+    .paired_tiles = tiles_for<BFloat16Pairs>(),
 #else
-    .multiply_paired_strip = nullptr,
+    .paired_tiles = {},
+#endif
+#if GLOAM_LANES == 16
+    .fold_panel = fold_panel,
+#else
+    .fold_panel = nullptr,
 #endif
     .copy_float32 = copy_float32,
     .transpose_float32 = transpose_float32,
@@ -33,9 +53,10 @@ extern constinit const Simd GLOAM_TABLE = {
     .pick_nibbles = pick_nibbles,
     .scale_each = scale_each,
     .scale_groups = scale_groups,
-    .mask_scores = mask_scores,
+    .scale_scores = scale_scores,
     .softmax_step = softmax_step,
     .softmax_gradient = softmax_gradient,
+    .scale_rows = scale_rows,
     .dot = dot,
     .dots = dots,
     .log_sum_exp = log_sum_exp,
@@ -43,6 +64,9 @@ extern constinit const Simd GLOAM_TABLE = {
     .weighted_relu_sum = weighted_relu_sum,
     .swiglu = swiglu,
     .swiglu_gradient = swiglu_gradient,
+    .gate = gate,
+    .gate_gradient = gate_gradient,
+    .multiply_add = multiply_add,
     .decayed_pairs = decayed_pairs,
     .decayed_pairs_gradient = decayed_pairs_gradient,
     .advance_state = advance_state,

@@ -63,10 +63,21 @@ GLOAM_INLINE Ints lane_numbers() {
 
 GLOAM_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
+// By halves, which takes the fewest steps.
 GLOAM_INLINE float sum_of_lanes(Floats vector) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += vector[lane];
-  return sum;
+#if GLOAM_LANES == 16
+  const auto eight = __builtin_shufflevector(vector, vector, 0, 1, 2, 3, 4, 5, 6, 7) +
+                     __builtin_shufflevector(vector, vector, 8, 9, 10, 11, 12, 13, 14, 15);
+#else
+  const Floats eight = vector;
+#endif
+#if GLOAM_LANES >= 8
+  const auto four =
+      __builtin_shufflevector(eight, eight, 0, 1, 2, 3) + __builtin_shufflevector(eight, eight, 4, 5, 6, 7);
+#else
+  const Floats four = eight;
+#endif
+  return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
 // Within 2 ulp on [-60, 88], and NaN for NaN. Below -60 it is 0, which keeps the products that follow clear of

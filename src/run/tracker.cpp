@@ -1,0 +1,110 @@
+#include "run/tracker.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "data/text_worker.h"
+
+namespace gloam {
+namespace {
+
+constexpr double kSecondsToClose = 120;
+constexpr size_t kMostUnsentBytes = size_t{64} << 20U;
+
+}  // namespace
+
+Tracker::Tracker(std::string name, const Json& opening) : name_(std::move(name)), unsent_(to_line(opening) + "\n") {
+  try {
+    start(opening.at("folder").get<std::string>());
+    exchange();
+  } catch (const std::exception& error) {
+    give_up(error.what());
+  }
+}
+
+Tracker::~Tracker() {
+  try {
+    close(Outcome::kFailed);
+  } catch (const std::exception&) {  // NOLINT(*-empty-catch): the run has its own error to report
+  }
+}
+
+void Tracker::start(const fs::path& folder) {
+  fs::create_directories(folder);
+  log_ = folder / (name_ + ".log");
+  const File log(log_, O_WRONLY | O_CREAT | O_APPEND);
+  std::array<int, 2> ends{};
+  require_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "cannot start its client");
+  channel_ = ends[0];
+  const auto [command, environment] = python_module("gloam_worker.trackers", {name_});
+  child_ = spawn(command, environment, ends[1], log.descriptor());
+  ::close(ends[1]);
+}
+
+void Tracker::add(int64_t step, const std::vector<std::pair<std::string, double>>& scalars) {
+  if (channel_ < 0 || scalars.empty()) return;
+  Json line{{"step", step}};
+  for (const auto& [name, value] : scalars) line["scalars"][name] = value;
+  unsent_ += to_line(line) + "\n";
+  exchange();
+  if (unsent_.size() > kMostUnsentBytes) give_up("its client has stopped reading");
+}
+
+void Tracker::exchange() {
+  const ssize_t sent = send(channel_, unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  unsent_.erase(0, std::max<ssize_t>(sent, 0));
+  while (channel_ >= 0) {
+    std::array<char, 1U << 12U> chunk{};
+    const ssize_t count = recv(channel_, chunk.data(), chunk.size(), MSG_DONTWAIT);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
+    if (count <= 0) return closing_ && unsent_.empty() ? stop() : give_up("its client has ended");
+    for (const char letter : std::string_view(chunk.data(), count)) {
+      letter == '\n' ? show(std::exchange(unread_, {})) : unread_.push_back(letter);
+    }
+  }
+}
+
+void Tracker::show(const std::string& line) {
+  const Json reply = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  const auto has = [&](const char* key) { return reply.contains(key) && reply[key].is_string(); };
+  if (has("note")) log::info(name_, ": ", reply["note"].get<std::string>());
+  if (has("error")) give_up(reply["error"]);
+}
+
+void Tracker::close(Outcome outcome) {
+  if (channel_ < 0) return;
+  constexpr std::array kWords{"finished", "stopped", "failed"};
+  unsent_ += to_line({{"end", kWords.at(static_cast<size_t>(outcome))}}) + "\n";
+  closing_ = true;
+  for (const Stopwatch clock; channel_ >= 0; exchange()) {
+    if (clock.seconds() > kSecondsToClose)
+      return give_up(concat("its client has not closed in ", kSecondsToClose, " seconds"));
+    pollfd end{channel_, static_cast<int16_t>(unsent_.empty() ? POLLIN : POLLOUT), 0};
+    poll(&end, 1, /*milliseconds=*/1000);
+  }
+}
+
+void Tracker::give_up(const std::string& reason) {
+  log::warning("--report-to ", name_, " has failed: ", reason, reason.ends_with('.') ? "" : ".",
+               " The run is not affected, and metrics.jsonl has all its steps.",
+               log_.empty() ? "" : concat(" The client's own output is in ", log_.string(), "."));
+  stop();
+}
+
+void Tracker::stop() {
+  if (channel_ >= 0) ::close(std::exchange(channel_, -1));
+  unsent_.clear();
+  if (child_ < 0) return;
+  kill(child_, SIGKILL);
+  wait_for(std::exchange(child_, -1));
+}
+
+}  // namespace gloam
