@@ -92,8 +92,9 @@ Work Engine::work_on(const Batch& batch, const LogprobsOptions& options, const L
       (weighing.packing ? *weighing.packing : pack(batch.lengths(), mesh_.data.size(), micro_batch_tokens()))
           .at(mesh_.data.rank());
   std::optional<uint64_t> dropout_seed;
-  if (options.with_dropout && loaded_.dropout() > 0)
+  if (options.with_dropout && loaded_.dropout() > 0) {
     dropout_seed = derive(derive(settings_.tuning.seed, "dropout"), updates_);
+  }
   const auto pack_one = [=, this, &batch](int64_t index) {
     return pack_micro_batch(batch, members[index], model(), execution(), options.predict, terms, dropout_seed);
   };

@@ -114,8 +114,9 @@ Tensors Projection::apply_together(const std::vector<const Projection*>& project
     return ops::linear_together(projections.front()->scope_.backend(), x, weights, rows);
   }
   Tensors outputs;
-  for (const Projection* projection : projections)
+  for (const Projection* projection : projections) {
     outputs.push_back(rows ? projection->apply_rows(x, *rows) : projection->apply(x));
+  }
   return outputs;
 }
 

@@ -65,8 +65,9 @@ Tensor sinkhorn(const Backend& backend, const Tensor& matrices, int64_t iteratio
   if (const auto out = backend.uses_gpu_kernel(matrices) ? gpu_sinkhorn(matrices, iterations, epsilon) : std::nullopt) {
     return *out;
   }
-  if (backend.uses_cpu_kernel(matrices))
+  if (backend.uses_cpu_kernel(matrices)) {
     return sinkhorn_on_cpu(matrices, 2 * iterations - 1, static_cast<float>(epsilon));
+  }
   Tensor scaled = matrices;
   for (int64_t index = 0; index < 2 * iterations - 1; ++index) {
     scaled = scaled / (scaled.sum(index % 2, /*keepdim=*/true) + epsilon);

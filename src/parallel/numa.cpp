@@ -37,11 +37,13 @@ Processors processors_of_rank(const fs::path& nodes, const Processors& allowed, 
   }
   const int64_t count = std::ssize(in_reach);
   const auto is_like_first = [&](const Processors& node) { return node.size() == in_reach.front().size(); };
-  if (count < 2 || (ranks % count != 0 && count % ranks != 0) || !std::ranges::all_of(in_reach, is_like_first))
+  if (count < 2 || (ranks % count != 0 && count % ranks != 0) || !std::ranges::all_of(in_reach, is_like_first)) {
     return allowed;
+  }
   Processors processors;
-  for (int64_t node = rank * count / ranks; node < ceil_div((rank + 1) * count, ranks); ++node)
+  for (int64_t node = rank * count / ranks; node < ceil_div((rank + 1) * count, ranks); ++node) {
     processors.merge(in_reach[node]);
+  }
   return processors;
 }
 
@@ -57,8 +59,9 @@ void bind_to_numa_nodes(int64_t ranks, int64_t rank) {
   CPU_ZERO(&mask);
   for (const int processor : own) CPU_SET(processor, &mask);
   // A thread may have ended meanwhile. Later ones inherit the binding.
-  for (const auto& [thread, folder] : numbered_entries("/proc/self/task", ""))
+  for (const auto& [thread, folder] : numbered_entries("/proc/self/task", "")) {
     sched_setaffinity(thread, sizeof mask, &mask);
+  }
   log::info("Each rank is bound to its NUMA nodes, with ", counted(std::ssize(own), "processor"), " there.");
 }
 

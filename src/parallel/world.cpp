@@ -273,7 +273,8 @@ std::string message_of(const std::exception& error) {
   }
   // LibTorch's own text advises settings of its allocator, which gloam has made.
   if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) {
-    return "the GPU is out of memory. Lower --micro-batch-tokens or --max-length, or add --offload. `gloam plan` with "
+    return "the GPU is out of memory. Lower --micro-batch-tokens or --max-length, or name more in --offload. `gloam "
+           "plan` with "
            "the same options and --device-memory lists the layouts that fit, and nvidia-smi what else holds the card.";
   }
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);

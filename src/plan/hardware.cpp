@@ -40,8 +40,9 @@ double multiply_adds_per_second(at::ScalarType type) {
   constexpr int kTries = 8;
   const Tensor square = at::ones({kSide, kSide}, type);
   std::vector<ops::Matmul> matmuls;
-  for (int64_t index = 0; index < 2 * kernels::thread_count(); ++index)
+  for (int64_t index = 0; index < 2 * kernels::thread_count(); ++index) {
     matmuls.push_back({at::empty_like(square), {{square, square}}});
+  }
   double seconds = HUGE_VAL;
   for (int attempt = 0; attempt < kTries; ++attempt) {
     const Stopwatch clock;

@@ -3,7 +3,7 @@
 namespace gloam {
 namespace {
 
-// How far a device's work falls short of its rates. They are fitted to the workloads that docs/planning.md lists.
+// How far a device's work falls short of its rates. docs/planning.md sets the results beside measured steps.
 struct Prices {
   // A multiply-add's time, over that of one in a large matmul.
   double matmul;

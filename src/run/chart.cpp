@@ -148,8 +148,9 @@ std::string draw_chart(const std::string& title, const std::vector<ChartLine>& l
       svg += concat(R"(<path class=")", mark.kind, R"(" d="M)", x.at(static_cast<double>(mark.step)), " ", kTop, "V",
                     kBottom, R"("/>)");
     }
-    for (size_t index = 0; index < lines.size(); ++index)
+    for (size_t index = 0; index < lines.size(); ++index) {
       svg += concat("<g", colour(index), draw_curve(*lines[index].curve, x, y, unit), "</g>");
+    }
     return svg + "</svg>";
   };
   std::string html = concat("<figure><figcaption><h2>", escape_html(title), "</h2>");

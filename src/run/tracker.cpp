@@ -65,11 +65,16 @@ void Tracker::exchange() {
     std::array<char, 1U << 12U> chunk{};
     const ssize_t count = recv(channel_, chunk.data(), chunk.size(), MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
-    if (count <= 0) return closing_ && unsent_.empty() ? stop() : give_up("its client has ended");
+    if (count <= 0) return on_end();
     for (const char letter : std::string_view(chunk.data(), count)) {
       letter == '\n' ? show(std::exchange(unread_, {})) : unread_.push_back(letter);
     }
   }
+}
+
+void Tracker::on_end() {
+  const int status = stop();
+  if (status != 0 || !closing_) give_up("its client " + describe_exit(status));
 }
 
 void Tracker::show(const std::string& line) {
@@ -85,8 +90,9 @@ void Tracker::close(Outcome outcome) {
   unsent_ += to_line({{"end", kWords.at(static_cast<size_t>(outcome))}}) + "\n";
   closing_ = true;
   for (const Stopwatch clock; channel_ >= 0; exchange()) {
-    if (clock.seconds() > kSecondsToClose)
+    if (clock.seconds() > kSecondsToClose) {
       return give_up(concat("its client has not closed in ", kSecondsToClose, " seconds"));
+    }
     pollfd end{channel_, static_cast<int16_t>(unsent_.empty() ? POLLIN : POLLOUT), 0};
     poll(&end, 1, /*milliseconds=*/1000);
   }
@@ -99,12 +105,12 @@ void Tracker::give_up(const std::string& reason) {
   stop();
 }
 
-void Tracker::stop() {
+int Tracker::stop() {
   if (channel_ >= 0) ::close(std::exchange(channel_, -1));
   unsent_.clear();
-  if (child_ < 0) return;
-  kill(child_, SIGKILL);
-  wait_for(std::exchange(child_, -1));
+  if (child_ < 0) return 0;
+  kill(child_, SIGKILL);  // one that is ending keeps its own status
+  return wait_for(std::exchange(child_, -1));
 }
 
 }  // namespace gloam

@@ -28,7 +28,8 @@ class Tracker {
   void exchange();
   void show(const std::string& line);
   void give_up(const std::string& reason);
-  void stop();
+  void on_end();
+  int stop();  // returns the status of its process
 
   std::string name_;
   fs::path log_;

@@ -26,7 +26,7 @@ endfunction()
 
 # A suite's name says how it runs: *Kernel once for each instruction set, and all others on the fastest.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(instruction_sets sse2 avx2 avx512 avx512bf16)
+  set(instruction_sets sse2 avx2 avx512 avx512bf16 brgemm)
 else()
   set(instruction_sets neon)
 endif()
@@ -36,3 +36,8 @@ endforeach()
 add_unit_tests(kernels_portable_avx512 gloam_portable_avx512_tests "*Kernel.*" GLOAM_SIMD=portable_avx512)
 add_unit_tests(production_shapes gloam_unit_tests "*InProduction.*")
 add_unit_tests(units gloam_unit_tests "-*Kernel.*:*InProduction.*")
+
+# It has a stand-in for the kernels' threads, and so is a program of its own.
+add_executable(gloam_task_tests task_counts.cpp)
+target_link_libraries(gloam_task_tests PRIVATE gloam_kernels GTest::gtest_main)
+add_unit_tests(task_counts gloam_task_tests "*")

@@ -214,6 +214,59 @@ TEST_P(FlashAttentionKernel, GivesTheSameBitsOnAnyThreads) {
   }
 }
 
+TEST_P(FlashAttentionKernel, ReadsExpandedKeysAndValuesWhereTheyLie) {
+  for (const Packing& packing : awkward_packings(kSlots)) {
+    for (const int64_t rope : {6, 0}) {
+      SCOPED_TRACE(concat(packing.name, ", ", rope, " channels of RoPE"));
+      const Tensor selection = random_selection(packing, kSlots);
+      const Operation attend = [&](const ops::Backend& backend, const Tensors& in) {
+        return ops::expanded_attention(backend, in[0], in[1], in[2], {packing.runs, selection}, scale_for(18 + rope));
+      };
+      Case{attend,
+           {noise({packing.queries(), 3, 18 + rope}, type()), noise({packing.keys(), 3, 18 + 20}, type()),
+            noise({packing.keys(), rope}, type())}}
+          .expect_matches_reference();
+    }
+  }
+}
+
+TEST_P(SparseAttentionKernel, KeptScoresChangeNoBit) {
+  const Packing packing = whole_samples({230, 70});
+  const Tensor selection = random_selection(packing, 150);
+  const Tensors inputs = sparse_case({19, 40, 8}, packing, selection, type()).inputs;
+  const auto results = [&](bool keeps_scores) {
+    const Operation attend = [&](const ops::Backend& backend, const Tensors& in) {
+      return ops::sparse_attention(backend, in[0], in[1], in[2], {packing.runs, selection}, 0.2, {},
+                                   {.keeps_scores = keeps_scores});
+    };
+    return output_and_gradients({ops::Kernels::kFast, type()}, attend, inputs);
+  };
+  const Tensors kept = results(true);
+  const Tensors recomputed = results(false);
+  for (size_t index = 0; index < kept.size(); ++index) EXPECT_TRUE(is_close(kept[index], recomputed[index], kExact));
+}
+
+// There the probabilities and the score gradients are rounded too, each by up to 2^-9 of itself. The errors of a
+// sum's terms are independent, so together they are about that share of a typical result.
+TEST(BFloat16AttentionKernel, StaysNearFloat32AndGivesTheSameBitsOnAnyThreads) {
+  const Packing packing = whole_samples({201, 70, 1});
+  const Tensor selection = random_selection(packing, 111);
+  for (const Case& attention :
+       {sparse_case({16, 128, 64}, packing, selection, at::kBFloat16),
+        sparse_case({5, 38, 6}, packing, {}, at::kBFloat16), sparse_case({3, 37, 6}, packing, selection, at::kBFloat16),
+        flash_case({4, 2, 64, 80}, packing, selection, at::kBFloat16),
+        flash_case({2, 2, 22, 10}, packing, {}, at::kBFloat16)}) {
+    const auto results = [&] { return output_and_gradients(kBFloat16Kernels, attention.attend, attention.inputs); };
+    const Tensors found = results();
+    const Tensors expected = output_and_gradients(kReferenceKernels, attention.attend, attention.inputs);
+    for (size_t index = 0; index < found.size(); ++index) {
+      const Tensor right = expected[index].to(at::kFloat);
+      EXPECT_LT(((found[index] - right).norm() / right.norm()).item<double>(), 0x1p-7) << "in result " << index;
+    }
+    expect_same_bits_on_any_threads(results);
+  }
+}
+
 // Kernel and reference could agree on a wrong meaning of runs or selections. This states it one query at a time.
 Tensor attend_by_definition(const Tensor& queries, const Tensor& keys, const Tensor& values, const Packing& packing,
                             const Tensor& selection) {

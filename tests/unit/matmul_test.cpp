@@ -6,6 +6,7 @@
 #include "checks.h"
 #include "inputs.h"
 #include "kernels/cpu/bfloat16_pairs.h"
+#include "ops/matrix_unit.h"
 
 namespace gloam::test {
 namespace {
@@ -162,6 +163,37 @@ TEST(BFloat16RunKernel, GivesTheSameBitsOnAnyThreads) {
     const Stored left = operand(601, 1131, at::kBFloat16, transposed);
     const Stored right = operand(1131, 270, at::kFloat8_e4m3fn, !transposed);
     expect_same_bits_on_any_threads([&] { return Tensors{bfloat16_matmul(left, right)}; });
+  }
+}
+
+TEST(BFloat16RunKernel, TakesTheMatrixUnitOnlyIfItIsRight) {
+  ops::prepare_matrix_unit();
+  const kernels::MatrixUnit usual = kernels::matrix_unit();
+  EXPECT_EQ(usual.multiply != nullptr, std::string_view(kernels::simd().name) == kernels::kMatrixUnitSet);
+  if (!kernels::multiplies_pairs()) return;
+  using Multiply = void (*)(const kernels::MatrixUnitCall&);
+  const Multiply wrong = [](const kernels::MatrixUnitCall& call) { *call.out = 1; };
+  const Multiply failing = [](const kernels::MatrixUnitCall& /*call*/) { fail("no such instruction"); };
+  for (const Multiply multiply : {wrong, failing}) {
+    ops::use_if_right({multiply, [] {}});
+    EXPECT_EQ(kernels::matrix_unit().multiply, nullptr);
+  }
+  kernels::matrix_unit() = usual;
+}
+
+// Each shape takes a method of its own, and the narrow ones a folded panel.
+TEST(BFloat16RunKernel, GivesTheSameBitsOnAnyThreadsInNarrowShapes) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const auto [rows, depth, columns] :
+         {std::array{300, 1101, 13}, {13, 1101, 270}, {2, 90, 270}, {130, 70, 80}}) {
+      for (const int64_t layout : {0, 1, 2, 3}) {
+        const Stored left = operand(rows, depth, type, layout % 2 == 1);
+        const Stored right = operand(depth, columns, type, layout >= 2);
+        expect_same_bits_on_any_threads([&] { return Tensors{bfloat16_matmul(left, right)}; });
+        EXPECT_TRUE(is_close(bfloat16_matmul(left, right), matmul_of(left, right, at::kFloat, kReferenceKernels),
+                             kFloat32Sums));
+      }
+    }
   }
 }
 

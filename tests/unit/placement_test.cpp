@@ -100,8 +100,8 @@ TEST(Placement, GivesEachElementOneOwnerAndReplicasThatAreAllItsHolders) {
       Mesh mesh;
       arrange(mesh, settings, ranks, rank);
       Model model(config, {}, mesh);
-      declare_adapter(
-          model, LoraConfig::create({adapter_rank, 1}, resolve_targets(model, {"all-linear", "experts", "lm_head"}), ""));
+      declare_adapter(model, LoraConfig::create({adapter_rank, 1},
+                                                resolve_targets(model, {"all-linear", "experts", "lm_head"}), ""));
       for (const Parameter& parameter : model.registry().parameters) count(tensors[parameter.name], parameter);
     }
     for (const auto& [name, census] : tensors) {

@@ -65,9 +65,10 @@ TEST_P(RecurrenceKernel, StaysExactUnderTheStrongestDecay) {
 }
 
 TEST_P(RecurrenceKernel, GivesTheSameBitsOnAnyThreads) {
-  const Packing packing = whole_samples({70, 33});
-  expect_same_bits_on_any_threads(recurrence(packing.runs, kShapes[1]),
-                                  make_inputs(packing.queries(), kShapes[1], type(), 1));
+  const Packing packing = whole_samples({170, 33});
+  for (const HeadShape shape : {kShapes[1], kShapes[2]}) {
+    expect_same_bits_on_any_threads(recurrence(packing.runs, shape), make_inputs(packing.queries(), shape, type(), 1));
+  }
 }
 
 TEST_P(RecurrenceKernel, OneTokenAtATimeMatchesWholeSamples) {
@@ -112,6 +113,16 @@ TEST_P(RecurrenceKernel, StreamsMixAsInTheirReference) {
     expect_matches_reference(mix, {noise({tokens, streams, width}, type()), noise({tokens, 1, streams})});
     expect_matches_reference(mix, {noise({tokens, streams, width}, type()), noise({tokens, streams, streams + 1}),
                                    noise({tokens, width}, type())});
+  }
+}
+
+TEST(SinkhornKernel, MatchesItsReference) {
+  for (const auto [streams, tokens, iterations] :
+       {std::array<int64_t, 3>{4, 37, 20}, {3, 16, 1}, {5, 1, 3}, {4, 0, 20}}) {
+    const Operation normalise = [count = iterations](const ops::Backend& backend, const Tensors& in) {
+      return ops::sinkhorn(backend, in[0], count, 1e-6);
+    };
+    expect_matches_reference(normalise, {noise({streams, streams, tokens}).exp()});
   }
 }
 

@@ -47,6 +47,20 @@ TEST_P(RowwiseKernel, ClampedSwigluMatchesItsReference) {
   expect_matches_reference(clamped, {noise({9, 75}, type(), 3), noise({9, 75}, type(), 3), noise({9})});
 }
 
+TEST_P(RowwiseKernel, GateMatchesItsReference) {
+  const Operation decay = [](const ops::Backend& backend, const Tensors& in) {
+    return ops::gate(backend, {in[0], in[1], in[2], -5}, at::kFloat);
+  };
+  const Operation output = [](const ops::Backend& backend, const Tensors& in) {
+    return ops::gate(backend, {.x = in[0], .values = in[1]}, in[1].scalar_type());
+  };
+  for (const Shape& shape : kShapes) {
+    SCOPED_TRACE(join(shape));
+    expect_matches_reference(decay, {noise(shape, at::kFloat, 3), noise({shape[1]}), at::rand({shape[1]}) + 0.5});
+    expect_matches_reference(output, {noise(shape, type(), 3), noise(shape, type())});
+  }
+}
+
 TEST_P(RowwiseKernel, RotationMatchesItsReference) {
   for (const ops::Pairing pairing : {ops::Pairing::kInterleaved, ops::Pairing::kHalves}) {
     for (const auto [tokens, width, first, pairs] :

@@ -134,8 +134,9 @@ class Translator {
     Texts trackers;
     for (const std::string& name : known) {
       const bool has_project = is(Trainer::kAxolotl) && name == "wandb" && job_.options.contains("wandb_project");
-      if (take_flag({("use_" + name).c_str()}) || has_project || std::ranges::count(asked, name) > 0)
+      if (take_flag({("use_" + name).c_str()}) || has_project || std::ranges::count(asked, name) > 0) {
         trackers.push_back(name);
+      }
     }
     if (!trackers.empty()) set("report-to", join(trackers, ","), "report_to");
     for (const std::string& name : asked) {
@@ -168,8 +169,9 @@ class Translator {
     }
     for (const std::string& source : split(texts_of(item).front(), ',')) {
       const size_t rows = is(Trainer::kSwift) ? source.rfind('#') : std::string::npos;
-      if (std::string_view(ours) == "dataset")
+      if (std::string_view(ours) == "dataset") {
         row_counts_.insert(rows != std::string::npos ? source.substr(rows + 1) : "");
+      }
       std::string name = source.substr(0, rows);
       name.erase(0, name.find_first_not_of(' '));
       result_.recipe[ours].push_back(is(Trainer::kLlamaFactory) ? registered(name) : name);
@@ -307,8 +309,9 @@ class Translator {
 
   // ms-swift writes SOURCE#N.
   void limit_rows() {
-    if (row_counts_.size() > 1)
+    if (row_counts_.size() > 1) {
       return note("The datasets have different numbers of rows, and --max-rows is one for all. All rows are used.");
+    }
     if (row_counts_.empty() || row_counts_.begin()->empty()) return;
     set("max-rows", *row_counts_.begin(), "The number of rows");
     note("ms-swift draws its number of rows at random, and --max-rows takes the first.");
@@ -317,8 +320,9 @@ class Translator {
   void drop_what_cannot_act() {
     Json& recipe = result_.recipe;
     if (text("tuner") != "lora") {
-      for (const char* name : {"lora-rank", "lora-alpha", "lora-dropout", "use-rslora", "modules-to-save"})
+      for (const char* name : {"lora-rank", "lora-alpha", "lora-dropout", "use-rslora", "modules-to-save"}) {
         recipe.erase(name);
+      }
     }
     if (has("max-steps")) recipe.erase("epochs");
     if (recipe.value("warmup-steps", 0) > 0) recipe.erase("warmup-ratio");

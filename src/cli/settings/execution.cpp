@@ -14,7 +14,7 @@ constexpr auto kExecution = std::to_array<Option>({
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen references"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
-    {"offload", kList, "base,activations,optimizer", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments; or none (default: auto, under which train offloads what it must to fit)"},
+    {"offload", kList, "base,activations,optimizer|auto|none", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments (default: auto, under which train offloads what it must to fit)"},
     {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
 });
 
@@ -54,8 +54,8 @@ Offload offload_settings(const Options& options) {
   auto named = options.find<std::vector<std::string>>("offload").value_or(std::vector<std::string>());
   if (named == std::vector<std::string>{"none"} || offloads_as_needed(options)) named.clear();
   for (const std::string& name : named) {
-    require<UsageError>(std::ranges::count(known, name) > 0, "--offload takes ", join(known), ", and not ", name, ".",
-                        suggestion(name, known));
+    require<UsageError>(std::ranges::count(known, name) > 0, "--offload takes ", join(known),
+                        ", or else auto or none, and not ", name, ".", suggestion(name, known));
   }
   const auto has = [&](const std::string& name) { return std::ranges::count(named, name) > 0; };
   const Offload offload{has(known[0]), has(known[1]), has(known[2])};

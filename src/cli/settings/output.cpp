@@ -16,7 +16,7 @@ constexpr auto kOutput = std::to_array<Option>({
     {"resume", kFlag, "", "false", kTraining, "go on from its newest checkpoint, on any layout"},
     {"save-steps", kInteger, "N", "0", kTraining, "write checkpoint-STEP/ every N steps; with 0, --save-interval decides"},
     {"save-dtype", kChoice, "float32|bfloat16|fp8", "", kUpdating, "the precision of saved weights; fp8 is the form that the family is published in (default: each as it came, and float32 for adapters)"},
-    {"save-dtype", kChoice, "float32|bfloat16|fp8|nvfp4|int4", "", kConverting, "the precision of saved weights; fp8 is the form that the family is published in; the last two round the routed experts, or all projections of a model without any (default: each as it came)"},
+    {"save-dtype", kChoice, "float32|bfloat16|fp8|nvfp4|int4", "", kConverting, "the precision of saved weights; fp8 is the form that the family is published in; the last two round the routed experts, or all projections of a model without any (default: each as it came, and for init the dtype of the config)"},
     {"average", kList, "A,B", "", kExport, "write the mean of the weights of --model and of these other checkpoints"},
     {"max-shard-size", kBytes, "SIZE", "5GB", kConverting, "the most bytes of weights in one file"},
     {"log-max-logit", kFlag, "", "false", kUpdating, "log each step's largest attention logit, as --qk-clip does"},

@@ -53,8 +53,9 @@ Plan plan_tasks(const FlashAttention& problem) {
     for (int64_t key_head = 0; key_head < problem.keys.heads; ++key_head) {
       for (const Range heads : pieces(Range{key_head, key_head + 1}.scaled(sharers), plan.most_heads)) {
         const int64_t first = std::ssize(plan.tasks);
-        for (int64_t span = 0; span < spans; ++span)
+        for (int64_t span = 0; span < spans; ++span) {
           plan.tasks.push_back({std::ssize(plan.groups), share(keys, spans, span)});
+        }
         plan.groups.push_back({run, key_head, heads, {first, first + spans}});
       }
     }
@@ -130,8 +131,9 @@ void decode_attention(const FlashAttention& problem) {
   parallel_for(count, [&](int64_t index) {
     const auto [group_index, slots] = plan.tasks[index];
     const Group& group = plan.groups[group_index];
-    if (group.tasks.size() == 1)
+    if (group.tasks.size() == 1) {
       return attend(problem, group, slots, group.own(problem.out), group.own(problem.statistics));
+    }
     const Matrix own = spans.token(index).row_block({0, group.heads.size()});
     attend(problem, group, slots, own.column_block({0, width}), own.column_block({width, width + 2}));
   });

@@ -70,8 +70,11 @@ std::vector<MatmulTask> plan_tasks(std::span<const Matmul> matmuls) {
     const Granule granule = granule_of(matmul);
     const int64_t depth = depth_of(matmul);
     const int64_t fewest_rows = std::min(out.rows, out.columns <= kFewRows ? kFewestNarrowTaskRows : kFewestTaskRows);
-    const int64_t most_columns = std::clamp(small_work / (fewest_rows * depth), granule.columns, kBlockColumns);
-    for (const Range columns : pieces({0, out.columns}, even_step(out.columns, most_columns, granule.columns))) {
+    // Few rows give few tasks, unless panels are cut too.
+    const int64_t fewest_columns = out.rows <= kFewRows ? std::min(granule.columns, kPadding) : granule.columns;
+    const int64_t most_columns = std::clamp(small_work / (fewest_rows * depth), fewest_columns, kBlockColumns);
+    const int64_t multiple = most_columns < granule.columns ? fewest_columns : granule.columns;
+    for (const Range columns : pieces({0, out.columns}, even_step(out.columns, most_columns, multiple))) {
       const int64_t row_work = columns.size() * depth;
       for (Range rows; rows.end < out.rows; work -= rows.size() * row_work) {
         const int64_t most_rows = std::clamp(work / (threads * row_work), fewest_rows, kMostTaskRows);

@@ -94,8 +94,9 @@ void sinkhorn_backward(const Sinkhorn& problem, const float* out_gradient, float
   parallel_for(ceil_div(problem.tokens, kTaskTokens), [&](int64_t index) {
     const Task task(problem, index);
     std::vector<Square> inputs(problem.normalisations, task.load(problem.matrices));
-    for (int64_t step = 1; step < problem.normalisations; ++step)
+    for (int64_t step = 1; step < problem.normalisations; ++step) {
       task.normalise(step - 1, inputs[step] = inputs[step - 1]);
+    }
     Square sums = task.load(out_gradient);
     for (int64_t step = problem.normalisations - 1; step >= 0; --step) task.undo(step, inputs[step], sums);
     task.store(sums, gradient);

@@ -12,8 +12,8 @@ namespace gloam::kernels {
 namespace {
 
 constexpr int64_t kBatchQueriesPerThread = 4;
-constexpr int64_t kFewestBatchQueries = 32;
-constexpr int64_t kKeyRangesPerThread = 4;
+constexpr int64_t kFewestBatchQueries = 16;
+constexpr int64_t kKeyRangesPerThread = 2;
 constexpr int64_t kFewestRangeKeys = 12;
 
 // A table of up to 8 MiB stays in the L3 cache, from where keys come soon enough. To fetch them ahead then costs 7%.

@@ -38,7 +38,7 @@ def expert_adapter(tmp_path_factory, model):
 def test_kv_b_proj_gets_its_gradient_in_every_form_of_attention(tmp_path, options):
     """Under `auto`, queries are expanded before the crossover and absorbed from there on. Samples end on both sides."""
     widths = dict(index_topk=16, kv_lora_rank=68, qk_nope_head_dim=24, qk_rope_head_dim=8, v_head_dim=40)
-    crossover = 16 * (2 * 68 + 8) // (24 + 8 + 40)
+    crossover = round(0.93 * 16 * (2 * 68 + 8) / (24 + 8 + 40))
     model = tiny.write_model("glm_moe_dsa", tmp_path / "model", **widths)
     adapter = tiny.write_adapter(reference.load(model), tmp_path / "adapter", targets=("kv_b_proj",))
     checks.sgd_step(

@@ -128,13 +128,11 @@ def test_feature_that_gloam_lacks_is_refused_by_name(llama, dataset, make_adapte
     assert cause in product.error("eval --model", llama, "--adapter", adapter, "--dataset", dataset)
 
 
-def test_dropout_is_off_in_eval_and_must_be_waived_for_training(tmp_path, llama, dataset, make_adapter):
+def test_dropout_is_off_in_eval_and_can_be_waived_for_training(tmp_path, llama, dataset, make_adapter):
     adapter = make_adapter(llama, target_modules=["q_proj"], lora_dropout=0.5)
     checks.logprobs_match(tmp_path, llama, reference.adapted(llama, adapter), "--adapter", adapter)
     training = product.training(llama, dataset, tmp_path / "out", "--adapter", adapter)
-    assert "lora_dropout" in product.error(*training)
-    assert "--lora-dropout" in product.error(*training, "--lora-dropout 0.5", status=2)
-    product.run(*training, "--lora-dropout 0")
+    assert "dropout of 0.5, and trains with 0" in product.messages(*training, "--lora-dropout 0")
     assert json.loads((tmp_path / "out/final/adapter_config.json").read_text())["lora_dropout"] == 0
 
 

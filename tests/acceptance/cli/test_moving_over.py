@@ -6,6 +6,9 @@ import pytest
 import yaml
 
 import product
+import tiny
+from chats import say
+from product import Word
 
 COMMON = "learning_rate: 3e-4\ngradient_accumulation_steps: 5\nlora_alpha: 10\nsave_total_limit: 2\n"
 ARGUMENTS = "per_device_train_batch_size: 3\nnum_train_epochs: 2\nlr_scheduler_type: constant_with_warmup\n"
@@ -46,7 +49,8 @@ def test_each_trainers_recipe_gives_the_same_run(translate, trainer):
 def test_what_a_job_leaves_out_takes_its_own_trainers_default(translate):
     recipe, notes = translate("model: a/b\n", "--devices 3")
     assert some(recipe, "batch-size lora-rank lora-alpha weight-decay adam-beta2") == [18, 8, 32, 0.1, 0.95]
-    assert "lora_dropout has no counterpart" in notes
+    assert some(recipe, "lora-dropout target-modules") == [0.05, ["served"]]
+    assert "kv_b_proj" in notes
     recipe, _ = translate("base_model: a/b\n")
     assert some(recipe, "tuner batch-size epochs overlong lora-rank") == ["full", 1, 1, "drop", None]
 
@@ -63,9 +67,19 @@ NPROC_PER_NODE=$cards swift rlhf --rlhf_type grpo --model=a/b \\
     recipe, notes = translate(script.replace("\n", line_end), name="job.sh")
     assert some(recipe, "model objective batch-size clip-high") == ["a/b", "grpo", 12, 0.2]
     assert some(recipe, "dataset target-modules") == [["my rows.jsonl", "more.jsonl"], ["q_proj", "v_proj"]]
-    assert "my rows.jsonl#500" in notes
+    assert "different numbers of rows" in notes
+    assert "lora_dropout is left out" in notes
     assert "--sampler" in notes
     assert not (tmp_path / "ran").exists()
+
+
+def test_trackers_a_system_message_and_a_number_of_rows_carry_over(translate):
+    job = "model: a/b\ndataset: [a#300, b#300]\nsystem: Be brief.\nuse_rslora: true\nreport_to: [swanlab, aim]\n"
+    recipe, notes = translate(job)
+    assert some(recipe, "dataset max-rows system") == [["a", "b"], 300, "Be brief."]
+    assert some(recipe, "use-rslora report-to") == [True, ["swanlab"]]
+    assert "report_to has aim" in notes
+    assert translate("base_model: a/b\nwandb_project: tides\n")[0]["report-to"] == ["wandb"]
 
 
 def test_a_packed_batch_is_counted_in_tokens_and_split_samples_once(translate):
@@ -128,3 +142,44 @@ def test_values_are_taken_as_people_type_them(tmp_path, llama, dataset):
     recipe = yaml.safe_load((tmp_path / "out/resolved-recipe.yaml").read_text())
     assert some(recipe, "dtype max-length save-steps max-steps") == ["bfloat16", 2048, 1500, 1]
     assert (recipe["target-modules"], len(recipe["dataset"])) == (["q_proj", "v_proj"], 2)
+
+
+def test_a_flag_with_one_dash_is_told_so():
+    assert "-seed needs two dashes" in product.error("train -seed 1", status=2)
+
+
+def test_an_adapter_names_its_own_model(tmp_path, llama, dataset):
+    product.train(llama, dataset, tmp_path / "out")
+    adapter = tmp_path / "out/final"
+    scoring = ["eval --dataset", dataset, "--adapter", adapter]
+    assert product.report(*scoring) == product.report(*scoring, "--model", llama)
+    product.run("export --adapter", adapter, "--output-dir", tmp_path / "merged")
+    product.run("train --max-steps 1 --adapter", adapter, "--dataset", dataset, "--output-dir", tmp_path / "more")
+
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    for base, cause in ((str(tmp_path / "moved"), "Name its new place"), (None, "--model is required")):
+        (adapter / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": base}))
+        assert cause in product.error(*scoring, status=2)
+
+
+def test_only_the_first_rows_of_each_dataset_are_used(tmp_path, llama):
+    (tmp_path / "shards").mkdir()
+    for file, ids in {
+        "shards/a.jsonl": [2, 3],
+        "shards/b.jsonl": [4, 5],
+        "shards/c.jsonl": [6],
+        "one.jsonl": [7],
+    }.items():
+        tiny.write_dataset([{"input_ids": [token] * 4} for token in ids], tmp_path / file)
+    samples = product.preview(llama, tmp_path / "shards/*.jsonl", "--dataset", tmp_path / "one.jsonl", "--max-rows 3")
+    assert [sample["input_ids"][0] for sample in samples] == [2, 3, 4, 7]
+
+
+@pytest.mark.usefixtures("warm_worker")
+def test_a_system_message_goes_to_the_conversations_that_lack_one(tmp_path, chat):
+    turns = [say("user", "Hello"), say("assistant", "Hi")]
+    own = {"messages": [say("system", "Own"), *turns]}
+    given = tiny.write_dataset([{"messages": turns}, own], tmp_path / "given.jsonl")
+    meant = tiny.write_dataset([{"messages": [say("system", "Be brief"), *turns]}, own], tmp_path / "meant.jsonl")
+    found, expected = product.preview(chat[0], given, "--system", Word("Be brief")), product.preview(chat[0], meant)
+    assert [sample["input_ids"] for sample in found] == [sample["input_ids"] for sample in expected]

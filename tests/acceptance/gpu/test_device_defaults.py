@@ -232,14 +232,21 @@ def test_one_offloaded_input_is_fetched_ahead_and_the_host_never_waits_for_it(tm
     assert waits_when_offloaded == waits_when_kept
 
 
-def test_a_run_that_outgrows_the_card_is_told_the_options_that_fit(tmp_path, few, monkeypatch):
+def test_a_run_that_outgrows_the_card_is_told_the_options_that_fit_or_offloads_by_itself(
+    tmp_path, few, card, monkeypatch
+):
     """Weights, gradients and moments take 16 bytes a parameter, and the card has room for 13."""
     model = tiny.write_model("llama", tmp_path / "model", num_hidden_layers=48, hidden_size=256, intermediate_size=2048)
     monkeypatch.setenv("GLOAM_MOCK_BYTES", str(13 * (model / "model.safetensors").stat().st_size // 4))
     options = "--device cuda --tuner full"
-    result = product.attempt(*product.training(model, few, tmp_path / "out", options))
+    result = product.attempt(*product.training(model, few, tmp_path / "out", options, "--offload none"))
     assert result.returncode == 1
     assert "error: the GPU is out of memory. Lower --micro-batch-tokens" in result.stderr
     advice = result.stderr.split("It would fit with ")[1].split(". ")[0]
     assert "optimizer" in advice.partition("--offload ")[2]
     product.train(model, few, tmp_path / "advised", options, advice)
+
+    card(13 * (model / "model.safetensors").stat().st_size // 4)
+    said = product.messages(*product.training(model, few, tmp_path / "by-itself", options))
+    assert "optimizer" in said.partition("and so takes --offload ")[2].split()[0]
+    assert product.steps(tmp_path / "by-itself")[0]["loss"] == approx(product.steps(tmp_path / "advised")[0]["loss"])

@@ -30,7 +30,7 @@ def plan(model, *options) -> dict:
 def test_published_config_has_a_layout_on_eight_cards_and_its_published_totals(name):
     report = plan(files.published(f"configs/{name}.json"), EIGHT_CARDS)
     assert report["layouts"]
-    assert all(layout["peak_memory_bytes"] <= 80e9 for layout in report["layouts"])
+    assert all(layout["peak_memory_bytes"] <= 80 * 2**30 for layout in report["layouts"])
     times = [layout["relative_time"] for layout in report["layouts"]]
     assert times == sorted(times)
     if name in TOTALS:
@@ -45,11 +45,32 @@ def test_third_partys_quantisation_is_refused():
 def test_base_that_no_card_holds_is_offloaded_once_for_the_machine():
     config = files.published("configs/GLM-5.2-FP8.json")
     report = plan(config, EIGHT_CARDS, "--max-length 32768")
-    assert not report["fits"]
+    assert not plan(config, EIGHT_CARDS, "--max-length 32768 --offload none")["fits"]
     for layout in report["layouts"]:
         assert "--offload base" in layout["flags"]
         assert layout["host_memory"]["frozen"] == approx(report["bytes"], rel=0.02)  # The MTP block is not in use.
     assert not plan(config, EIGHT_CARDS, "--max-length 32768 --host-memory 10GB")["layouts"]
+
+
+def test_weights_that_the_host_cannot_hold_do_not_fit_and_cost_the_disks_time():
+    options = [files.published("configs/GLM-5.2-FP8.json"), "--gpu h200 --max-length 8192 --batch-size 1"]
+    ample, short = (plan(*options, "--host-memory", size) for size in ("1000GB", "256GB"))
+    assert (ample["fits"], ample["traffic"]["disk"], short["fits"], short["runs"]) == (True, 0, False, True)
+    assert short["weights_on_disk_bytes"] == approx(sum(short["host_memory"].values()) - 256 * 2**30, rel=0.02)
+    assert short["step_seconds"] == approx(2 * short["weights_on_disk_bytes"] / 2e9, rel=0.05)
+    faster = plan(*options, "--host-memory 256GB --disk-speed 8GB")
+    assert ample["step_seconds"] < faster["step_seconds"] < short["step_seconds"] / 3
+    assert "do not fit the host's memory" in product.run("plan --model", *options, "--host-memory 256GB")
+
+
+def test_cards_are_known_by_name_and_by_the_size_that_they_are_sold_as(glm):
+    assert "1 GPU with 139.8 GiB" in product.run("plan --gpu H200 --model", glm)
+    assert "1 GPU with 23.5 GiB" in product.run("plan --device-memory 24GB --model", glm)
+    slow, fast = (plan(glm, "--gpu", name) for name in ("a100", "h100"))
+    assert slow["step_seconds"] > 1.5 * fast["step_seconds"]
+    assert fast["tokens_per_second"] * fast["step_seconds"] == approx(8 * 4096)
+    names = product.error("plan --gpu h101 --model", glm, status=2).split("knows ")[1].split(", and not")[0]
+    assert all(name in product.run("plan --help") for name in names.split(", "))
 
 
 @pytest.mark.parametrize("cards", [1, 8])

@@ -1,7 +1,10 @@
 """TensorBoard's files, the report, and the saved recipe and template."""
 
 import html.parser
+import json
+import math
 import shutil
+import statistics
 
 import pytest
 from pytest import approx
@@ -39,7 +42,7 @@ def test_tensorboard_reads_each_step_once(output):
 
     for key in ("loss", "grad_norm", "learning_rate"):
         assert curve(f"train/{key}") == [(step["step"], approx(step[key])) for step in product.steps(output)]
-    assert [step for step, _ in curve("eval/" + HOSTILE.replace("=", ""))] == [3, 6, 7]
+    assert [step for step, _ in curve("eval/" + HOSTILE.replace("=", ""))] == [0, 3, 6, 7]
 
 
 class Page(html.parser.HTMLParser):
@@ -64,7 +67,20 @@ def test_report_draws_every_step_loads_nothing_and_keeps_names_as_text(output):
     heights = [-float(point.split(",")[1]) for point in training]
     losses = [step["loss"] for step in product.steps(output)]
     assert sorted(range(7), key=heights.__getitem__) == sorted(range(7), key=losses.__getitem__)
-    assert len(evaluation) == 3
+    assert len(evaluation) == 4
+
+
+def test_report_has_a_log_scale_and_marks_the_best_step_and_the_resume(output):
+    page = Page((output / "report.html").read_text())
+    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    best = min((line["eval_loss"], line["step"]) for line in lines if "eval_loss" in line)[1]
+    assert f"Best at step {best}." in page.text
+    assert "Resumed after step 4." in page.text
+    assert {"best", "resume", "linear", "log"} <= {rest.get("class") for _, rest in page.elements}
+    _, _, on_log_scale, *_ = (rest["points"].split() for tag, rest in page.elements if tag == "polyline")
+    heights = [float(point.split(",")[1]) for point in on_log_scale]
+    logarithms = [math.log(step["loss"]) for step in product.steps(output)]
+    assert statistics.correlation(heights, logarithms) == approx(-1, abs=1e-3)
 
 
 def test_report_draws_speed_peak_logits_and_expert_load(tmp_path, glm, dataset):

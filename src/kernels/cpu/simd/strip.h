@@ -53,8 +53,9 @@ GLOAM_INLINE void fetch_piece(Pieces& ahead) {
   if (ahead.next == ahead.end) return;
   const uintptr_t piece = *ahead.next++;
 #pragma GCC unroll 4
-  for (uintptr_t at = 0; at < kPieceBytes; at += kLineBytes)
+  for (uintptr_t at = 0; at < kPieceBytes; at += kLineBytes) {
     __builtin_prefetch(same_bits<const void*>(piece + at), 0, 2);
+  }
 }
 
 template <typename Format, bool Gathered, int64_t Rows, int64_t Vectors>
