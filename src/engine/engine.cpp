@@ -70,7 +70,7 @@ Optimizer& Engine::optimizer() {
   return optimizer_.emplace(settings_.optimizer, model().trained_parameters(), mesh_, execution().offload.optimizer);
 }
 
-int64_t Engine::micro_batch_tokens() const { return gloam::micro_batch_tokens(execution(), model()); }
+int64_t Engine::micro_batch_tokens() const { return gloam::micro_batch_tokens(execution()); }
 
 std::string Engine::describe_execution() const {
   const Recompute recompute = execution().recompute;

@@ -110,8 +110,8 @@ std::pair<Tensor, Tensor> factors_with_z_loss(const Chunk& chunk, const Columns&
 void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight, const VocabularyShard& shard,
                 const Wanted& wanted, Tensors& gradients) {
   const LoraMatmul matmul(backend, {weight}, {{0, {0, weight.outer()}, {0, chunk.x.size(0)}, 0}});
-  const Side inner = matmul.with_low_rank(chunk.x.unsqueeze(1), Direction::kOutward);
-  const Tensor logits = matmul.project(inner, Direction::kOutward, at::kFloat).squeeze(1);
+  const Side inner = matmul.with_low_rank(chunk.x, Direction::kOutward);
+  const Tensor logits = matmul.project(inner, Direction::kOutward, at::kFloat);
   if (chunk.temperature != 1) logits.div_(chunk.temperature);
   const Columns columns(chunk.targets, shard, logits.size(1));
   const Tensor picked = logits.gather(1, columns.index);
@@ -132,11 +132,10 @@ void take_chunk(const Backend& backend, const Chunk& chunk, const Weight& weight
   }
   // The matmuls of a bfloat16 run are then twice as fast on some processors, whatever the type of the weight.
   const bool rounds = backend.uses_cpu_kernel(logits) && backend.type == at::kBFloat16 && kernels::multiplies_pairs();
-  const Side outer =
-      matmul.with_low_rank((rounds ? logits.to(at::kBFloat16) : logits).unsqueeze(1), Direction::kInward);
+  const Side outer = matmul.with_low_rank(rounds ? logits.to(at::kBFloat16) : logits, Direction::kInward);
   matmul.add_gradients(inner, outer, wanted, gradients);
   if (wanted.back()) {
-    chunk.x_gradient.copy_(matmul.project(outer, Direction::kInward, chunk.x.scalar_type()).squeeze(1));
+    chunk.x_gradient.copy_(matmul.project(outer, Direction::kInward, chunk.x.scalar_type()));
   }
 }
 

@@ -66,7 +66,7 @@ Tensors backward(const std::vector<Use>& uses, Direction direction, const Wanted
   return gradients;
 }
 
-// x: [tokens, heads, width]
+// x: as a Side has it
 Tensors apply(const Tensor& x, const std::vector<Use>& uses, Direction direction, at::ScalarType type) {
   Tensors inputs;
   for (const Use& use : uses) inputs.insert(inputs.end(), use.parameters.begin(), use.parameters.end());
@@ -84,13 +84,6 @@ Tensors apply(const Tensor& x, const std::vector<Use>& uses, Direction direction
     if (std::find(wanted.begin(), wanted.end() - 1, true) == wanted.end() - 1) recorded.saved[0].reset();
     return recorded;
   });
-}
-
-// x: [tokens, inner]
-Tensors apply_outward(const Tensor& x, const std::vector<Use>& uses, at::ScalarType type) {
-  Tensors outputs = apply(x.unsqueeze(1), uses, Direction::kOutward, type);
-  for (Tensor& output : outputs) output = output.squeeze(1);
-  return outputs;
 }
 
 void check_input(const Tensor& x, int64_t rows, const Weight& weight) {
@@ -152,7 +145,7 @@ Tensors linear_rows(const Backend& backend, const Tensor& x, const std::vector<W
   for (size_t index = 0; index < weights.size(); ++index) {
     uses.push_back(use_of({backend, {weights[index]}, {{0, used[index], {0, x.size(0)}, 0}}}));
   }
-  return apply_outward(x, uses, type);
+  return apply(x, uses, Direction::kOutward, type);
 }
 
 }  // namespace
@@ -177,7 +170,8 @@ Tensor grouped_linear(const Backend& backend, const Tensor& x, std::vector<Weigh
     for (size_t group = 0; group < parts.size(); ++group) parts[group] = linear(backend, parts[group], weights[group]);
     return at::cat(parts);
   }
-  return apply_outward(x, {use_of(grouped_matmul(backend, std::move(weights), counts))}, x.scalar_type()).front();
+  return apply(x, {use_of(grouped_matmul(backend, std::move(weights), counts))}, Direction::kOutward, x.scalar_type())
+      .front();
 }
 
 Tensors stacked_linear(const Backend& backend, const Tensor& x, const std::vector<Weight>& stacks,
@@ -191,7 +185,7 @@ Tensors stacked_linear(const Backend& backend, const Tensor& x, const std::vecto
   std::vector<Use> uses;
   uses.reserve(stacks.size());
   for (const Weight& stack : stacks) uses.push_back(use_of_stack(backend, stack, counts));
-  return apply_outward(x, uses, x.scalar_type());
+  return apply(x, uses, Direction::kOutward, x.scalar_type());
 }
 
 Tensor absorb(const Backend& backend, const Tensor& x, const Weight& weight, Range rows) {

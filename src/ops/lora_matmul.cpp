@@ -5,15 +5,26 @@
 namespace gloam::ops {
 namespace {
 
-Tensor part(const Tensor& activations, const Piece& piece) {
-  // In one step, since an expert's matmul can be as short as a few views.
+// The first columns of a piece's activations. It takes one step, since a small matmul is as quick as a few views.
+Tensor part(const Tensor& activations, const Piece& piece, int64_t columns) {
   const int64_t offset = piece.tokens.begin * activations.stride(0) + piece.head * activations.stride(1);
-  return activations.as_strided({piece.tokens.size(), activations.size(2)},
-                                {activations.stride(0), activations.stride(2)}, activations.storage_offset() + offset);
+  return activations.as_strided({piece.tokens.size(), columns}, {activations.stride(0), activations.stride(-1)},
+                                activations.storage_offset() + offset);
 }
 
+Tensor part(const Tensor& activations, const Piece& piece) { return part(activations, piece, activations.size(-1)); }
+
 Tensor low_rank_part(const Tensor& low_rank, const Piece& piece, const Weight& weight) {
-  return part(low_rank, piece).narrow(1, 0, weight.a.size(0));
+  return part(low_rank, piece, weight.a.size(0));
+}
+
+// Of W, B or their gradients.
+Stored own_rows(const Stored& matrix, const Piece& piece) {
+  return piece.weight_rows.size() == matrix.shape()[0] ? matrix : matrix.slice(0, piece.weight_rows);
+}
+
+Shape with_width(const Tensor& activations, int64_t width) {
+  return resized(activations.sizes(), activations.dim() - 1, width);
 }
 
 // A matrix stored as [outer, inner], as the right operand of a matmul that goes in `direction`.
@@ -23,7 +34,7 @@ Stored facing(const Stored& matrix, Direction direction) {
 
 // The factor that activations going in `direction` meet first.
 Tensor first_factor(const Weight& weight, const Piece& piece, Direction direction) {
-  return direction == Direction::kOutward ? weight.a : rows_of(weight.b, piece.weight_rows);
+  return direction == Direction::kOutward ? weight.a : own_rows(weight.b, piece).values;
 }
 
 }  // namespace
@@ -38,7 +49,7 @@ LoraMatmul::LoraMatmul(const Backend& backend, std::vector<Weight> weights, std:
 Side LoraMatmul::with_low_rank(const Tensor& full, Direction direction) const {
   Side side{with_contiguous_rows(full), {}};
   if (rank_ == 0) return side;
-  side.low_rank = at::empty(resized(full.sizes(), 2, rank_), float32_like(full));
+  side.low_rank = at::empty(with_width(full, rank_), float32_like(full));
   std::vector<Matmul> matmuls;
   for (const Piece& piece : pieces_) {
     const Weight& weight = weights_[piece.weight];
@@ -55,15 +66,13 @@ Side LoraMatmul::with_low_rank(const Tensor& full, Direction direction) const {
 Tensor LoraMatmul::project(const Side& from, Direction direction, at::ScalarType type, const Tensor& sum) const {
   const int64_t width =
       direction == Direction::kOutward ? pieces_.front().weight_rows.size() : weights_.front().inner();
-  const Tensor to =
-      sum.defined() ? sum : at::empty(resized(from.full.sizes(), 2, width), from.full.options().dtype(type));
+  const Tensor to = sum.defined() ? sum : at::empty(with_width(from.full, width), from.full.options().dtype(type));
   std::vector<Matmul> matmuls;
   for (const Piece& piece : pieces_) {
     if (piece.tokens.empty()) continue;
     const Weight& weight = weights_[piece.weight];
-    Matmul matmul{part(to, piece),
-                  {{part(from.full, piece), facing(weight.base.slice(0, piece.weight_rows), direction)}},
-                  sum.defined()};
+    Matmul matmul{
+        part(to, piece), {{part(from.full, piece), facing(own_rows(weight.base, piece), direction)}}, sum.defined()};
     if (weight.adapted()) {
       matmul.terms.push_back({low_rank_part(from.low_rank, piece, weight),
                               facing(first_factor(weight, piece, reverse(direction)), direction)});
@@ -87,8 +96,7 @@ void LoraMatmul::add_gradients(const Side& inner, const Side& outer, const Wante
   };
   const auto add_to_rows = [&](size_t index, const Piece& piece, const Tensor& right) {
     const bool accumulate = prepare(index, piece.weight_rows.size() == tensors[index].size(0));
-    matmuls.push_back(
-        {rows_of(gradients[index], piece.weight_rows), {{part(outer.full, piece).t(), right}}, accumulate});
+    matmuls.push_back({own_rows(gradients[index], piece).values, {{part(outer.full, piece).t(), right}}, accumulate});
   };
 
   std::vector<std::vector<Term>> terms_of_a(weights_.size());  // all pieces of a weight share its A

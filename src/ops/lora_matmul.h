@@ -17,7 +17,7 @@ struct Piece {
   int64_t head;
 };
 
-// Activations on one side of the weights.
+// Activations on one side of the weights. If all pieces have head 0, they may lack that dimension.
 struct Side {
   Tensor full;      // [tokens, heads, width]
   Tensor low_rank;  // [tokens, heads, rank], float32: `full` through the nearer factor, scaled, if there is one

@@ -26,7 +26,7 @@ Estimator::Stage::Stage(const Estimator& estimator, const Layout& layout, int64_
   const Workload& workload = estimator.workload_;
   const int64_t samples = ceil_div(workload.samples, layout.data_ranks());
   int64_t step_tokens = workload.longest + (samples - 1) * workload.typical;
-  const int64_t room = micro_batch_tokens(layout.execution, model_, mesh_.context);
+  const int64_t room = micro_batch_tokens(layout.execution);
   const int64_t packed = step_tokens <= room ? step_tokens : room / workload.typical * workload.typical;
   const int64_t tokens = std::max(workload.longest, full_micro_batch.value_or(packed));
   // A step that can be longer still has a second micro-batch, which runs beside the gradients of the first.

@@ -62,7 +62,7 @@ class Trainer {
         profiler_(output.profile, profile_folder(output.folder), world.rank(), compute_device().is_cuda()),
         liveness_(engine().model()),
         record_{output.defining_options,
-                record_of_micro_batch_size(layout_of(settings.job.mesh, engine().execution(), world), engine().model()),
+                record_of_micro_batch_size(layout_of(settings.job.mesh, engine().execution(), world)),
                 output.lasting_options, engine().loaded().saves_plain_bfloat16(output.type)},
         checkpointer_(std::make_unique<Checkpointer>(output.folder, long_run.on_checkpoint, folder_.get(), record_,
                                                      engine(), stopping_, world)) {

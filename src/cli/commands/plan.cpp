@@ -53,19 +53,13 @@ TableRow to_row(const char* title, const Figures& figures) {
   return {concat("  ", title), human_bytes(total), join(parts)};
 }
 
-// What all layouts of a plan share.
-struct Subject {
-  const Model* model;
-  double step_tokens;
-};
-
-Json to_json(const Candidate& candidate, const Subject& subject) {
+Json to_json(const Candidate& candidate, double step_tokens) {
   const auto& [layout, estimate] = candidate;
   return {{"flags", layout_flags(layout)},
           {"ranks", layout.ranks},
-          {"micro_batch_tokens", micro_batch_tokens(layout.execution, *subject.model, layout.mesh.context)},
+          {"micro_batch_tokens", micro_batch_tokens(layout.execution)},
           {"step_seconds", estimate.seconds},
-          {"tokens_per_second", subject.step_tokens / estimate.seconds},
+          {"tokens_per_second", step_tokens / estimate.seconds},
           {"weights_on_disk_bytes", std::llround(estimate.spilled)},
           {"peak_memory_bytes", std::llround(estimate.memory.total())},
           {"memory", to_json(figures_of(estimate.memory))},
@@ -80,10 +74,10 @@ std::string roughly(double value) {
   return rounded >= 10 ? grouped_digits(std::llround(rounded)) : concat(rounded);
 }
 
-std::string to_text(const Candidate& candidate, const Subject& subject) {
+std::string to_text(const Candidate& candidate, double step_tokens) {
   const auto& [layout, estimate] = candidate;
   std::vector<TableRow> rows{{"  estimated step", roughly(estimate.seconds) + " s",
-                              concat("about ", roughly(subject.step_tokens / estimate.seconds), " tokens a second")},
+                              concat("about ", roughly(step_tokens / estimate.seconds), " tokens a second")},
                              to_row("memory of a rank", figures_of(estimate.memory))};
   if (layout.gpu) rows.push_back(to_row("memory of a host", figures_of(estimate.host)));
   if (estimate.spilled > 0) {
@@ -93,9 +87,7 @@ std::string to_text(const Candidate& candidate, const Subject& subject) {
   if (estimate.traffic.between_ranks() + estimate.traffic.host + estimate.traffic.disk > 0) {
     rows.push_back(to_row("traffic of a rank", figures_of(estimate.traffic)));
   }
-  rows.push_back({"  micro-batch",
-                  grouped_digits(micro_batch_tokens(layout.execution, *subject.model, layout.mesh.context)),
-                  "tokens at most"});
+  rows.push_back({"  micro-batch", grouped_digits(micro_batch_tokens(layout.execution)), "tokens at most"});
   return concat("  ", layout_flags(layout), "\n", aligned_table(rows, 3));
 }
 
@@ -114,20 +106,20 @@ void declare_what_trains(Model& model, const TuningSettings& tuning, std::option
   choose_what_trains(model, tuning, adapter ? whole_tensors(model, *adapter) : std::vector<WholeTensor>());
 }
 
-std::string describe_search(const SearchResult& found, const Subject& subject, const Layout& asked,
+std::string describe_search(const SearchResult& found, double step_tokens, const Layout& asked,
                             const Capacity& capacity, int64_t shown) {
   const std::string hardware = concat(counted(asked.ranks, asked.gpu ? "GPU" : "CPU rank"), " with ",
                                       human_bytes(capacity.device), asked.ranks > 1 ? " each" : "");
   if (found.fitting.empty()) {
     return concat("No layout fits ", hardware, ". Try a lower --max-length, --batch-size or --micro-batch-tokens",
                   asked.execution.type == at::kFloat ? ", or --dtype bfloat16" : "", ". The smallest is:\n",
-                  found.smallest ? to_text(*found.smallest, subject) : "");
+                  found.smallest ? to_text(*found.smallest, step_tokens) : "");
   }
   const bool needs_disk = found.fitting.front().estimate.spilled > 0;
   std::string text =
       concat(needs_disk ? "Layouts that run from the disk on " : "Layouts that fit ", hardware, ", fastest first",
              shown < std::ssize(found.fitting) ? concat(" (", shown, " of ", found.fitting.size(), ")") : "", ":\n");
-  for (const Candidate& candidate : found.fitting | std::views::take(shown)) text += to_text(candidate, subject);
+  for (const Candidate& candidate : found.fitting | std::views::take(shown)) text += to_text(candidate, step_tokens);
   return text;
 }
 
@@ -176,7 +168,7 @@ void run_plan(const Options& typed, World& world) {
   Totals totals;
   for (const TensorInfo& tensor : tensors) totals.add(tensor);
   const Workload& step = estimator.workload();
-  const Subject subject{&model, static_cast<double>(step.samples * step.typical)};
+  const auto step_tokens = static_cast<double>(step.samples * step.typical);
   Json data{{"tensors", totals.tensors},
             {"elements", totals.elements},
             {"bytes", totals.bytes},
@@ -185,11 +177,11 @@ void run_plan(const Options& typed, World& world) {
             {"dtype", dtype_name(asked.execution.type)},
             {"fits", fits},
             {"runs", runs}};
-  data.update(to_json(given, subject));
+  data.update(to_json(given, step_tokens));
   data["layouts"] = Json::array();
   const std::optional<int64_t> limit = options.find<int64_t>("limit");
   for (const Candidate& candidate : found.fitting | std::views::take(limit.value_or(INT32_MAX))) {
-    data["layouts"].push_back(to_json(candidate, subject));
+    data["layouts"].push_back(to_json(candidate, step_tokens));
     data["layouts"].back()["relative_time"] = candidate.estimate.seconds / found.fitting.front().estimate.seconds;
   }
   print_result(options, world, data,
@@ -198,8 +190,8 @@ void run_plan(const Options& typed, World& world) {
                       human_bytes(static_cast<double>(totals.bytes)), "\nTraining ",
                       counted(estimator.trained_elements(), "parameter"), " on ", counted(step.samples, "sample"),
                       " of up to ", counted(step.longest, "token"), " a step, in ", dtype_name(asked.execution.type),
-                      "\n\nThe options as given ", fits ? "fit" : shortfall, ":\n", to_text(given, subject), "\n",
-                      describe_search(found, subject, asked, capacity, limit.value_or(kLayoutsShown)), "\n",
+                      "\n\nThe options as given ", fits ? "fit" : shortfall, ":\n", to_text(given, step_tokens), "\n",
+                      describe_search(found, step_tokens, asked, capacity, limit.value_or(kLayoutsShown)), "\n",
                       describe_limits(options, asked, step)));
 }
 

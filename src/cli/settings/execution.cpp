@@ -9,7 +9,7 @@ using enum Kind;
 
 // clang-format off
 constexpr auto kExecution = std::to_array<Option>({
-    {"micro-batch-tokens", kInteger, "N", "", kComputing, "pack whole samples into micro-batches of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096, or without experts 1536 for each context rank, up to that; a resumed run keeps its own)", 1},
+    {"micro-batch-tokens", kInteger, "N", "", kComputing, "pack whole samples into micro-batches of up to N tokens; a longer one goes alone (default: on a GPU, as many as its memory allows; on a CPU 4096; a resumed run keeps its own)", 1},
     {"recompute", kChoice, "auto|none|partial|layer|nested", "auto", kUpdating, "rebuild each layer's activations in the backward pass; partial keeps attention's output; nested rebuilds attention once more, apart from the MLP; auto goes by a GPU's whole memory, or a CPU's free memory"},
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen references"},

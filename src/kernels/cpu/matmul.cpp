@@ -21,6 +21,9 @@ constexpr int64_t kMostBlockDepth = 1024;
 // A term this shallow, such as an adapter's, does not repay a pass of its own over the sums.
 constexpr int64_t kMostShallowDepth = 64;
 
+// The left operand is staged, and fetched ahead, some strips at a time.
+constexpr int64_t kTurnRows = 4 * kStripRows;
+
 // A transposed left operand is staged this many rows at a time, which is several whole cache lines of it.
 constexpr int64_t kTransposedRows = 96;
 
@@ -56,7 +59,7 @@ void add_blocks(const Term& part, int64_t all_columns, std::vector<Block>& block
 
 int64_t rows_at_once(const Block& block) {
   if (block.left.column_stride != 1) return kTransposedRows;
-  return takes_matrix_unit(block) ? kMatrixUnitRows : kStripRows;
+  return takes_matrix_unit(block) ? kMatrixUnitRows : kTurnRows;
 }
 
 void multiply_rows(const Block& block, Range rows, const Panels& right, const OutRows& sums, Write write,

@@ -8,9 +8,6 @@
 
 namespace gloam::kernels {
 
-// A weight is packed anew after so many rows of the output. More would push the sums out of the cache.
-inline constexpr int64_t kMostTaskRows = 1536;
-
 struct Term {
   Matrix left;             // [rows, depth]
   Matrix right;            // [depth, columns]

@@ -11,6 +11,9 @@ namespace {
 constexpr int64_t kColumnMultiple = 64;  // whole panels on every instruction set
 constexpr int64_t kTasksPerThread = 4;
 
+// A weight is packed anew after so many rows of the output. More would push the sums out of the cache.
+constexpr int64_t kMostTaskRows = 1536;
+
 // Fewer rows would not repay the packing of the right operand, unless that is narrow.
 constexpr int64_t kFewestTaskRows = 96;
 constexpr int64_t kFewestNarrowTaskRows = 2 * kStripRows;
