@@ -170,7 +170,7 @@ void streams(const Table& table) {
   const Tensors inputs{noise({kQueries, 4, 4096}), noise({kQueries, 4096}), noise({kQueries, 4, 5}, at::kFloat)};
   const double stream = 1e-9 * static_cast<double>(inputs[1].nbytes());
   Table::both_passes(
-      name, [&] { return ops::mix_streams(ops::kBFloat16Kernels, inputs[0], inputs[1], inputs[2]); }, inputs,
+      name, [&] { return ops::Streams(ops::kBFloat16Kernels, inputs[0]).mix(inputs[1], inputs[2]); }, inputs,
       {9 * stream, 14 * stream}, "GB/s");
 }
 

@@ -12,7 +12,7 @@ target_include_directories(gloam_base PUBLIC .)
 target_include_directories(gloam_base SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(gloam_base PUBLIC nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
-folder_sources(kernel_sources kernels/cpu kernels/cpu/precision)
+folder_sources(kernel_sources kernels/cpu kernels/cpu/attention kernels/cpu/precision)
 add_library(gloam_kernels STATIC ${kernel_sources})
 target_link_libraries(gloam_kernels PUBLIC gloam_base PRIVATE ${TORCH_OPENMP})
 add_instruction_sets(gloam_kernels)

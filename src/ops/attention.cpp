@@ -1,9 +1,9 @@
 #include "ops/attention.h"
 
 #include "base/error.h"
-#include "kernels/cpu/decode_attention.h"
+#include "kernels/cpu/attention/decode_attention.h"
+#include "kernels/cpu/attention/sparse_attention.h"
 #include "kernels/cpu/rowwise.h"
-#include "kernels/cpu/sparse_attention.h"
 #include "ops/gpu/attention.h"
 #include "ops/gpu/rowwise.h"
 #include "ops/reference/attention.h"

@@ -125,24 +125,6 @@ Tensor gate(const Backend& backend, const Gate& terms, at::ScalarType type) {
   return (terms.values.defined() ? terms.values * result : result).to(type);
 }
 
-Tensor mean_square(const Backend& backend, const Tensor& x) {
-  const auto backward = [backend](const Tensors& saved, const Tensor& gradient) {
-    const Tensor factors = (gradient * (2 / static_cast<double>(saved[0].size(1)))).unsqueeze(1);
-    // Each row as one stream. ATen's product of two types takes three times as long on a GPU.
-    if (backend.uses_gpu_kernel(saved[0])) {
-      if (const auto scaled = gpu_mix_streams(saved[0].unsqueeze(1), {}, factors.unsqueeze(1))) {
-        return Tensors{scaled->squeeze(1)};
-      }
-    }
-    Tensor to_x = empty_rows_like(saved[0]);
-    return Tensors{at::mul_out(to_x, saved[0], factors)};
-  };
-  return differentiable({x}, [&](const Wanted&) {
-    const Tensor lengths = at::linalg_vector_norm(x, 2, Shape{1}, /*keepdim=*/false, at::kFloat);
-    return Recorded{lengths.square() / x.size(1), {x}, backward};
-  });
-}
-
 Tensor rope(const Backend& backend, const Tensor& x, const Angles& angles, int64_t first_channel, Pairing pairing) {
   const int64_t pairs = angles.cosines.size(1);
   require(x.dim() == 3 && angles.cosines.size(0) == x.size(0) && first_channel + 2 * pairs <= x.size(2),

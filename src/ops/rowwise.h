@@ -25,9 +25,6 @@ struct Gate {
 };
 Tensor gate(const Backend& backend, const Gate& terms, at::ScalarType type);
 
-// [tokens, width] to [tokens], in float32. Its backward pass makes nothing wider than `x`.
-Tensor mean_square(const Backend& backend, const Tensor& x);
-
 // Which channels form pair i: (2i, 2i + 1), or (i, i + pairs).
 enum class Pairing : uint8_t { kInterleaved, kHalves };
 

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "base/error.h"
-#include "kernels/cpu/indexer.h"
+#include "kernels/cpu/attention/indexer.h"
 #include "ops/gpu/select_keys.h"
 #include "ops/reference/attention.h"
 #include "ops/views.h"

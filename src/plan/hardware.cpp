@@ -39,10 +39,8 @@ double multiply_adds_per_second(at::ScalarType type) {
   constexpr int64_t kSide = 512;
   constexpr int kTries = 8;
   const Tensor square = at::ones({kSide, kSide}, type);
-  std::vector<ops::Matmul> matmuls;
-  for (int64_t index = 0; index < 2 * kernels::thread_count(); ++index) {
-    matmuls.push_back({at::empty_like(square), {{square, square}}});
-  }
+  std::vector<ops::Matmul> matmuls(2 * kernels::thread_count(), {{}, {{square, square}}});
+  for (ops::Matmul& matmul : matmuls) matmul.out = at::empty_like(square);
   double seconds = HUGE_VAL;
   for (int attempt = 0; attempt < kTries; ++attempt) {
     const Stopwatch clock;

@@ -102,7 +102,7 @@ TEST(ConvolutionOnGpu, RefusesARowThatTwoTokensReadAtOneTap) {
 
 TEST_P(RowwiseOnGpu, MixStreams) {
   const Operation mix = [](const ops::Backend& backend, const Tensors& in) {
-    return ops::mix_streams(backend, in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
+    return ops::Streams(backend, in[0]).mix(in.size() > 2 ? in[2] : Tensor(), in[1]);
   };
   const std::vector<std::string_view> problems{cuda::MixStreams::kName, cuda::MixStreamsBackward::kName};
   for (const auto [tokens, streams, width] :

@@ -13,7 +13,7 @@ include_directories(SYSTEM "${PROJECT_BINARY_DIR}/include" /usr/src/googletest/g
 include_directories("${root}/src" "${root}/src/parallel/gloo_declarations" /usr/src/googletest/googletest)
 
 file(GLOB kernel_sources "${root}/src/base/*.cpp" "${root}/src/kernels/cpu/*.cpp"
-     "${root}/src/kernels/cpu/precision/*.cpp")
+     "${root}/src/kernels/cpu/attention/*.cpp" "${root}/src/kernels/cpu/precision/*.cpp")
 add_library(gloam_kernels STATIC ${kernel_sources})
 target_compile_options(gloam_kernels PRIVATE -O3)
 target_link_libraries(gloam_kernels PRIVATE ${TORCH_OPENMP})

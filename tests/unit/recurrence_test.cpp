@@ -107,13 +107,22 @@ TEST_P(RecurrenceKernel, ConvolutionMatchesItsReference) {
 
 TEST_P(RecurrenceKernel, StreamsMixAsInTheirReference) {
   const Operation mix = [](const ops::Backend& backend, const Tensors& in) {
-    return ops::mix_streams(backend, in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
+    return ops::Streams(backend, in[0]).mix(in.size() > 2 ? in[2] : Tensor(), in[1]);
   };
   for (const auto [tokens, streams, width] : {std::array<int64_t, 3>{40, 4, 300}, {3, 7, 5}, {0, 4, 16}}) {
     expect_matches_reference(mix, {noise({tokens, streams, width}, type()), noise({tokens, 1, streams})});
     expect_matches_reference(mix, {noise({tokens, streams, width}, type()), noise({tokens, streams, streams + 1}),
                                    noise({tokens, width}, type())});
   }
+}
+
+TEST_P(RecurrenceKernel, AllUsesOfStreamsAddToTheirGradient) {
+  const Operation connect = [](const ops::Backend& backend, const Tensors& in) {
+    const ops::Streams streams(backend, in[0]);
+    const Tensor scales = streams.mean_square() + streams.flat().select(1, 3);
+    return streams.mix(streams.mix({}, in[1] * scales.view({-1, 1, 1})).squeeze(1), in[2]);
+  };
+  expect_matches_reference(connect, {noise({9, 4, 50}, type()), noise({9, 1, 4}), noise({9, 4, 5})});
 }
 
 TEST(SinkhornKernel, MatchesItsReference) {

@@ -3,14 +3,14 @@
 // none, and its tensors have shapes but no memory.
 #include <gtest/gtest.h>
 
+#include "kernels/cpu/attention/decode_attention.h"
+#include "kernels/cpu/attention/indexer.h"
+#include "kernels/cpu/attention/sparse_attention.h"
 #include "kernels/cpu/convolution.h"
-#include "kernels/cpu/decode_attention.h"
-#include "kernels/cpu/indexer.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/recurrence.h"
 #include "kernels/cpu/rowwise.h"
 #include "kernels/cpu/sinkhorn.h"
-#include "kernels/cpu/sparse_attention.h"
 #include "kernels/cpu/streams.h"
 #include "kernels/cpu/threads.h"
 
@@ -167,7 +167,7 @@ TEST(Tasks, PassesOverRows) {
     sum_rows(latents, nullptr, 1, latents);
     log_sum_exp(matrix(216, 154880), nullptr, nullptr);  // one chunk of the head
     convolve({channels, nullptr, matrix(5, channels.columns), channels});
-    mix_streams({streams, {}}, nullptr, streams);
+    mix_streams({&streams, 1}, nullptr, streams);
     sinkhorn({nullptr, 4, kTokens, 39, 0}, nullptr);
   });
   ASSERT_EQ(loops.size(), 10);

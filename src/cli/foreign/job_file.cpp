@@ -103,29 +103,51 @@ Json options_of(std::span<const std::string> words, const fs::path& file) {
   return options;
 }
 
-std::optional<Job> job_of(const Words& words, const fs::path& file) {
-  static const std::map<std::string, Trainer> kLaunchers = {{"swift sft", Trainer::kSwift},
-                                                            {"swift pt", Trainer::kSwift},
-                                                            {"swift rlhf", Trainer::kSwift},
-                                                            {"axolotl train", Trainer::kAxolotl},
-                                                            {"trl sft", Trainer::kTrl},
-                                                            {"trl dpo", Trainer::kTrl},
-                                                            {"trl kto", Trainer::kTrl},
-                                                            {"trl grpo", Trainer::kTrl},
-                                                            {"llamafactory-cli train", Trainer::kLlamaFactory}};
-  for (size_t at = 0; at + 1 < words.size(); ++at) {
-    const auto found = kLaunchers.find(concat(words[at], " ", words[at + 1]));
-    if (found != kLaunchers.end()) {
-      return Job{found->second, words[at + 1], options_of(std::span(words).subspan(at + 2), file)};
-    }
+// The options after --config come from that file, and the command's own win over them.
+Json with_config(Json options, const fs::path& file) {
+  const Json config = options.value("config", Json());
+  if (!config.is_string()) return options;
+  const fs::path path = config.get<std::string>();
+  require(fs::is_regular_file(path), file.string(), ": its command takes options from ", path.string(),
+          ", which is not there. Run `gloam translate` in the folder where the job would start.");
+  Json merged = from_yaml(load_recipe(path), 3);
+  options.erase("config");
+  merged.update(options);
+  return merged;
+}
+
+// The trainer and its command, if `words` begin with a launcher or with one of the scripts that TRL ships.
+std::optional<Job> launched_by(std::span<const std::string> words) {
+  static const std::map<std::string, std::pair<Trainer, Words>> kLaunchers = {
+      {"swift", {Trainer::kSwift, {"sft", "pt", "rlhf"}}},
+      {"axolotl", {Trainer::kAxolotl, {"train"}}},
+      {"llamafactory-cli", {Trainer::kLlamaFactory, {"train"}}},
+      {"trl", {Trainer::kTrl, {"sft", "dpo", "kto", "grpo", "orpo", "rloo", "reward"}}}};
+  const fs::path script = words[1];
+  const bool is_shipped = script.extension() == ".py" && script.parent_path().filename() == "scripts";
+  const auto found = kLaunchers.find(is_shipped ? "trl" : words[0]);
+  const std::string command = is_shipped ? script.stem().string() : words[1];
+  if (found == kLaunchers.end() || std::ranges::count(found->second.second, command) == 0) return std::nullopt;
+  return Job{found->second.first, command};
+}
+
+std::optional<Job> job_of(std::span<const std::string> words, const fs::path& file) {
+  for (; words.size() >= 2; words = words.subspan(1)) {
+    std::optional<Job> job = launched_by(words);
+    if (!job) continue;
+    job->options = with_config(options_of(words.subspan(2), file), file);
+    return job;
   }
   return std::nullopt;
 }
 
 Job read_script(const fs::path& file) {
-  std::string script = utf8_text(read_recipe_bytes(file)).value_or("");
+  std::optional<std::string> text = utf8_text(read_recipe_bytes(file));
+  require(text.has_value(), file.string(), " is not UTF-8 text. Save it as that.");
+  std::string script = std::move(text).value_or("");
   std::erase(script, '\r');
   Variables variables;
+  std::string program;  // the last Python file that the script names
   for (Words& words : commands_of(script)) {
     for (std::string& word : words) {
       const size_t equals = word.find('=');
@@ -133,6 +155,7 @@ Job read_script(const fs::path& file) {
         variables[word.substr(0, equals)] = with_value(word.substr(equals + 1), variables);
       }
       word = with_value(word, variables);
+      if (word.ends_with(".py")) program = word;
     }
     std::optional<Job> job = job_of(words, file);
     if (!job) continue;
@@ -144,8 +167,10 @@ Job read_script(const fs::path& file) {
     }
     return *job;
   }
-  fail(file.string(), " is not UTF-8 text with a command that gloam can translate: swift sft, pt or rlhf; ",
-       "llamafactory-cli train; or trl sft, dpo, kto or grpo. The name of a recipe must end in .yaml, .yml or .json.");
+  require(program.empty(), file.string(), " runs ", program, ", and gloam cannot tell what that code does. If it only ",
+          "hands its options to a trainer of TRL, write `trl sft`, `trl dpo`, `trl kto` or `trl grpo` in its place.");
+  fail(file.string(), " has no command that gloam can translate: swift sft, pt or rlhf; llamafactory-cli train; or ",
+       "trl sft, dpo, kto or grpo. The name of a recipe must end in .yaml, .yml or .json.");
 }
 
 }  // namespace

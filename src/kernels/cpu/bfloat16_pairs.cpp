@@ -73,9 +73,9 @@ Panels pack_paired_panels(const Matrix& matrix, Scratch& storage) {
 
 Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage) {
   const int64_t stride = padded_stride(columns);
-  float* words = storage.reserve(ceil_div(depth, 2) * stride);
-  simd().pair_bfloat16_rows({rows.data, 2 * rows.stride, words, stride, depth, columns}, rows.index);
-  Panels panels = unpacked({words, stride});
+  storage.reserve(ceil_div(depth, 2) * stride);
+  simd().pair_bfloat16_rows({rows.data, 2 * rows.stride, storage.data(), stride, depth, columns}, rows.index);
+  Panels panels = unpacked({storage.data(), stride});
   panels.paired = true;
   return panels;
 }

@@ -17,4 +17,12 @@ Panels pack_paired_panels(const Matrix& matrix, Scratch& storage);
 // The same for `depth` rows of bfloat16, whose stride is in words.
 Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage);
 
+// The two operands of `multiply_tiles`, as pairs or as float32.
+inline InRows left_operand(const Matrix& matrix, bool paired, Scratch& storage) {
+  return paired ? as_pairs(matrix, storage) : as_float32(matrix, storage);
+}
+inline Panels right_operand(const Matrix& matrix, bool paired, Scratch& storage) {
+  return paired ? pack_paired_panels(matrix, storage) : pack_panels(matrix, storage);
+}
+
 }  // namespace gloam::kernels

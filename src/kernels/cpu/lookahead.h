@@ -22,19 +22,19 @@ class Lookahead {
 
   void add(const void* start, int64_t bytes) {
     const auto first = std::bit_cast<uintptr_t>(start);
-    uintptr_t* last = starts_.data() + (pieces_.end - starts_.data());
-    const uintptr_t* full = starts_.data() + starts_.size();
-    for (uintptr_t piece = first - first % kLineBytes; piece < first + bytes && last != full; piece += kPieceBytes) {
-      *last++ = piece;
+    int64_t count = pieces_.end - starts_.data();
+    for (uintptr_t at = first - first % kLineBytes; at < first + bytes && count < kMostPieces; at += kPieceBytes) {
+      starts_[count++] = at;
     }
-    pieces_.end = last;
+    pieces_.end = starts_.data() + count;
   }
 
   // One of `parts` even shares of a matrix. Nibbles have no address, and are left out.
   void add(const Matrix& matrix, int64_t parts = 1, int64_t part = 0) {
     const bool by_rows = matrix.column_stride == 1;
     const int64_t bytes = (by_rows ? matrix.columns : matrix.rows) * bytes_of(matrix.element);
-    const Range lines = share(bytes > 0 ? (by_rows ? matrix.rows : matrix.columns) : 0, parts, part);
+    if (bytes == 0) return;
+    const Range lines = share(by_rows ? matrix.rows : matrix.columns, parts, part);
     for (int64_t line = lines.begin; line < lines.end; ++line) {
       add(by_rows ? matrix.address(line, 0) : matrix.address(0, line), bytes);
     }

@@ -40,7 +40,7 @@ bool takes_matrix_unit(const Block& block) { return is_paired(block) && matrix_u
 
 Panels pack(const Block& block, Scratch& storage) {
   const bool paired = is_paired(block);
-  const Panels panels = (paired ? pack_paired_panels : pack_panels)(block.right, storage);
+  const Panels panels = right_operand(block.right, paired, storage);
   const bool has_unit_step = !paired || block.left.column_stride == 1;
   if (!block.is_narrow || !has_unit_step || takes_matrix_unit(block)) return panels;
   return folded_if_narrow(panels, ceil_div(block.right.rows, paired ? 2 : 1), storage);
@@ -65,7 +65,7 @@ int64_t rows_at_once(const Block& block) {
 void multiply_rows(const Block& block, Range rows, const Panels& right, const OutRows& sums, Write write,
                    Lookahead& ahead) {
   thread_local Scratch staged;
-  const InRows left = (right.paired ? as_pairs : as_float32)(block.left.row_block(rows), staged);
+  const InRows left = left_operand(block.left.row_block(rows), right.paired, staged);
   const OutRows out{sums.row(rows.begin), sums.stride};
   const Extent extent{rows.size(), ceil_div(block.left.columns, right.paired ? 2 : 1), block.right.columns};
   if (takes_matrix_unit(block)) return multiply_on_matrix_unit(left, right, out, extent, write);

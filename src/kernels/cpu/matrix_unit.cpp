@@ -15,21 +15,21 @@ MatrixUnit& matrix_unit() {
 }
 
 void multiply_on_matrix_unit(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write) {
-  thread_local Scratch storage;
+  thread_local Scratch staged;
   const int64_t words = extent.depth / kTileWords * kTileWords;
   const int64_t stride = padded_stride(words);
-  float* staged = storage.reserve(kMatrixUnitRows * stride);
+  staged.reserve(kMatrixUnitRows * stride);
   for (int64_t row = 0; words > 0 && row < extent.rows; row += kMatrixUnitRows) {
     const int64_t rows = std::min(kMatrixUnitRows, extent.rows - row);
     if (left.step == 1) {
-      simd().copy_float32({left.row(row), left.stride, staged, stride, rows, words});
+      simd().copy_float32({left.row(row), left.stride, staged.data(), stride, rows, words});
     } else {
-      simd().transpose_float32({left.row(row), left.step, staged, stride, words, rows});
+      simd().transpose_float32({left.row(row), left.step, staged.data(), stride, words, rows});
     }
     const float* panel = right.data;
     for (int64_t column = 0; column < extent.columns; column += right.row_stride, panel += right.panel_stride) {
       matrix_unit().multiply({{rows, 2 * words, std::min(right.row_stride, extent.columns - column)},
-                              staged,
+                              staged.data(),
                               2 * stride,
                               panel,
                               right.row_stride,

@@ -22,12 +22,12 @@ HyperConnection::HyperConnection(const Scope& layer, const std::string& prefix, 
 
 Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const {
   // The norm has no weight, so it scales the map's few outputs instead of its many inputs.
-  const Tensor flat = stream.flatten(1);
+  const ops::Streams streams(*backend_, stream);
   const Tensor mapped =
-      map_->apply(flat, at::kFloat).t().contiguous() * (ops::mean_square(*backend_, flat) + norm_epsilon_).rsqrt();
+      map_->apply(streams.flat(), at::kFloat).t().contiguous() * (streams.mean_square() + norm_epsilon_).rsqrt();
   const Shape sizes{streams_, streams_, streams_ * streams_};
   const Tensor scales =
-      scales_->working.to_float32().repeat_interleave(index_tensor(sizes, flat.device()), 0, mapped.size(0));
+      scales_->working.to_float32().repeat_interleave(index_tensor(sizes, stream.device()), 0, mapped.size(0));
   const Tensors logits =
       (mapped * scales.unsqueeze(1) + offsets_->working.to_float32().unsqueeze(1)).split_with_sizes(sizes);
 
@@ -35,8 +35,7 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
   const Tensor mixing = logits[2].unflatten(0, {streams_, streams_}).softmax(1) + epsilon_;  // [from, to, rows]
   const Tensor writing =
       at::cat({ops::sinkhorn(*backend_, mixing, iterations_, epsilon_), 2 * logits[1].sigmoid().unsqueeze(0)});
-  return ops::mix_streams(*backend_, stream, branch(ops::mix_streams(*backend_, stream, {}, reading).squeeze(1)),
-                          writing.permute({2, 1, 0}));
+  return streams.mix(branch(streams.mix({}, reading).squeeze(1)), writing.permute({2, 1, 0}));
 }
 
 // A GPU keeps the sums of each of an iteration's two normalisations.

@@ -73,6 +73,20 @@ NPROC_PER_NODE=$cards swift rlhf --rlhf_type grpo --model=a/b \\
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "launch", ["python trl/scripts/dpo.py", "accelerate launch --config_file z.yaml scripts/dpo.py"]
+)
+def test_a_script_that_trl_ships_counts_as_its_command(translate, launch):
+    recipe, _ = translate(f"python prepare.py\n{launch} --model_name_or_path a/b --use_peft", name="job.sh")
+    assert some(recipe, "model objective tuner") == ["a/b", "dpo", "lora"]
+
+
+def test_a_commands_flags_win_over_the_config_that_it_names(translate, tmp_path):
+    (config := tmp_path / "config.yaml").write_text("model_name_or_path: a/b\nlearning_rate: 0.5\n")
+    recipe, _ = translate(f"trl kto --config {config} --learning_rate 0.25", name="job.sh")
+    assert some(recipe, "model objective learning-rate") == ["a/b", "kto", 0.25]
+
+
 def test_trackers_a_system_message_and_a_number_of_rows_carry_over(translate):
     job = "model: a/b\ndataset: [a#300, b#300]\nsystem: Be brief.\nuse_rslora: true\nreport_to: [swanlab, aim]\n"
     recipe, notes = translate(job)
@@ -106,6 +120,9 @@ def test_a_translated_recipe_trains(translate, tmp_path, llama, dataset):
         ("job.yaml", "epochs: 3\n", "no recipe of"),
         ("job.sh", "axolotl train lora.yml\n", "Translate that file"),
         ("job.sh", "echo hello\n", "swift sft"),
+        ("job.sh", "python my_sft.py --model_name_or_path a/b\n", "runs my_sft.py"),
+        ("job.sh", "trl rloo --model_name_or_path a/b\n", "objective is rloo"),
+        ("job.sh", "trl sft --config absent.yaml\n", "absent.yaml, which is not there"),
     ],
 )
 def test_what_cannot_be_translated_says_why(tmp_path, name, text, cause):

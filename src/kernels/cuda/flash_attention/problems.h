@@ -1,4 +1,5 @@
-// Causal attention over packed samples on Hopper, as kernels/cpu/flash_attention.h defines it without a selection.
+// Causal attention over packed samples on Hopper, as kernels/cpu/attention/flash_attention.h defines it without a
+// selection.
 //
 // The backward pass has no atomics. One kernel goes by queries and one by keys, and each finds the probabilities again.
 #pragma once

@@ -1,4 +1,4 @@
-// The indexer's scores and their top-k, for a batch of queries. See kernels/cpu/indexer.h for what they mean.
+// The indexer's scores and their top-k, for a batch of queries. See kernels/cpu/attention/indexer.h for what they mean.
 #pragma once
 
 #include "kernels/cuda/problem.h"

@@ -1,5 +1,5 @@
-// MLA in its absorbed form, as kernels/cpu/sparse_attention.h defines it. A block takes one query: its heads are the
-// rows of every matmul, and its keys are gathered a stage at a time.
+// MLA in its absorbed form, as kernels/cpu/attention/sparse_attention.h defines it. A block takes one query: its heads
+// are the rows of every matmul, and its keys are gathered a stage at a time.
 //
 // The backward pass has four steps, none with atomics: the weights of each query's keys (SparseWeights), the queries'
 // gradients from those (SparseQueryGradients), a plain matmul of the weights with the queries and the output's

@@ -1,9 +1,9 @@
-#include "kernels/cpu/flash_attention.h"
+#include "kernels/cpu/attention/flash_attention.h"
 
 #include <map>
 #include <vector>
 
-#include "kernels/cpu/attention_block.h"
+#include "kernels/cpu/attention/attention_block.h"
 #include "kernels/cpu/threads.h"
 
 namespace gloam::kernels {

@@ -1,7 +1,7 @@
 // Queries select overlapping keys, so their shares of a key's gradient collide. The backward pass therefore takes a
 // batch of queries in two phases. First threads own queries, and keep each one's probabilities and score gradients.
 // Then they own ranges of keys, and go through the batch in order. That needs neither atomics nor per-thread copies.
-#include "kernels/cpu/sparse_attention.h"
+#include "kernels/cpu/attention/sparse_attention.h"
 
 #include <numeric>
 #include <vector>

@@ -1,7 +1,7 @@
 // MLA in its absorbed form: every head of a query attends to the same selected latents.
 #pragma once
 
-#include "kernels/cpu/attention_block.h"
+#include "kernels/cpu/attention/attention_block.h"
 #include "kernels/visibility.h"
 
 namespace gloam::kernels {

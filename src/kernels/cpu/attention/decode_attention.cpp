@@ -3,13 +3,13 @@
 //
 // A few sequences would make too few tasks for a large machine. Their heads are then cut into groups, and their keys
 // into spans whose results are merged. The cuts change the order of sums, and so go by the shapes alone.
-#include "kernels/cpu/decode_attention.h"
+#include "kernels/cpu/attention/decode_attention.h"
 
 #include <array>
 #include <cmath>
 #include <numeric>
 
-#include "kernels/cpu/attention_block.h"
+#include "kernels/cpu/attention/attention_block.h"
 #include "kernels/cpu/threads.h"
 
 namespace gloam::kernels {

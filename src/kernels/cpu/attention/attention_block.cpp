@@ -1,4 +1,4 @@
-#include "kernels/cpu/attention_block.h"
+#include "kernels/cpu/attention/attention_block.h"
 
 #include <cmath>
 #include <limits>
@@ -20,10 +20,6 @@ Matrix table_rows(const KeyLayout& layout, float* data, int64_t rows, int64_t co
   return {data, Element::kBFloat16, rows, columns, 2 * layout.stride()};
 }
 
-Panels pack(const KeyLayout& layout, const Matrix& matrix, Scratch& storage) {
-  return layout.paired ? pack_paired_panels(matrix, storage) : pack_panels(matrix, storage);
-}
-
 }  // namespace
 
 KeyLayout KeyLayout::of(int64_t key_width, int64_t value_offset, int64_t value_width, bool may_round) {
@@ -33,7 +29,7 @@ KeyLayout KeyLayout::of(int64_t key_width, int64_t value_offset, int64_t value_w
 
 void KeyLayout::fill(const Matrix& from, float* row, int64_t offset) const {
   if (!paired) return read_rows(from, row + offset, stride());
-  read_rows(from, static_cast<uint16_t*>(static_cast<void*>(row)) + offset, 2 * stride());
+  read_rows(from, reinterpret_cast<uint16_t*>(row) + offset, 2 * stride());
 }
 
 void AttentionBlock::begin(KeyLayout layout, int64_t vectors, float scale) {
@@ -57,8 +53,9 @@ void AttentionBlock::load(Parts parts, float* rows) const {
 }
 
 Panels AttentionBlock::pack_columns(float* rows, int64_t width, Scratch& storage) const {
-  return folded_if_narrow(pack(layout_, table_rows(layout_, rows, vectors_, width).transposed(), storage),
-                          layout_.words(width), storage);
+  return folded_if_narrow(
+      right_operand(table_rows(layout_, rows, vectors_, width).transposed(), layout_.paired, storage),
+      layout_.words(width), storage);
 }
 
 void AttentionBlock::multiply(KeyRows keys, int64_t offset, int64_t width, const Panels& vectors, Scores products) {
@@ -134,8 +131,8 @@ void AttentionBackward::begin(KeyLayout layout, Parts queries, float scale, cons
   factors_ = &factors;
   factors.layout_ = layout;
   factors.depth_ = layout.words(half);
-  factors.vectors_ =
-      pack(layout, table_rows(layout, rows, 2 * half, std::max(layout.key_width, layout.value_width)), factors.packed_);
+  factors.vectors_ = right_operand(table_rows(layout, rows, 2 * half, std::max(layout.key_width, layout.value_width)),
+                                   layout.paired, factors.packed_);
   factors.weights_.reserve(slots * 2 * factors.depth_);
 
   read_rows(statistics.column_block({0, 1}), filled(log_sums_, padded(), 0), 1);
@@ -168,9 +165,9 @@ void AttentionBackward::weigh(const KeyChunk& chunk, int64_t slot) {
   const int64_t depth = factors_->depth_;
   const int64_t per_word = layout().paired ? 2 : 1;
   const auto copy = layout().paired ? simd().round_to_bfloat16 : simd().copy_float32;
-  float* to = factors_->weights(slot);
-  copy({score_gradients_.data(), padded(), to, 2 * depth * per_word, count, depth * per_word});
-  copy({probabilities_.data(), padded(), to + depth, 2 * depth * per_word, count, depth * per_word});
+  const int64_t columns = depth * per_word;
+  copy({score_gradients_.data(), padded(), factors_->weights(slot), 2 * columns, count, columns});
+  copy({probabilities_.data(), padded(), factors_->weights(slot) + depth, 2 * columns, count, columns});
 }
 
 void AttentionBackward::add_to_queries(KeyRows keys) {

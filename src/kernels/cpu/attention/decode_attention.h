@@ -1,7 +1,7 @@
 // Attention in decoding, where each sequence has one query and its keys lie in a KV cache.
 #pragma once
 
-#include "kernels/cpu/flash_attention.h"
+#include "kernels/cpu/attention/flash_attention.h"
 
 namespace gloam::kernels {
 

@@ -1,4 +1,4 @@
-#include "kernels/cpu/indexer.h"
+#include "kernels/cpu/attention/indexer.h"
 
 #include <array>
 #include <bit>
@@ -80,12 +80,12 @@ void score_block(const Indexer& problem, const Run& block, Range columns, float*
   constexpr int64_t kStride = kChunkKeys + kPadding;
   float* dots = head_scores.reserve(heads * kStride);
   for (const Range chunk : pieces(columns, kChunkKeys)) {
-    const Panels keys = (paired ? pack_paired_panels : pack_panels)(
-        problem.keys.row_block(chunk.shifted(block.first_key)).transposed(), packed_keys);
+    const Panels keys =
+        right_operand(problem.keys.row_block(chunk.shifted(block.first_key)).transposed(), paired, packed_keys);
     for (int64_t query = 0; query < block.rows.size(); ++query) {
       const Matrix own = problem.queries.token(block.rows.begin + query);
-      multiply_tiles((paired ? as_pairs : as_float32)(own, query_rows), keys, {dots, kStride},
-                     {heads, depth, chunk.size()}, Write::kReplace);
+      multiply_tiles(left_operand(own, paired, query_rows), keys, {dots, kStride}, {heads, depth, chunk.size()},
+                     Write::kReplace);
       const auto* weights = static_cast<const float*>(problem.weights.address(block.rows.begin + query, 0));
       simd().weighted_relu_sum(dots, kStride, weights, heads, scores + query * block.reach() + chunk.begin,
                                chunk.size());
