@@ -40,7 +40,8 @@ class Wanted:
     stop_tokens: Sequence[str | int] = ()
     manners: list[dict[str, Any]] | None = None  # Of what a model in training has been taught so far.
     lots: list[int] | None = None  # These pick rows: see src/data/held_out.h.
-    limit: int = sys.maxsize
+    limit: int = sys.maxsize  # Of the rows that are picked.
+    max_rows: int = sys.maxsize  # Of those that are read.
 
     def choose(self, rows: NumberedRows) -> NumberedRows:
         start, stride, below = self.lots or (0, 0, 1)
@@ -56,8 +57,13 @@ def prompts(source: Source, model: Path, options: Options, wanted: Wanted) -> Re
         switch = thinking_arguments(ChatTemplate.chosen(load_tokenizer(model), options), wanted.thinking)
         options = dataclasses.replace(options, template_args=options.template_args | switch)
     encoder = _Encoder(model, options, wanted)
-    yield from convert_rows(source, encoder.layouts, options.bad_rows, encoder.prompts, choose=wanted.choose)
-    yield replies.result(stop_ids=stops)
+    read = itertools.count()
+
+    def choose(rows: NumberedRows) -> NumberedRows:
+        return wanted.choose(row for row, _ in zip(rows, read, strict=False))
+
+    yield from convert_rows(source, encoder.layouts, options.bad_rows, encoder.prompts, 1, choose, wanted.max_rows)
+    yield replies.result(stop_ids=stops, rows_read=next(read))
 
 
 class _Encoder:

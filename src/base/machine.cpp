@@ -35,18 +35,23 @@ fs::path control_group() {
   return {};
 }
 
-}  // namespace
-
-int64_t available_memory_bytes() {
-  int64_t available = read_number("/proc/meminfo", "MemAvailable:").value_or(0) * 1024;
+// That line of /proc/meminfo, within the limits of the control groups, from which what they use may be taken off.
+int64_t memory_bytes(const char* line, bool less_used) {
+  int64_t bytes = read_number("/proc/meminfo", line).value_or(0) * 1024;
   for (fs::path group = control_group();; group = group.parent_path()) {
     const fs::path folder = "/sys/fs/cgroup" / group;
     if (const auto limit = read_number(folder / "memory.max")) {
-      available = std::min(available, *limit - read_number(folder / "memory.stat", "anon ").value_or(0));
+      bytes = std::min(bytes, *limit - (less_used ? read_number(folder / "memory.stat", "anon ").value_or(0) : 0));
     }
-    if (group.empty()) return available;
+    if (group.empty()) return bytes;
   }
 }
+
+}  // namespace
+
+int64_t available_memory_bytes() { return memory_bytes("MemAvailable:", /*less_used=*/true); }
+
+int64_t total_memory_bytes() { return memory_bytes("MemTotal:", /*less_used=*/false); }
 
 int64_t peak_memory_bytes() { return read_number("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
 

@@ -11,6 +11,9 @@ namespace gloam {
 // Memory that can be taken without swapping, within the control group's limit.
 int64_t available_memory_bytes();
 
+// All of the machine's memory, or the control group's limit if that is less.
+int64_t total_memory_bytes();
+
 // The largest resident size so far, mapped files included.
 int64_t peak_memory_bytes();
 

@@ -38,7 +38,8 @@ std::vector<std::string> environment_with(const Environment& additions) {
 
 }  // namespace
 
-pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel, int errors) {
+pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel, int errors,
+            Orphan orphan) {
   std::vector<std::string> words = command;
   std::vector<std::string> entries = environment_with(additions);
   const std::vector<char*> arguments = null_terminated(words);
@@ -49,7 +50,7 @@ pid_t spawn(const std::vector<std::string>& command, const Environment& addition
   if (child > 0) return child;
 
   // Other threads may hold locks, so the child allocates nothing.
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (orphan == Orphan::kDies) prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (channel >= 0) {
     dup2(channel, STDIN_FILENO);
     dup2(channel, STDOUT_FILENO);

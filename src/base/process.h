@@ -1,4 +1,4 @@
-// Child processes. None outlives this one.
+// Child processes. None outlives this one, unless it is started to.
 #pragma once
 
 #include <sys/types.h>
@@ -14,9 +14,12 @@ namespace gloam {
 
 using Environment = std::map<std::string, std::string>;
 
+enum class Orphan : uint8_t { kDies, kEndsItself };
+
 // Starts `command` with `additions` to this process's environment. A `channel` becomes its stdin and stdout, and
 // `errors` its stderr.
-pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel = -1, int errors = -1);
+pid_t spawn(const std::vector<std::string>& command, const Environment& additions, int channel = -1, int errors = -1,
+            Orphan orphan = Orphan::kDies);
 
 // Returns the child's status, as waitpid(2) gives it.
 int wait_for(pid_t child);

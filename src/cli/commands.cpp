@@ -122,11 +122,11 @@ int dispatch(const std::vector<std::string>& arguments, std::unique_ptr<World>& 
   world->require_agreement(shared_options(command, options));
   ops::prepare_cpu(threads.value_or(default_threads(*world)));
   if (computes && wants_gpu(options)) world->open_gpus(/*required=*/options.get<std::string>("device") == "cuda");
-  if (gpu() == nullptr) bind_to_numa_nodes(world->ranks_on_machine(), world->rank_on_machine());
+  if (gpu() == nullptr) bind_to_numa_nodes(*world);
   int status = 0;
   try {
-    // A training command first looks for the model in an earlier run.
-    command.action((command.id & kTraining) != 0 ? options : with_adapters_base(options, *world), *world);
+    constexpr unsigned kLookInRunsFirst = kTraining | kAnswering | kEval | kExport;  // for their model
+    command.action((command.id & kLookInRunsFirst) != 0 ? options : with_adapters_base(options, *world), *world);
   } catch (const Unfinished&) {
     status = kStoppedStatus;
   }

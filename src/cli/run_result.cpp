@@ -1,6 +1,7 @@
 #include "cli/run_result.h"
 
 #include "base/log.h"
+#include "cli/settings.h"
 #include "cli/settings/long_runs.h"
 #include "device/gpu.h"
 #include "formats/peft.h"
@@ -44,32 +45,40 @@ void choose_held_out(Options& options) {
   options.set("eval-dataset", *sets);
   const NamedSource first = eval_sets(options).front();
   options.set("dataset", Json::array({first.source.string()}));
+  if (!options.flagged("max-rows")) options.set("max-rows", nullptr);
   log::info("Using the run's held-out set, ", first.source.string(), ". --dataset names another.");
 }
 
-// The recipe's share is one of the recipe's data.
+// The recipe's share and its number of rows are those of the recipe's data.
 void use_all_of_other_data(Options& options) {
   const std::optional<Json> own = options.in_recipe("dataset");
-  if (own && options.find<Json>("dataset") != own && !options.flagged("eval-share")) options.set("eval-share", nullptr);
+  if (!own || options.find<Json>("dataset") == own) return;
+  for (const char* name : {"eval-share", "max-rows"}) {
+    if (!options.flagged(name)) options.set(name, nullptr);
+  }
 }
 
-}  // namespace
-
-Options with_result_of_recipe(Options options) {
-  use_all_of_other_data(options);
+void use_run(Options& options) {
   const std::optional<Json> folder = options.in_recipe("output-dir");
-  if (!folder) return options;
+  if (!folder) return;
   const fs::path run = folder->get<std::string>();
   if (options.command() == kExport) {
-    if (!options.in_recipe("dataset") && started_record(run).is_null()) return options;  // a recipe for the export
+    if (!options.in_recipe("dataset") && started_record(run).is_null()) return;  // a recipe for the export
     forget_output_of_run(options, run);
   }
   choose_result(options, run);
   if ((options.command() & (kEval | kGenerate)) != 0 && has_finished(run)) choose_held_out(options);
-  return options;
 }
 
-Options for_answering(Options options, const World& world) {
+}  // namespace
+
+Options with_result_of_recipe(Options options, World& world) {
+  use_all_of_other_data(options);
+  use_run(options);
+  return with_adapters_base(std::move(options), world);
+}
+
+Options for_answering(Options options, World& world) {
   std::vector<std::string> names{"batch-size", "num-generations"};
   if (world.size() == 1) {
     names.insert(names.end(), {"tensor-parallel", "context-parallel", "pipeline-parallel", "expert-parallel"});
@@ -82,7 +91,7 @@ Options for_answering(Options options, const World& world) {
   if (!names.empty()) {
     log::info("These keys of the recipe are for its training run, and are left out: ", join(names), ".");
   }
-  return with_result_of_recipe(std::move(options));
+  return with_result_of_recipe(std::move(options), world);
 }
 
 }  // namespace gloam::cli

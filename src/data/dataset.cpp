@@ -32,7 +32,6 @@ Json worker_options(const DataSettings& settings) {
   if (settings.example == Example::kPair) options["objective"] = "dpo";
   if (settings.example == Example::kVerdict) options["objective"] = "kto";
   if (settings.example == Example::kPrompt) options["objective"] = "grpo";
-  if (settings.max_rows) options["max-rows"] = *settings.max_rows;
   return options;
 }
 
@@ -85,7 +84,7 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
   int64_t room = settings_.max_rows.value_or(INT64_MAX);
   for (DataFile& data : find_data_files(settings_.sources[source], worker, settings_.use)) {
     if (room <= 0) break;
-    const TokenStore store = cache.tokens_of(data);
+    const TokenStore store = cache.tokens_of(data, settings_.max_rows ? room : INT64_MAX);
     for (const std::string& note : store.notes()) log::warning(data.path.string(), ": ", note);
     require(!store.rows().empty(), data.path.string(), " has no rows.");
     require(store.rows().size() < INT32_MAX, data.path.string(),
@@ -94,7 +93,7 @@ void Dataset::add_source(size_t source, TokenCache& cache, TextWorker& worker) {
         derive(0, (data.path.has_filename() ? data.path : data.path.parent_path()).filename().native());
     files_.push_back({std::make_shared<const DataFile>(std::move(data)), source, store, store.fingerprint(), name});
     fingerprint_ = derive(fingerprint_, store.fingerprint());
-    // One row of the file may have made several samples.
+    // A Megatron corpus comes whole, and one row of another file may have made several samples.
     const auto end = std::ranges::partition_point(
         store.rows(), [room](const TokenStore::Row& row) { return row.place.number <= room; });
     files_.back().rows = static_cast<int32_t>(end - store.rows().begin());

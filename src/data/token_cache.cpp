@@ -78,7 +78,7 @@ struct Stamp {
 };
 
 // In a store that is gone with its mapping.
-std::optional<TokenStore> read_uncached(const fs::path& file, int64_t vocabulary) {
+std::optional<TokenStore> read_uncached(const fs::path& file, int64_t vocabulary, int64_t max_rows) {
   std::string folder = fs::temp_directory_path() / "gloam-XXXXXX";
   require_system(mkdtemp(folder.data()) != nullptr, "cannot make a folder in ", fs::temp_directory_path().string());
   const auto remove = [](const std::string* name) {
@@ -87,7 +87,7 @@ std::optional<TokenStore> read_uncached(const fs::path& file, int64_t vocabulary
   };
   const std::unique_ptr<const std::string, decltype(remove)> removal(&folder, remove);
   TokenStoreWriter writer(fs::path(folder) / "tokens");
-  if (!read_token_rows(writer, file, vocabulary)) return std::nullopt;
+  if (!read_token_rows(writer, file, vocabulary, max_rows)) return std::nullopt;
   return writer.finish({}, Json::object());
 }
 
@@ -97,7 +97,9 @@ TokenCache::TokenCache(Tokenizing settings, TextWorker& worker) : settings_(std:
   keep_private(cache_folder("tokens"));
 }
 
-TokenStore TokenCache::tokens_of(const DataFile& data) {
+TokenStore TokenCache::tokens_of(const DataFile& data, int64_t max_rows) {
+  settings_.options.erase("max-rows");
+  if (max_rows < INT64_MAX) settings_.options["max-rows"] = max_rows;
   const fs::path& file = data.path;
   const bool is_one_file = data.documents.empty();
   if (is_one_file && megatron_corpus_at(file)) {
@@ -113,7 +115,7 @@ TokenStore TokenCache::tokens_of(const DataFile& data) {
                        !options.contains("system") && options.value("bad-rows", "") != "skip" &&
                        starts_with_token_row(file);
   if (of_token_rows && fs::file_size(file) <= kFewTokenRowBytes) {
-    if (auto store = read_uncached(file, settings_.vocabulary)) return *store;
+    if (auto store = read_uncached(file, settings_.vocabulary, max_rows)) return *store;
     of_token_rows = false;
   }
   const fs::path path = path_for(data);
@@ -172,7 +174,8 @@ TokenStore TokenCache::build(const DataFile& data, const fs::path& path, bool of
   };
   if (of_token_rows) {
     TokenStoreWriter writer(path);
-    if (read_token_rows(writer, file, settings_.vocabulary)) return finish(writer, Json::object());
+    const int64_t max_rows = settings_.options.value("max-rows", INT64_MAX);
+    if (read_token_rows(writer, file, settings_.vocabulary, max_rows)) return finish(writer, Json::object());
   }
 
   TokenStoreWriter writer(path);

@@ -18,7 +18,7 @@ class TokenCache {
   TokenCache(Tokenizing settings, TextWorker& worker);
 
   // JSON Lines of `input_ids` are read without the worker, and cached only if there are many.
-  TokenStore tokens_of(const DataFile& data);
+  TokenStore tokens_of(const DataFile& data, int64_t max_rows);
 
  private:
   fs::path path_for(const DataFile& data);

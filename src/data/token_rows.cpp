@@ -91,11 +91,11 @@ bool starts_with_token_row(const fs::path& file) {
                              line.find("\"input_ids\"") != std::string_view::npos && Json::accept(line));
 }
 
-bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary) {
+bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary, int64_t max_rows) {
   const MappedFile mapped(file);
   const std::string_view content = mapped.bytes();
   RowPlace place{0, 0};
-  for (size_t at = 0, released = 0; at < content.size();) {
+  for (size_t at = 0, released = 0; at < content.size() && place.number < max_rows;) {
     const std::string_view text = first_line(content.substr(at));
     const std::string where = concat(file.string(), ":", ++place.line);
     require(text.size() <= kLongestRow, where, ": the row has more than ", grouped_digits(kLongestRow),

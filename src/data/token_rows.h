@@ -26,6 +26,6 @@ void add_token_row(TokenStoreWriter& store, const Json& row, const fs::path& fil
 bool starts_with_token_row(const fs::path& file);
 
 // False, if some row needs the worker after all.
-bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary);
+bool read_token_rows(TokenStoreWriter& store, const fs::path& file, int64_t vocabulary, int64_t max_rows = INT64_MAX);
 
 }  // namespace gloam

@@ -15,6 +15,8 @@ struct MicroBatchShape {
   bool spreads_experts;
   bool nested;  // see MicroBatch
   bool keeps_scores = false;
+  int64_t tensor_ranks = 1;
+  bool splits_context = false;
   int64_t rows = 1;  // that a rank routes
 
   double bytes_of(int64_t activations) const {

@@ -89,6 +89,12 @@ const DecoderLayer& Model::layer(int64_t index) const {
 
 bool Model::can_share_selections() const { return family_of(file_config_).indexers == Indexers::kByPattern; }
 
+void Model::set_dropout(double rate) {
+  for (Projection& projection : registry_.projections) {
+    if (projection.adapted()) projection.set_dropout(rate);
+  }
+}
+
 bool Model::has_experts() const { return std::ranges::any_of(registry_.parameters, &Parameter::routed); }
 
 bool Model::inherits_selection(int64_t layer) const {

@@ -35,6 +35,9 @@ class Model {
   const Config& config() const { return config_; }
   const Mesh& mesh() const { return *mesh_; }
   const Decoder& decoder() const { return decoder_; }
+  // For every projection that has an adapter.
+  void set_dropout(double rate);
+
   Registry& registry() { return registry_; }
   const Registry& registry() const { return registry_; }
 

@@ -61,6 +61,8 @@ class Projection {
   void add_adapter(int64_t rank, double scale);
   // Refuses a rate that this projection could not apply exactly.
   void set_dropout(double rate);
+  // The most that its temporaries then take for a token: three outputs in float32, or the mask and what it leaves.
+  double dropout_bytes() const { return dropout_ > 0 ? static_cast<double>(std::max(12 * outer(), 9 * inner())) : 0; }
   // Switches the adapter off, or on again.
   void mute_adapter(bool muted) { muted_ = muted; }
 

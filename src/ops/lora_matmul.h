@@ -32,8 +32,8 @@ class LoraMatmul {
   // Adds the low-rank part to activations that are to go in `direction`.
   Side with_low_rank(const Tensor& full, Direction direction) const;
 
-  // The activations on the other side. Base and adapter are summed in float32, and rounded to `type` once.
-  // They are added to `sum`, if that is defined.
+  // The activations on the other side. Base and adapter are summed in float32, with `sum` if that is
+  // defined, and then rounded to `type`.
   Tensor project(const Side& from, Direction direction, at::ScalarType type, const Tensor& sum = {}) const;
 
   // One side holds activations and the other their results' gradients. Undefined gradients are created if wanted.

@@ -35,7 +35,7 @@ bool matmuls_are_right() {
 #ifdef __x86_64__
 void multiply_by_brgemm(const kernels::MatrixUnitCall& call) {
   at::native::cpublas::brgemm(call.extent.rows, call.extent.columns, call.extent.depth, call.left_stride,
-                              call.right_stride, call.out_stride, call.accumulate,
+                              call.right_stride, call.out_stride, /*add_C=*/true,
                               static_cast<const at::BFloat16*>(call.left), static_cast<const at::BFloat16*>(call.right),
                               call.out, /*is_vnni=*/true);
 }
@@ -60,6 +60,9 @@ void prepare_matrix_unit() {
   static std::once_flag prepared;
   std::call_once(prepared, [] {
     if (std::string_view(kernels::simd().name) != kernels::kMatrixUnitSet) return;
+    if (!at::native::cpublas::could_pack(at::kBFloat16)) {
+      log::warning("LibTorch cannot use AMX here, so its brgemm runs on the slower AVX-512.");
+    }
     use_if_right({multiply_by_brgemm, [] { at::native::cpublas::brgemm_release(); }});
   });
 #endif

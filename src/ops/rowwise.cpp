@@ -115,6 +115,13 @@ Tensor swiglu(const Backend& backend, const Tensor& gate, const Tensor& up, cons
 }
 
 Tensor gate(const Backend& backend, const Gate& terms, at::ScalarType type) {
+  const auto has_shape = [](const Tensor& term, at::IntArrayRef shape) {
+    return !term.defined() || term.sizes() == shape;
+  };
+  const at::IntArrayRef shape = terms.x.sizes();
+  require(shape.size() == 2 && has_shape(terms.offsets, shape[1]) && has_shape(terms.rates, shape[1]) &&
+              has_shape(terms.values, shape),
+          "gate: its offsets, rates or values do not fit an input of shape ", shape);
   if (const auto out = backend.uses_gpu_kernel(terms.x) ? gpu_gate(terms, type) : std::nullopt) return *out;
   if (backend.uses_cpu_kernel(terms.x)) return gate_on_cpu(terms, type);
   Tensor result = terms.x.to(at::kFloat);

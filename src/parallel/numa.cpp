@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "base/range.h"
 
 namespace gloam {
@@ -47,14 +48,20 @@ Processors processors_of_rank(const fs::path& nodes, const Processors& allowed, 
   return processors;
 }
 
-void bind_to_numa_nodes(int64_t ranks, int64_t rank) {
+void bind_to_numa_nodes(const World& world) {
+  if (world.size() == 1) return;
   cpu_set_t mask{};
-  if (ranks == 1 || sched_getaffinity(0, sizeof mask, &mask) != 0) return;
+  sched_getaffinity(0, sizeof mask, &mask);  // a machine with too many processors for the mask leaves it empty
   Processors allowed;
+  std::string place = host_name();
   for (int processor = 0; processor < CPU_SETSIZE; ++processor) {
-    if (CPU_ISSET(processor, &mask)) allowed.insert(processor);
+    if (!CPU_ISSET(processor, &mask)) continue;
+    allowed.insert(processor);
+    place += concat(" ", processor);
   }
-  const Processors own = processors_of_rank("/sys/devices/system/node", allowed, ranks, rank);
+  const int64_t ranks = world.ranks_on_machine();
+  if (std::ranges::count(world.all().all_gather(place), place) < ranks) return;
+  const Processors own = processors_of_rank("/sys/devices/system/node", allowed, ranks, world.rank_on_machine());
   if (own == allowed) return;
   CPU_ZERO(&mask);
   for (const int processor : own) CPU_SET(processor, &mask);

@@ -140,7 +140,8 @@ std::optional<Shortage> Capacity::shortage(const Layout& layout, const Estimate&
   return std::nullopt;
 }
 
-ExecutionSettings settled_for_training(const Estimator& estimator, Layout layout, const Capacity& capacity) {
+ExecutionSettings settled_for_training(const Estimator& given, Layout layout, const Capacity& capacity) {
+  const Estimator estimator = given.on_usual_hardware();
   const ExecutionSettings asked = layout.execution;
   layout.execution = settled_as_offloaded(estimator, layout, capacity);
   if (!layout.gpu || !asked.may_offload || capacity.holds(layout, estimator(layout))) return layout.execution;

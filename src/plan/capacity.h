@@ -28,7 +28,7 @@ double needed_bytes(const Layout& layout, const Estimate& estimate);
 // not, `auto` keeps the activations where they fit with room to spare. It never nests, since that changes the order of
 // sums, and a run's bits would then depend on the memory. If there is still room, a CPU keeps attention's scores too. A
 // run that may offload does so only if it would not fit otherwise, and then in the fastest way.
-ExecutionSettings settled_for_training(const Estimator& estimator, Layout layout, const Capacity& capacity);
+ExecutionSettings settled_for_training(const Estimator& given, Layout layout, const Capacity& capacity);
 
 // The size of a micro-batch that only runs forward, on a GPU.
 int64_t scoring_micro_batch_tokens(const Estimator& estimator, Layout layout, const Capacity& capacity);

@@ -46,6 +46,9 @@ Estimator::Estimator(const Model& model, std::span<const TensorInfo> stored, con
     add(parameter, found == by_name.end() ? TensorInfo{"", at::kFloat, parameter.shape} : *found->second,
         std::ssize(state_names(optimizer, parameter)));
   }
+  for (const Projection& projection : model.registry().projections) {
+    dropout_bytes_ = std::max(dropout_bytes_, projection.dropout_bytes());
+  }
   for (int64_t layer = 0; layer < model.layers_in_use(); ++layer) {
     if (const Router* router = model.layer(layer).mlp().router()) experts_ = router->experts();
   }

@@ -129,6 +129,13 @@ class Estimator {
   // For a step that is long enough to fill a micro-batch of so many tokens, whatever size the layout has.
   Estimate with_full_micro_batch(const Layout& layout, int64_t tokens) const { return over_stages(layout, tokens); }
 
+  // A run's choices go by this, so that they do not depend on the speed of its hardware.
+  Estimator on_usual_hardware() const {
+    Estimator usual = *this;
+    usual.hardware_ = {};
+    return usual;
+  }
+
   const Workload& workload() const { return workload_; }
   int64_t trained_elements() const { return trained_elements_; }
   bool has_frozen_base() const { return units_[1].split.streamed > 0; }
@@ -151,6 +158,7 @@ class Estimator {
   Holding tied_;  // of the first unit, which the last holds too
   int64_t trained_elements_ = 0;
   double frozen_bytes_ = 0;
+  double dropout_bytes_ = 0;      // for a token, in the widest projection
   int64_t granules_ = INT64_MAX;  // the fewest pieces that tensor parallel can cut any tensor into
   int64_t experts_ = 1;
 };

@@ -27,7 +27,7 @@ struct Card {
 
 std::span<const Card> known_cards();
 
-// For a card that has no name. A run's choices go by this one too, so that they do not depend on the card's speed.
+// For a card that has no name.
 const Card& usual_card();
 
 // What a card or a machine that is sold as so many "GB" has. Any size that is not in whole GB stays as it is.

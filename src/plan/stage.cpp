@@ -18,7 +18,9 @@ Estimator::Stage::Stage(const Estimator& estimator, const Layout& layout, int64_
              layout.gpu,
              mesh_.expert > 1,
              layout.execution.recompute == Recompute::kNested,
-             layout.execution.keeps_scores},
+             layout.execution.keeps_scores,
+             mesh_.tensor,
+             mesh_.context > 1},
       split_(largest_share(estimator.granules_, mesh_.tensor)),
       resident_(mesh_.sequence_parallel ? 1 / real(mesh_.tensor) : 1) {
   if (stage == 0) --units_.begin;

@@ -49,7 +49,7 @@ double Estimator::Stage::kept_bytes(int64_t unit) const {
 double Estimator::Stage::temporary_bytes(int64_t unit) const {
   const Footprint& layer = footprint(unit);
   const Share& weights = shares_[unit - units_.begin];
-  double bytes = rows_ * (layer.passing * split_ + stream_bytes() * resident_);
+  double bytes = rows_ * ((layer.passing + estimator_.dropout_bytes_) * split_ + stream_bytes() * resident_);
   // The keys' gradients, and the buffer of the exchange.
   if (mesh_.context > 1) bytes += 2 * micro_batch_tokens_ * layer.keys;
   if (is_layer(unit) && recomputes()) bytes += graph_bytes(layer) - rows_ * memo(unit, layer).bytes * split_;
@@ -57,7 +57,9 @@ double Estimator::Stage::temporary_bytes(int64_t unit) const {
   if (unit == model_.head_unit()) {
     const int64_t vocabulary = ceil_div(model_.config().size("vocab_size"), mesh_.tensor);
     const double logits = std::min(rows_ * real(vocabulary), real(ops::most_logits_at_once(vocabulary, layout_.gpu)));
-    bytes += logits * kFloatBytes * (layout_.gpu ? 2 : 1);  // a GPU normalises them into a copy
+    // A GPU normalises them into a copy, and a CPU may round their gradient into one.
+    const double rounded = shape_.type == at::kFloat ? 0 : shape_.bytes_of(1);
+    bytes += logits * (kFloatBytes + (layout_.gpu ? kFloatBytes : rounded));
   }
   // The other micro-batches' gradients.
   if (offload_.base) bytes += (in_flight_ - 1) * rows_ * stream_bytes() * resident_;

@@ -311,7 +311,8 @@ void RunFolder::write_report(const std::string& status) {
 
 void RunFolder::conclude(Outcome outcome, const std::string& status) {
   write_report(status);
-  for (Tracker& tracker : trackers_) tracker.close(outcome);
+  for (Tracker& tracker : trackers_) tracker.end(outcome);
+  for (Tracker& tracker : trackers_) tracker.await_close();
 }
 
 void RunFolder::record_finish() {

@@ -8,7 +8,6 @@
 #include <array>
 #include <csignal>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "data/text_worker.h"
@@ -17,6 +16,7 @@ namespace gloam {
 namespace {
 
 constexpr double kSecondsToClose = 120;
+constexpr double kSecondsToCloseOnStop = 15;  // a scheduler may be about to kill the job
 constexpr size_t kMostUnsentBytes = size_t{64} << 20U;
 
 }  // namespace
@@ -32,7 +32,8 @@ Tracker::Tracker(std::string name, const Json& opening) : name_(std::move(name))
 
 Tracker::~Tracker() {
   try {
-    close(Outcome::kFailed);
+    end(Outcome::kFailed);
+    await_close();
   } catch (const std::exception&) {  // NOLINT(*-empty-catch): the run has its own error to report
   }
 }
@@ -45,7 +46,7 @@ void Tracker::start(const fs::path& folder) {
   require_system(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "cannot start its client");
   channel_ = ends[0];
   const auto [command, environment] = python_module("gloam_worker.trackers", {name_});
-  child_ = spawn(command, environment, ends[1], log.descriptor());
+  child_ = spawn(command, environment, ends[1], log.descriptor(), Orphan::kEndsItself);
   ::close(ends[1]);
 }
 
@@ -74,7 +75,7 @@ void Tracker::exchange() {
 
 void Tracker::on_end() {
   const int status = stop();
-  if (status != 0 || !closing_) give_up("its client " + describe_exit(status));
+  if (status != 0 || !outcome_) give_up("its client " + describe_exit(status));
 }
 
 void Tracker::show(const std::string& line) {
@@ -84,17 +85,28 @@ void Tracker::show(const std::string& line) {
   if (has("error")) give_up(reply["error"]);
 }
 
-void Tracker::close(Outcome outcome) {
-  if (channel_ < 0) return;
+void Tracker::end(Outcome outcome) {
+  if (channel_ < 0 || outcome_) return;
   constexpr std::array kWords{"finished", "stopped", "failed"};
   unsent_ += to_line({{"end", kWords.at(static_cast<size_t>(outcome))}}) + "\n";
-  closing_ = true;
-  for (const Stopwatch clock; channel_ >= 0; exchange()) {
-    if (clock.seconds() > kSecondsToClose) {
+  outcome_ = outcome;
+  since_end_ = Stopwatch();
+  exchange();
+}
+
+void Tracker::await_close() {
+  for (; channel_ >= 0; exchange()) {
+    if (outcome_ == Outcome::kStopped && unsent_.empty() && since_end_.seconds() > kSecondsToCloseOnStop) {
+      log::info(name_, ": its client is still sending, and goes on for up to two minutes after this run.");
+      child_ = -1;
+      stop();
+      return;
+    }
+    if (since_end_.seconds() > kSecondsToClose) {
       return give_up(concat("its client has not closed in ", kSecondsToClose, " seconds"));
     }
-    pollfd end{channel_, static_cast<int16_t>(unsent_.empty() ? POLLIN : POLLOUT), 0};
-    poll(&end, 1, /*milliseconds=*/1000);
+    pollfd socket{channel_, static_cast<int16_t>(unsent_.empty() ? POLLIN : POLLOUT), 0};
+    poll(&socket, 1, /*milliseconds=*/1000);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <sys/types.h>
 
+#include "base/clock.h"
 #include "base/json.h"
 
 namespace gloam {
@@ -19,8 +20,9 @@ class Tracker {
   ~Tracker();
 
   void add(int64_t step, const std::vector<std::pair<std::string, double>>& scalars);
-  // Gives the client some time to hand on what it has.
-  void close(Outcome outcome);
+  // Tells the client that the run is over. From then on it has some time to hand on what it has.
+  void end(Outcome outcome);
+  void await_close();
 
  private:
   void start(const fs::path& folder);
@@ -37,7 +39,8 @@ class Tracker {
   int channel_ = -1;
   std::string unsent_;
   std::string unread_;
-  bool closing_ = false;
+  std::optional<Outcome> outcome_;
+  Stopwatch since_end_;
 };
 
 }  // namespace gloam

@@ -26,12 +26,23 @@ Capacity capacity_at_hand(const Model& model, const Estimate& estimate, int64_t 
   return {taken + static_cast<double>(gpu()->module().free_bytes()), host + estimate.host.program};
 }
 
-// The whole memory of the run's smallest card. Ranks that share one have equal parts of it.
+// The whole memory of the run's smallest card, and of its smallest host. Ranks that share a card have equal parts.
 Capacity capacity_of_cards(const World& world) {
   const GpuModule::Facts& card = gpu()->facts();
   const int64_t sharers = std::ranges::count(world.all().all_gather(card.uuid), card.uuid);
-  const Tensor own = index_tensor({-card.memory_bytes / sharers});
-  return {-world.all().all_reduce(own, Reduction::kMax).item<double>(), std::nullopt};
+  const Tensor own = index_tensor({-card.memory_bytes / sharers, -total_memory_bytes()});
+  const std::vector<int64_t> least = to_vector(world.all().all_reduce(own, Reduction::kMax));
+  return {-static_cast<double>(least[0]), -static_cast<double>(least[1])};
+}
+
+void tell_of_offloading(const Layout& asked, const Layout& layout, const Estimate& estimate) {
+  if (const std::string names = layout.execution.offload.names(); asked.execution.may_offload && !names.empty()) {
+    log::info("The run would not fit its GPUs, and so takes --offload ", names, ". `gloam plan` compares the layouts.");
+  }
+  if (const auto host = static_cast<double>(total_memory_bytes()); estimate.host.frozen > host) {
+    log::warning("the offloaded weights take ", human_bytes(estimate.host.frozen), ", and this machine has ",
+                 human_bytes(host), ". So every pass reads the rest from the disk.");
+  }
 }
 
 ExecutionSettings agreed_for_training(const Estimator& estimator, const Layout& layout, const Capacity& at_hand,
@@ -144,10 +155,8 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   const Layout asked = layout;
   layout.execution = agreed_for_training(estimator, layout, at_hand, world);
 
-  if (const std::string names = layout.execution.offload.names(); asked.execution.may_offload && !names.empty()) {
-    log::info("The run would not fit its GPUs, and so takes --offload ", names, ". `gloam plan` compares the layouts.");
-  }
   const Estimate estimate = estimator(layout);
+  tell_of_offloading(asked, layout, estimate);
   if (const std::optional<Shortage> shortage = at_hand.shortage(layout, estimate)) {
     const std::string figures = concat(
         shortage->place, " needs about ", human_bytes(shortage->needed), ", and has ", human_bytes(shortage->at_hand),
@@ -159,9 +168,21 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
   return layout.execution;
 }
 
+ExecutionSettings fit_weights(const EngineSettings& settings, const LoadedModel& declared, World& world) {
+  const Layout asked = layout_of(settings.mesh, settings.execution, world);
+  if (!asked.gpu || !asked.execution.may_offload) return asked.execution;
+  const Estimator estimator(declared.model(), declared.weights().list(), settings.optimizer, {1, 1, 1});
+  Layout layout = asked;
+  layout.execution = settled_for_training(estimator, asked, capacity_of_cards(world));
+  tell_of_offloading(asked, layout, estimator(layout));
+  ExecutionSettings fitted = asked.execution;
+  fitted.offload = layout.execution.offload;
+  return fitted;
+}
+
 ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world) {
-  Layout layout = layout_of(settings.mesh, settings.execution, world);
+  Layout layout = layout_of(settings.mesh, fit_weights(settings.engine(), declared, world), world);
   if (!layout.gpu || layout.execution.micro_batch_tokens) return layout.execution;
   const Estimator estimator(declared.model(), declared.weights().list(), {}, Workload::of(dataset, 1));
   const int64_t tokens = scoring_micro_batch_tokens(estimator, layout, capacity_of_cards(world));
@@ -174,6 +195,7 @@ ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& 
 ExecutionSettings fit_to_batch(const EngineSettings& settings, const LoadedModel& loaded, const Batch& batch,
                                bool trains, World& world) {
   Layout layout = layout_of(settings.mesh, settings.execution, world);
+  layout.execution.may_offload = false;
   if (!trains && (!layout.gpu || layout.execution.micro_batch_tokens)) return layout.execution;
   const int64_t samples = std::ssize(batch.samples());
   const Estimator estimator(loaded.model(), loaded.weights().list(), settings.optimizer,

@@ -25,7 +25,11 @@ ExecutionSettings fit_to_memory(const TrainSettings& settings, const LoadedModel
 ExecutionSettings fit_to_memory(const JobSettings& settings, const LoadedModel& declared, const Dataset& dataset,
                                 World& world);
 
-// The same for one batch of an engine that has been loaded, which is given the settings as they were asked for.
+// For an engine whose batches are not known yet. It resolves only --offload auto, by what the weights and their
+// optimizer need.
+ExecutionSettings fit_weights(const EngineSettings& settings, const LoadedModel& declared, World& world);
+
+// For one batch of an engine that has been loaded. It is given the settings as `fit_weights` left them.
 ExecutionSettings fit_to_batch(const EngineSettings& settings, const LoadedModel& loaded, const Batch& batch,
                                bool trains, World& world);
 

@@ -67,19 +67,19 @@ void Prompter::add_rows(const Json& rows, const PromptSettings& settings, const 
   });
 }
 
-int64_t Prompter::add_file(const fs::path& file, double held_out_share, int64_t limit, const PromptSettings& settings) {
+void Prompter::add_file(const fs::path& file, double held_out_share, Room& room, const PromptSettings& settings) {
   const HeldOutRows held_out(file, held_out_share);
   const Json lots = held_out_share > 0 ? Json{held_out.start, HeldOutRows::kStride, held_out.below} : Json();
-  int64_t count = 0;
+  const Json wanted{{"dataset", file.string()}, {"lots", lots}, {"limit", room.to_take}, {"max_rows", room.to_read}};
   int64_t latest = 0;
-  add("prompts", {{"dataset", file.string()}, {"lots", lots}, {"limit", limit}}, settings, [&](const Json& line) {
+  const Json result = add("prompts", wanted, settings, [&](const Json& line) {
     if (line.contains("note")) return log::warning(file.string(), ": ", line["note"].get<std::string>());
     const RowPlace place{rows_.back().at("line"), rows_.back().at("number")};
-    count += std::exchange(latest, place.number) != place.number ? 1 : 0;
+    room.to_take -= std::exchange(latest, place.number) != place.number ? 1 : 0;
     rows_.back()["source"] = place.in(file);
     list_.prompts.back().name = place.in(file) + ": the prompt";
   });
-  return count;
+  room.to_read -= result.at("rows_read").get<int64_t>();
 }
 
 Json Prompter::read(int64_t prompt, const Answer& answer) {

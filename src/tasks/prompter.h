@@ -33,8 +33,13 @@ class Prompter {
                 const PromptSettings& settings);
   // Messages call each row by its index, unless there is a `name` for it.
   void add_rows(const Json& rows, const PromptSettings& settings, const std::string& name = "");
-  // The first `limit` rows, or with a `held_out_share` the first of those that it holds out. Returns their number.
-  int64_t add_file(const fs::path& file, double held_out_share, int64_t limit, const PromptSettings& settings);
+  // How many more rows may be read, and how many of those may be taken.
+  struct Room {
+    int64_t to_read;
+    int64_t to_take;
+  };
+  // Takes the first rows, or with a `held_out_share` the first of those that it holds out, and uses up `room`.
+  void add_file(const fs::path& file, double held_out_share, Room& room, const PromptSettings& settings);
 
   const PromptList& list() const { return list_; }
 

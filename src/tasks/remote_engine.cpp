@@ -36,7 +36,8 @@ class RemoteEngine {
       : settings_(settings),
         caller_(caller),
         world_(world),
-        engine_(find_folders(settings.sources, /*with_weights=*/true, worker_, world), settings.engine, world),
+        engine_(find_folders(settings.sources, /*with_weights=*/true, worker_, world), settings.engine, world,
+                [&](const LoadedModel& declared) { return fit_weights(settings.engine, declared, world); }),
         prompter_(worker_, engine_.loaded().folders().text, settings.text_options),
         fingerprint_(concat(std::hex, engine_.loaded().fingerprint(ByteSample::kStrides))) {
     world.require_agreement({{kWeightsKey, fingerprint_}});
@@ -160,7 +161,9 @@ class RemoteEngine {
   }
 
   void fit_to(const Batch& batch, bool for_training) {
-    engine_.set_micro_batching(fit_to_batch(settings_.engine, engine_.loaded(), batch, for_training, world_));
+    EngineSettings asked = settings_.engine;
+    asked.execution.offload = engine_.execution().offload;
+    engine_.set_micro_batching(fit_to_batch(asked, engine_.loaded(), batch, for_training, world_));
   }
 
   // In parts, between which the call can be cancelled.

@@ -88,6 +88,7 @@ class Trainer {
     }
     load_state(start);
     describe_data();
+    if (state_.step == 0) report(score());
 
     stopping_.begin();
     try {
@@ -200,7 +201,6 @@ class Trainer {
 
   // The training loop. Returns why it stopped early, if it did.
   std::optional<std::string> take_steps(int64_t steps) {
-    if (state_.step == 0) report(score());
     Progress progress("step", steps, state_.step, traits().measure);
     while (state_.step < steps) {
       const bool last = ++state_.step == steps;

@@ -93,9 +93,7 @@ LoadedModel::LoadedModel(Folders folders, const ModelSettings& settings, const T
         "PEFT and the servers take no RoPE settings from an adapter. Merge this one with `gloam export`, which puts "
         "them in the config.");
   }
-  for (Projection& projection : model_.registry().projections) {
-    if (projection.adapted()) projection.set_dropout(dropout());
-  }
+  model_.set_dropout(dropout());
   if (lora_) whole_ = gloam::whole_tensors(model_, *lora_);
   choose_what_trains(model_, tuning, whole_);
   apply_nora(model_, tuning.nora);

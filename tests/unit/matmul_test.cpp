@@ -7,6 +7,7 @@
 #include "inputs.h"
 #include "kernels/cpu/bfloat16_pairs.h"
 #include "ops/matrix_unit.h"
+#include "ops/views.h"
 
 namespace gloam::test {
 namespace {
@@ -179,6 +180,17 @@ TEST(BFloat16RunKernel, TakesTheMatrixUnitOnlyIfItIsRight) {
     EXPECT_EQ(kernels::matrix_unit().multiply, nullptr);
   }
   kernels::matrix_unit() = usual;
+}
+
+// Attention multiplies by all of the padding.
+TEST(PanelKernel, IsPaddedWithZerosToWholeVectorsOfAnySet) {
+  kernels::Scratch storage;
+  std::fill_n(storage.reserve(4096), 4096, NAN);
+  const Tensor right = at::ones({5, 3});
+  const Tensor out = at::empty({1, kernels::kPadding});
+  kernels::multiply_tiles({right.const_data_ptr<float>(), 0}, kernels::pack_panels(ops::matrix_view(right), storage),
+                          {out.data_ptr<float>(), 0}, {1, 5, kernels::kPadding}, kernels::Write::kReplace);
+  EXPECT_TRUE(is_close(out, at::constant_pad_nd(at::full({1, 3}, 5.0F), {0, kernels::kPadding - 3}), kExact));
 }
 
 // Each shape takes a method of its own, and the narrow ones a folded panel.

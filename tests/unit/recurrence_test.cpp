@@ -116,13 +116,14 @@ TEST_P(RecurrenceKernel, StreamsMixAsInTheirReference) {
   }
 }
 
-TEST_P(RecurrenceKernel, AllUsesOfStreamsAddToTheirGradient) {
+// In float32, since the reference would round the gradient of each use by itself.
+TEST(StreamsKernel, AllUsesAddToTheGradient) {
   const Operation connect = [](const ops::Backend& backend, const Tensors& in) {
     const ops::Streams streams(backend, in[0]);
     const Tensor scales = streams.mean_square() + streams.flat().select(1, 3);
     return streams.mix(streams.mix({}, in[1] * scales.view({-1, 1, 1})).squeeze(1), in[2]);
   };
-  expect_matches_reference(connect, {noise({9, 4, 50}, type()), noise({9, 1, 4}), noise({9, 4, 5})});
+  expect_matches_reference(connect, {noise({9, 4, 50}), noise({9, 1, 4}), noise({9, 4, 5})});
 }
 
 TEST(SinkhornKernel, MatchesItsReference) {

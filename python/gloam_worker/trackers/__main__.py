@@ -18,6 +18,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,7 @@ from gloam_worker.stop_signals import outlive_stop_signals
 from gloam_worker.trackers.run import End, Point, Run, Start, without_credentials
 
 _TRACKERS = ("wandb", "swanlab", "mlflow")
+_SECONDS_WITHOUT_TRAINER = 120
 _PRIVATE_OPTIONS = ("on-checkpoint",)  # A shell command may hold anything.
 
 
@@ -53,6 +55,8 @@ class Inbox:
                 if line.endswith(b"\n"):  # It may die within a line.
                     self._lines.put(line)
         self._lines.put(json.dumps({"end": End.FAILED}).encode())
+        time.sleep(_SECONDS_WITHOUT_TRAINER)
+        os._exit(1)  # Nobody else is left to end a client that hangs.
 
 
 def report(tracker: str, inbox: Inbox, tell: Callable[[replies.Reply], None]) -> None:

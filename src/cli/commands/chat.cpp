@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "cli/run_result.h"
 #include "cli/settings/long_runs.h"
+#include "tasks/memory.h"
 
 namespace gloam::cli {
 namespace {
@@ -124,7 +125,8 @@ void run_chat(const Options& typed, World& world) {
   TextWorker worker;
   Conversation conversation(options, worker, folders.text);
   if (world.leads()) with_interrupts_held([&] { conversation.try_out(); });  // which starts the worker
-  Engine engine(folders, settings, world);
+  Engine engine(folders, settings, world,
+                [&](const LoadedModel& declared) { return fit_weights(settings, declared, world); });
   if (is_typed()) log::info("Ctrl-C stops an answer, /clear starts anew, and Ctrl-D ends the chat.");
 
   const GenerationHooks hooks{.on_token =

@@ -39,7 +39,7 @@ void print_answers(const Options& options, const World& world, const Json& metri
 }  // namespace
 
 void run_eval(const Options& typed, World& world) {
-  const Options options = with_result_of_recipe(typed);
+  const Options options = with_result_of_recipe(typed, world);
   const JobSettings settings = job_settings(options);
   const std::optional<std::string> logprobs = options.find<std::string>("logprobs");
   if (settings.data.example != Example::kPrompt) {

@@ -6,7 +6,7 @@
 namespace gloam::cli {
 
 void run_export(const Options& typed, World& world) {
-  const Options options = with_result_of_recipe(typed);
+  const Options options = with_result_of_recipe(typed, world);
   const ExportSettings settings = export_settings(options);
   Json result{{"output", settings.folder.string()}};
   const auto [loss, quantization_error] = export_model(sources(options), model_settings(options), settings);

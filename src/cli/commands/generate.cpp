@@ -4,6 +4,7 @@
 #include "cli/run_result.h"
 #include "cli/settings/long_runs.h"
 #include "data/sources.h"
+#include "tasks/memory.h"
 
 namespace gloam::cli {
 namespace {
@@ -95,12 +96,13 @@ class AnswerLines {
 
 void read_dataset(const Options& options, Prompter& prompter, TextWorker& worker) {
   const auto share = options.get<double>("eval-share");
-  int64_t room = options.find<int64_t>("limit").value_or(INT64_MAX);
+  Prompter::Room room{0, options.find<int64_t>("limit").value_or(INT64_MAX)};
   for (const std::string& source : options.get<std::vector<std::string>>("dataset")) {
+    room.to_read = options.find<int64_t>("max-rows").value_or(INT64_MAX);
     for (const DataFile& file : find_data_files(source, worker, data_use(options))) {
       require(file.documents.empty() && !megatron_corpus_at(file.path), source,
               " is a corpus of documents, and has no prompts to answer.");
-      room -= prompter.add_file(file.path, share, room, prompt_settings(options));
+      prompter.add_file(file.path, share, room, prompt_settings(options));
     }
   }
   require(!prompter.list().prompts.empty(), "the dataset has no rows",
@@ -141,14 +143,14 @@ void run_generate(const Options& typed, World& world) {
   Prompter prompter(worker, folders.text, text_options(options));
   PromptList list;
   // All rows are read before the model is loaded, so that a bad one costs no time.
-  Engine engine(folders, settings, world, [&](const LoadedModel& /*declared*/) {
+  Engine engine(folders, settings, world, [&](const LoadedModel& declared) {
     list = PromptList::from_json(world.from_leader([&] {
       text ? prompter.add_text(*text, options.find<std::string>("system"), options.get<bool>("chat"),
                                prompt_settings(options))
            : read_dataset(options, prompter, worker);
       return prompter.list().to_json();
     }));
-    return settings.execution;
+    return fit_weights(settings, declared, world);
   });
   sampling.stop_ids = list.stop_ids;
   if (text) return answer_prompt(options, engine, list.prompts.front(), sampling, prompter, world);

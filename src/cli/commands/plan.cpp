@@ -103,6 +103,7 @@ Workload planned_workload(const TrainSettings& settings, const Model& model, con
 void declare_what_trains(Model& model, const TuningSettings& tuning, std::optional<LoraConfig> adapter) {
   if (!adapter && tuning.tuner == Tuner::kLora) adapter = new_adapter_config(model, tuning, "");
   if (adapter) declare_adapter(model, *adapter);
+  if (adapter && tuning.tuner == Tuner::kLora) model.set_dropout(tuning.dropout.value_or(adapter->dropout()));
   choose_what_trains(model, tuning, adapter ? whole_tensors(model, *adapter) : std::vector<WholeTensor>());
 }
 

@@ -108,9 +108,9 @@ std::vector<Part> parts_of(const std::vector<Verification>& steps) {
 void run_verify(const Options& options, World& world) {
   if (options.given("server")) return run_verify_server(options, world);
   options.warn_unused({"served-adapter", "server-tolerance", "server-timeout"}, "no --server");
-  const std::vector<Verification> steps = verify(
-      train_settings(options.given("continue-from") ? with_those_of_earlier_run(options, world) : options, world),
-      world);
+  const Options whole =
+      options.given("continue-from") ? with_those_of_earlier_run(options, world) : with_adapters_base(options, world);
+  const std::vector<Verification> steps = verify(train_settings(whole, world), world);
   if (steps.empty()) return;
   const std::vector<Part> parts = parts_of(steps);
   const std::vector<std::string> gaps = gaps_of(steps);

@@ -124,7 +124,9 @@ std::optional<Job> launched_by(std::span<const std::string> words) {
       {"llamafactory-cli", {Trainer::kLlamaFactory, {"train"}}},
       {"trl", {Trainer::kTrl, {"sft", "dpo", "kto", "grpo", "orpo", "rloo", "reward"}}}};
   const fs::path script = words[1];
-  const bool is_shipped = script.extension() == ".py" && script.parent_path().filename() == "scripts";
+  const fs::path folder = script.parent_path().parent_path().filename() / script.parent_path().filename();
+  const bool is_shipped = script.extension() == ".py" && (folder == "trl/scripts" || folder == "examples/scripts") &&
+                          words.size() > 2 && words[2].starts_with("--");
   const auto found = kLaunchers.find(is_shipped ? "trl" : words[0]);
   const std::string command = is_shipped ? script.stem().string() : words[1];
   if (found == kLaunchers.end() || std::ranges::count(found->second.second, command) == 0) return std::nullopt;

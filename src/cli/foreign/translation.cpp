@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <regex>
 
+#include "base/printable.h"
 #include "cli/foreign/vocabulary.h"
 #include "cli/options.h"
+#include "cli/recipe_file.h"
 #include "cli/values.h"
 
 namespace gloam::cli::foreign {
@@ -40,6 +43,7 @@ class Translator {
     list_datasets("dataset", {"dataset", "datasets", "dataset_name", "pretraining_dataset"});
     list_datasets("eval-dataset", {"val_dataset", "eval_dataset", "test_datasets"});
     take({"dataset_dir"});
+    read_system_file();
     convert_values();
     rename();
     add_defaults();
@@ -171,6 +175,8 @@ class Translator {
       const size_t rows = is(Trainer::kSwift) ? source.rfind('#') : std::string::npos;
       if (std::string_view(ours) == "dataset") {
         row_counts_.insert(rows != std::string::npos ? source.substr(rows + 1) : "");
+      } else if (rows != std::string::npos) {
+        note("All rows of the validation set ", source, " are used, since --max-rows is for the training data.");
       }
       std::string name = source.substr(0, rows);
       name.erase(0, name.find_first_not_of(' '));
@@ -185,6 +191,19 @@ class Translator {
       for (const Json& item : value.is_array() ? value : Json::array({value})) add_dataset(ours, item);
       job_.options.erase(name);
     }
+  }
+
+  // ms-swift reads a system prompt from a .txt file, and in any other takes \n for a line break.
+  void read_system_file() {
+    if (!is(Trainer::kSwift) || !job_.options.contains("system")) return;
+    const std::string system = take({"system"});
+    if (!system.ends_with(".txt")) {
+      return set("system", std::regex_replace(system, std::regex(R"(\\n)"), "\n"), "system");
+    }
+    const std::optional<std::string> text =
+        fs::is_regular_file(system) ? utf8_text(read_recipe_bytes(system)) : std::nullopt;
+    if (!text) return note("system is left out, since there is no UTF-8 file ", system, ". Give its text to --system.");
+    set("system", *text, "system");
   }
 
   // Takes their option if it has one of these values.

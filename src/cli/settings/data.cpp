@@ -17,7 +17,7 @@ constexpr int64_t kMostDefaultProcesses = 16;  // one process reads the rows, an
 constexpr auto kData = std::to_array<Option>({
     {"dataset", kRepeated, "SOURCE", "", kGenerate, "instead of --prompt, answer each row, or write its last answer anew, as JSON Lines"},
     {"limit", kInteger, "N", "", kGenerate, "only its first N rows", 1},
-    {"max-rows", kInteger, "N", "", kReadingData, "use only the first N rows of each --dataset", 1},
+    {"max-rows", kInteger, "N", "", kReadingRows, "use only the first N rows of each --dataset", 1},
     {"system", kText, "TEXT", "", kReadingData | kEngine, "the system message of every conversation that has none of its own"},
     {"columns", kPairs, "OLD=NEW,...", "", kReadingRows | kEngine, "rename the rows' keys; OLD= leaves one out"},
     {"bad-rows", kChoice, "error|skip", "error", kReadingRows, "what happens to a row of text that cannot be used; skipped ones are counted aloud"},

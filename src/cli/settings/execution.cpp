@@ -14,7 +14,7 @@ constexpr auto kExecution = std::to_array<Option>({
     {"attention", kChoice, "auto|absorbed|expanded", "auto", kComputing, "MLA over the latent, or over per-head keys and values; auto chooses by position"},
     {"kernels", kChoice, "fast|reference", "fast", kComputing, "the tuned kernels, or their plain ATen references"},
     {"device", kChoice, "auto|cpu|cuda", "auto", kComputing, "where to compute; auto takes a GPU if the machine has one"},
-    {"offload", kList, "base,activations,optimizer|auto|none", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments (default: auto, under which train offloads what it must to fit)"},
+    {"offload", kList, "base,activations,optimizer|auto|none", "", kComputing, "on a GPU, keep these on the host: frozen weights, the layers' inputs, the moments (default: auto, which offloads what it must to fit)"},
     {"threads", kInteger, "N", "", kComputing | kConverting, "for each rank (default: the machine's cores, shared among its ranks)", 1, 4096},
 });
 
@@ -96,7 +96,7 @@ ExecutionSettings execution_settings(const Options& options) {
           .micro_batch_tokens = options.find<int64_t>("micro-batch-tokens"),
           .recompute = (options.command() & kUpdating) != 0 ? recompute() : Recompute::kNone,
           .offload = offload_settings(options),
-          .may_offload = (options.command() & kTraining) != 0 && offloads_as_needed(options)};
+          .may_offload = offloads_as_needed(options)};
 }
 
 }  // namespace gloam::cli

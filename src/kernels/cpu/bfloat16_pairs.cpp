@@ -73,7 +73,9 @@ Panels pack_paired_panels(const Matrix& matrix, Scratch& storage) {
 
 Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage) {
   const int64_t stride = padded_stride(columns);
-  storage.reserve(ceil_div(depth, 2) * stride);
+  const int64_t words = ceil_div(depth, 2) * stride;
+  storage.reserve(words);
+  if (columns % kPadding != 0) std::fill_n(storage.data(), words, 0.0F);
   simd().pair_bfloat16_rows({rows.data, 2 * rows.stride, storage.data(), stride, depth, columns}, rows.index);
   Panels panels = unpacked({storage.data(), stride});
   panels.paired = true;

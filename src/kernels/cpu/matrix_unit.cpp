@@ -1,11 +1,33 @@
-// LibTorch compiles a kernel for every shape and stride that it is called with, and keeps it. So the calls have few
-// shapes: at most kMatrixUnitRows rows, one panel, and a depth of whole tiles.
+// LibTorch compiles a kernel for every shape and stride that it is called with, and keeps it for each thread. So
+// the calls have few shapes: one or two tiles of rows, one whole panel, and a depth of whole tiles.
 #include "kernels/cpu/matrix_unit.h"
 
 namespace gloam::kernels {
 namespace {
 
 constexpr int64_t kTileWords = 16;
+constexpr int64_t kTileRows = 16;
+
+// `left` has whole tiles. The sums pass through a block of their own, whose stride is always the same.
+void multiply_staged(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write) {
+  thread_local Scratch sums;
+  const int64_t width = right.row_stride;
+  const int64_t whole_rows = round_up(extent.rows, kTileRows);
+  sums.reserve(whole_rows * width);
+  const float* panel = right.data;
+  for (int64_t column = 0; column < extent.columns; column += width, panel += right.panel_stride) {
+    const int64_t columns = std::min(width, extent.columns - column);
+    if (write == Write::kReplace || whole_rows > extent.rows || columns < width) {
+      std::fill_n(sums.data(), whole_rows * width, 0.0F);
+    }
+    if (write == Write::kAdd) {
+      simd().copy_float32({out.data + column, out.stride, sums.data(), width, extent.rows, columns});
+    }
+    matrix_unit().multiply(
+        {{whole_rows, 2 * extent.depth, width}, left.data, 2 * left.stride, panel, width, sums.data(), width});
+    simd().copy_float32({sums.data(), width, out.data + column, out.stride, extent.rows, columns});
+  }
+}
 
 }  // namespace
 
@@ -26,17 +48,8 @@ void multiply_on_matrix_unit(const InRows& left, const Panels& right, const OutR
     } else {
       simd().transpose_float32({left.row(row), left.step, staged.data(), stride, words, rows});
     }
-    const float* panel = right.data;
-    for (int64_t column = 0; column < extent.columns; column += right.row_stride, panel += right.panel_stride) {
-      matrix_unit().multiply({{rows, 2 * words, std::min(right.row_stride, extent.columns - column)},
-                              staged.data(),
-                              2 * stride,
-                              panel,
-                              right.row_stride,
-                              out.row(row) + column,
-                              out.stride,
-                              write == Write::kAdd});
-    }
+    std::fill(staged.data() + rows * stride, staged.data() + round_up(rows, kTileRows) * stride, 0.0F);
+    multiply_staged({staged.data(), stride}, right, {out.row(row), out.stride}, {rows, words, extent.columns}, write);
   }
   if (words == extent.depth) return;
   Panels rest = right;

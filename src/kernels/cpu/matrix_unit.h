@@ -9,7 +9,7 @@ namespace gloam::kernels {
 // It takes two of its tiles, of 16 rows each, at once.
 inline constexpr int64_t kMatrixUnitRows = 32;
 
-// out (+)= left [rows, depth] times right [depth / 2, columns, 2], both bfloat16. The extent and the strides count
+// out += left [rows, depth] times right [depth / 2, columns, 2], both bfloat16. The extent and the strides count
 // elements, but the right operand's stride counts pairs.
 struct MatrixUnitCall {
   Extent extent;
@@ -19,7 +19,6 @@ struct MatrixUnitCall {
   int64_t right_stride;
   float* out;
   int64_t out_stride;
-  bool accumulate;
 };
 
 struct MatrixUnit {

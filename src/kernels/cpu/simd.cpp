@@ -27,7 +27,7 @@ std::vector<const Simd*> supported() {
     // AMD's cores take a bfloat16 pair in the time of one float. Intel's gain nothing by it outside their AMX units.
     if (__builtin_cpu_supports("avx512bf16")) {
       sets.insert(__builtin_cpu_is("amd") ? sets.begin() : sets.end(), &kSimdAvx512Bf16);
-      // Without AMX, that library falls back on AVX-512, which lets any such processor test this set.
+      // Without AMX, LibTorch falls back on AVX-512, which lets any such processor test this set.
       static Simd with_matrix_unit = kSimdAvx512Bf16;
       with_matrix_unit.name = kMatrixUnitSet;
       sets.insert(__builtin_cpu_supports("amx-bf16") ? sets.begin() : sets.end(), &with_matrix_unit);

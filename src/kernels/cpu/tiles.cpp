@@ -95,10 +95,10 @@ void write_rows(const float* from, int64_t stride, const Matrix& to) {
 Panels reserve_panels(int64_t depth, int64_t columns, Scratch& storage) {
   const int64_t width = std::min(simd().panel_width, round_up(columns, kPadding));
   const int64_t panel_size = depth * width;
-  const int64_t panels = ceil_div(columns, width);
+  const int64_t panels = ceil_div(round_up(columns, kPadding), width);  // a panel may be narrower than the padding
   float* packed = storage.reserve(panels * panel_size + (kFoldedSteps - 1) * kPadding);
   // The padding is multiplied too. Left as it was, it could hold subnormal numbers, which are slow.
-  if (columns % width != 0) std::fill_n(packed + (panels - 1) * panel_size, panel_size, 0.0F);
+  std::fill(packed + columns / width * panel_size, packed + panels * panel_size, 0.0F);
   return {packed, width, panel_size, nullptr};
 }
 

@@ -38,9 +38,12 @@ Tensor HyperConnection::around(const Tensor& stream, const Branch& branch) const
   return streams.mix(branch(streams.mix({}, reading).squeeze(1)), writing.permute({2, 1, 0}));
 }
 
-// A GPU keeps the sums of each of an iteration's two normalisations.
+// A GPU's kernel keeps the sums of each of an iteration's two normalisations. Its reference keeps the matrices too.
 double HyperConnection::kept_bytes(const MicroBatchShape& micro_batch, int64_t hidden) const {
-  return micro_batch.bytes_of((streams_ + 2) * hidden) + float_bytes(2 * streams_ * (iterations_ + 3 * streams_));
+  const bool by_reference = micro_batch.gpu && micro_batch.type == at::kFloat;
+  const int64_t matrices = 3 + (by_reference ? iterations_ : 0);
+  return micro_batch.bytes_of((streams_ + 2) * hidden) +
+         float_bytes(2 * streams_ * (iterations_ + matrices * streams_));
 }
 
 }  // namespace gloam

@@ -251,8 +251,11 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   const auto attention = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
   // Half of what the expanded form holds is keys and values, and a part of the queries may need all of those.
   const double whole = static_cast<double>(early) / static_cast<double>(2 * micro_batch.length);
+  // Each tensor-parallel rank pads its own heads, and a context-parallel one may have none of the early queries.
+  const int64_t ranks = micro_batch.tensor_ranks;
+  const int64_t late = micro_batch.length - (micro_batch.splits_context && early < micro_batch.length ? 0 : early);
   const int64_t scores = micro_batch.keeps_scores
-                             ? ops::kept_scores(heads_, slots) * (micro_batch.length - early) / micro_batch.length
+                             ? ranks * ops::kept_scores(ceil_div(heads_, ranks), slots) * late / micro_batch.length
                              : 0;
   const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(query, value_);  // the expanded form
   return {

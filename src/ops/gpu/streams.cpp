@@ -30,7 +30,7 @@ std::optional<Tensor> gpu_mix_streams(const Tensor& streams, const Tensor& extra
     if (extra.defined()) inputs.push_back(rows_of_noise(extra, 3));
     return error_against_reference(
         [](const Backend& backend, const Tensors& in) {
-          return mix_streams(backend, in[0], in.size() > 2 ? in[2] : Tensor(), in[1]);
+          return Streams(backend, in[0]).mix(in.size() > 2 ? in[2] : Tensor(), in[1]);
         },
         inputs);
   };

@@ -165,3 +165,13 @@ def test_a_new_rslora_adapter_trains_and_loads_as_pefts(tmp_path, llama, dataset
     checks.logprobs_match(tmp_path, llama, reference.adapted(llama, adapter), "--adapter", adapter)
     training = product.training(llama, dataset, tmp_path / "more", "--use-rslora --adapter", tmp_path / "plain/final")
     assert "--use-rslora differs" in product.error(*training, status=2)
+
+
+def test_a_plan_counts_its_temporaries_and_refuses_what_a_run_would(glm):
+    def temporaries(*options):
+        return product.report("plan --gpu h100 --micro-batch-tokens 4096 --model", glm, *options)["memory"][
+            "temporaries"
+        ]
+
+    assert temporaries("--lora-dropout 0.1") > temporaries()
+    product.refuses("plan --lora-dropout 0.1 --target-modules all-linear --model", glm, naming=["kv_b_proj"])

@@ -14,7 +14,8 @@ import product
 import tiny
 
 STEPS = 3
-PROGRESS = rf"step (\d)/{STEPS}  loss (\d\.\d{{4}})  [\d,]+ tokens/s  .* (left|in all)"
+DETAILS = r"epoch [\d.]+  lr \S+  grad norm [\d.]+"
+PROGRESS = rf"step (\d)/{STEPS}  loss (\d\.\d{{4}})  {DETAILS}  [\d,]+ tokens/s  .* (left|in all)"
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def on_a_terminal(words, columns: int) -> str:
 
 
 def test_terminal_gets_a_bar_that_is_redrawn_in_place(training):
-    *_, last_line = on_a_terminal(training, columns=100).removesuffix("\r\n").split("\r\n")
+    *_, last_line = on_a_terminal(training, columns=130).removesuffix("\r\n").split("\r\n")
     first, *_, last = last_line.split("\r\x1b[K")
     assert re.fullmatch(rf"█+░+  {PROGRESS}", first)
     assert first.endswith("left")

@@ -74,10 +74,10 @@ NPROC_PER_NODE=$cards swift rlhf --rlhf_type grpo --model=a/b \\
 
 
 @pytest.mark.parametrize(
-    "launch", ["python trl/scripts/dpo.py", "accelerate launch --config_file z.yaml scripts/dpo.py"]
+    "launch", ["python trl/scripts/dpo.py", "accelerate launch --config_file z.yaml examples/scripts/dpo.py"]
 )
 def test_a_script_that_trl_ships_counts_as_its_command(translate, launch):
-    recipe, _ = translate(f"python prepare.py\n{launch} --model_name_or_path a/b --use_peft", name="job.sh")
+    recipe, _ = translate(f"chmod +x trl/scripts/kto.py\n{launch} --model_name_or_path a/b --use_peft", name="job.sh")
     assert some(recipe, "model objective tuner") == ["a/b", "dpo", "lora"]
 
 
@@ -94,6 +94,16 @@ def test_trackers_a_system_message_and_a_number_of_rows_carry_over(translate):
     assert some(recipe, "use-rslora report-to") == [True, ["swanlab"]]
     assert "report_to has aim" in notes
     assert translate("base_model: a/b\nwandb_project: tides\n")[0]["report-to"] == ["wandb"]
+
+
+def test_a_system_message_may_be_in_a_file_and_a_validation_set_is_whole(translate, tmp_path):
+    (tmp_path / "system.txt").write_text("Be brief.\nBe kind.")
+    for system in (tmp_path / "system.txt", r"Be brief.\nBe kind."):
+        assert translate(f"model: a/b\nsystem: {system}\n")[0]["system"] == "Be brief.\nBe kind."
+    recipe, notes = translate("model: a/b\nsystem: absent.txt\nval_dataset: v.jsonl#100\n")
+    assert "system" not in recipe
+    assert "absent.txt" in notes
+    assert "All rows of the validation set v.jsonl#100" in notes
 
 
 def test_a_packed_batch_is_counted_in_tokens_and_split_samples_once(translate):
@@ -120,7 +130,7 @@ def test_a_translated_recipe_trains(translate, tmp_path, llama, dataset):
         ("job.yaml", "epochs: 3\n", "no recipe of"),
         ("job.sh", "axolotl train lora.yml\n", "Translate that file"),
         ("job.sh", "echo hello\n", "swift sft"),
-        ("job.sh", "python my_sft.py --model_name_or_path a/b\n", "runs my_sft.py"),
+        ("job.sh", "python mine/scripts/sft.py --model_name_or_path a/b\n", "runs mine/scripts/sft.py"),
         ("job.sh", "trl rloo --model_name_or_path a/b\n", "objective is rloo"),
         ("job.sh", "trl sft --config absent.yaml\n", "absent.yaml, which is not there"),
     ],
@@ -171,12 +181,24 @@ def test_an_adapter_names_its_own_model(tmp_path, llama, dataset):
     scoring = ["eval --dataset", dataset, "--adapter", adapter]
     assert product.report(*scoring) == product.report(*scoring, "--model", llama)
     product.run("export --adapter", adapter, "--output-dir", tmp_path / "merged")
+    product.run("verify --adapter", adapter, "--dataset", dataset)
     product.run("train --max-steps 1 --adapter", adapter, "--dataset", dataset, "--output-dir", tmp_path / "more")
 
     config = json.loads((adapter / "adapter_config.json").read_text())
     for base, cause in ((str(tmp_path / "moved"), "Name its new place"), (None, "--model is required")):
         (adapter / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": base}))
         assert cause in product.error(*scoring, status=2)
+
+
+def test_a_recipes_result_brings_its_own_base_and_its_whole_held_out_set(tmp_path, llama, dataset):
+    held_out = tiny.write_dataset([{"input_ids": [token, 5, 6, token]} for token in (2, 3, 4)], tmp_path / "held.jsonl")
+    recipe = tmp_path / "recipe.yaml"
+    keys = {"dataset": dataset, "eval-dataset": held_out, "output-dir": tmp_path / "out", "max-rows": 1, "max-steps": 1}
+    recipe.write_text("".join(f"{key}: {value}\n" for key, value in keys.items()))
+    product.run("train", recipe, "--model", llama)
+    expected = product.report("eval --model", llama, "--adapter", tmp_path / "out/final", "--dataset", held_out)
+    assert product.report("eval", recipe) == expected
+    assert product.report("eval", recipe, "--dataset", held_out) == expected
 
 
 def test_only_the_first_rows_of_each_dataset_are_used(tmp_path, llama):
@@ -188,8 +210,12 @@ def test_only_the_first_rows_of_each_dataset_are_used(tmp_path, llama):
         "one.jsonl": [7],
     }.items():
         tiny.write_dataset([{"input_ids": [token] * 4} for token in ids], tmp_path / file)
-    samples = product.preview(llama, tmp_path / "shards/*.jsonl", "--dataset", tmp_path / "one.jsonl", "--max-rows 3")
-    assert [sample["input_ids"][0] for sample in samples] == [2, 3, 4, 7]
+    with (tmp_path / "shards/b.jsonl").open("a") as unread:
+        unread.write("no row\n")
+    data = tmp_path / "shards/*.jsonl", "--dataset", tmp_path / "one.jsonl", "--max-rows 3"
+    assert [sample["input_ids"][0] for sample in product.preview(llama, *data)] == [2, 3, 4, 7]
+    answers = product.run("generate --max-new-tokens 1 --model", llama, "--dataset", *data).splitlines()
+    assert [json.loads(answer)["prompt_ids"][0] for answer in answers] == [2, 3, 4, 7]
 
 
 @pytest.mark.usefixtures("warm_worker")

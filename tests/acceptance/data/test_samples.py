@@ -89,10 +89,14 @@ def test_eval_reports_the_mean_over_all_tokens_of_all_files(tmp_path, llama, dat
     samples = tiny.make_samples(0) + [sample | {"labels": sample["input_ids"]} for sample in bare]
     loss = transformers_loss(reference.load(llama), samples).item()
     second = tiny.write_dataset(bare, tmp_path / "bare.jsonl")
-    assert product.report("eval --micro-batch-tokens 50 --model", llama, "--dataset", dataset, "--dataset", second) == {
-        "loss": approx(loss, rel=1e-5),
-        "perplexity": approx(math.exp(loss), rel=1e-4),
-        "samples": len(samples),
-        "tokens": sum(len(sample["input_ids"]) for sample in samples),
-        "labelled_tokens": sum(label != -100 for sample in samples for label in sample["labels"][1:]),
-    }
+    assert (
+        product.report("eval --micro-batch-tokens 50 --model", llama, "--dataset", dataset, "--dataset", second)
+        == {
+            "loss": approx(loss, rel=1e-5),
+            "perplexity": approx(math.exp(loss), rel=1e-4),
+            "token_accuracy": approx(0, abs=0.02),  # The model is random.
+            "samples": len(samples),
+            "tokens": sum(len(sample["input_ids"]) for sample in samples),
+            "labelled_tokens": sum(label != -100 for sample in samples for label in sample["labels"][1:]),
+        }
+    )

@@ -250,3 +250,12 @@ def test_a_run_that_outgrows_the_card_is_told_the_options_that_fit_or_offloads_b
     said = product.messages(*product.training(model, few, tmp_path / "by-itself", options))
     assert "optimizer" in said.partition("and so takes --offload ")[2].split()[0]
     assert product.steps(tmp_path / "by-itself")[0]["loss"] == approx(product.steps(tmp_path / "advised")[0]["loss"])
+
+
+def test_weights_that_outgrow_the_card_are_offloaded_for_scoring_and_answering_too(tmp_path, few, card):
+    model = tiny.write_model("llama", tmp_path / "model", num_hidden_layers=48, hidden_size=256, intermediate_size=2048)
+    card((model / "model.safetensors").stat().st_size // 2)
+    for command in ("eval", "generate --max-new-tokens 2"):
+        words = command, "--device cuda --dtype float32 --model", model, "--dataset", few
+        assert "and so takes --offload base." in product.messages(*words)
+        assert "and so takes" not in product.attempt(*words, "--offload none").stderr

@@ -211,7 +211,7 @@ def pair_metrics(now, start, dataset):
 
 
 def test_held_out_pairs_are_held_against_the_starting_adapter(work, llama, unbroken):
-    assert list(evaluations(unbroken["dpo"], "eval_accuracy")) == [2, 4, 5]
+    assert list(evaluations(unbroken["dpo"], "eval_accuracy")) == [0, 2, 4, 5]
     peers = Peer(llama, unbroken["dpo"] / "final"), Peer(llama, work / "adapter")
     last = read_lines(unbroken["dpo"] / "metrics.jsonl")[-1]
     objectives.assert_metrics([last], [pair_metrics(*peers, work / "pairs-1.jsonl")])
@@ -246,7 +246,7 @@ def test_kto_holds_out_a_share_of_its_rows(tmp_path, llama):
     dataset = tiny.write_dataset(rows, tmp_path / "rows.jsonl")
     options = "--objective kto --batch-size 3 --eval-share 0.3 --learning-rate 0"
     product.train(llama, dataset, tmp_path / "out", options)
-    assert evaluations(tmp_path / "out", "eval_loss") == {1: approx(0.5)}
+    assert evaluations(tmp_path / "out", "eval_loss") == {0: approx(0.5), 1: approx(0.5)}
 
 
 def test_a_users_own_rollouts_file_is_neither_removed_nor_replaced(tmp_path, training):

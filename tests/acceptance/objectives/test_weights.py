@@ -79,7 +79,7 @@ def test_eval_gives_the_weighted_loss(tmp_path, glm, case, with_logprobs):
 def test_a_runs_evaluation_gives_the_weighted_loss(tmp_path, glm, case):
     adapter, dataset, *_, metrics = case
     product.train(glm, dataset, tmp_path, "--adapter", adapter, "--learning-rate 0 --eval-dataset", dataset)
-    assert objectives.evaluations(tmp_path, "eval_loss") == {1: approx(metrics["loss"], rel=1e-4)}
+    assert objectives.evaluations(tmp_path, "eval_loss") == dict.fromkeys([0, 1], approx(metrics["loss"], rel=1e-4))
 
 
 def test_preview_shows_weights_and_no_label_where_they_are_zero(glm, case):

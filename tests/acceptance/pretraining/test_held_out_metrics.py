@@ -50,7 +50,7 @@ def test_they_equal_a_step_on_the_whole_set(tmp_path, one_rank, folder, held_out
     still = f"{recipe} --learning-rate 0 --max-steps 1"
     [step] = product.steps(one_rank(folder, held_out, still))
     product.train(folder, trained_on, tmp_path / "out", "--threads 1", still, "--eval-dataset", held_out, options)
-    [line] = evaluations(tmp_path / "out")
+    _, line = evaluations(tmp_path / "out")
     for name in names:
         assert step[name]
         assert line[f"eval_{name}"] == approx(step[name], rel=1e-4), name
@@ -62,7 +62,7 @@ def test_evaluating_changes_no_bit_of_the_training(tmp_path, folder, held_out, t
     options = f"--threads 1 {BOTH} {side} --learning-rate 0.01 --max-steps 2 {SEVERAL_BATCHES} --nproc 2"
     plain = product.train(folder, trained_on, tmp_path / "plain", options)
     watched = product.train(folder, trained_on, tmp_path / "out", options, "--eval-steps 1 --eval-dataset", held_out)
-    assert [line["step"] for line in evaluations(tmp_path / "out")] == [1, 2]
+    assert [line["step"] for line in evaluations(tmp_path / "out")] == [0, 1, 2]
     checks.assert_same_bits(tmp_path / "out/final", tmp_path / "plain/final")
     losses = [name for name in plain[0] if name.endswith("loss")]
     for name in [*losses, "grad_norm", "indexer_recall", "max_expert_load", "max_attention_logit"]:

@@ -65,7 +65,7 @@ def names(output) -> set[str]:
 
 
 def test_evaluation_equals_eval_and_leaves_the_training_alone(tmp_path, training, data, unbroken):
-    assert list(evaluations(unbroken, "dev")) == list(evaluations(unbroken, "seen")) == [2, 4, 6, 8, 10, 12]
+    assert list(evaluations(unbroken, "dev")) == list(evaluations(unbroken, "seen")) == [0, 2, 4, 6, 8, 10, 12]
     loss = product.report("eval --model", unbroken / "final", "--dataset", data[1])["loss"]
     assert evaluations(unbroken, "dev")[12] == approx(loss, rel=1e-5)
     product.run(*training(tmp_path))
@@ -74,7 +74,7 @@ def test_evaluation_equals_eval_and_leaves_the_training_alone(tmp_path, training
 
 def test_the_newest_checkpoints_and_the_best_are_kept(unbroken):
     losses = evaluations(unbroken, "dev")
-    best = min(losses, key=losses.get)
+    best = min(losses.keys() - {0}, key=losses.get)  # The start is no checkpoint.
     assert best < 9, "the run should overfit, so that the best is not among the newest"
     assert {name for name in names(unbroken) if "checkpoint" in name} == {f"checkpoint-{n}" for n in (best, 9, 12)}
     assert str((unbroken / "best").readlink()) == f"checkpoint-{best}"
@@ -92,7 +92,7 @@ def test_a_held_out_share_is_never_trained_on_and_eval_finds_it_again(tmp_path, 
     seen = [step["tokens"] for step in product.steps(tmp_path / "out")]
     assert sorted(seen + [len(each) + 1 for each in held_out]) == list(range(2, 42))
     loss = -sum(each.sum().item() for each in held_out) / sum(map(len, held_out))
-    assert evaluations(tmp_path / "out", "held-out") == {len(seen): approx(loss, rel=1e-5)}
+    assert evaluations(tmp_path / "out", "held-out")[len(seen)] == approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("option", ["--keep-best", "--eval-steps 2", "--time-limit 10:00", "--time-limit 60"])
@@ -209,7 +209,7 @@ def test_the_last_evaluation_is_that_of_the_saved_files(tmp_path, llama, data, o
     inputs = "--model", base, "--dataset", data[0], "--eval-dataset", data[1], "--max-steps 4 --eval-steps 2"
     product.run("train --learning-rate 0.003", *inputs, options, "--output-dir", output := tmp_path / "out")
     result = ("--model", output / "final") if "full" in options else ("--model", base, "--adapter", output / "final")
-    assert [line["step"] for line in lines(output) if "eval_set" in line] == [2, 4]
+    assert [line["step"] for line in lines(output) if "eval_set" in line] == [0, 2, 4]
     loss = product.report("eval", *result, "--dataset", data[1])["loss"]
     assert evaluations(output, "dev")[4] == approx(loss, rel=1e-6)
 
@@ -217,7 +217,7 @@ def test_the_last_evaluation_is_that_of_the_saved_files(tmp_path, llama, data, o
 def test_an_indexer_warm_up_is_ranked_by_the_indexers_loss(tmp_path, glm, data):
     warming = "--tuner indexer --dense-warmup --max-steps 4"
     product.train(glm, data[0], tmp_path / "out", warming, "--eval-steps 1 --keep-best --eval-dataset", data[0])
-    objectives = [line["eval_objective"] for line in lines(tmp_path / "out") if "eval_set" in line]
+    objectives = [line["eval_objective"] for line in lines(tmp_path / "out") if "eval_set" in line and line["step"]]
     assert objectives[:3] == approx([step["loss"] for step in product.steps(tmp_path / "out")[1:]], rel=1e-5)
     assert len(objectives) == 4 and objectives[3] == min(objectives)
     assert (tmp_path / "out/best").readlink().name == "checkpoint-4"

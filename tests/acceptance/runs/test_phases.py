@@ -85,8 +85,8 @@ def test_it_says_what_changed_and_the_report_joins_the_phases(tmp_path, unbroken
     go_on(tmp_path, "--max-steps 6 --batch-size 1", start="b", into="c")
     assert [step["step"] for step in product.steps(tmp_path / "c")] == [1, 2, 3, 4, 5, 6]
     page = (tmp_path / "c/report.html").read_text()
-    loss_chart = page.split("<figure>")[1]
-    assert (loss_chart.count("<circle"), loss_chart.count('class="mark"')) == (6, 2)
+    loss_chart = page.split("<figure>")[1].split("</svg>")[0]
+    assert (loss_chart.count("<circle"), loss_chart.count('class="phase"')) == (6, 2)
     assert "learning-rate: 0.002" in page.split("<h2>Phases</h2>")[1].split("</table>")[0]
 
 
@@ -254,7 +254,7 @@ def test_no_later_phase_trains_on_held_out_text_in_silence(tmp_path, llama):
     product.train(llama, data, tmp_path / "one", "--eval-share 0.2 --max-length 64 --save-last")
     go_on(tmp_path, "--max-length 128 --max-steps 2", start="one")
     lines = map(json.loads, (tmp_path / "next/metrics.jsonl").read_text().splitlines())
-    assert [line["eval_labelled_tokens"] for line in lines if "eval_set" in line] == [146, 146]
+    assert [line["eval_labelled_tokens"] for line in lines if "eval_set" in line] == [146, 146, 146]
 
     phase = ["train --max-steps 2 --overwrite --continue-from", tmp_path / "one", "--output-dir", tmp_path / "other"]
     product.refuses(*phase, "--dataset", shutil.copy(data, tmp_path / "b.jsonl"), naming=["b.jsonl", "held out"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from pytest import approx
 
+import launching
 import product
 import reference
 import tiny
@@ -61,6 +62,16 @@ def test_a_tracker_gets_every_step_of_a_run_and_of_its_resume(tmp_path, llama, d
     [losses] = (output / "trackers/mlflow").glob("**/metrics/train/loss")
     logged = [(int(row.split()[2]), float(row.split()[1])) for row in losses.read_text().splitlines()]
     assert logged == [(step["step"], approx(step["loss"])) for step in product.steps(output)]
+
+
+@pytest.mark.usefixtures("offline")
+def test_a_killed_run_is_closed_as_failed(tmp_path, llama, dataset):
+    folder, failed = tmp_path / "out/trackers/mlflow", "status: 4"
+    words = product.training(llama, dataset, tmp_path / "out", "--max-steps 100000 --report-to mlflow")
+    with launching.start(tmp_path, [product.command(*words)]) as run:
+        launching.wait_for(lambda: list(folder.glob("**/metrics/train/loss")), "a tracked step")
+        run.processes[0].kill()
+    launching.wait_for(lambda: any(failed in meta.read_text() for meta in folder.glob("*/*/meta.yaml")), "its end")
 
 
 @pytest.mark.parametrize("client", ["raise ImportError('no wandb here')", "import os; os.abort()"])

@@ -17,7 +17,7 @@ OTHER_SIDE_UNKNOWN = Patch(
     "engine/engine.cpp",
     "const Tensor weights = upload(weights_of_all(logprobs(batch, scoring)), compute_device());",
     """const Tensor own = zeros_on_device(batch.tokens());
-       executor_.run(work_on(batch, scoring, nullptr, own, {}));
+       executor_.run(work_on(batch, scoring, nullptr, {own}, {}));
        const Tensor weights = weights_of_all(own);""",
 )
 OTHER_TOKENS_UNKNOWN = Patch("engine/engine.cpp", "= mesh_.context.all_reduce(at::zeros(", "= (at::zeros(")

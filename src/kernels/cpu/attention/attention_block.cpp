@@ -24,7 +24,7 @@ Matrix table_rows(const KeyLayout& layout, float* data, int64_t rows, int64_t co
 
 KeyLayout KeyLayout::of(int64_t key_width, int64_t value_offset, int64_t value_width, bool may_round) {
   const bool whole_words = key_width % 2 == 0 && value_width % 2 == 0;
-  return {key_width, value_offset, value_width, may_round && whole_words && multiplies_pairs()};
+  return {key_width, value_offset, value_width, may_round && whole_words && tiles_gain_by_pairs()};
 }
 
 void KeyLayout::fill(const Matrix& from, float* row, int64_t offset) const {

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/cpu/bfloat16_pairs.h"
 #include "kernels/cpu/threads.h"
+#include "kernels/cpu/tiles.h"
 
 namespace gloam::kernels {
 namespace {
@@ -73,18 +73,13 @@ void score_block(const Indexer& problem, const Run& block, Range columns, float*
   thread_local Scratch packed_keys;
   thread_local Scratch head_scores;
   const int64_t heads = problem.queries.heads;
-  // Products of bfloat16 are exact, so pairs round nothing.
-  const bool paired =
-      multiplies_pairs() && problem.queries.element == Element::kBFloat16 && problem.keys.element == Element::kBFloat16;
-  const int64_t depth = ceil_div(problem.queries.width, paired ? 2 : 1);
   constexpr int64_t kStride = kChunkKeys + kPadding;
   float* dots = head_scores.reserve(heads * kStride);
   for (const Range chunk : pieces(columns, kChunkKeys)) {
-    const Panels keys =
-        right_operand(problem.keys.row_block(chunk.shifted(block.first_key)).transposed(), paired, packed_keys);
+    const Panels keys = pack_panels(problem.keys.row_block(chunk.shifted(block.first_key)).transposed(), packed_keys);
     for (int64_t query = 0; query < block.rows.size(); ++query) {
       const Matrix own = problem.queries.token(block.rows.begin + query);
-      multiply_tiles(left_operand(own, paired, query_rows), keys, {dots, kStride}, {heads, depth, chunk.size()},
+      multiply_tiles(as_float32(own, query_rows), keys, {dots, kStride}, {heads, problem.queries.width, chunk.size()},
                      Write::kReplace);
       const auto* weights = static_cast<const float*>(problem.weights.address(block.rows.begin + query, 0));
       simd().weighted_relu_sum(dots, kStride, weights, heads, scores + query * block.reach() + chunk.begin,
