@@ -34,20 +34,21 @@ constexpr std::array kCards{
 };
 // clang-format on
 
-// A thread's, in the best of a few tries.
+// A thread's, as the median over a quarter of a second. On shared cores, a shorter time can be off by half either way.
 double multiply_adds_per_second(at::ScalarType type) {
   constexpr int64_t kSide = 512;
-  constexpr int kTries = 8;
+  constexpr double kSeconds = 0.25;
   const Tensor square = at::ones({kSide, kSide}, type);
   std::vector<ops::Matmul> matmuls(2 * kernels::thread_count(), {{}, {{square, square}}});
   for (ops::Matmul& matmul : matmuls) matmul.out = at::empty_like(square);
-  double seconds = HUGE_VAL;
-  for (int attempt = 0; attempt < kTries; ++attempt) {
+  std::vector<double> seconds;
+  for (const Stopwatch all; seconds.size() < 3 || all.seconds() < kSeconds;) {
     const Stopwatch clock;
     ops::run_matmuls({ops::Kernels::kFast, type}, matmuls);
-    seconds = std::min(seconds, clock.seconds());
+    seconds.push_back(clock.seconds());
   }
-  return 2 * std::pow(kSide, 3) / seconds;
+  std::ranges::sort(seconds);
+  return 2 * std::pow(kSide, 3) / seconds[seconds.size() / 2];
 }
 
 }  // namespace
