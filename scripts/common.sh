@@ -150,10 +150,9 @@ build() {
 
 run_ctest() { ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"; }
 
-# A process for each core, so each keeps to one thread unless a test asks for more. With the spin count set, gloam
-# need not start itself again: see src/main.cpp.
+# A process for each core, so each keeps to one thread unless a test asks for more.
 run_pytest() {
-  OMP_NUM_THREADS=1 GOMP_SPINCOUNT=3000 PYTHONDONTWRITEBYTECODE='' GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
+  OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE='' GLOAM=$build_dir/gloam GLOAM_BUILD=$build_dir \
     "$venv/bin/pytest" -o testpaths=tests -ra --numprocesses "$(job_count)" --dist worksteal "$@"
 }
 

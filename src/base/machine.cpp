@@ -55,6 +55,18 @@ int64_t total_memory_bytes() { return memory_bytes("MemTotal:", /*less_used=*/fa
 
 int64_t peak_memory_bytes() { return read_number("/proc/self/status", "VmHWM:").value_or(0) * 1024; }
 
+std::chrono::nanoseconds time_waiting_for_cores() {
+  std::chrono::nanoseconds all{};
+  std::error_code error;
+  for (fs::directory_iterator thread("/proc/self/task", error), end; thread != end; thread.increment(error)) {
+    int64_t running = 0;
+    int64_t waiting = 0;
+    std::ifstream(thread->path() / "schedstat") >> running >> waiting;
+    all += std::chrono::nanoseconds(waiting);
+  }
+  return all;
+}
+
 std::optional<std::string> environment(const char* name) {
   const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;

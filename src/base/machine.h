@@ -1,6 +1,7 @@
 // What this process has: memory, processors and environment.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -16,6 +17,10 @@ int64_t total_memory_bytes();
 
 // The largest resident size so far, mapped files included.
 int64_t peak_memory_bytes();
+
+// How long the threads that are alive have been ready to run without a core, all together. It is 0 on a system that
+// keeps no such count.
+std::chrono::nanoseconds time_waiting_for_cores();
 
 // The value of an environment variable that is set and not empty.
 std::optional<std::string> environment(const char* name);

@@ -8,6 +8,7 @@
 #include "base/arena.h"
 #include "base/log.h"
 #include "device/gpu.h"
+#include "kernels/cpu/idle_threads.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/cpu/threads.h"
 
@@ -57,6 +58,7 @@ void prepare_cpu(int64_t threads) {
   static auto* const kAllocator = new ArenaAllocator;
   c10::SetCPUAllocator(kAllocator, /*priority=*/1);
   at::set_num_threads(static_cast<int>(threads));
+  if (threads > 1) kernels::adapt_idle_threads();
 }
 
 std::string Backend::describe() const {
