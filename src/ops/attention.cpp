@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "kernels/cpu/attention/decode_attention.h"
+#include "kernels/cpu/attention/query_blocks.h"
 #include "kernels/cpu/attention/sparse_attention.h"
 #include "kernels/cpu/rowwise.h"
 #include "ops/gpu/attention.h"
@@ -71,6 +72,11 @@ kernels::Visibility visibility_view(const Runs& runs, const Tensor& selection) {
   return {runs, {selection.const_data_ptr<int32_t>(), selection.size(1)}};
 }
 
+bool keeps_scores(const Savings& savings, const Visibility& visibility, const Wanted& wanted) {
+  return savings.keeps_scores && savings.memo == nullptr && visibility.selection.defined() &&
+         std::ranges::count(wanted, true) > 0;
+}
+
 // As on a GPU, the operands of a bfloat16 run's matmuls are rounded to that.
 bool may_round(const Backend& backend, const Tensor& keys) {
   return backend.type == at::kBFloat16 && keys.scalar_type() == at::kBFloat16;
@@ -133,13 +139,15 @@ Tensors flash_backward(const Backend& backend, const Tensors& saved, const Tenso
 }
 
 // saved: as for flash attention, but the second tensor has both keys and values, and the third the keys' RoPE parts
-kernels::FlashAttention expanded_problem(const Backend& backend, const Tensors& saved, const Runs& runs, double scale) {
+kernels::FlashAttention expanded_problem(const Backend& backend, const Tensors& saved, const Tensor& scores,
+                                         const Runs& runs, double scale) {
   Tensors apart = saved;
   const int64_t content = saved[kQueries].size(2) - saved[kThird].size(1);
   apart[kSecond] = saved[kSecond].slice(2, 0, content);
   apart[kThird] = saved[kSecond].slice(2, content);
   kernels::FlashAttention problem = flash_problem(backend, apart, runs, scale);
   problem.key_endings = matrix_view(saved[kThird]);
+  problem.scores = float_data(scores);
   return problem;
 }
 
@@ -151,7 +159,7 @@ Tensors expanded_backward(const Backend& backend, const Runs& runs, double scale
   const Tensor to_expanded = room_for_keys(runs, expanded.sizes(), expanded.options());
   const Tensor to_rope_parts =
       room_for_keys(runs, resized(expanded.sizes(), 2, saved[kThird].size(1)), float32_like(expanded));
-  const kernels::FlashAttention problem = expanded_problem(backend, saved, runs, scale);
+  const kernels::FlashAttention problem = expanded_problem(backend, saved, saved[kScores], runs, scale);
   const Tensors halves = to_expanded.tensor_split(Shape{problem.keys.width}, 2);
   kernels::flash_attention_backward(problem, {heads_view(incoming), heads_view(to_queries), heads_view(halves[0]),
                                               heads_view(halves[1]), heads_view(to_rope_parts)});
@@ -237,6 +245,10 @@ Tensors keys_and_values(const Backend& backend, const Tensor& expanded, const Te
 
 int64_t kept_scores(int64_t heads, int64_t slots) { return slots * round_up(heads, kernels::kPadding); }
 
+int64_t kept_expanded_scores(int64_t heads, int64_t queries) {
+  return heads * kernels::kept_flash_scores(Runs{{.rows = {0, queries}}});
+}
+
 Runs blocks_of(const Runs& runs, int64_t size) { return kernels::blocks_of(runs, size); }
 
 Tensor flash_attention(const Backend& backend, const Tensor& queries, const Tensor& keys, const Tensor& values,
@@ -281,11 +293,18 @@ Tensor expanded_attention(const Backend& backend, const Tensor& queries, const T
     return flash_attention(backend, queries, apart[0], apart[1], visibility, scale, peaks, savings);
   }
   check_visibility("expanded_attention", visibility, queries.size(0), expanded.size(0));
-  return differentiable({queries, expanded, rope_parts}, [&](const Wanted&) {
-    const Tensors tensors = run_forward(
-        {queries, expanded, rope_parts}, visibility.selection, expanded.size(2) - content, savings.memo,
-        [&](const Tensors& all) { kernels::flash_attention(expanded_problem(backend, all, visibility.runs, scale)); });
+  return differentiable({queries, expanded, rope_parts}, [&](const Wanted& wanted) {
+    Tensor scores;
+    if (keeps_scores(savings, visibility, wanted)) {
+      scores = at::empty({queries.size(1), kernels::kept_flash_scores(visibility.runs)}, float32_like(queries));
+    }
+    Tensors tensors =
+        run_forward({queries, expanded, rope_parts}, visibility.selection, expanded.size(2) - content, savings.memo,
+                    [&](const Tensors& all) {
+                      kernels::flash_attention(expanded_problem(backend, all, scores, visibility.runs, scale));
+                    });
     raise_peaks(peaks, tensors[kStatistics].select(2, 1));
+    tensors.push_back(scores);
     return Recorded{tensors[kOut], tensors, std::bind_front(expanded_backward, backend, visibility.runs, scale)};
   });
 }
@@ -316,8 +335,7 @@ Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Ten
         table_of(keys, kernels::sparse_key_layout(queries.size(2), rope_queries.size(2), may_round(backend, keys)));
     const Tensor& selection = visibility.selection;
     Tensor scores;
-    if (savings.keeps_scores && savings.memo == nullptr && selection.defined() &&
-        std::ranges::count(wanted, true) > 0) {
+    if (keeps_scores(savings, visibility, wanted)) {
       scores = at::empty({queries.size(0), kept_scores(queries.size(1), selection.size(1))}, float32_like(queries));
     }
     Tensors tensors = run_forward(

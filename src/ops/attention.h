@@ -24,7 +24,7 @@ struct Savings {
   // Gives the absorbed queries again, so that they need not be kept for the backward pass.
   std::function<Tensor()> rebuild_queries{};
 
-  // Whether the CPU's sparse attention keeps the scores of the selected keys, and so saves one of its seven matmuls.
+  // Whether the CPU keeps MLA's scores where there is a selection, and so saves one of its seven matmuls.
   bool keeps_scores = false;
 };
 
@@ -48,8 +48,9 @@ Tensor sparse_attention(const Backend& backend, const Tensor& queries, const Ten
                         const Visibility& visibility, double scale, const Tensor& peaks = {},
                         const Savings& savings = {});
 
-// What `keeps_scores` takes for one query.
+// What `keeps_scores` takes for one query of sparse attention, and for a sample's first queries in the expanded form.
 int64_t kept_scores(int64_t heads, int64_t slots);
+int64_t kept_expanded_scores(int64_t heads, int64_t queries);
 
 // MLA's keys and values, each contiguous. expanded: [tokens, heads, a key's content and then a value]. rope_parts:
 // [tokens, rope], which ends the key of every head.

@@ -230,6 +230,29 @@ TEST_P(FlashAttentionKernel, ReadsExpandedKeysAndValuesWhereTheyLie) {
   }
 }
 
+// On many threads the backward pass cuts the keys elsewhere than the forward pass did.
+TEST_P(FlashAttentionKernel, KeptScoresChangeNoBit) {
+  std::vector<Packing> packings = awkward_packings(kSlots);
+  packings.push_back(whole_samples({430, 70}));
+  for (const Packing& packing : packings) {
+    SCOPED_TRACE(packing.name);
+    const Tensor selection = random_selection(packing, kSlots);
+    const Tensors inputs{noise({packing.queries(), 2, 24}, type()), noise({packing.keys(), 2, 18 + 20}, type()),
+                         noise({packing.keys(), 6}, type())};
+    const auto results = [&](bool keeps_scores) {
+      const Operation attend = [&](const ops::Backend& backend, const Tensors& in) {
+        return ops::expanded_attention(backend, in[0], in[1], in[2], {packing.runs, selection}, 0.2, {},
+                                       {.keeps_scores = keeps_scores});
+      };
+      return output_and_gradients({ops::Kernels::kFast, type()}, attend, inputs);
+    };
+    const Tensors kept = results(true);
+    const Tensors recomputed = results(false);
+    for (size_t index = 0; index < kept.size(); ++index) EXPECT_TRUE(is_close(kept[index], recomputed[index], kExact));
+    expect_same_bits_on_any_threads([&] { return results(true); });
+  }
+}
+
 TEST_P(SparseAttentionKernel, KeptScoresChangeNoBit) {
   const Packing packing = whole_samples({230, 70});
   const Tensor selection = random_selection(packing, 150);

@@ -20,30 +20,31 @@ class Lookahead {
   // Forgets what has not been fetched.
   void clear() { pieces_ = {starts_.data(), starts_.data()}; }
 
-  void add(const void* start, int64_t bytes) {
-    const auto first = std::bit_cast<uintptr_t>(start);
-    int64_t count = pieces_.end - starts_.data();
-    for (uintptr_t at = first - first % kLineBytes; at < first + bytes && count < kMostPieces; at += kPieceBytes) {
-      starts_[count++] = at;
-    }
-    pieces_.end = starts_.data() + count;
-  }
+  void add(const void* start, int64_t bytes) { add_lines(start, bytes, 1, 0); }
 
   // One of `parts` even shares of a matrix. Nibbles have no address, and are left out.
   void add(const Matrix& matrix, int64_t parts = 1, int64_t part = 0) {
-    const bool by_rows = matrix.column_stride == 1;
-    const int64_t bytes = (by_rows ? matrix.columns : matrix.rows) * bytes_of(matrix.element);
-    if (bytes == 0) return;
-    const Range lines = share(by_rows ? matrix.rows : matrix.columns, parts, part);
-    for (int64_t line = lines.begin; line < lines.end; ++line) {
-      add(by_rows ? matrix.address(line, 0) : matrix.address(0, line), bytes);
-    }
+    const Matrix lines = matrix.column_stride == 1 ? matrix : matrix.transposed();
+    const Range own = parts == 1 ? Range{0, lines.rows} : share(lines.rows, parts, part);
+    const int64_t size = bytes_of(matrix.element);
+    add_lines(lines.address(own.begin, 0), lines.columns * size, own.size(), lines.row_stride * size);
   }
 
   Pieces* pieces() { return &pieces_; }
 
  private:
   static constexpr int64_t kMostPieces = 2048;  // more would not stay in the L2 cache, and are left out
+
+  // `count` runs of so many bytes, `stride` bytes apart.
+  void add_lines(const void* start, int64_t bytes, int64_t count, int64_t stride) {
+    if (bytes == 0) return;
+    uintptr_t* to = starts_.data() + (pieces_.end - starts_.data());
+    const uintptr_t* full = starts_.data() + kMostPieces;
+    for (auto first = std::bit_cast<uintptr_t>(start); count > 0; --count, first += stride) {
+      for (uintptr_t at = first - first % kLineBytes; at < first + bytes && to < full; at += kPieceBytes) *to++ = at;
+    }
+    pieces_.end = to;
+  }
 
   std::vector<uintptr_t> starts_ = std::vector<uintptr_t>(kMostPieces);
   Pieces pieces_{starts_.data(), starts_.data()};

@@ -14,8 +14,7 @@
 namespace gloam::kernels {
 namespace {
 
-// A packed block is half of the smallest L2 cache in use. One with few columns is deeper, as far as a strip fits L1.
-constexpr int64_t kBlockFloats = int64_t{256} * 256;
+// A packed block with few columns is deeper, as far as a strip fits L1.
 constexpr int64_t kMostBlockDepth = 1024;
 
 // A term this shallow, such as an adapter's, does not repay a pass of its own over the sums.
@@ -46,11 +45,18 @@ Panels pack(const Block& block, Scratch& storage) {
   return folded_if_narrow(panels, ceil_div(block.right.rows, paired ? 2 : 1), storage);
 }
 
-// Cuts a task's part of a term into blocks. That fixes the order of the sums, and so goes by
-// the columns of the whole term.
-void add_blocks(const Term& part, int64_t all_columns, std::vector<Block>& blocks) {
+// A packed block is half of the smallest L2 cache in use, and processors with AVX-512 have twice that of the others.
+// Few rows do not repay so large a block, since they read it from there only a few times.
+int64_t block_floats(const Term& whole) {
+  constexpr int64_t kSmallest = int64_t{256} * 256;
+  return simd().panel_width >= 64 && whole.left.rows >= 4 * kTurnRows ? 2 * kSmallest : kSmallest;
+}
+
+// Cuts a task's part of a term into blocks. That fixes the order of the sums, and so goes by the whole term.
+void add_blocks(const Term& part, const Term& whole, std::vector<Block>& blocks) {
+  const int64_t all_columns = whole.right.columns;
   const int64_t per_word = is_paired(part) ? 2 : 1;
-  const int64_t most_depth = std::min(kMostBlockDepth, kBlockFloats / block_columns(all_columns)) * per_word;
+  const int64_t most_depth = std::min(kMostBlockDepth, block_floats(whole) / block_columns(all_columns)) * per_word;
   for (const Range depth : pieces({0, part.left.columns}, even_step(part.left.columns, most_depth, per_word))) {
     blocks.push_back(
         {{part.left.column_block(depth), part.right.row_block(depth), part.may_round}, all_columns <= kPadding});
@@ -118,7 +124,7 @@ void multiply_transposed(const Term& whole, const Term& part, const OutRows& sum
   for (const Range rows : pieces({0, part.left.rows}, block_columns(part.left.rows))) {
     float* turned = storage.reserve(columns * rows.size());
     std::vector<Block> blocks;
-    add_blocks(transposed({part.left.row_block(rows), part.right, part.may_round}), whole.left.rows, blocks);
+    add_blocks(transposed({part.left.row_block(rows), part.right, part.may_round}), transposed(whole), blocks);
     multiply_blocks(blocks, nullptr, {turned, rows.size()}, Write::kReplace);
     for (int64_t row = 0; row < rows.size(); ++row) {
       float* sum = sums.row(rows.begin + row);
@@ -150,7 +156,7 @@ void multiply_by_dots(const Term& term, const OutRows& sums, Write write) {
 std::vector<Block> blocks_of(const MatmulTask& task) {
   std::vector<Block> blocks;
   for (const Term& term : task.matmul->terms) {
-    if (method_of(term) == Method::kTiles) add_blocks(task.part_of(term), term.right.columns, blocks);
+    if (method_of(term) == Method::kTiles) add_blocks(task.part_of(term), term, blocks);
   }
   return blocks;
 }

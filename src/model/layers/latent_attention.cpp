@@ -177,7 +177,8 @@ Tensor LatentAttention::attend_expanded(const Queries& queries, const Tensor& ke
   const Tensors key_parts = keys.split_with_sizes({latent_, rope_}, 1);
   const Tensor mixed = ops::expanded_attention(backend(), ops::rope(backend(), q, queries.angles, content_, pairing_),
                                                key_value_up_->apply(key_parts[0]).unflatten(1, {q.size(1), -1}),
-                                               key_parts[1], queries.visibility, scale_, queries.peaks, {queries.memo});
+                                               key_parts[1], queries.visibility, scale_, queries.peaks,
+                                               {.memo = queries.memo, .keeps_scores = queries.keeps_scores});
   return output_->apply(mixed.flatten(1));
 }
 
@@ -254,9 +255,12 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   // Each tensor-parallel rank pads its own heads, and a context-parallel one may have none of the early queries.
   const int64_t ranks = micro_batch.tensor_ranks;
   const int64_t late = micro_batch.length - (micro_batch.splits_context && early < micro_batch.length ? 0 : early);
-  const int64_t scores = micro_batch.keeps_scores
-                             ? ranks * ops::kept_scores(ceil_div(heads_, ranks), slots) * late / micro_batch.length
-                             : 0;
+  int64_t scores = 0;
+  if (micro_batch.keeps_scores && selects) {
+    const int64_t of_late = ranks * ops::kept_scores(ceil_div(heads_, ranks), slots) * late;
+    const int64_t of_early = late < micro_batch.length ? ops::kept_expanded_scores(heads_, early) : 0;
+    scores = (of_early + of_late) / micro_batch.length;
+  }
   const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(query, value_);  // the expanded form
   return {
       .kept = micro_batch.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +

@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "kernels/cpu/attention/attention_block.h"
+#include "kernels/cpu/attention/query_blocks.h"
 #include "kernels/cpu/threads.h"
 
 namespace gloam::kernels {
 namespace {
 
-constexpr int64_t kBlockQueries = 64;  // a bit for each in a key's word of visibility
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kFewestTaskKeys = 2 * kChunkKeys;
 
@@ -70,103 +70,69 @@ std::vector<Task> cut_by_keys(const std::vector<Task>& tasks, const FlashAttenti
   return parts;
 }
 
-// The positions that some query of a block selects. Bit q of a position's word says whether query q does.
-struct SelectedKeys {
-  std::vector<int32_t> positions;
-  std::vector<uint64_t> visible;
-};
-
-// By the first row of each block. All heads share them.
-using Selections = std::map<int64_t, SelectedKeys>;
-
-Selections selections_of(const Visibility& visibility) {
-  Selections selections;
-  if (!visibility.selection) return selections;
-  const std::vector<Run> blocks = blocks_of(visibility.runs, kBlockQueries);
-  for (const Run& block : blocks) selections.try_emplace(block.rows.begin);
-  parallel_for(std::ssize(blocks), [&](int64_t index) {
-    const Run& block = blocks[index];
-    std::vector<uint64_t> visible(block.reach());
-    for (int64_t query = 0; query < block.rows.size(); ++query) {
-      const uint64_t bit = uint64_t{1} << query;
-      for (const int32_t position : visibility.selection.of(block.rows.begin + query)) visible[position] |= bit;
-    }
-    SelectedKeys& selected = selections.at(block.rows.begin);
-    for (int32_t position = 0; position < block.reach(); ++position) {
-      if (visible[position] == 0) continue;
-      selected.positions.push_back(position);
-      selected.visible.push_back(visible[position]);
-    }
-  });
-  return selections;
-}
-
-// A task's keys and values, and which of them each query of a block sees.
+// A task's keys and values.
 class HeadKeys {
  public:
-  KeyLayout load(const FlashAttention& problem, const Task& task) {
-    layout_ = KeyLayout::of(problem.queries.width, round_up(problem.queries.width, kPadding), problem.values.width,
-                            problem.may_round);
+  KeyLayout load(const FlashAttention& problem, const QueryBlocks& blocks, const Task& task) {
+    blocks_ = &blocks;
+    scores_ = problem.scores != nullptr ? problem.scores + task.head * blocks.scores_of_a_head() : nullptr;
+    const KeyLayout layout = KeyLayout::of(problem.queries.width, round_up(problem.queries.width, kPadding),
+                                           problem.values.width, problem.may_round);
     const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
     const Range keys = task.keys();
-    loaded_ = task.positions;
-    float* table = table_.reserve(keys.size() * layout_.stride());
+    float* table = table_.reserve(keys.size() * layout.stride());
     // Padding is multiplied too, and could hold subnormal numbers, which are slow.
-    if (layout_.key_width % kPadding != 0 || layout_.value_width % kPadding != 0) {
-      std::fill_n(table, keys.size() * layout_.stride(), 0.0F);
+    if (layout.key_width % kPadding != 0 || layout.value_width % kPadding != 0) {
+      std::fill_n(table, keys.size() * layout.stride(), 0.0F);
     }
-    layout_.fill(problem.keys.head(key_head).row_block(keys), table, 0);
-    if (problem.key_endings.columns > 0) layout_.fill(problem.key_endings.row_block(keys), table, problem.keys.width);
-    layout_.fill(problem.values.head(key_head).row_block(keys), table, layout_.value_offset);
-    return layout_;
+    layout.fill(problem.keys.head(key_head).row_block(keys), table, 0);
+    if (problem.key_endings.columns > 0) layout.fill(problem.key_endings.row_block(keys), table, problem.keys.width);
+    layout.fill(problem.values.head(key_head).row_block(keys), table, layout.value_offset);
+    return layout;
   }
 
-  // Calls visit(chunk) for each chunk of the keys that some query of the block attends to.
+  // Calls visit(chunk) for each chunk of the keys that some query of the block attends to. The block is one of the
+  // task's own. Meanwhile the next chunk's kept scores are fetched, and bit by bit the next block's `inputs`.
   template <typename Visit>
-  void for_chunks(const Run& block, const Selections& selections, const Visit& visit) {
-    list_keys(block, selections);
-    for (int64_t slot = 0; slot < std::ssize(rows_); slot += kChunkKeys) {
-      visit(KeyChunk{KeyRows{table_.data(), rows_}.chunk(slot), &visible_[slot]});
+  void for_chunks(const Task& task, const Run& block, std::initializer_list<const Heads*> inputs, Lookahead& ahead,
+                  const Visit& visit) {
+    blocks_->list_keys(block, task.positions, listed_);
+    const KeyRows keys{table_.data(), listed_.positions};
+    const int64_t padded = round_up(block.rows.size(), kPadding);
+    const int64_t chunks = ceil_div(std::ssize(keys.rows), kChunkKeys);
+    for (int64_t index = 0; index < chunks; ++index) {
+      const int64_t slot = index * kChunkKeys;
+      float* scores = scores_ != nullptr ? scores_ + listed_.first_score + slot * padded : nullptr;
+      ahead.clear();
+      if (scores != nullptr && index + 1 < chunks) {
+        ahead.add(scores + kChunkKeys * padded, kChunkKeys * padded * int64_t{sizeof(float)});
+      }
+      if (&block != &task.blocks.back()) {
+        for (const Heads* input : inputs) {
+          ahead.add(input->head(task.head).row_block((&block + 1)->rows), chunks, index);
+        }
+      }
+      visit(KeyChunk{keys.chunk(slot), &listed_.visible[slot], scores});
     }
   }
 
  private:
-  void list_keys(const Run& block, const Selections& selections) {
-    rows_.clear();
-    visible_.clear();
-    const auto add = [&](int64_t position, uint64_t visible) {
-      rows_.push_back(static_cast<int32_t>(position - loaded_.begin));
-      visible_.push_back(visible);
-    };
-    if (selections.empty()) {
-      for (int64_t position = loaded_.begin; position < std::min(loaded_.end, block.reach()); ++position) {
-        add(position, ~uint64_t{0} << std::max<int64_t>(position - block.position, 0));
-      }
-      return;
-    }
-    const auto& [positions, visible] = selections.at(block.rows.begin);
-    for (int64_t index = std::ranges::lower_bound(positions, loaded_.begin) - positions.begin();
-         index < std::ssize(positions) && positions[index] < loaded_.end; ++index) {
-      add(positions[index], visible[index]);
-    }
-  }
-
-  KeyLayout layout_{};
+  const QueryBlocks* blocks_ = nullptr;
+  float* scores_ = nullptr;  // of this head, if they are kept
   Scratch table_;
-  Range loaded_;
-  std::vector<int32_t> rows_;
-  std::vector<uint64_t> visible_;
+  BlockKeys listed_;
 };
 
 thread_local HeadKeys head_keys;
 
-void run_forward(const FlashAttention& problem, const Selections& selections, const Task& task) {
+void run_forward(const FlashAttention& problem, const QueryBlocks& blocks, const Task& task) {
   thread_local AttentionForward attention;
-  const KeyLayout layout = head_keys.load(problem, task);
+  const KeyLayout layout = head_keys.load(problem, blocks, task);
   for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
     attention.begin(layout, {rows(problem.queries)}, problem.scale);
-    head_keys.for_chunks(block, selections, [&](const KeyChunk& chunk) { attention.attend(chunk); });
+    head_keys.for_chunks(task, block, {&problem.queries, &problem.out}, attention.ahead(),
+                         [&](const KeyChunk& chunk) { attention.attend(chunk); });
     attention.finish(rows(problem.out), rows(problem.statistics));
   }
 }
@@ -174,12 +140,12 @@ void run_forward(const FlashAttention& problem, const Selections& selections, co
 enum class Gradients : uint8_t { kAll, kOfQueries, kOfKeys };
 
 // A task is the only writer of the gradients that it takes, which fixes the order of their sums.
-void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const Selections& selections,
+void run_backward(const FlashAttention& problem, const FlashGradients& gradients, const QueryBlocks& blocks,
                   const Task& task, Gradients taken) {
   thread_local AttentionBackward attention;
   thread_local KeyFactors factors;
   thread_local Scratch key_sums;
-  const KeyLayout layout = head_keys.load(problem, task);
+  const KeyLayout layout = head_keys.load(problem, blocks, task);
   const int64_t stride = layout.gradient_stride();
   const bool of_queries = taken != Gradients::kOfKeys;
   const Range keys = taken == Gradients::kOfQueries ? Range() : task.keys();
@@ -188,14 +154,15 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
   const auto take_chunk = [&](const KeyChunk& chunk) {
     attention.weigh(chunk, 0);
     if (of_queries) attention.add_to_queries(chunk.keys);
-    if (!keys.empty()) factors.add_to({sums, chunk.keys.rows}, 0);
+    if (!keys.empty()) factors.add_to({sums, chunk.keys.rows}, 0, &attention.ahead());
   };
 
   for (const Run& block : task.blocks) {
     const auto rows = [&](const Heads& heads) { return heads.head(task.head).row_block(block.rows); };
     attention.begin(layout, {rows(problem.queries)}, problem.scale,
                     {rows(problem.out), rows(gradients.out), rows(problem.statistics)}, factors, kChunkKeys);
-    head_keys.for_chunks(block, selections, take_chunk);
+    head_keys.for_chunks(task, block, {&problem.queries, &problem.out, &gradients.out, &gradients.queries},
+                         attention.ahead(), take_chunk);
     if (of_queries) attention.finish({rows(gradients.queries)});
   }
   if (keys.empty()) return;
@@ -209,16 +176,16 @@ void run_backward(const FlashAttention& problem, const FlashGradients& gradients
 }  // namespace
 
 void flash_attention(const FlashAttention& problem) {
-  const Selections selections = selections_of(problem.visibility);
+  const QueryBlocks blocks(problem.visibility);
   const std::vector<Task> tasks = cut_by_queries(heads_of_samples(problem), problem);
-  parallel_for(std::ssize(tasks), [&](int64_t index) { run_forward(problem, selections, tasks[index]); });
+  parallel_for(std::ssize(tasks), [&](int64_t index) { run_forward(problem, blocks, tasks[index]); });
 }
 
 void flash_attention_backward(const FlashAttention& problem, const FlashGradients& gradients) {
-  const Selections selections = selections_of(problem.visibility);
+  const QueryBlocks blocks(problem.visibility);
   const auto run = [&](const std::vector<Task>& tasks, Gradients taken) {
     parallel_for(std::ssize(tasks),
-                 [&](int64_t index) { run_backward(problem, gradients, selections, tasks[index], taken); });
+                 [&](int64_t index) { run_backward(problem, gradients, blocks, tasks[index], taken); });
   };
   const std::vector<Task> wholes = heads_of_samples(problem);
   const auto work = [](const Task& task) { return std::ssize(task.blocks) * task.positions.size(); };

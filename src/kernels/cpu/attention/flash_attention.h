@@ -17,6 +17,8 @@ struct FlashAttention {
   Heads statistics;        // [queries, heads, 2], float32: the log of each softmax's denominator, and its largest logit
   Matrix key_endings{};    // [keys, width], not in decoding: what all heads' keys end in, which `keys` then lacks
   bool may_round = false;  // the operands of its matmuls to bfloat16, on a processor that multiplies those faster
+  // [heads, kept_flash_scores], or null. The forward pass fills it, and the backward pass then saves a matmul.
+  float* scores = nullptr;
 };
 
 // The gradients of keys and values have a head for each query head, which the caller sums by group. Rows that no

@@ -194,11 +194,42 @@ inline float largest_magnitude(const Copy& copy) {
   return same_bits<float>(peak);
 }
 
+#if GLOAM_LANES == 16
+constexpr int64_t kTurnedRows = 16;
+constexpr int64_t kTurnedColumns = 16;
+
+// Whole cache lines are read and written. Zipping the upper rows with the lower ones four times transposes them.
+GLOAM_INLINE void transpose_block(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  Floats rows[2][16];
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < 16; ++row) rows[0][row] = load(from + row * from_stride);
+#pragma GCC unroll 4
+  for (int64_t stage = 0; stage < 4; ++stage) {
+    Floats* zipped = rows[1 - stage % 2];
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < 8; ++row) {
+      const Floats a = rows[stage % 2][row];
+      const Floats b = rows[stage % 2][row + 8];
+      zipped[2 * row] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      zipped[2 * row + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+  }
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < 16; ++row) store(rows[0][row], to + row * to_stride);
+}
+#else
+constexpr int64_t kTurnedRows = 4;
+constexpr int64_t kTurnedColumns = 8;
+
 // Four rows of eight columns become eight rows of four. Every shuffle stays within a 128-bit half.
-GLOAM_INLINE void transpose_4_by_8(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+GLOAM_INLINE void transpose_block(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   using Eight = float __attribute__((vector_size(32)));
   Eight rows[4];
-  for (int row = 0; row < 4; ++row) __builtin_memcpy(&rows[row], from + row * from_stride, sizeof(Eight));
+#pragma GCC unroll 4
+  for (int row = 0; row < 4; ++row) {
+    prefetch(from, (row + kPrefetchRows) * from_stride);
+    __builtin_memcpy(&rows[row], from + row * from_stride, sizeof(Eight));
+  }
   const Eight low01 = __builtin_shufflevector(rows[0], rows[1], 0, 8, 1, 9, 4, 12, 5, 13);
   const Eight high01 = __builtin_shufflevector(rows[0], rows[1], 2, 10, 3, 11, 6, 14, 7, 15);
   const Eight low23 = __builtin_shufflevector(rows[2], rows[3], 0, 8, 1, 9, 4, 12, 5, 13);
@@ -214,21 +245,18 @@ GLOAM_INLINE void transpose_4_by_8(const float* from, int64_t from_stride, float
     store(__builtin_shufflevector(both, both, 4, 5, 6, 7), to + (column + 4) * to_stride, 4);
   }
 }
+#endif
 
 inline void transpose_float32(const Copy& copy) {
   const Copy job = copy;
   const auto* from = static_cast<const float*>(job.from);
   auto* to = static_cast<float*>(job.to);
-  const int64_t whole_rows = job.rows / 4 * 4;
-  const int64_t whole_columns = job.columns / 8 * 8;
-  for (int64_t row = 0; row < whole_rows; row += 4) {
-    for (int64_t column = 0; column < whole_columns; column += 8) {
-#pragma GCC unroll 4
-      for (int64_t ahead = kPrefetchRows; ahead < kPrefetchRows + 4; ++ahead) {
-        prefetch(from, (row + ahead) * job.from_stride + column);
-      }
-      transpose_4_by_8(from + row * job.from_stride + column, job.from_stride, to + column * job.to_stride + row,
-                       job.to_stride);
+  const int64_t whole_rows = job.rows / kTurnedRows * kTurnedRows;
+  const int64_t whole_columns = job.columns / kTurnedColumns * kTurnedColumns;
+  for (int64_t row = 0; row < whole_rows; row += kTurnedRows) {
+    for (int64_t column = 0; column < whole_columns; column += kTurnedColumns) {
+      transpose_block(from + row * job.from_stride + column, job.from_stride, to + column * job.to_stride + row,
+                      job.to_stride);
     }
   }
   for (int64_t row = 0; row < job.rows; ++row) {
