@@ -4,6 +4,7 @@
 #include <csignal>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/machine.h"
 #include "kernels/cpu/openmp.h"
@@ -13,17 +14,22 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// The cores are shared if the threads together wait for them during a quarter of the time.
-constexpr milliseconds kWatchTime{200};
-constexpr milliseconds kMostWaiting = kWatchTime / 4;
+// The cores are shared if the threads together wait for them a quarter of the time, in so many spells in a row. One
+// long wait may be the host of a virtual machine at work.
+constexpr milliseconds kSpell{100};
+constexpr milliseconds kMostWaiting = kSpell / 4;
+constexpr int kSpells = 3;
 
 // A thread that wakes waits for its core too, so sleeping threads cannot tell when the cores are free again. They try.
-constexpr milliseconds kSleepTime = 20 * kWatchTime;
+constexpr milliseconds kSleepTime = 60 * kSpell;
 
-bool cores_are_shared() {
-  const auto before = time_waiting_for_cores();
-  std::this_thread::sleep_for(kWatchTime);
-  return time_waiting_for_cores() - before > kMostWaiting;
+void wait_until_cores_are_shared() {
+  auto waited = time_waiting_for_cores();
+  for (int spells = 0; spells < kSpells;) {
+    std::this_thread::sleep_for(kSpell);
+    const auto before = std::exchange(waited, time_waiting_for_cores());
+    spells = waited - before > kMostWaiting ? spells + 1 : 0;
+  }
 }
 
 // libgomp fixes the length of a spin as it loads, but cuts it short while it has more threads than the process has
@@ -38,7 +44,8 @@ void watch(unsigned cores) {
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   while (true) {
-    if (cores_are_shared()) std::thread(keep_spare_team, cores).join();
+    wait_until_cores_are_shared();
+    std::thread(keep_spare_team, cores).join();
   }
 }
 
