@@ -35,7 +35,8 @@ inline constexpr Backend kReferenceKernels{Kernels::kReference, at::kFloat};
 // Warns, once for each `what`, that a GPU kernel does not fit: "sparse attention over 32 + 16 channels".
 void warn_of_reference(const std::string& what);
 
-// Sets the number of threads, and makes large CPU tensors reuse their memory.
+// Sets the number of threads, starts one more that watches how they wait, and makes large CPU tensors reuse their
+// memory.
 void prepare_cpu(int64_t threads);
 
 }  // namespace gloam::ops

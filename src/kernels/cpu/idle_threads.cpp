@@ -34,18 +34,18 @@ void wait_until_cores_are_shared() {
 
 // libgomp fixes the length of a spin as it loads, but cuts it short while it has more threads than the process has
 // cores. A spare team sees to that, and lasts as long as the thread that started it.
-void keep_spare_team(unsigned cores) {
-  GOMP_parallel([](void*) {}, nullptr, cores + 1, 0);
+void keep_spare_team(unsigned size) {
+  GOMP_parallel([](void*) {}, nullptr, size, 0);
   std::this_thread::sleep_for(kSleepTime);
 }
 
-void watch(unsigned cores) {
+void watch(unsigned spare_team) {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
   while (true) {
     wait_until_cores_are_shared();
-    std::thread(keep_spare_team, cores).join();
+    std::thread(keep_spare_team, spare_team).join();
   }
 }
 
@@ -53,8 +53,11 @@ void watch(unsigned cores) {
 
 void adapt_idle_threads() {
   if (environment("OMP_WAIT_POLICY") || environment("GOMP_SPINCOUNT")) return;
+  const int unused_cores = omp_get_num_procs() - omp_get_max_threads();
+  if (unused_cores < 0) return;  // the spin is short already
+  // The spare team takes those and one more. The thread that starts it does not count.
   static std::once_flag started;
-  std::call_once(started, [] { std::thread(watch, omp_get_num_procs()).detach(); });
+  std::call_once(started, [&] { std::thread(watch, unused_cores + 2).detach(); });
 }
 
 }  // namespace gloam::kernels

@@ -229,6 +229,15 @@ void LatentAttention::scale_logits(const Tensor& factors, double query_share) co
   key_value_up_->scale_outputs(by_row(whole.pow(1 - query_share), at::ones_like(whole), value_));
 }
 
+// Shorter samples, and a context-parallel rank's share of one, may lie all in the form that keeps more.
+int64_t LatentAttention::kept_scores(const MicroBatchShape& micro_batch, int64_t early, int64_t slots) const {
+  const int64_t ranks = micro_batch.tensor_ranks;  // each of which pads its own heads
+  const int64_t absorbed = early < micro_batch.length ? ranks * ops::kept_scores(ceil_div(heads_, ranks), slots) : 0;
+  // A rank's share may lie just before the crossover, where a query sees twice as many keys as the mean one.
+  const int64_t queries = micro_batch.splits_context ? std::min(2 * early, micro_batch.length) : early;
+  return std::max(absorbed, queries > 0 ? ops::kept_expanded_scores(heads_, queries) / queries : 0);
+}
+
 Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   const int64_t hidden = output_->outer();
   const int64_t keys = latent_ + rope_;
@@ -252,15 +261,7 @@ Footprint LatentAttention::footprint(const MicroBatchShape& micro_batch) const {
   const auto attention = static_cast<double>(mean(early / 2 * (query + value_), absorbed_keys * (latent_ + keys)));
   // Half of what the expanded form holds is keys and values, and a part of the queries may need all of those.
   const double whole = static_cast<double>(early) / static_cast<double>(2 * micro_batch.length);
-  // Each tensor-parallel rank pads its own heads, and a context-parallel one may have none of the early queries.
-  const int64_t ranks = micro_batch.tensor_ranks;
-  const int64_t late = micro_batch.length - (micro_batch.splits_context && early < micro_batch.length ? 0 : early);
-  int64_t scores = 0;
-  if (micro_batch.keeps_scores && selects) {
-    const int64_t of_late = ranks * ops::kept_scores(ceil_div(heads_, ranks), slots) * late;
-    const int64_t of_early = late < micro_batch.length ? ops::kept_expanded_scores(heads_, early) : 0;
-    scores = (of_early + of_late) / micro_batch.length;
-  }
+  const int64_t scores = micro_batch.keeps_scores && selects ? kept_scores(micro_batch, early, slots) : 0;
   const bool memoises = !micro_batch.gpu || ops::has_flash_kernels(query, value_);  // the expanded form
   return {
       .kept = micro_batch.bytes_of(mean(2 * (query + value_), absorbed_kept) + key_value_down_->kept_input() + keys +

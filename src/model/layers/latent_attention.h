@@ -48,6 +48,8 @@ class LatentAttention final : public Block {
   int64_t crossover(AttentionForm form, int64_t selected) const;  // 0 selected means all
   // Of so many queries, the `early` ones see no more keys than they select.
   int64_t crossover_on_gpu(AttentionForm form, int64_t selected, int64_t early, int64_t queries) const;
+  // The most that a token may have, as a mean over a rank's.
+  int64_t kept_scores(const MicroBatchShape& micro_batch, int64_t early, int64_t slots) const;
 
   // keys: [keys, latent + rotary]. Each returns [queries, hidden], summed over this rank's heads.
   Tensor attend_expanded(const Queries& queries, const Tensor& keys) const;

@@ -191,8 +191,11 @@ void flash_attention_backward(const FlashAttention& problem, const FlashGradient
   const auto work = [](const Task& task) { return std::ssize(task.blocks) * task.positions.size(); };
   int64_t all_work = 0;
   for (const Task& task : wholes) all_work += work(task);
-  // Two sweeps can be cut finely and give the same bits, but they take seven matmuls where one sweep takes five.
-  if (wholes.empty() || 5 * work(wholes.front()) * thread_count() <= 7 * all_work) return run(wholes, Gradients::kAll);
+  // Two sweeps can be cut finely and give the same bits, but the second repeats some of the first one's matmuls.
+  const auto [of_one, of_two] = problem.scores != nullptr ? std::pair(4, 5) : std::pair(5, 7);
+  if (wholes.empty() || of_one * work(wholes.front()) * thread_count() <= of_two * all_work) {
+    return run(wholes, Gradients::kAll);
+  }
   run(cut_by_queries(wholes, problem), Gradients::kOfQueries);
   run(cut_by_keys(wholes, problem), Gradients::kOfKeys);
 }

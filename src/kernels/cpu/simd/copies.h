@@ -194,35 +194,8 @@ inline float largest_magnitude(const Copy& copy) {
   return same_bits<float>(peak);
 }
 
-#if GLOAM_LANES == 16
-constexpr int64_t kTurnedRows = 16;
-constexpr int64_t kTurnedColumns = 16;
-
-// Whole cache lines are read and written. Zipping the upper rows with the lower ones four times transposes them.
-GLOAM_INLINE void transpose_block(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
-  Floats rows[2][16];
-#pragma GCC unroll 16
-  for (int64_t row = 0; row < 16; ++row) rows[0][row] = load(from + row * from_stride);
-#pragma GCC unroll 4
-  for (int64_t stage = 0; stage < 4; ++stage) {
-    Floats* zipped = rows[1 - stage % 2];
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < 8; ++row) {
-      const Floats a = rows[stage % 2][row];
-      const Floats b = rows[stage % 2][row + 8];
-      zipped[2 * row] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      zipped[2 * row + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
-    }
-  }
-#pragma GCC unroll 16
-  for (int64_t row = 0; row < 16; ++row) store(rows[0][row], to + row * to_stride);
-}
-#else
-constexpr int64_t kTurnedRows = 4;
-constexpr int64_t kTurnedColumns = 8;
-
 // Four rows of eight columns become eight rows of four. Every shuffle stays within a 128-bit half.
-GLOAM_INLINE void transpose_block(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+GLOAM_INLINE void transpose_4_by_8(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
   using Eight = float __attribute__((vector_size(32)));
   Eight rows[4];
 #pragma GCC unroll 4
@@ -245,18 +218,40 @@ GLOAM_INLINE void transpose_block(const float* from, int64_t from_stride, float*
     store(__builtin_shufflevector(both, both, 4, 5, 6, 7), to + (column + 4) * to_stride, 4);
   }
 }
+
+#if GLOAM_LANES == 16
+// Whole cache lines are read and written. Zipping the upper rows with the lower ones four times transposes them.
+GLOAM_INLINE void transpose_16_by_16(const float* from, int64_t from_stride, float* to, int64_t to_stride) {
+  Floats rows[2][16];
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < 16; ++row) rows[0][row] = load(from + row * from_stride);
+#pragma GCC unroll 4
+  for (int64_t stage = 0; stage < 4; ++stage) {
+    Floats* zipped = rows[1 - stage % 2];
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < 8; ++row) {
+      const Floats a = rows[stage % 2][row];
+      const Floats b = rows[stage % 2][row + 8];
+      zipped[2 * row] = __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+      zipped[2 * row + 1] = __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    }
+  }
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < 16; ++row) store(rows[0][row], to + row * to_stride);
+}
 #endif
 
-inline void transpose_float32(const Copy& copy) {
+template <int64_t Rows, int64_t Columns, auto TransposeBlock>
+void transpose_by_blocks(const Copy& copy) {
   const Copy job = copy;
   const auto* from = static_cast<const float*>(job.from);
   auto* to = static_cast<float*>(job.to);
-  const int64_t whole_rows = job.rows / kTurnedRows * kTurnedRows;
-  const int64_t whole_columns = job.columns / kTurnedColumns * kTurnedColumns;
-  for (int64_t row = 0; row < whole_rows; row += kTurnedRows) {
-    for (int64_t column = 0; column < whole_columns; column += kTurnedColumns) {
-      transpose_block(from + row * job.from_stride + column, job.from_stride, to + column * job.to_stride + row,
-                      job.to_stride);
+  const int64_t whole_rows = job.rows / Rows * Rows;
+  const int64_t whole_columns = job.columns / Columns * Columns;
+  for (int64_t row = 0; row < whole_rows; row += Rows) {
+    for (int64_t column = 0; column < whole_columns; column += Columns) {
+      TransposeBlock(from + row * job.from_stride + column, job.from_stride, to + column * job.to_stride + row,
+                     job.to_stride);
     }
   }
   for (int64_t row = 0; row < job.rows; ++row) {
@@ -264,6 +259,13 @@ inline void transpose_float32(const Copy& copy) {
       to[column * job.to_stride + row] = from[row * job.from_stride + column];
     }
   }
+}
+
+inline void transpose_float32(const Copy& copy) {
+#if GLOAM_LANES == 16
+  if (copy.rows % 16 == 0 && copy.columns % 16 == 0) return transpose_by_blocks<16, 16, transpose_16_by_16>(copy);
+#endif
+  transpose_by_blocks<4, 8, transpose_4_by_8>(copy);
 }
 
 }  // namespace
