@@ -38,12 +38,13 @@ class Lookahead {
   // `count` runs of so many bytes, `stride` bytes apart.
   void add_lines(const void* start, int64_t bytes, int64_t count, int64_t stride) {
     if (bytes == 0) return;
-    uintptr_t* to = starts_.data() + (pieces_.end - starts_.data());
-    const uintptr_t* full = starts_.data() + kMostPieces;
+    int64_t listed = pieces_.end - starts_.data();
     for (auto first = std::bit_cast<uintptr_t>(start); count > 0; --count, first += stride) {
-      for (uintptr_t at = first - first % kLineBytes; at < first + bytes && to < full; at += kPieceBytes) *to++ = at;
+      for (uintptr_t at = first - first % kLineBytes; at < first + bytes && listed < kMostPieces; at += kPieceBytes) {
+        starts_[listed++] = at;
+      }
     }
-    pieces_.end = to;
+    pieces_.end = starts_.data() + listed;
   }
 
   std::vector<uintptr_t> starts_ = std::vector<uintptr_t>(kMostPieces);
