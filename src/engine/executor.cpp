@@ -53,13 +53,16 @@ void backpropagate_where_possible(const Tensors& outputs, const Tensors& gradien
   if (!roots.empty()) backpropagate(roots, root_gradients);
 }
 
-// The same on every rank, as all declare every parameter.
-int64_t first_trained_unit(const Model& model) {
+// The first unit whose input needs a gradient. It is the same on every rank, as all declare every parameter.
+int64_t first_differentiated_unit(const Model& model) {
   int64_t first = model.head_unit();
   for (const Parameter& parameter : model.registry().parameters) {
     if (parameter.trainable) first = std::min(first, parameter.unit);
   }
-  return first;
+  // Ranks that split a layer must run the same collectives backward, whichever of its parameters each holds. A gradient
+  // for the input ensures that, though nothing below trains.
+  const Mesh& mesh = model.mesh();
+  return mesh.tensor.alone() && mesh.context.alone() && mesh.expert.alone() ? first + 1 : first;
 }
 
 // Moves what a recomputation starts from to the host.
@@ -217,7 +220,7 @@ class Executor::Run {
   // Cuts the graph before a unit. No gradient goes through the hidden state when the indexers train alone, or below
   // the first unit that trains.
   void make_leaves(State& input, int64_t unit) const {
-    const bool through_hidden = work_.head && unit >= executor_.first_trained_unit_;
+    const bool through_hidden = work_.head && unit >= executor_.first_differentiated_unit_;
     for (Tensor* part : {&input.hidden, &input.scoring.queries, &input.scoring.weights, &input.scoring.keys}) {
       if (part->defined()) *part = part->detach().requires_grad_(part != &input.hidden || through_hidden);
     }
@@ -337,7 +340,7 @@ class Executor::Run {
 Executor::Executor(LoadedModel& loaded, const ExecutionSettings& settings)
     : loaded_(loaded),
       settings_(settings),
-      first_trained_unit_(first_trained_unit(loaded.model())),
+      first_differentiated_unit_(first_differentiated_unit(loaded.model())),
       replicas_(loaded.model()),
       weight_stream_(loaded.model()),
       parking_(settings.offload.activations ? std::make_unique<Parking>(compute_device()) : nullptr) {}

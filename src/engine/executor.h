@@ -65,7 +65,7 @@ class Executor {
 
   LoadedModel& loaded_;
   const ExecutionSettings& settings_;
-  int64_t first_trained_unit_;
+  int64_t first_differentiated_unit_;
   Replicas replicas_;
   WeightStream weight_stream_;
   std::unique_ptr<Parking> parking_;  // under --offload activations
