@@ -178,6 +178,9 @@ TEST(Tasks, PassesOverRows) {
 
 int64_t thread_count() { return kThreads; }
 
-void parallel_for(int64_t count, const std::function<void(int64_t)>& /*task*/) { counts.push_back(count); }
+void parallel_stretches(std::span<const Range> stretches, const std::function<void(int64_t)>& /*task*/) {
+  counts.push_back(0);
+  for (const Range stretch : stretches) counts.back() += stretch.size();
+}
 
 }  // namespace gloam::kernels

@@ -94,13 +94,13 @@ class Channels {
 
 void convolve(const Convolution& problem) {
   const std::vector<Range> blocks = blocks_of_channels(problem.x.columns);
-  parallel_for(std::ssize(blocks), [&](int64_t block) { Channels(problem, blocks[block]).forward(); });
+  parallel_shares(std::ssize(blocks), [&](int64_t block) { Channels(problem, blocks[block]).forward(); });
 }
 
 void convolve_backward(const Convolution& problem, const Matrix& x_gradient, const Matrix& filter_gradient) {
   const std::vector<Range> blocks = blocks_of_channels(problem.x.columns);
-  parallel_for(std::ssize(blocks),
-               [&](int64_t block) { Channels(problem, blocks[block]).backward(x_gradient, filter_gradient); });
+  parallel_shares(std::ssize(blocks),
+                  [&](int64_t block) { Channels(problem, blocks[block]).backward(x_gradient, filter_gradient); });
 }
 
 }  // namespace gloam::kernels

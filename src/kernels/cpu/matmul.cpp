@@ -33,11 +33,19 @@ Term transposed(const Term& term) { return {term.right.transposed(), term.left.t
 // Some of a term's depth, which is packed at once.
 struct Block : Term {
   bool is_narrow;  // the whole term, and not just a task's part of it
+  bool reads_in_place;
 };
+
+// A few rows, as in an adapter's gradient, would take as long to pack the right operand as to multiply it.
+bool reads_in_place(const Term& whole) {
+  return whole.left.rows <= kFewRows && whole.right.columns > kPadding && whole.right.column_stride == 1 &&
+         whole.right.element == Element::kFloat32 && !is_paired(whole);
+}
 
 bool takes_matrix_unit(const Block& block) { return is_paired(block) && matrix_unit().multiply != nullptr; }
 
 Panels pack(const Block& block, Scratch& storage) {
+  if (block.reads_in_place && block.right.columns % kPadding == 0) return unpacked(as_float32(block.right, storage));
   const bool paired = is_paired(block);
   const Panels panels = right_operand(block.right, paired, storage);
   const bool has_unit_step = !paired || block.left.column_stride == 1;
@@ -46,9 +54,11 @@ Panels pack(const Block& block, Scratch& storage) {
 }
 
 // A packed block is half of the smallest L2 cache in use, and processors with AVX-512 have twice that of the others.
-// Few rows do not repay so large a block, since they read it from there only a few times.
+// Few rows do not repay so large a block, since they read it from there only a few times. The rows of one that is not
+// packed may all fall into the same few sets of the cache.
 int64_t block_floats(const Term& whole) {
   constexpr int64_t kSmallest = int64_t{256} * 256;
+  if (reads_in_place(whole)) return kSmallest / 4;
   return simd().panel_width >= 64 && whole.left.rows >= 4 * kTurnRows ? 2 * kSmallest : kSmallest;
 }
 
@@ -57,9 +67,10 @@ void add_blocks(const Term& part, const Term& whole, std::vector<Block>& blocks)
   const int64_t all_columns = whole.right.columns;
   const int64_t per_word = is_paired(part) ? 2 : 1;
   const int64_t most_depth = std::min(kMostBlockDepth, block_floats(whole) / block_columns(all_columns)) * per_word;
-  for (const Range depth : pieces({0, part.left.columns}, even_step(part.left.columns, most_depth, per_word))) {
-    blocks.push_back(
-        {{part.left.column_block(depth), part.right.row_block(depth), part.may_round}, all_columns <= kPadding});
+  for (const Range depth :
+       pieces({0, part.left.columns}, even_step(part.left.columns, most_depth, kPadding * per_word))) {
+    const Term term{part.left.column_block(depth), part.right.row_block(depth), part.may_round};
+    blocks.push_back({term, all_columns <= kPadding, reads_in_place(whole)});
   }
 }
 
@@ -68,18 +79,28 @@ int64_t rows_at_once(const Block& block) {
   return takes_matrix_unit(block) ? kMatrixUnitRows : kTurnRows;
 }
 
-void multiply_rows(const Block& block, Range rows, const Panels& right, const OutRows& sums, Write write,
-                   Lookahead& ahead) {
+// Where a pass finds the sums so far, if there are any, and where it leaves them.
+struct Route {
+  const OutRows* from;
+  const OutRows* to;
+};
+
+void multiply_rows(const Block& block, Range rows, const Panels& right, Route route, Lookahead& ahead) {
   thread_local Scratch staged;
   const InRows left = left_operand(block.left.row_block(rows), right.paired, staged);
-  const OutRows out{sums.row(rows.begin), sums.stride};
+  const auto part_of = [&](const OutRows* sums) { return OutRows{sums->row(rows.begin), sums->stride}; };
+  const OutRows out = part_of(route.to);
   const Extent extent{rows.size(), ceil_div(block.left.columns, right.paired ? 2 : 1), block.right.columns};
-  if (takes_matrix_unit(block)) return multiply_on_matrix_unit(left, right, out, extent, write);
-  multiply_tiles(left, right, out, extent, write, &ahead);
+  if (takes_matrix_unit(block)) {
+    return multiply_on_matrix_unit(left, right, out, extent, route.from != nullptr ? Write::kAdd : Write::kReplace);
+  }
+  if (route.from == nullptr) return multiply_tiles(left, right, out, extent, Write::kReplace, &ahead);
+  const OutRows addends = part_of(route.from);
+  multiply_tiles(left, right, &addends, out, extent, &ahead);
 }
 
 // One pass over the sums, for a block and perhaps a shallow one. It fetches the `next` block's operands.
-void multiply_pass(std::span<const Block> blocks, const Block* next, const OutRows& sums, Write write) {
+void multiply_pass(std::span<const Block> blocks, const Block* next, Route route) {
   thread_local std::array<Scratch, 2> packed;
   thread_local Lookahead ahead;
   std::array<Panels, 2> panels{};
@@ -97,24 +118,35 @@ void multiply_pass(std::span<const Block> blocks, const Block* next, const OutRo
     ahead.clear();
     if (const Range below = rows_from(first, rows.end); !below.empty()) {
       ahead.add(first.left.row_block(below));
-      ahead.add(float_matrix(sums.row(below.begin), below.size(), first.right.columns, sums.stride));
+      const int64_t columns = first.right.columns;
+      for (const OutRows* sums : {route.to, route.from == route.to ? nullptr : route.from}) {
+        if (sums == nullptr || sums->stride == columns) continue;  // the processor follows rows that have no gaps
+        ahead.add(float_matrix(sums->row(below.begin), below.size(), columns, sums->stride));
+      }
     }
     if (next != nullptr) ahead.add(next->right, turns, turn);
     if (next != nullptr && turn + 1 == turns) ahead.add(next->left.row_block(rows_from(*next, 0)));
     for (size_t index = 0; index < blocks.size(); ++index) {
-      multiply_rows(blocks[index], rows, panels.at(index), sums, index == 0 ? write : Write::kAdd, ahead);
+      multiply_rows(blocks[index], rows, panels.at(index), index == 0 ? route : Route{route.to, route.to}, ahead);
     }
   }
   if (std::ranges::any_of(blocks, takes_matrix_unit)) matrix_unit().release();
 }
 
 // sums (+)= the blocks' products. `later` is what this thread is likely to multiply afterwards, or null.
+//
+// Between passes, the sums of some columns of a wider matrix lie in this thread's own memory. In place, each pass's
+// prefetching would take lines from the core that sums the columns beside them. A matrix unit only adds in place.
 void multiply_blocks(std::span<const Block> blocks, const Block* later, const OutRows& sums, Write write) {
-  while (!blocks.empty()) {
+  thread_local Scratch storage;
+  const int64_t columns = blocks.front().right.columns;
+  const bool stays = sums.stride == columns || std::ranges::any_of(blocks, takes_matrix_unit);
+  const OutRows partial = stays ? sums : OutRows{storage.reserve(blocks.front().left.rows * columns), columns};
+  for (const OutRows* from = write == Write::kAdd ? &sums : nullptr; !blocks.empty(); from = &partial) {
     const size_t count = blocks.size() > 1 && blocks[1].left.columns <= kMostShallowDepth ? 2 : 1;
-    multiply_pass(blocks.first(count), count < blocks.size() ? &blocks[count] : later, sums, write);
+    const bool is_last = count == blocks.size();
+    multiply_pass(blocks.first(count), is_last ? later : &blocks[count], {from, is_last ? &sums : &partial});
     blocks = blocks.subspan(count);
-    write = Write::kAdd;
   }
 }
 
@@ -197,10 +229,9 @@ void run(const MatmulTask& task, const MatmulTask* later) {
 }  // namespace
 
 void run_matmuls(std::span<const Matmul> matmuls) {
-  const std::vector<MatmulTask> tasks = plan_tasks(matmuls);
-  const int64_t threads = thread_count();
-  parallel_for(std::ssize(tasks), [&](int64_t index) {
-    run(tasks[index], index + threads < std::ssize(tasks) ? &tasks[index + threads] : nullptr);
+  const MatmulPlan plan = plan_tasks(matmuls);
+  parallel_stretches(plan.stretches, [&](int64_t index) {
+    run(plan.tasks[index], index + 1 < std::ssize(plan.tasks) ? &plan.tasks[index + 1] : nullptr);
   });
 }
 

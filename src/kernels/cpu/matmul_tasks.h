@@ -7,6 +7,9 @@ namespace gloam::kernels {
 
 inline constexpr int64_t kBlockColumns = 256;
 
+// Up to this many rows, packing a weight would cost more than multiplying by it.
+inline constexpr int64_t kFewRows = 32;
+
 enum class Method : uint8_t {
   kTiles,       // the right operand is packed
   kTransposed,  // the same for the transposed matmul, where that packs less or transposes less
@@ -27,7 +30,12 @@ struct MatmulTask {
   }
 };
 
-std::vector<MatmulTask> plan_tasks(std::span<const Matmul> matmuls);
+struct MatmulPlan {
+  std::vector<MatmulTask> tasks;
+  std::vector<Range> stretches;  // of the tasks, with about the same work for each thread
+};
+
+MatmulPlan plan_tasks(std::span<const Matmul> matmuls);
 
 // `size` in equal pieces of at most about `most`, each a multiple of `multiple`.
 inline int64_t even_step(int64_t size, int64_t most, int64_t multiple) {

@@ -5,5 +5,6 @@
 extern "C" {
 void GOMP_parallel(void (*body)(void*), void* argument, unsigned threads, unsigned flags);  // NOLINT(*-naming)
 int omp_get_max_threads();
+int omp_get_thread_num();
 int omp_get_num_procs();
 }

@@ -1,5 +1,5 @@
 // A task is one head of one run. The backward pass keeps nothing from the forward pass: it first sweeps forward to find
-// the state before each chunk, in scratch memory that the next task reuses.
+// the state before each chunk and its solution, in scratch memory that the next task reuses.
 //
 // Where that leaves threads idle, tasks are cut further, which repeats some work and changes no bit. Going forward, the
 // columns of the state are independent. Going backward, a task takes some of the chunks, and first sweeps to them
@@ -63,16 +63,17 @@ class Task {
     thread_local Scratch storage;
     const Range own = share(chunks(), parts, part);
     if (own.empty()) return;
-    float* states = storage.reserve((own.size() + 1) * state_size_);
-    const auto state_before = [&](int64_t index) {
-      return states + std::max<int64_t>(index - own.begin, 0) * state_size_;
-    };
-    load_initial_state(states);
-    for (int64_t index = 0; index + 1 < own.end; ++index) {
+    const int64_t record = state_size_ + round_up(RecurrenceChunk::solution_size(problem_->out.width), kPadding);
+    float* records = storage.reserve((own.size() + 1) * record);
+    const auto state_before = [&](int64_t index) { return records + std::max<int64_t>(index - own.begin, 0) * record; };
+    const auto solution = [&](int64_t index) { return state_before(index) + state_size_; };
+    load_initial_state(records);
+    for (int64_t index = 0; index < own.end; ++index) {
       load(index, index + 1);
+      chunk.fetch(float_matrix(state_before(index + 1), 1, record, 0));
       chunk.solve(state_before(index));
-      if (index >= own.begin) std::copy_n(state_before(index), state_size_, state_before(index + 1));
-      chunk.advance(state_before(index + 1));
+      if (index >= own.begin) chunk.keep(solution(index));
+      if (index + 1 < own.end) chunk.advance(state_before(index + 1));
     }
     float* state_gradient = state_before(own.end);
     std::fill_n(state_gradient, state_size_, 0.0F);
@@ -81,14 +82,15 @@ class Task {
       load(index, index - 1);
       chunk.fetch(out(tokens_of(index - 1)));
       if (index >= own.end) {
+        chunk.pair();
         chunk.retreat(out(tokens_of(index)), state_gradient);
         continue;
       }
       for (const Heads* to : {&gradients.queries, &gradients.keys, &gradients.values, &gradients.log_decays}) {
         chunk.fetch(to->head(head_).row_block(tokens_of(index)));
       }
-      chunk.fetch(float_matrix(state_before(index - 1), 1, state_size_, 0));
-      chunk.solve(state_before(index));
+      chunk.fetch(float_matrix(state_before(index - 1), 1, record, 0));
+      chunk.recall(state_before(index), solution(index));
       chunk.backward(out(tokens_of(index)), state_gradient, gradients);
     }
   }
@@ -132,9 +134,10 @@ void for_each_task(const Recurrence& problem, int64_t parts,
   std::iota(runs.begin(), runs.end(), 0);
   std::ranges::sort(runs, std::greater{}, [&](int64_t run) { return problem.runs[run].rows.size(); });
   const int64_t heads = problem.inputs.values.heads;
+  const std::vector<int64_t> order = spread_order(heads);
   parallel_for(std::ssize(runs) * heads * parts, [&](int64_t index) {
     [[maybe_unused]] const FlushSubnormals flushing;
-    work(runs[index / parts / heads], index / parts % heads, index % parts);
+    work(runs[index / parts / heads], order[index / parts % heads], index % parts);
   });
 }
 

@@ -47,8 +47,7 @@ void RecurrenceChunk::load(const RecurrenceInputs& inputs, int64_t head, Range t
     multiply_elements(plain_[count_ + token], since_start_[token], from_start_[count_ + token], key_width_);
     multiply_elements(plain_[count_ + token], until_end_[token], to_end_[token], key_width_);
   }
-  std::fill(pairs_[0], pairs_[2 * count_], 0.0F);
-  simd().decayed_pairs(pairs_view(pairs_), spare_.reserve(count_ * plain_.stride()));
+  spare_.reserve(count_ * plain_.stride());
   read_rows(own(inputs.betas), betas_[0], 1);
 
   ahead_.clear();
@@ -83,8 +82,14 @@ void RecurrenceChunk::load_decays(const Matrix& log_decays) {
   }
 }
 
+void RecurrenceChunk::pair() {
+  std::fill(pairs_[0], pairs_[2 * count_], 0.0F);
+  simd().decayed_pairs(pairs_view(pairs_), spare_.data());
+}
+
 void RecurrenceChunk::solve(const float* state) {
   state_ = state;
+  pair();
   if (readers_ == count_) return read_rows(values_, writes_[0], writes_.stride());
   read_rows(values_, errors_[0], errors_.stride());
   multiply(from_start_.from(count_), unpacked({state_, reads_.stride()}), reads_.into(count_),
@@ -97,6 +102,23 @@ void RecurrenceChunk::solve(const float* state) {
   }
 }
 
+// [pairs, errors]
+int64_t RecurrenceChunk::solution_size(int64_t value_width) { return kChunkTokens * (2 * kChunkTokens + value_width); }
+
+void RecurrenceChunk::keep(float* solution) const {
+  simd().copy_float32({pairs_[0], pairs_.stride(), solution, kChunkTokens, 2 * count_, kChunkTokens});
+  if (readers_ == count_) return;
+  simd().copy_float32({errors_[0], errors_.stride(), solution + solution_size(0), value_width_, count_, value_width_});
+}
+
+void RecurrenceChunk::recall(const float* state, const float* solution) {
+  state_ = state;
+  simd().copy_float32({solution, kChunkTokens, pairs_[0], pairs_.stride(), 2 * count_, kChunkTokens});
+  if (readers_ == count_) return read_rows(values_, writes_[0], writes_.stride());
+  simd().copy_float32({solution + solution_size(0), value_width_, errors_[0], errors_.stride(), count_, value_width_});
+  simd().scale_rows({errors_[0], errors_.stride(), writes_[0], writes_.stride(), count_, value_width_}, betas_[0]);
+}
+
 void RecurrenceChunk::write_output(const Matrix& out) {
   multiply(from_start_.from(), unpacked({state_, reads_.stride()}), reads_.into(), {count_, key_width_, value_width_},
            Write::kReplace);
@@ -104,13 +126,13 @@ void RecurrenceChunk::write_output(const Matrix& out) {
   write_rows(reads_[0], reads_.stride(), out);
 }
 
-void RecurrenceChunk::decay_state(float* state) const {
-  simd().scale_rows({state, reads_.stride(), state, reads_.stride(), key_width_, value_width_},
+void RecurrenceChunk::decay_state(const float* state, float* decayed) const {
+  simd().scale_rows({state, reads_.stride(), decayed, reads_.stride(), key_width_, value_width_},
                     since_start_[count_ - 1]);
 }
 
 void RecurrenceChunk::advance(float* state) {
-  decay_state(state);
+  decay_state(state_, state);
   multiply(to_end_.transposed(), unpacked(writes_.from()), {state, reads_.stride()}, {key_width_, count_, value_width_},
            Write::kAdd);
 }
@@ -131,7 +153,7 @@ void RecurrenceChunk::backward(const Matrix& out_gradient, float* state_gradient
   multiply(writes_.from(), pack_transposed(after, key_width_, value_width_, packed_), to_end_gradients_.into(),
            {count_, value_width_, key_width_}, Write::kReplace);
 
-  decay_state(state_gradient);
+  decay_state(state_gradient, state_gradient);
   float* through_state = spare_.data();
   for (int64_t channel = 0; channel < key_width_; ++channel) {
     through_state[channel] = simd().dot(state.row(channel), after.row(channel), value_width_);
@@ -142,7 +164,7 @@ void RecurrenceChunk::backward(const Matrix& out_gradient, float* state_gradient
 
 void RecurrenceChunk::retreat(const Matrix& out_gradient, float* state_gradient) {
   solve_backward(out_gradient, state_gradient, nullptr);
-  decay_state(state_gradient);
+  decay_state(state_gradient, state_gradient);
   add_reads_to(state_gradient);
 }
 
@@ -161,7 +183,7 @@ void RecurrenceChunk::solve_backward(const Matrix& out_gradient, const float* st
   for (int64_t token = count_ - 1; readers_ > count_ && token >= 0; --token) {
     const int64_t key = count_ + token;
     float* gradient = write_gradients_[token];
-    multiply({pairs_[key] + pairs_.stride() + token, 0, pairs_.stride()}, unpacked(read_gradients_.from(key + 1)),
+    multiply({pairs_[key] + pairs_.stride() + token, 1, pairs_.stride()}, unpacked(read_gradients_.from(key + 1)),
              write_gradients_.into(token), {1, count_ - 1 - token, value_width_}, Write::kAdd);
     if (beta_gradients != nullptr) beta_gradients[token] = simd().dot(gradient, errors_[token], value_width_);
     scale_elements(gradient, betas_[0][token], gradient, value_width_);

@@ -23,10 +23,17 @@ class RecurrenceChunk {
   void load(const RecurrenceInputs& inputs, int64_t head, Range tokens, Range later);
   // Has them fetch this too.
   void fetch(const Matrix& rows) { ahead_.add(rows); }
-  // Solves for u, which all but `retreat` need.
+  // Finds the pairs, which `retreat` needs.
+  void pair();
+  // Finds them and solves for u, which all else needs.
   void solve(const float* state);
+  // Stores what `solve` found, in `solution_size` floats, from which `recall` can stand in for it.
+  void keep(float* solution) const;
+  void recall(const float* state, const float* solution);
+  static int64_t solution_size(int64_t value_width);
 
   void write_output(const Matrix& out);
+  // From the state that was solved with, which it may overwrite.
   void advance(float* state);
 
   // Takes `state_gradient` from after the chunk to before it.
@@ -60,7 +67,7 @@ class RecurrenceChunk {
     multiply_tiles(left, right, out, extent, write, &ahead_);
   }
   void write_key_gradients(const float* end_decay_gradient, const RecurrenceInputs& gradients);
-  void decay_state(float* state) const;
+  void decay_state(const float* state, float* decayed) const;
   ChunkPairs pairs_view(const Rows& pairs) const;
   Matrix own(const Heads& tensor) const { return tensor.head(head_).row_block(tokens_); }
 

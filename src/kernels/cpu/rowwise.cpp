@@ -59,7 +59,7 @@ void rms_norm_backward(const Matrix& x, const float* weight, float epsilon, cons
                        const Matrix& x_gradient, float* weight_gradients) {
   const int64_t width = x.columns;
   const std::vector<Range> blocks = pieces({0, x.rows}, kNormBlockRows);
-  parallel_for(std::ssize(blocks), [&](int64_t block) {
+  parallel_shares(std::ssize(blocks), [&](int64_t block) {
     FloatRows inputs(x);
     FloatRows incoming(out_gradient);
     const FloatRows outgoing(x_gradient);

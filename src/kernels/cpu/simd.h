@@ -39,8 +39,9 @@ struct Pieces {
   const uintptr_t* end = nullptr;
 };
 
-// A few rows of a matmul: out[i][j] (+)= sum over k of left[i][k * left_step] * right(k, j).
-// Rows are given by address, so that gathered and scattered ones need no copy.
+// A few rows of a matmul: out[i][j] = addends[i][j] + sum over k of left[i][k * left_step] * right(k, j).
+// Rows are given by address, so that gathered and scattered ones need no copy. Unless the left operand's step is 1, it
+// is a transposed matrix, and left[i] = left[0] + i.
 struct Strip {
   int64_t rows;
   int64_t depth;
@@ -48,8 +49,9 @@ struct Strip {
   const float* left[kStripRows];  // NOLINT(*-c-arrays): see simd/vector.h on why there is no std::array
   int64_t left_step;
   Panels right;
-  float* out[kStripRows];  // NOLINT(*-c-arrays)
-  bool accumulate;
+  float* out[kStripRows];            // NOLINT(*-c-arrays)
+  const float* addends[kStripRows];  // NOLINT(*-c-arrays)
+  bool has_addends;
   Pieces* ahead;  // which it uses up
 };
 
@@ -157,6 +159,8 @@ struct Simd {
   void (*fold_panel)(float* panel, int64_t depth);
 
   void (*copy_float32)(const Copy&);
+  // Each `panel_width` columns go `panel_stride` further on than those before.
+  void (*copy_to_panels)(const Copy&, int64_t panel_stride);
   void (*transpose_float32)(const Copy&);
   // Rows 2i and 2i + 1 of bfloat16 become the low and high halves of row i of words. An odd last row pairs with zeros.
   // With `rows`, row i is the one at rows[i].

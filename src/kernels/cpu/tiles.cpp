@@ -106,23 +106,19 @@ Panels pack_panels(const Matrix& matrix, Scratch& storage) {
   thread_local Scratch converted;
   const Panels panels = reserve_panels(matrix.rows, matrix.columns, storage);
   const int64_t width = panels.row_stride;
-  const auto for_panels = [&](const auto& visit) {
+  if (matrix.column_stride != 1) {
     float* panel = storage.data();
     for (int64_t column = 0; column < matrix.columns; column += width, panel += panels.panel_stride) {
-      visit(Range{column, std::min(column + width, matrix.columns)}, panel);
+      read_columns(matrix.column_block({column, std::min(column + width, matrix.columns)}), panel, width);
     }
-  };
-  if (matrix.column_stride != 1) {
-    for_panels([&](Range columns, float* panel) { read_columns(matrix.column_block(columns), panel, width); });
     return panels;
   }
   constexpr int64_t kRowsAtOnce = 8;  // few enough for the prefetcher to follow each
   for (int64_t row = 0; row < matrix.rows; row += kRowsAtOnce) {
     const int64_t count = std::min(kRowsAtOnce, matrix.rows - row);
     const InRows rows = as_float32(matrix.row_block({row, row + count}), converted);
-    for_panels([&](Range columns, float* panel) {
-      simd().copy_float32({rows.data + columns.begin, rows.stride, panel + row * width, width, count, columns.size()});
-    });
+    simd().copy_to_panels({rows.data, rows.stride, storage.data() + row * width, width, count, matrix.columns},
+                          panels.panel_stride);
   }
   return panels;
 }
@@ -133,7 +129,7 @@ Panels folded_if_narrow(Panels panels, int64_t depth, Scratch& storage) {
   return panels;
 }
 
-void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write,
+void multiply_tiles(const InRows& left, const Panels& right, const OutRows* addends, const OutRows& out, Extent extent,
                     Lookahead* ahead) {
   Pieces nothing;
   const Tiles& tiles = right.paired ? simd().paired_tiles : simd().tiles;
@@ -145,7 +141,8 @@ void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out,
               .left_step = left.step,
               .right = right,
               .out = {},
-              .accumulate = write == Write::kAdd,
+              .addends = {},
+              .has_addends = addends != nullptr,
               .ahead = ahead != nullptr ? ahead->pieces() : &nothing};
   for (int64_t row = 0; row < extent.rows; row += strip.rows) {
     // The last rows are shared out evenly, because a strip of one or two cannot keep the multipliers busy.
@@ -154,6 +151,7 @@ void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out,
     for (int64_t i = 0; i < strip.rows; ++i) {
       strip.left[i] = left.row(row + i);
       strip.out[i] = out.row(row + i);
+      strip.addends[i] = addends != nullptr ? addends->row(row + i) : strip.out[i];
     }
     multiply_strip(strip);
   }

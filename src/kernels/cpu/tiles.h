@@ -33,6 +33,7 @@ Panels pack_panels(const Matrix& matrix, Scratch& storage);
 Panels folded_if_narrow(Panels panels, int64_t depth, Scratch& storage);
 
 // Float32 rows: row i starts at data + (index ? index[i] : i) * stride, and its elements are `step` apart.
+// Unless that is 1, they are the columns of a matrix, and the stride is 1.
 template <typename Float>
 struct RowsOf {
   Float* data;
@@ -59,8 +60,13 @@ struct Extent {
 
 enum class Write : uint8_t { kReplace, kAdd };
 
-// out (+)= left [rows, depth] times right [depth, columns]
-void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write,
-                    Lookahead* ahead = nullptr);
+// out = left [rows, depth] times right [depth, columns], plus the addends if they are given
+void multiply_tiles(const InRows& left, const Panels& right, const OutRows* addends, const OutRows& out, Extent extent,
+                    Lookahead* ahead);
+
+inline void multiply_tiles(const InRows& left, const Panels& right, const OutRows& out, Extent extent, Write write,
+                           Lookahead* ahead = nullptr) {
+  multiply_tiles(left, right, write == Write::kAdd ? &out : nullptr, out, extent, ahead);
+}
 
 }  // namespace gloam::kernels

@@ -8,6 +8,14 @@
 namespace gloam::kernels {
 namespace {
 
+constexpr int64_t kColumnsInL1 = 64;
+
+// Ascending rows with no gap need no index.
+InRows ungathered(const InRows& rows, std::span<const int32_t> index) {
+  if (index.empty() || index.back() - index.front() >= std::ssize(index)) return rows;
+  return {rows.row(0), rows.stride};
+}
+
 float* filled(Scratch& scratch, int64_t count, float value) {
   float* data = scratch.reserve(count);
   std::fill_n(data, count, value);
@@ -70,10 +78,18 @@ void AttentionBlock::score(const KeyChunk& chunk, const Panels& queries, Scores 
 }
 
 void AttentionBlock::add_weighted(KeyRows keys, int64_t offset, int64_t width, Scores weights, float* sums) {
-  const InRows rows{keys.table + layout_.words(offset), layout_.stride(), 1, keys.rows.data()};
+  const InRows rows =
+      ungathered({keys.table + layout_.words(offset), layout_.stride(), 1, keys.rows.data()}, keys.rows);
   if (!layout_.paired) {
-    return multiply_tiles({weights.data, 1, weights.width}, unpacked(rows), {sums, width},
-                          {vectors_, weights.keys, width}, Write::kAdd, &ahead_);
+    // Some columns at a time, which stay in L1 for all strips. Gathered rows lie on too many pages for more than a
+    // panel.
+    const int64_t step = rows.index != nullptr ? simd().panel_width : kColumnsInL1;
+    for (int64_t column = 0; column < width; column += step) {
+      multiply_tiles({weights.data, 1, weights.width}, unpacked({rows.data + column, rows.stride, 1, rows.index}),
+                     {sums + column, width}, {vectors_, weights.keys, std::min(step, width - column)}, Write::kAdd,
+                     &ahead_);
+    }
+    return;
   }
   const Matrix by_vector = float_matrix(weights.data, weights.keys, vectors_, weights.width).transposed();
   multiply_tiles(as_pairs(by_vector, paired_weights_), pair_gathered_rows(rows, weights.keys, width, paired_keys_),

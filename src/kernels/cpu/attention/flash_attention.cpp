@@ -27,12 +27,15 @@ struct Task {
 std::vector<Task> heads_of_samples(const FlashAttention& problem) {
   std::map<int64_t, std::vector<Run>> samples;
   for (const Run& block : blocks_of(problem.visibility.runs, kBlockQueries)) samples[block.first_key].push_back(block);
-  std::vector<Task> tasks;
+  std::vector<Task> longest_first;
   for (const auto& [first_key, blocks] : samples) {
-    const Range positions{0, std::ranges::max(blocks, {}, &Run::reach).reach()};
-    for (int64_t head = 0; head < problem.queries.heads; ++head) tasks.push_back({head, first_key, positions, blocks});
+    longest_first.push_back({0, first_key, {0, std::ranges::max(blocks, {}, &Run::reach).reach()}, blocks});
   }
-  std::ranges::sort(tasks, {}, [](const Task& task) { return std::pair(-task.positions.size(), task.head); });
+  std::ranges::sort(longest_first, {}, [](const Task& task) { return -task.positions.size(); });
+  std::vector<Task> tasks;
+  for (const Task& sample : longest_first) {
+    for (const int64_t head : spread_order(problem.queries.heads)) tasks.emplace_back(sample).head = head;
+  }
   return tasks;
 }
 

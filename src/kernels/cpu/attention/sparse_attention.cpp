@@ -50,7 +50,7 @@ KeyRows keys_of(const SparseAttention& problem, const Query& query) {
 
 // The query that this thread is likely to take after the one at `index`.
 const Query* later_than(int64_t index, std::span<const Query> queries) {
-  return index + thread_count() < std::ssize(queries) ? &queries[index + thread_count()] : nullptr;
+  return index + 1 < std::ssize(queries) ? &queries[index + 1] : nullptr;
 }
 
 // Calls visit(chunk, slot) for each chunk of a query's keys. Meanwhile the next chunk is fetched, and bit by bit the
@@ -145,7 +145,7 @@ Range touched_keys(std::span<const Query> batch, int64_t key_count) {
 void sparse_attention(const SparseAttention& problem) {
   std::vector<int32_t> all_positions;
   const std::vector<Query> queries = list_queries(problem.visibility, all_positions);
-  parallel_for(std::ssize(queries), [&](int64_t index) {
+  parallel_shares(std::ssize(queries), [&](int64_t index) {
     thread_local AttentionForward attention;
     const Query& query = queries[index];
     attention.begin(layout_of(problem), {problem.queries.token(query.row), problem.rope_queries.token(query.row)},
@@ -162,14 +162,14 @@ void sparse_attention_backward(const SparseAttention& problem, const SparseGradi
   std::vector<KeyFactors> factors(std::max(kFewestBatchQueries, kBatchQueriesPerThread * thread_count()));
   for (const Range rows : pieces({0, std::ssize(queries)}, std::ssize(factors))) {
     const std::span<const Query> batch = std::span(queries).subspan(rows.begin, rows.size());
-    parallel_for(rows.size(), [&](int64_t index) {
+    parallel_shares(rows.size(), [&](int64_t index) {
       differentiate_query(problem, gradients, batch[index], later_than(index, batch), factors[index]);
     });
 
     const Range touched = touched_keys(batch, problem.keys.rows);
     const std::vector<Range> ranges =
         pieces(touched, std::max(kFewestRangeKeys, ceil_div(touched.size(), kKeyRangesPerThread * thread_count())));
-    parallel_for(std::ssize(ranges), [&](int64_t range) {
+    parallel_shares(std::ssize(ranges), [&](int64_t range) {
       add_to_keys(gradients.keys, layout_of(problem).width(), ranges[range], batch, factors);
     });
   }

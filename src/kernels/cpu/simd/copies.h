@@ -78,6 +78,20 @@ inline void copy_float32(const Copy& copy) {
   convert_rows<Floats, float, float>(copy, [](Floats values) { return values; });
 }
 
+inline void copy_to_panels(const Copy& copy, int64_t panel_stride) {
+  const Copy job = copy;
+  for_vectors<kPanelWidth>(job.columns, [&](int64_t column, int64_t count) GLOAM_INLINE_LAMBDA {
+    const float* from = static_cast<const float*>(job.from) + column;
+    float* to = static_cast<float*>(job.to) + column / kPanelWidth * panel_stride;
+    for (int64_t row = 0; row < job.rows; ++row, from += job.from_stride, to += job.to_stride) {
+      for_vectors(count, [&](int64_t at, int64_t lanes) {
+        if (at % kPadding == 0) prefetch(from, kPrefetchRows * job.from_stride + at);
+        store(load(from + at, lanes), to + at, lanes);
+      });
+    }
+  });
+}
+
 inline void pair_bfloat16_rows(const Copy& copy, const int32_t* rows) {
   const Copy job = copy;
   const auto start_of = [&](int64_t row) {

@@ -88,9 +88,8 @@ void multiply_folded_strip(const Strip& strip) {
   for (int64_t row = 0; row < Rows; ++row) {
     transpose_quarters(sums[row]);
     const Floats sum = (sums[row][0] + sums[row][1]) + (sums[row][2] + sums[row][3]);
-    float* out = strip.out[row];
     for_vectors(strip.columns, [&](int64_t /*at*/, int64_t lanes) {
-      store(strip.accumulate ? load(out, lanes) + sum : sum, out, lanes);
+      store(strip.has_addends ? load(strip.addends[row], lanes) + sum : sum, strip.out[row], lanes);
     });
   }
 }

@@ -40,6 +40,7 @@ extern constinit const Simd GLOAM_TABLE = {
     .fold_panel = nullptr,
 #endif
     .copy_float32 = copy_float32,
+    .copy_to_panels = copy_to_panels,
     .transpose_float32 = transpose_float32,
     .pair_bfloat16_rows = pair_bfloat16_rows,
     .widen_bfloat16 = widen_bfloat16,

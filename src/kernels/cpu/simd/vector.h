@@ -7,11 +7,14 @@
 #include <cstdint>
 
 #define GLOAM_INLINE [[gnu::always_inline]] inline
+#define GLOAM_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace gloam::kernels {
 namespace {
 
 constexpr int64_t kLanes = GLOAM_LANES;
+constexpr int64_t kTileVectors = GLOAM_REGISTERS / 8;  // in a row of a matmul's register tile
+constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
