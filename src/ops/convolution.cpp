@@ -44,7 +44,7 @@ Tensor short_convolution(const Backend& backend, const Tensor& x, const Tensor& 
     kernels::convolve(problem_view(inputs, out));
     return Recorded{out, inputs, [wanted](const Tensors& saved, const Tensor& gradient) {
                       const Tensor incoming = with_contiguous_rows(gradient);
-                      Tensors to{at::zeros(saved[0].sizes(), saved[2].options()),
+                      Tensors to{at::empty(saved[0].sizes(), saved[2].options()),
                                  wanted[1] ? at::zeros_like(saved[2]) : Tensor()};
                       kernels::convolve_backward(problem_view(saved, incoming), matrix_view(to[0]),
                                                  wanted[1] ? matrix_view(to[1]) : kernels::Matrix());

@@ -2,7 +2,6 @@
 #include "kernels/cpu/convolution.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "kernels/cpu/float_rows.h"
@@ -12,20 +11,8 @@ namespace gloam::kernels {
 namespace {
 
 std::vector<Range> blocks_of_channels(int64_t channels) {
-  constexpr int64_t kMostChannels = 512;
+  constexpr int64_t kMostChannels = 1024;
   return pieces({0, channels}, std::clamp(channels / thread_count() / kPadding * kPadding, kPadding, kMostChannels));
-}
-
-void add_product(const float* a, const float* b, float* sum, int64_t count) {
-  simd().multiply_add(a, b, sum, sum, count);
-}
-
-// A task's rows are too short for the processor to fetch ahead by itself.
-void prefetch_after(const Matrix& matrix, int64_t row) {
-  constexpr int64_t kRowsAhead = 2;
-  if (row + kRowsAhead >= matrix.rows) return;
-  const auto* start = static_cast<const char*>(matrix.address(row + kRowsAhead, 0));
-  for (int64_t at = 0; at < matrix.columns * bytes_of(matrix.element); at += kLineBytes) __builtin_prefetch(start + at);
 }
 
 class Channels {
@@ -33,61 +20,70 @@ class Channels {
   Channels(const Convolution& problem, Range channels)
       : problem_(&problem),
         channels_(channels),
-        taps_(problem.filter.rows - 1),
         x_(problem.x.column_block(channels)),
         out_(problem.out.column_block(channels)),
-        sum_(channels.size()),
-        ones_(channels.size(), 1) {}
+        converted_(problem.filter.rows - 1) {}
 
   void forward() {
     for (int64_t token = 0; token < problem_->out.rows; ++token) {
-      simd().swiglu({sum_taps(token), ones_.data(), 1, INFINITY, channels_.size()}, out_.slot(token));
+      simd().filter_row(row_of(token, [](int64_t /*source*/) { return nullptr; }), out_.slot(token));
       out_.commit(token);
     }
   }
 
   void backward(const Matrix& x_gradient, const Matrix& filter_gradient) {
     const int64_t width = channels_.size();
-    const bool filter_trains = filter_gradient.data != nullptr;
+    // A row is cleared when it is first needed, and so is still in the cache for the sums.
+    std::vector<bool> is_cleared(x_.rows);
+    const auto gradient_of = [&](int64_t source) {
+      if (!is_cleared[source]) std::fill_n(row(x_gradient, source), width, 0.0F);
+      is_cleared[source] = true;
+      return row(x_gradient, source);
+    };
     std::vector<float> to_sum(width);
-    std::vector<float> unused(width);
     for (int64_t token = 0; token < problem_->out.rows; ++token) {
-      simd().swiglu_gradient({sum_taps(token), ones_.data(), 1, INFINITY, width}, out_.read(token), to_sum.data(),
-                             unused.data());
-      prefetch_after(x_gradient.column_block(channels_), token);
-      if (filter_trains) add_product(to_sum.data(), ones_.data(), row(filter_gradient, taps_), width);
-      for (int64_t tap = 0; tap < taps_; ++tap) {
-        const int64_t source = problem_->sources[token * taps_ + tap];
-        if (source < 0) continue;
-        add_product(to_sum.data(), row(problem_->filter, tap), row(x_gradient, source), width);
-        if (filter_trains) add_product(to_sum.data(), x_.read(source), row(filter_gradient, tap), width);
-      }
+      simd().filter_row_gradient(row_of(token, gradient_of), out_.read(token), to_sum.data());
+      if (filter_gradient.data != nullptr) add_to_filter(filter_gradient, token, to_sum.data());
     }
+    for (int64_t source = 0; source < x_.rows; ++source) gradient_of(source);
   }
 
  private:
+  int64_t reach() const { return std::ssize(converted_); }
+  int64_t source_of(int64_t token, int64_t tap) const { return problem_->sources[token * reach() + tap]; }
+
   float* row(const Matrix& matrix, int64_t index) const {
     return static_cast<float*>(matrix.address(index, channels_.begin));
   }
 
-  const float* sum_taps(int64_t token) {
-    prefetch_after(problem_->x.column_block(channels_), token);
-    prefetch_after(problem_->out.column_block(channels_), token);
-    std::copy_n(row(problem_->filter, taps_), channels_.size(), sum_.data());
-    for (int64_t tap = 0; tap < taps_; ++tap) {
-      const int64_t source = problem_->sources[token * taps_ + tap];
-      if (source >= 0) add_product(x_.read(source), row(problem_->filter, tap), sum_.data(), channels_.size());
+  template <typename GradientOf>
+  FilteredRow row_of(int64_t token, const GradientOf& gradient_of) {
+    taps_.clear();
+    for (int64_t tap = 0; tap < reach(); ++tap) {
+      const int64_t source = source_of(token, tap);
+      if (source < 0) continue;
+      taps_.push_back({as_float32(x_.row_block({source, source + 1}), converted_[tap]).data, row(problem_->filter, tap),
+                       gradient_of(source)});
     }
-    return sum_.data();
+    return {taps_.data(), std::ssize(taps_), row(problem_->filter, reach()), channels_.size(), x_.row_stride};
+  }
+
+  void add_to_filter(const Matrix& filter_gradient, int64_t token, const float* to_sum) const {
+    auto taken = taps_.begin();
+    for (int64_t tap = 0; tap < reach(); ++tap) {
+      float* sum = row(filter_gradient, tap);
+      if (source_of(token, tap) >= 0) simd().multiply_add(to_sum, (taken++)->x, sum, sum, channels_.size());
+    }
+    float* to_bias = row(filter_gradient, reach());
+    for (int64_t i = 0; i < channels_.size(); ++i) to_bias[i] += to_sum[i];
   }
 
   const Convolution* problem_;
   Range channels_;
-  int64_t taps_;
-  FloatRows x_;
+  Matrix x_;
   FloatRows out_;
-  std::vector<float> sum_;
-  std::vector<float> ones_;  // SiLU is SwiGLU with a linear part of 1
+  std::vector<Scratch> converted_;  // for each tap
+  std::vector<Tap> taps_;           // of the latest token, without those that have no source
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ struct Convolution {
 
 void convolve(const Convolution& problem);
 
-// `problem.out` holds the output's gradient. The two results are float32, and are added to. The filter's may have no
+// `problem.out` holds the output's gradient. The two results are float32. The filter's is added to, unless it has no
 // data.
 void convolve_backward(const Convolution& problem, const Matrix& x_gradient, const Matrix& filter_gradient);
 

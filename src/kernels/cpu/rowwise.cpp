@@ -8,10 +8,6 @@
 namespace gloam::kernels {
 namespace {
 
-float inverse_rms(const float* x, int64_t width, float epsilon) {
-  return 1 / std::sqrt(simd().dot(x, x, width) / static_cast<float>(width) + epsilon);
-}
-
 template <int64_t Step>
 void turn_pairs(float* first, float* second, const float* cosines, const float* sines, float direction, int64_t pairs) {
   for (int64_t pair = 0; pair < pairs; ++pair) {
@@ -46,10 +42,7 @@ void rms_norm(const Matrix& x, const float* weight, float epsilon, const Matrix&
     FloatRows inputs(x);
     const FloatRows outputs(out);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const float* input = inputs.read(row);
-      float* output = outputs.slot(row);
-      const float scale = inverse_rms(input, width, epsilon);
-      for (int64_t i = 0; i < width; ++i) output[i] = input[i] * scale * weight[i];
+      simd().rms_norm({inputs.read(row), weight, epsilon, width}, outputs.slot(row));
       outputs.commit(row);
     }
   });
@@ -66,16 +59,9 @@ void rms_norm_backward(const Matrix& x, const float* weight, float epsilon, cons
     float* weight_sums = weight_gradients != nullptr ? weight_gradients + block * width : nullptr;
     if (weight_sums != nullptr) std::fill_n(weight_sums, width, 0.0F);
     for (int64_t row = blocks[block].begin; row < blocks[block].end; ++row) {
-      const float* input = inputs.read(row);
-      const float* gradient = incoming.read(row);
-      float* result = outgoing.slot(row);
-      const float scale = inverse_rms(input, width, epsilon);
-      simd().multiply_add(gradient, weight, nullptr, result, width);
-      const float along_input = simd().dot(result, input, width) * scale * scale / static_cast<float>(width);
-      for (int64_t i = 0; i < width; ++i) result[i] = (result[i] - input[i] * along_input) * scale;
+      simd().rms_norm_gradient({inputs.read(row), weight, epsilon, width}, incoming.read(row), outgoing.slot(row),
+                               weight_sums);
       outgoing.commit(row);
-      if (weight_sums == nullptr) continue;
-      for (int64_t i = 0; i < width; ++i) weight_sums[i] += gradient[i] * input[i] * scale;
     }
   });
 }
@@ -166,16 +152,16 @@ void rotate(const Heads& x, const Rotation& rotation, const Heads& out) {
 void sum_rows(const Matrix& x, const int64_t* sources, int64_t count, const Matrix& out) {
   const int64_t width = x.columns;
   parallel_rows(out.rows, width * count, [&](Range rows) {
-    FloatRows inputs(x);
+    std::vector<Scratch> converted(count);
+    std::vector<const float*> terms(count);
     const FloatRows outputs(out);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      float* sum = outputs.slot(row);
-      std::fill_n(sum, width, 0.0F);
-      for (int64_t source = 0; source < count; ++source) {
-        const int64_t index = row * count + source;
-        const float* input = inputs.read(sources != nullptr ? sources[index] : index);
-        for (int64_t i = 0; i < width; ++i) sum[i] += input[i];
+      for (int64_t term = 0; term < count; ++term) {
+        const int64_t source = sources != nullptr ? sources[row * count + term] : row * count + term;
+        terms[term] = as_float32(x.row_block({source, source + 1}), converted[term]).data;
       }
+      constexpr float kOne = 1;
+      simd().mix_rows({terms.data(), count, width, &kOne, 0, 0, outputs.slot(row), 0, 1});
       outputs.commit(row);
     }
   });

@@ -117,6 +117,41 @@ struct GateRow {
   int64_t count;
 };
 
+// out[i] = sum over j of weights[i * weight_stride + j * weight_step] * rows[j]
+struct Mixture {
+  const float* const* rows;
+  int64_t row_count;
+  int64_t width;
+  const float* weights;
+  int64_t weight_stride;
+  int64_t weight_step;
+  float* out;
+  int64_t out_stride;
+  int64_t out_count;
+};
+
+// silu(bias + sum over the taps of filter * x), channel by channel
+struct Tap {
+  const float* x;
+  const float* filter;
+  float* x_gradient;  // which is added to
+};
+struct FilteredRow {
+  const Tap* taps;
+  int64_t tap_count;
+  const float* bias;
+  int64_t count;
+  int64_t ahead;  // the distance to the next token's rows, which are fetched meanwhile
+};
+
+// x * weight / sqrt(mean(x * x) + epsilon)
+struct NormedRow {
+  const float* x;
+  const float* weight;
+  float epsilon;
+  int64_t count;
+};
+
 // A chunk's rows, [tokens, width], and [tokens, tokens] arrays whose entry (t, s) is row t of the queries, or of the
 // keys, dotted with key s under the decays of tokens s + 1 to t.
 struct ChunkPairs {
@@ -206,6 +241,12 @@ struct Simd {
   float (*swiglu_gradient)(GatedRow, const float* out_gradient, float* gate_gradient, float* up_gradient);
   void (*gate)(GateRow, float* out);
   void (*gate_gradient)(GateRow, const float* out_gradient, float* x_gradient, float* value_gradient);
+  void (*rms_norm)(NormedRow, float* out);
+  // It adds to the weight's gradient, unless that is null.
+  void (*rms_norm_gradient)(NormedRow, const float* out_gradient, float* x_gradient, float* weight_gradient);
+  void (*filter_row)(FilteredRow, float* out);
+  void (*filter_row_gradient)(FilteredRow, const float* out_gradient, float* sum_gradient);
+  void (*mix_rows)(const Mixture&);
   // out = a * b + addend, element by element. The addend may be null, and `out` may be any of the three.
   void (*multiply_add)(const float* a, const float* b, const float* addend, float* out, int64_t count);
 

@@ -123,6 +123,89 @@ inline void gate_gradient(GateRow row, const float* out_gradient, float* x_gradi
   });
 }
 
+GLOAM_INLINE float inverse_rms(const NormedRow& row) {
+  return 1 / __builtin_sqrtf(dot(row.x, row.x, row.count) / static_cast<float>(row.count) + row.epsilon);
+}
+
+inline void rms_norm(NormedRow row, float* out) {
+  const float scale = inverse_rms(row);
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    store(load(row.x + at, lanes) * scale * load(row.weight + at, lanes), out + at, lanes);
+  });
+}
+
+inline void rms_norm_gradient(NormedRow row, const float* out_gradient, float* x_gradient, float* weight_gradient) {
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    prefetch(row.x, at);
+    store(load(out_gradient + at, lanes) * load(row.weight + at, lanes), x_gradient + at, lanes);
+  });
+  const float scale = inverse_rms(row);
+  const float along_x = dot(x_gradient, row.x, row.count) * scale * scale / static_cast<float>(row.count);
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    const Floats x = load(row.x + at, lanes);
+    store((load(x_gradient + at, lanes) - x * along_x) * scale, x_gradient + at, lanes);
+    if (weight_gradient == nullptr) return;
+    store(load(weight_gradient + at, lanes) + load(out_gradient + at, lanes) * x * scale, weight_gradient + at, lanes);
+  });
+}
+
+GLOAM_INLINE Floats sum_of_taps(const FilteredRow& row, int64_t at, int64_t lanes) {
+  Floats sum = load(row.bias + at, lanes);
+  if (row.tap_count > 0) prefetch(row.taps[row.tap_count - 1].x, at + row.ahead);
+  for (int64_t tap = 0; tap < row.tap_count; ++tap) {
+    sum += load(row.taps[tap].x + at, lanes) * load(row.taps[tap].filter + at, lanes);
+  }
+  return sum;
+}
+
+inline void filter_row(FilteredRow row, float* out) {
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    const Floats sum = sum_of_taps(row, at, lanes);
+    prefetch(out, at + row.ahead);
+    store(sum * sigmoid(sum), out + at, lanes);
+  });
+}
+
+inline void filter_row_gradient(FilteredRow row, const float* out_gradient, float* sum_gradient) {
+  for_vectors(row.count, [&](int64_t at, int64_t lanes) {
+    const Floats sum = sum_of_taps(row, at, lanes);
+    const Floats open = sigmoid(sum);
+    const Floats to_sum = load(out_gradient + at, lanes) * (open + sum * open * (1.0F - open));
+    prefetch(out_gradient, at + row.ahead);
+    if (row.tap_count > 0) prefetch(row.taps[row.tap_count - 1].x_gradient, at + row.ahead);
+    store(to_sum, sum_gradient + at, lanes);
+    for (int64_t index = 0; index < row.tap_count; ++index) {
+      const Tap tap = row.taps[index];
+      store(load(tap.x_gradient + at, lanes) + to_sum * load(tap.filter + at, lanes), tap.x_gradient + at, lanes);
+    }
+  });
+}
+
+// The outputs from `first` on. All rows are read side by side, which takes memory at its full rate.
+template <int64_t Outputs>
+void mix_rows_from(const Mixture& given, int64_t first) {
+  const Mixture mixture = given;
+  for (; first + Outputs <= mixture.out_count; first += Outputs) {
+    const float* weights = mixture.weights + first * mixture.weight_stride;
+    float* out = mixture.out + first * mixture.out_stride;
+    for_vectors(mixture.width, [&](int64_t at, int64_t lanes) GLOAM_INLINE_LAMBDA {
+      Floats sums[Outputs] = {};
+      for (int64_t row = 0; row < mixture.row_count; ++row) {
+        const Floats values = load(mixture.rows[row] + at, lanes);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < Outputs; ++i) {
+          sums[i] += values * weights[i * mixture.weight_stride + row * mixture.weight_step];
+        }
+      }
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < Outputs; ++i) store(sums[i], out + i * mixture.out_stride + at, lanes);
+    });
+  }
+  if constexpr (Outputs > 1) mix_rows_from<Outputs / 2>(given, first);
+}
+
+inline void mix_rows(const Mixture& mixture) { mix_rows_from<4>(mixture, 0); }
+
 inline void multiply_add(const float* a, const float* b, const float* addend, float* out, int64_t count) {
   for_vectors(count, [&](int64_t at, int64_t lanes) {
     store(load(a + at, lanes) * load(b + at, lanes) + load_or(addend, at, lanes, -0.0F), out + at, lanes);
