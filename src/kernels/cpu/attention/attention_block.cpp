@@ -8,7 +8,13 @@
 namespace gloam::kernels {
 namespace {
 
-constexpr int64_t kColumnsInL1 = 64;
+// A narrow tile takes some columns of the keys at a time, which then stay in L1 for all strips. Gathered rows lie on
+// too many pages for more than a panel. A wide tile gains by neither.
+int64_t columns_at_once(const InRows& keys, int64_t width) {
+  constexpr int64_t kColumnsInL1 = 64;
+  if (simd().panel_width >= kColumnsInL1) return width;
+  return keys.index != nullptr ? simd().panel_width : kColumnsInL1;
+}
 
 // Ascending rows with no gap need no index.
 InRows ungathered(const InRows& rows, std::span<const int32_t> index) {
@@ -81,9 +87,7 @@ void AttentionBlock::add_weighted(KeyRows keys, int64_t offset, int64_t width, S
   const InRows rows =
       ungathered({keys.table + layout_.words(offset), layout_.stride(), 1, keys.rows.data()}, keys.rows);
   if (!layout_.paired) {
-    // Some columns at a time, which stay in L1 for all strips. Gathered rows lie on too many pages for more than a
-    // panel.
-    const int64_t step = rows.index != nullptr ? simd().panel_width : kColumnsInL1;
+    const int64_t step = columns_at_once(rows, width);
     for (int64_t column = 0; column < width; column += step) {
       multiply_tiles({weights.data, 1, weights.width}, unpacked({rows.data + column, rows.stride, 1, rows.index}),
                      {sums + column, width}, {vectors_, weights.keys, std::min(step, width - column)}, Write::kAdd,

@@ -117,13 +117,14 @@ void add_to_keys(const Matrix& key_gradients, int64_t width, Range keys, std::sp
     const Range slots{slot_of(keys.begin), slot_of(keys.end)};
     for (const Range part : pieces(slots, kChunkKeys)) shares.push_back({&factors[index], all.part(part), part.begin});
   }
+  const bool keys_are_far = keys.end * key_gradients.row_stride > kMostCachedWords;
   for (size_t index = 0; index < shares.size(); ++index) {
     const Share& share = shares[index];
     ahead.clear();
     if (index + 1 < shares.size()) {
       const Share& next = shares[index + 1];
       if (next.factors != share.factors) next.factors->add_vectors_to(ahead);
-      next.keys.add_to(ahead, key_gradients.row_stride, width);
+      if (keys_are_far) next.keys.add_to(ahead, key_gradients.row_stride, width);
     }
     share.factors->add_to(share.keys, share.slot, &ahead);
   }
