@@ -92,6 +92,17 @@ TEST_P(MatmulKernel, SumsTermsAcrossBlocksAndAccumulates) {
   }
 }
 
+// As in an adapter's gradient. A right operand of whole vectors is then read where it lies.
+TEST_P(MatmulKernel, TakesFewRowsTimesALongOperand) {
+  for (const int64_t columns : {32, 40, 528}) {
+    SCOPED_TRACE(concat(columns, " columns"));
+    const Stored left = operand(16, 700, type(), /*transposed=*/true);
+    const Stored right = noise({700, columns + 5}).narrow(1, 3, columns);
+    expect_matmul_matches_reference({noise({16, columns}, type()), {{left, right}}, /*accumulate=*/true});
+    expect_same_bits_on_any_threads([&] { return Tensors{matmul_of(left, right, type())}; });
+  }
+}
+
 TEST_P(MatmulKernel, TakesEmptyExtents) {
   for (const auto [rows, depth, columns] :
        {std::array{0, 5, 7}, {3, 0, 7}, {1, 0, 7}, {30, 0, 7}, {3, 5, 0}, {0, 0, 0}}) {

@@ -7,7 +7,7 @@
 #include "kernels/cpu/attention/indexer.h"
 #include "kernels/cpu/attention/sparse_attention.h"
 #include "kernels/cpu/convolution.h"
-#include "kernels/cpu/matmul.h"
+#include "kernels/cpu/matmul_tasks.h"
 #include "kernels/cpu/recurrence.h"
 #include "kernels/cpu/rowwise.h"
 #include "kernels/cpu/sinkhorn.h"
@@ -82,6 +82,27 @@ TEST(Tasks, Projections) {
     }
     EXPECT_GE(tasks_of({product(matrix(kTokens, outer), weight)}), kThreads);
     EXPECT_GE(tasks_of({product(matrix(kTokens, outer).transposed(), matrix(kTokens, inner))}), kThreads);
+  }
+}
+
+TEST(Tasks, EachThreadStartsWithAnEvenShareOfAMatmul) {
+  for (const auto& [inner, outer] : kWeights) {
+    SCOPED_TRACE(std::to_string(inner) + " to " + std::to_string(outer));
+    const std::vector matmuls{product(matrix(kTokens, inner), matrix(outer, inner).transposed())};
+    const MatmulPlan plan = plan_tasks(matmuls);
+    EXPECT_LE(std::ssize(plan.stretches), kThreads);
+    int64_t next_task = 0;
+    int64_t all_outputs = 0;
+    for (const Range stretch : plan.stretches) {
+      EXPECT_EQ(stretch.begin, std::exchange(next_task, stretch.end));
+      int64_t outputs = 0;
+      for (const MatmulTask& task : std::span(plan.tasks).subspan(stretch.begin, stretch.size())) {
+        outputs += task.rows.size() * task.columns.size();
+      }
+      EXPECT_LE(outputs, 2 * kTokens * outer / kThreads);
+      all_outputs += outputs;
+    }
+    EXPECT_EQ(all_outputs, kTokens * outer);
   }
 }
 
