@@ -96,8 +96,14 @@ void AttentionBlock::add_weighted(KeyRows keys, int64_t offset, int64_t width, S
     return;
   }
   const Matrix by_vector = float_matrix(weights.data, weights.keys, vectors_, weights.width).transposed();
-  multiply_tiles(as_pairs(by_vector, paired_weights_), pair_gathered_rows(rows, weights.keys, width, paired_keys_),
-                 {sums, width}, {vectors_, layout_.words(weights.keys), width}, Write::kAdd, &ahead_);
+  const InRows pairs = as_pairs(by_vector, paired_weights_);
+  constexpr int64_t kPairedColumns = 128;  // at a time, so that they stay in L1
+  for (int64_t column = 0; column < width; column += kPairedColumns) {
+    const int64_t columns = std::min(kPairedColumns, width - column);
+    const InRows part{rows.data + column / 2, rows.stride, 1, rows.index};
+    multiply_tiles(pairs, pair_gathered_rows(part, weights.keys, columns, paired_keys_), {sums + column, width},
+                   {vectors_, layout_.words(weights.keys), columns}, Write::kAdd, &ahead_);
+  }
 }
 
 void AttentionForward::begin(KeyLayout layout, Parts queries, float scale) {
