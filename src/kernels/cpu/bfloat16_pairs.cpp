@@ -29,15 +29,15 @@ InRows pair_columns(const Matrix& matrix, Scratch& storage) {
 // Writes [depth / 2, columns] words in panels, from a matrix that is contiguous across the depth.
 void pair_rows(const Matrix& matrix, float* to, int64_t panel_width, int64_t row_stride, int64_t panel_stride) {
   thread_local Scratch converted;
-  constexpr int64_t kRowsAtOnce = 8;  // few enough for the prefetcher to follow each
-  for (int64_t row = 0; row < matrix.rows; row += kRowsAtOnce) {
-    const Matrix part = matrix.row_block({row, std::min(row + kRowsAtOnce, matrix.rows)});
+  // Few enough for the prefetcher to follow each, unless they lie close together.
+  const int64_t rows_at_once = matrix.row_stride <= simd().panel_width ? 128 : 8;
+  for (int64_t row = 0; row < matrix.rows; row += rows_at_once) {
+    const Matrix part = matrix.row_block({row, std::min(row + rows_at_once, matrix.rows)});
     const Matrix rows = part.element == Element::kBFloat16 ? part : rounded(part, converted);
     for (int64_t column = 0; column < rows.columns; column += panel_width) {
       void* panel = to + column / panel_width * panel_stride + row / 2 * row_stride;
       simd().pair_bfloat16_rows({rows.address(0, column), rows.row_stride, panel, row_stride, rows.rows,
-                                 std::min(panel_width, rows.columns - column)},
-                                nullptr);
+                                 std::min(panel_width, rows.columns - column)});
     }
   }
 }
@@ -68,17 +68,6 @@ Panels pack_paired_panels(const Matrix& matrix, Scratch& storage) {
     const InRows words = pair_columns(part, converted);
     simd().transpose_float32({words.data, words.stride, panel, width, part.rows, depth});
   }
-  return panels;
-}
-
-Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage) {
-  const int64_t stride = padded_stride(columns);
-  const int64_t words = ceil_div(depth, 2) * stride;
-  storage.reserve(words);
-  if (columns % kPadding != 0) std::fill_n(storage.data(), words, 0.0F);
-  simd().pair_bfloat16_rows({rows.data, 2 * rows.stride, storage.data(), stride, depth, columns}, rows.index);
-  Panels panels = unpacked({storage.data(), stride});
-  panels.paired = true;
   return panels;
 }
 

@@ -19,9 +19,6 @@ InRows as_pairs(const Matrix& matrix, Scratch& storage);
 // Any [depth, columns] matrix as a right operand.
 Panels pack_paired_panels(const Matrix& matrix, Scratch& storage);
 
-// The same for `depth` rows of bfloat16, whose stride is in words.
-Panels pair_gathered_rows(const InRows& rows, int64_t depth, int64_t columns, Scratch& storage);
-
 // The two operands of `multiply_tiles`, as pairs or as float32.
 inline InRows left_operand(const Matrix& matrix, bool paired, Scratch& storage) {
   return paired ? as_pairs(matrix, storage) : as_float32(matrix, storage);

@@ -15,12 +15,18 @@ inline constexpr int64_t kStripRows = 6;
 // A folded panel has room for a multiple of so many steps of the depth.
 inline constexpr int64_t kFoldedSteps = 4;
 
+// Gathered rows of bfloat16 are read so many columns at a time.
+inline constexpr int64_t kZippedColumns = 2 * kPadding;
+
 // A single stream of reads gets little more than half of a core's memory bandwidth.
 inline constexpr int64_t kDotRows = 4;
 
 // The right operand of a matmul, [depth, columns]. Element (k, j) is at
 //   data[row(k) * row_stride + j / panel_width * panel_stride + j % panel_width], with row(k) = rows ? rows[k] : k.
 // Every row is readable up to a multiple of kPadding columns.
+//
+// Paired rows that are gathered are plain bfloat16, of which each step takes the next two, and are readable up to a
+// multiple of kZippedColumns. The left operand must then be transposed, and the sums added in place.
 struct Panels {
   const float* data;
   int64_t row_stride;
@@ -182,6 +188,7 @@ struct StateStep {
 
 struct Tiles {
   void (*multiply_strip)(const Strip&);
+  void (*multiply_gathered_strip)(const Strip&);
   void (*multiply_folded_strip)(const Strip&);
 };
 
@@ -198,8 +205,7 @@ struct Simd {
   void (*copy_to_panels)(const Copy&, int64_t panel_stride);
   void (*transpose_float32)(const Copy&);
   // Rows 2i and 2i + 1 of bfloat16 become the low and high halves of row i of words. An odd last row pairs with zeros.
-  // With `rows`, row i is the one at rows[i].
-  void (*pair_bfloat16_rows)(const Copy&, const int32_t* rows);
+  void (*pair_bfloat16_rows)(const Copy&);
   void (*widen_bfloat16)(const Copy&);
   void (*widen_float16)(const Copy&);
   void (*widen_float8)(const Copy&, float scale);

@@ -133,7 +133,8 @@ void multiply_tiles(const InRows& left, const Panels& right, const OutRows* adde
                     Lookahead* ahead) {
   Pieces nothing;
   const Tiles& tiles = right.paired ? simd().paired_tiles : simd().tiles;
-  const auto multiply_strip = right.folded ? tiles.multiply_folded_strip : tiles.multiply_strip;
+  auto multiply_strip = right.folded ? tiles.multiply_folded_strip : tiles.multiply_strip;
+  if (right.rows != nullptr) multiply_strip = tiles.multiply_gathered_strip;
   Strip strip{.rows = 0,
               .depth = extent.depth,
               .columns = extent.columns,

@@ -1,5 +1,6 @@
 #include "kernels/cpu/attention/attention_block.h"
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -38,7 +39,8 @@ Matrix table_rows(const KeyLayout& layout, float* data, int64_t rows, int64_t co
 
 KeyLayout KeyLayout::of(int64_t key_width, int64_t value_offset, int64_t value_width, bool may_round) {
   const bool whole_words = key_width % 2 == 0 && value_width % 2 == 0;
-  return {key_width, value_offset, value_width, may_round && whole_words && tiles_gain_by_pairs()};
+  const bool paired = may_round && whole_words && tiles_gain_by_pairs();
+  return {key_width, round_up(value_offset, paired ? kZippedColumns : kPadding), value_width, paired};
 }
 
 void KeyLayout::fill(const Matrix& from, float* row, int64_t offset) const {
@@ -84,25 +86,21 @@ void AttentionBlock::score(const KeyChunk& chunk, const Panels& queries, Scores 
 }
 
 void AttentionBlock::add_weighted(KeyRows keys, int64_t offset, int64_t width, Scores weights, float* sums) {
-  const InRows rows =
-      ungathered({keys.table + layout_.words(offset), layout_.stride(), 1, keys.rows.data()}, keys.rows);
-  if (!layout_.paired) {
-    const int64_t step = columns_at_once(rows, width);
-    for (int64_t column = 0; column < width; column += step) {
-      multiply_tiles({weights.data, 1, weights.width}, unpacked({rows.data + column, rows.stride, 1, rows.index}),
-                     {sums + column, width}, {vectors_, weights.keys, std::min(step, width - column)}, Write::kAdd,
-                     &ahead_);
-    }
-    return;
+  const float* table = keys.table + layout_.words(offset);
+  if (layout_.paired) {
+    std::array<int32_t, kChunkKeys + 1> index{};
+    *std::ranges::copy(keys.rows, index.begin()).out = keys.rows.back();  // an odd last key pairs with a weight of 0
+    const Matrix by_vector = float_matrix(weights.data, weights.keys, vectors_, weights.width).transposed();
+    return multiply_tiles(as_pairs(by_vector, paired_weights_),
+                          {table, layout_.stride(), 0, index.data(), /*paired=*/true}, {sums, width},
+                          {vectors_, layout_.words(weights.keys), width}, Write::kAdd, &ahead_);
   }
-  const Matrix by_vector = float_matrix(weights.data, weights.keys, vectors_, weights.width).transposed();
-  const InRows pairs = as_pairs(by_vector, paired_weights_);
-  constexpr int64_t kPairedColumns = 128;  // at a time, so that they stay in L1
-  for (int64_t column = 0; column < width; column += kPairedColumns) {
-    const int64_t columns = std::min(kPairedColumns, width - column);
-    const InRows part{rows.data + column / 2, rows.stride, 1, rows.index};
-    multiply_tiles(pairs, pair_gathered_rows(part, weights.keys, columns, paired_keys_), {sums + column, width},
-                   {vectors_, layout_.words(weights.keys), columns}, Write::kAdd, &ahead_);
+  const InRows rows = ungathered({table, layout_.stride(), 1, keys.rows.data()}, keys.rows);
+  const int64_t step = columns_at_once(rows, width);
+  for (int64_t column = 0; column < width; column += step) {
+    multiply_tiles({weights.data, 1, weights.width}, unpacked({rows.data + column, rows.stride, 1, rows.index}),
+                   {sums + column, width}, {vectors_, weights.keys, std::min(step, width - column)}, Write::kAdd,
+                   &ahead_);
   }
 }
 

@@ -23,7 +23,7 @@ struct KeyLayout {
   // Whether the table holds bfloat16, two to a word, and all other operands are rounded to that. Sums stay float32.
   bool paired = false;
 
-  // Paired if that may be, and if the processor and the widths allow it.
+  // Paired if that may be, and if the processor and the widths allow it. The values start at the next whole vector.
   static KeyLayout of(int64_t key_width, int64_t value_offset, int64_t value_width, bool may_round);
 
   int64_t width() const { return std::max(key_width, value_offset + value_width); }
@@ -90,7 +90,7 @@ class AttentionBlock {
   int64_t vectors_ = 0;
   float scale_ = 1;
   Lookahead ahead_;
-  Scratch paired_keys_, paired_weights_;
+  Scratch paired_weights_;
 };
 
 class AttentionForward : public AttentionBlock {

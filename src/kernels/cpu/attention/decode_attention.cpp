@@ -68,8 +68,8 @@ void attend(const FlashAttention& problem, const Group& group, Range slots, cons
   thread_local AttentionForward attention;
   thread_local Scratch storage;
   const bool are_latents = problem.values.data == problem.keys.data;
-  const KeyLayout layout = KeyLayout::of(problem.keys.width, are_latents ? 0 : round_up(problem.keys.width, kPadding),
-                                         problem.values.width, problem.may_round);
+  const KeyLayout layout =
+      KeyLayout::of(problem.keys.width, are_latents ? 0 : problem.keys.width, problem.values.width, problem.may_round);
   float* table = storage.reserve(kChunkKeys * layout.stride());
   // Padding is multiplied too, and could hold subnormal numbers, which are slow.
   if (layout.key_width % kPadding != 0 || layout.value_width % kPadding != 0) {

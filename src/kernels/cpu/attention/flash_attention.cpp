@@ -79,8 +79,8 @@ class HeadKeys {
   KeyLayout load(const FlashAttention& problem, const QueryBlocks& blocks, const Task& task) {
     blocks_ = &blocks;
     scores_ = problem.scores != nullptr ? problem.scores + task.head * blocks.scores_of_a_head() : nullptr;
-    const KeyLayout layout = KeyLayout::of(problem.queries.width, round_up(problem.queries.width, kPadding),
-                                           problem.values.width, problem.may_round);
+    const KeyLayout layout =
+        KeyLayout::of(problem.queries.width, problem.queries.width, problem.values.width, problem.may_round);
     const int64_t key_head = task.head / (problem.queries.heads / problem.keys.heads);
     const Range keys = task.keys();
     float* table = table_.reserve(keys.size() * layout.stride());

@@ -10,7 +10,6 @@ namespace {
 using SignedBytes = int8_t __attribute__((vector_size(kLanes)));
 using SignedHalfWords = int16_t __attribute__((vector_size(2 * kLanes)));
 using SignedBytePairs = int8_t __attribute__((vector_size(2 * kLanes)));
-using HalfWordPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // The bias of float32's exponent, less that of FP8's.
 constexpr uint32_t kRebias = 127 - 7;
@@ -92,21 +91,17 @@ inline void copy_to_panels(const Copy& copy, int64_t panel_stride) {
   });
 }
 
-inline void pair_bfloat16_rows(const Copy& copy, const int32_t* rows) {
+inline void pair_bfloat16_rows(const Copy& copy) {
   const Copy job = copy;
-  const auto start_of = [&](int64_t row) {
-    return static_cast<const uint16_t*>(job.from) + (rows != nullptr ? rows[row] : row) * job.from_stride;
-  };
-  const int64_t ahead = rows != nullptr ? 0 : 2 * kPrefetchRows * job.from_stride;
   for (int64_t row = 0; row < job.rows; row += 2) {
     const bool is_whole = row + 1 < job.rows;
-    const uint16_t* low = start_of(row);
-    const uint16_t* high = is_whole ? start_of(row + 1) : low;
+    const uint16_t* low = static_cast<const uint16_t*>(job.from) + row * job.from_stride;
+    const uint16_t* high = is_whole ? low + job.from_stride : low;
     const uint32_t kept = is_whole ? ~0U : 0xffffU;
     uint32_t* to = static_cast<uint32_t*>(job.to) + row / 2 * job.to_stride;
     for_vectors(job.columns, [&](int64_t at, int64_t lanes) {
       const auto half = [&](const uint16_t* from) {
-        prefetch(from, ahead + at);
+        prefetch(from, 2 * kPrefetchRows * job.from_stride + at);
         return __builtin_convertvector(load<HalfWords>(from + at, lanes), Words);
       };
       store((half(low) | half(high) << 16U) & kept, to + at, lanes);

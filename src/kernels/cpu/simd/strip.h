@@ -36,10 +36,7 @@ struct BFloat16Pairs {
 
 // One step of the depth: a column of the left operand, which is left(row), times a row of the right one.
 template <typename Format, int64_t Rows, int64_t Vectors, typename Left>
-GLOAM_INLINE void add_step(Floats (&sums)[Rows][Vectors], const Left& left, const float* right_row) {
-  Floats right[Vectors];
-#pragma GCC unroll 4
-  for (int64_t vector = 0; vector < Vectors; ++vector) right[vector] = load(right_row + vector * kLanes);
+GLOAM_INLINE void add_products(Floats (&sums)[Rows][Vectors], const Left& left, const Floats (&right)[Vectors]) {
 #pragma GCC unroll 6
   for (int64_t row = 0; row < Rows; ++row) {
     const Floats factor = Format::broadcast(left(row));
@@ -48,6 +45,14 @@ GLOAM_INLINE void add_step(Floats (&sums)[Rows][Vectors], const Left& left, cons
       sums[row][vector] = Format::multiply_add(sums[row][vector], factor, right[vector]);
     }
   }
+}
+
+template <typename Format, int64_t Rows, int64_t Vectors, typename Left>
+GLOAM_INLINE void add_step(Floats (&sums)[Rows][Vectors], const Left& left, const float* right_row) {
+  Floats right[Vectors];
+#pragma GCC unroll 4
+  for (int64_t vector = 0; vector < Vectors; ++vector) right[vector] = load(right_row + vector * kLanes);
+  add_products<Format>(sums, left, right);
 }
 
 GLOAM_INLINE void fetch_piece(Pieces& ahead) {
@@ -150,10 +155,10 @@ void multiply_edge(const Strip& strip, const float* panel, int64_t column) {
   if constexpr (Vectors > 1) multiply_edge<Format, Rows, Vectors - 1, Gathered>(strip, panel, column);
 }
 
-template <typename Format, int64_t Rows, bool Gathered>
-void multiply_rows(const Strip& strip) {
+template <typename Format, bool Gathered = false, int64_t Rows = kStripRows>
+void multiply_strip(const Strip& strip) {
   if constexpr (Rows > 1) {
-    if (strip.rows < Rows) return multiply_rows<Format, Rows - 1, Gathered>(strip);
+    if (strip.rows < Rows) return multiply_strip<Format, Gathered, Rows - 1>(strip);
   }
   const float* panel = strip.right.data;
   int64_t column = 0;
@@ -161,12 +166,6 @@ void multiply_rows(const Strip& strip) {
     multiply_tile<Format, Rows, kTileVectors, Gathered>(strip, panel, column, kLanes);
   }
   if (column < strip.columns) multiply_edge<Format, Rows, kTileVectors, Gathered>(strip, panel, column);
-}
-
-template <typename Format>
-void multiply_strip(const Strip& strip) {
-  if (strip.right.rows != nullptr) return multiply_rows<Format, kStripRows, true>(strip);
-  multiply_rows<Format, kStripRows, false>(strip);
 }
 
 }  // namespace

@@ -10,27 +10,22 @@
 #if GLOAM_LANES == 16
 #include "kernels/cpu/simd/folded_strip.h"
 #endif
+#ifdef __AVX512BF16__
+#include "kernels/cpu/simd/zipped_strip.h"
+#endif
 
 namespace gloam::kernels {
-namespace {
-
-template <typename Format>
-constexpr Tiles tiles_for() {
-#if GLOAM_LANES == 16
-  return {multiply_strip<Format>, multiply_folded_strip<Format>};
-#else
-  return {multiply_strip<Format>, nullptr};
-#endif
-}
-
-}  // namespace
 
 extern constinit const Simd GLOAM_TABLE = {
     .name = GLOAM_TABLE_NAME,
     .panel_width = kPanelWidth,
-    .tiles = tiles_for<SingleFloats>(),
+#if GLOAM_LANES == 16
+    .tiles = {multiply_strip<SingleFloats>, multiply_strip<SingleFloats, true>, multiply_folded_strip<SingleFloats>},
+#else
+    .tiles = {multiply_strip<SingleFloats>, multiply_strip<SingleFloats, true>, nullptr},
+#endif
 #ifdef __AVX512BF16__
-    .paired_tiles = tiles_for<BFloat16Pairs>(),
+    .paired_tiles = {multiply_strip<BFloat16Pairs>, add_zipped_strip, multiply_folded_strip<BFloat16Pairs>},
 #else
     .paired_tiles = {},
 #endif
