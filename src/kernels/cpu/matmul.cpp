@@ -99,6 +99,16 @@ void multiply_rows(const Block& block, Range rows, const Panels& right, Route ro
   multiply_tiles(left, right, &addends, out, extent, &ahead);
 }
 
+// Adds to `ahead` what multiply_rows touches of the left operand and of the sums.
+void fetch_rows(const Block& block, Range rows, Route route, Lookahead& ahead) {
+  ahead.add(block.left.row_block(rows));
+  const int64_t columns = block.right.columns;
+  for (const OutRows* sums : {route.to, route.from == route.to ? nullptr : route.from}) {
+    if (sums == nullptr || sums->stride == columns) continue;  // the processor follows rows that have no gaps
+    ahead.add(float_matrix(sums->row(rows.begin), rows.size(), columns, sums->stride));
+  }
+}
+
 // One pass over the sums, for a block and perhaps a shallow one. It fetches the `next` block's operands.
 void multiply_pass(std::span<const Block> blocks, const Block* next, Route route) {
   thread_local std::array<Scratch, 2> packed;
@@ -116,14 +126,7 @@ void multiply_pass(std::span<const Block> blocks, const Block* next, Route route
   for (int64_t turn = 0; turn < turns; ++turn) {
     rows = rows_from(first, rows.end);
     ahead.clear();
-    if (const Range below = rows_from(first, rows.end); !below.empty()) {
-      ahead.add(first.left.row_block(below));
-      const int64_t columns = first.right.columns;
-      for (const OutRows* sums : {route.to, route.from == route.to ? nullptr : route.from}) {
-        if (sums == nullptr || sums->stride == columns) continue;  // the processor follows rows that have no gaps
-        ahead.add(float_matrix(sums->row(below.begin), below.size(), columns, sums->stride));
-      }
-    }
+    if (const Range below = rows_from(first, rows.end); !below.empty()) fetch_rows(first, below, route, ahead);
     if (next != nullptr) ahead.add(next->right, turns, turn);
     if (next != nullptr && turn + 1 == turns) ahead.add(next->left.row_block(rows_from(*next, 0)));
     for (size_t index = 0; index < blocks.size(); ++index) {

@@ -28,6 +28,7 @@ std::vector<Task> heads_of_samples(const FlashAttention& problem) {
   std::map<int64_t, std::vector<Run>> samples;
   for (const Run& block : blocks_of(problem.visibility.runs, kBlockQueries)) samples[block.first_key].push_back(block);
   std::vector<Task> longest_first;
+  longest_first.reserve(samples.size());
   for (const auto& [first_key, blocks] : samples) {
     longest_first.push_back({0, first_key, {0, std::ranges::max(blocks, {}, &Run::reach).reach()}, blocks});
   }
